@@ -1,0 +1,83 @@
+"""Find the fastest correct kernel for each problem, rank it and dispatch it.
+
+The names in `__all__` are the whole public interface. Each is imported on first use, which keeps
+the command line quick to start.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from cktune.version import __version__
+
+if TYPE_CHECKING:
+    from cktune.dispatch.dispatcher import Dispatcher, SelectionStrategy
+    from cktune.dispatch.ranking import Ranking
+    from cktune.errors import (
+        CktuneError,
+        CompileError,
+        DeviceError,
+        InputError,
+        NoKernelError,
+        NotComparableError,
+    )
+    from cktune.kernels.builders import Algorithm, KernelKeyBuilder, Signature, bf16_rcr, fp16_rcr
+    from cktune.kernels.kernel import Kernel
+    from cktune.kernels.registry import Priority, Registry
+    from cktune.kernels.sets import KernelSet
+    from cktune.model.key import KernelKey
+    from cktune.model.problem import Problem, calculate_tflops
+    from cktune.runtime.buffers import GpuBuffer, GpuTimer
+    from cktune.verify.validation import validate_result
+
+__all__ = [
+    "Algorithm",
+    "CktuneError",
+    "CompileError",
+    "DeviceError",
+    "Dispatcher",
+    "GpuBuffer",
+    "GpuTimer",
+    "InputError",
+    "Kernel",
+    "KernelKey",
+    "KernelKeyBuilder",
+    "KernelSet",
+    "NoKernelError",
+    "NotComparableError",
+    "Priority",
+    "Problem",
+    "Ranking",
+    "Registry",
+    "SelectionStrategy",
+    "Signature",
+    "__version__",
+    "bf16_rcr",
+    "calculate_tflops",
+    "fp16_rcr",
+    "validate_result",
+]
+
+# Searched in order, so the lightest come first.
+_HOMES = (
+    "errors",
+    "model.problem",
+    "model.key",
+    "kernels.builders",
+    "kernels.registry",
+    "dispatch.ranking",
+    "runtime.buffers",
+    "verify.validation",
+    "dispatch.dispatcher",
+)
+
+
+def __getattr__(name: str) -> object:
+    for home in _HOMES if name in __all__ else ():
+        if (found := getattr(importlib.import_module(f"cktune.{home}"), name, None)) is not None:
+            globals()[name] = found
+            return found
+    raise AttributeError(f"module 'cktune' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

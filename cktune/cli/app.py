@@ -1,0 +1,79 @@
+"""The command line. Commands import what they need when they run, so that it starts quickly."""
+
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+from cktune.cli import catalogue, measuring
+from cktune.cli.console import note
+from cktune.cli.doctor import doctor
+from cktune.errors import CktuneError
+from cktune.version import __version__
+
+_COMMANDS = {
+    "bench": (
+        measuring.bench,
+        "bench llm_decode -o ranking.json",
+        "bench 4096x4096x4096 --dtype bf16 --top 10",
+        "bench shapes.csv --set my_kernels.toml --json",
+    ),
+    "verify": (measuring.verify, "verify quick", "verify 130x70x64 --layout rrr --device cpu"),
+    "select": (
+        catalogue.select,
+        "select llm_decode --ranking ranking.json",
+        "select 16x4096x4096 --arch sm90",
+    ),
+    "list": (
+        catalogue.list_kernels,
+        "list --arch sm90 --dtype bf16 --layout rcr",
+        "list --problem 64x64x7",
+        "list --sets",
+    ),
+    "export-json": (catalogue.export_json, "export-json --arch sm90 --output registry.json"),
+    "doctor": (doctor, "doctor"),
+}
+
+
+def _examples(*commands: str) -> str:
+    return "\n\n".join(["Examples:", *(f"cktune {command}" for command in commands)])
+
+
+app = typer.Typer(
+    name="cktune",
+    help="Find the fastest correct GEMM kernel for each problem, rank it and dispatch it.",
+    epilog=_examples("bench quick -o ranking.json", "doctor"),
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for _name, (_function, *_uses) in _COMMANDS.items():
+    app.command(_name, epilog=_examples(*_uses))(_function)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"cktune {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """Holds the options that come before a command."""
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: note(f"Warning: {message}", "yellow")
+        try:
+            app(arguments, prog_name="cktune")
+        except CktuneError as error:
+            note(f"Error: {error}", "bold red")
+            sys.exit(error.exit_code)

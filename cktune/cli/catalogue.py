@@ -1,0 +1,159 @@
+"""`list`, `export-json` and `select`: the commands that need neither a device nor a compiler."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Exit, Option
+
+from cktune.cli import options
+from cktune.cli.console import note, show, show_json
+from cktune.errors import InputError, unknown_name
+
+_PREVIEW_CHARACTERS = 500
+
+
+def list_kernels(
+    kernel_set: options.SetName = None,
+    arch: options.Arch = None,
+    op: Annotated[str, Option(metavar="OP", help="Only this operation.")] = "gemm",
+    dtype: Annotated[str | None, Option(metavar="TYPE", help="Only this data type.")] = None,
+    layout: Annotated[str | None, Option(metavar="ABC", help="Only this layout.")] = None,
+    problem: Annotated[
+        str | None, Option(metavar="MxNxK", help="Say why each kernel cannot run it.")
+    ] = None,
+    sets: Annotated[bool, Option("--sets", help="List the kernel sets instead.")] = False,
+    as_json: options.Json = False,
+) -> None:
+    """List a set's kernels, one id to a line, or the kernel sets."""
+    from cktune.model.types import DataType, Layout
+    from cktune.runtime.discovery import resolve_arch
+    from cktune.tuning.candidates import kernels_of_set
+    from cktune.workloads.reader import read_workloads
+
+    if op.lower() != "gemm":
+        raise unknown_name("operation", op, ["gemm"])
+    if sets:
+        return _list_sets(kernel_set, as_json)
+    target = resolve_arch(arch)
+    kernels = kernels_of_set(kernel_set or "default", target)
+    if dtype is not None:
+        kernels = [k for k in kernels if k.key.signature.dtype is DataType(dtype)]
+    if layout is not None:
+        kernels = [k for k in kernels if k.key.signature.layout is Layout(layout)]
+    rows: list[dict[str, Any]] = [{"id": kernel.id, "name": kernel.name} for kernel in kernels]
+    if problem is not None:
+        first, *others = read_workloads([problem], dtype, layout)
+        if others:
+            raise InputError(f"--problem takes one problem, and {problem} has {1 + len(others)}.")
+        for row, kernel in zip(rows, kernels, strict=True):
+            reason = kernel.why_not(first.problem)
+            row.update(supported=reason is None, reason=reason)
+    if as_json:
+        return show_json({"arch": target, "kernels": rows})
+    for row in rows:
+        print(row["id"] if problem is None else f"{row['id']}  {row['reason'] or 'can run it'}")
+    return note(f"{len(rows)} kernels for {target}.")
+
+
+def _describe_sets(source: str | None) -> list[dict[str, Any]]:
+    from cktune.kernels.sets import KernelSet, shipped_sets
+
+    return [
+        {"name": s.name, "declarations": len(s), "archs": s.archs, "description": s.description}
+        for s in ([KernelSet.load(source)] if source else shipped_sets())
+    ]
+
+
+def _list_sets(source: str | None, as_json: bool) -> None:
+    from cktune.report.tables import table
+
+    sets = _describe_sets(source)
+    if as_json:
+        return show_json({"sets": sets})
+    rows = [
+        (s["name"], str(s["declarations"]), " ".join(s["archs"]), s["description"]) for s in sets
+    ]
+    return show(table("Set", ">Declarations", "Architectures", "Description", rows=rows))
+
+
+def export_json(
+    output: Annotated[
+        Path, Option("--output", "-o", metavar="FILE", help="The file to write.")
+    ] = Path("registry.json"),
+    arch: options.Arch = None,
+    kernel_set: options.SetName = None,
+    only_list: Annotated[
+        bool, Option("--list", help="List the kernel sets, and write nothing.")
+    ] = False,
+    as_json: options.Json = False,
+) -> None:
+    """Write a set's registry as JSON, in Composable Kernel's schema."""
+    from cktune.files import replace_file
+    from cktune.kernels.registry import Registry
+    from cktune.kernels.sets import KernelSet
+    from cktune.runtime.discovery import resolve_arch
+    from cktune.tuning.candidates import kernels_of_set
+
+    if only_list:
+        return _list_sets(kernel_set, as_json)
+    source, target = kernel_set or "default", resolve_arch(arch)
+    registry = Registry(KernelSet.load(source).name)
+    for kernel in kernels_of_set(source, target):
+        registry.register_kernel(kernel)
+    text = registry.export_json()
+    replace_file(output, data := text.encode())
+    sets = _describe_sets(kernel_set)
+    if as_json:
+        facts = {"registry_name": registry.name, "arch": target, "total_kernels": len(registry)}
+        return show_json(facts | {"path": str(output), "bytes": len(data), "sets": sets})
+    print(f"Registry: {registry.name} ({target})\nKernels: {len(registry)}\n")
+    print(f"Preview:\n{text[:_PREVIEW_CHARACTERS]}\n...\n")
+    print(f"File: {output} ({len(data):,} bytes)\n\nKernel sets:")
+    return print("\n".join(f"  {s['name']}: {s['declarations']} declarations" for s in sets))
+
+
+def select(
+    workloads: options.Workloads,
+    ranking: options.RankingPath = None,
+    arch: Annotated[
+        str | None,
+        Option(metavar="ARCH", help="By default the ranking's, or else the best device's."),
+    ] = None,
+    dtype: options.Dtype = None,
+    layout: options.LayoutName = None,
+    as_json: options.Json = False,
+) -> None:
+    """Show what the dispatcher picks for each problem, and why."""
+    from cktune.dispatch.ranking import Ranking, check_arch
+    from cktune.dispatch.selection import Selector
+    from cktune.report.tables import table
+    from cktune.runtime.discovery import resolve_arch
+    from cktune.workloads.reader import read_workloads
+
+    workload = read_workloads(workloads, dtype, layout)
+    ranked = Ranking.load(ranking) if ranking else None
+    target = ranked.device.arch if ranked and arch is None else resolve_arch(arch)
+    if ranked:
+        check_arch(ranked, target)
+    selector = Selector(None, target)
+    rows: list[dict[str, Any]] = []
+    for item in workload:
+        choice = selector.select(item.problem, ranked)
+        rows.append(
+            {
+                "name": item.name,
+                "problem": item.problem.to_json() | {"count": item.count},
+                "kernel": choice.kernel and choice.kernel.id,
+                "source": choice.source,
+                "reason": choice.reason,
+                "skipped": [{"kernel": name, "reason": reason} for name, reason in choice.skipped],
+            }
+        )
+        for name, reason in choice.skipped:
+            note(f"{item.name}: passing over {name}: {reason}.")
+    if as_json:
+        show_json({"arch": target, "selections": rows})
+    else:
+        lines = [(r["name"], r["source"] or "none", r["kernel"] or r["reason"]) for r in rows]
+        show(table("Problem", "Source", "Kernel", rows=lines))
+    raise Exit(0 if all(row["kernel"] for row in rows) else 1)

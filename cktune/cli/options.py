@@ -1,0 +1,68 @@
+"""Arguments and options that several commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from cktune.files import shipped
+
+
+def _workload_names(incomplete: str) -> list[str]:
+    return [name for name in shipped("workloads") if name.startswith(incomplete)]
+
+
+def _set_names(incomplete: str) -> list[str]:
+    return [name for name in shipped("sets") if name.startswith(incomplete)]
+
+
+Workloads = Annotated[
+    list[str],
+    Argument(
+        metavar="WORKLOAD...",
+        help=f"MxNxK, a CSV file, or a shipped name: {', '.join(shipped('workloads'))}.",
+        autocompletion=_workload_names,
+        show_default=False,
+    ),
+]
+SetName = Annotated[
+    str | None,
+    Option(
+        "--set",
+        metavar="SET",
+        help="A shipped kernel set, or a TOML or Python file.",
+        autocompletion=_set_names,
+    ),
+]
+KernelIds = Annotated[
+    list[str] | None, Option("--kernel", metavar="ID", help="One kernel, by id. May be repeated.")
+]
+RankingPath = Annotated[
+    Path | None,
+    Option("--ranking", metavar="FILE", help="Take the dispatcher's pick from this ranking."),
+]
+DeviceName = Annotated[
+    str, Option("--device", metavar="DEVICE", help="auto, cuda:N, cpu or cpu:ARCH.")
+]
+Arch = Annotated[
+    str | None,
+    Option("--arch", metavar="ARCH", help="An architecture; by default the best device's."),
+]
+Dtype = Annotated[
+    str | None, Option("--dtype", metavar="TYPE", help="The data type, where a workload has none.")
+]
+LayoutName = Annotated[
+    str | None,
+    Option("--layout", metavar="ABC", help="rcr, rrr, crr or ccr, where a workload has none."),
+]
+Timeout = Annotated[
+    float | None,
+    Option(
+        "--timeout",
+        metavar="SECONDS",
+        min=0.01,
+        max=1e6,
+        help="When a kernel counts as hung; by default 30 and more for large problems.",
+    ),
+]
+Json = Annotated[bool, Option("--json", help="Print one JSON document instead of tables.")]

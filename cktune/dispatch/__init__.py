@@ -1,0 +1,1 @@
+"""Ranking files, kernel selection and the dispatcher."""

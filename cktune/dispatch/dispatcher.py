@@ -1,0 +1,223 @@
+"""The dispatcher: picks a kernel for each problem and runs it on the caller's operands."""
+
+import os
+import threading
+import warnings
+from collections.abc import Iterable
+from enum import Enum
+from functools import cached_property, partial
+from typing import Self
+
+from cktune.dispatch.ranking import Ranking, check_arch
+from cktune.dispatch.selection import Heuristic, Selection, Selector
+from cktune.errors import DeviceError, InputError, NoKernelError
+from cktune.kernels.kernel import Runnable, bind
+from cktune.kernels.registry import Registry
+from cktune.model.problem import Problem
+from cktune.runtime.device import Device
+from cktune.runtime.discovery import device_for, open_device
+from cktune.runtime.executable import Call, Executable, Workspaces
+from cktune.runtime.operands import Operand, Stream
+from cktune.verify.validation import Validation
+from cktune.verify.verifier import validate_product
+
+
+class SelectionStrategy(Enum):
+    FIRST_FIT = "first_fit"
+    HEURISTIC = "heuristic"
+
+
+class Dispatcher:
+    """Safe to share between threads.
+
+    With no registry it chooses from the default one, and then from the kernels that cktune ships.
+    With no device it takes the one that the registry's kernels are for, or else the best here.
+    """
+
+    def __init__(self, registry: Registry | None = None, *, device: str | None = None) -> None:
+        self._given_registry = registry
+        self._registry = Registry.default() if registry is None else registry
+        self._named_device = None if device is None else open_device(device)
+        self._strategy = SelectionStrategy.FIRST_FIT
+        self._heuristic: Heuristic | None = None
+        self._lock = threading.RLock()
+        self._executables: dict[tuple[str, Problem], Executable] = {}
+        self._forget_choices()
+
+    @classmethod
+    def from_ranking(
+        cls,
+        path: str | os.PathLike[str],
+        registry: Registry | None = None,
+        *,
+        device: str | None = None,
+    ) -> Self:
+        """Dispatches what `cktune bench -o` found, by default on a device like the one it ran on."""
+        ranking = Ranking.load(path)
+        if device is None:
+            try:
+                device = device_for(ranking.device.arch).spec
+            except DeviceError as error:
+                raise DeviceError(f"{path} is for {ranking.device}. {error}") from None
+        dispatcher = cls(registry, device=device)
+        dispatcher.set_heuristic(ranking)
+        return dispatcher
+
+    @property
+    def device(self) -> str:
+        return self._device.spec
+
+    def set_strategy(self, strategy: SelectionStrategy) -> None:
+        with self._lock:
+            self._strategy = SelectionStrategy(strategy)
+            self._forget_choices()
+
+    def set_heuristic(self, heuristic: Heuristic | None) -> None:
+        """Takes a callable from a problem to ranked ids, and switches to it. None is first fit.
+
+        Answers are remembered, so set it again if it changes its mind.
+        """
+        if heuristic is not None and not callable(heuristic):
+            raise InputError("A heuristic must be callable. For a file, use Ranking.load(path).")
+        if isinstance(heuristic, Ranking):
+            check_arch(heuristic, self._arch)
+            if (here := self._reachable_device) and here.model != heuristic.device:
+                warnings.warn(
+                    f"The ranking was measured on {heuristic.device}, and this is {here.model}: "
+                    "its choices may not be the fastest here.",
+                    stacklevel=2,
+                )
+        with self._lock:
+            self._heuristic = heuristic
+            self.set_strategy(
+                SelectionStrategy.FIRST_FIT if heuristic is None else SelectionStrategy.HEURISTIC
+            )
+
+    def explain(self, problem: Problem) -> Selection:
+        """The choice, where it came from, and what was passed over."""
+        return self._select(problem, None)
+
+    def select_kernel(self, problem: Problem) -> Runnable | None:
+        """None for an invalid or unserved problem."""
+        return self.explain(problem).kernel
+
+    def prepare(self, problems: Problem | Iterable[Problem], stream: Stream = None) -> None:
+        """After this, `launch` on that stream neither compiles nor allocates for these problems."""
+        for problem in [problems] if isinstance(problems, Problem) else problems:
+            self._call(problem).reserve(stream)
+
+    def launch(
+        self, a: Operand, b: Operand, c: Operand, problem: Problem, stream: Stream = None
+    ) -> None:
+        """Enqueues the product, and does not wait for it."""
+        self._call(problem).launch(a, b, c, stream)
+
+    def run(
+        self, a: Operand, b: Operand, c: Operand, problem: Problem, stream: Stream = None
+    ) -> float:
+        """Computes the product, waits, and returns the milliseconds that it took."""
+        return self._call(problem).run(a, b, c, stream)
+
+    def run_explicit(
+        self,
+        kernel_id: str,
+        a: Operand,
+        b: Operand,
+        c: Operand,
+        problem: Problem,
+        stream: Stream = None,
+    ) -> float:
+        """As `run`, with the kernel of that id."""
+        problem.checked()
+        if (kernel := self._selector.find(kernel_id)) is None:
+            raise NoKernelError(f"There is no {self._arch} kernel {kernel_id!r} in the registry.")
+        executable = self._bind(kernel, problem)
+        return Call(problem, self._device, lambda _: executable, self._workspaces).run(
+            a, b, c, stream
+        )
+
+    def validate(
+        self,
+        a: Operand,
+        b: Operand,
+        c: Operand,
+        problem: Problem,
+        tolerance: float | None = None,
+        *,
+        old_c: Operand | None = None,
+        stream: Stream = None,
+    ) -> Validation:
+        """Checks a finished C, element by element, against an fp64 reference made on the device.
+
+        The default bound follows from the types, K and each element's magnitudes. A `tolerance`
+        replaces it with `tolerance * (1 + |expected|)`. With a beta, `old_c` is C before the run.
+        """
+        return validate_product(self._device, (a, b, c), problem, tolerance, old_c, stream)
+
+    @cached_property
+    def _arch(self) -> str:
+        if self._named_device:
+            return self._named_device.model.arch
+        archs = {kernel.arch for kernel in self._registry}
+        return archs.pop() if len(archs) == 1 else open_device().model.arch
+
+    @cached_property
+    def _device(self) -> Device:
+        return self._named_device or device_for(self._arch)
+
+    @cached_property
+    def _reachable_device(self) -> Device | None:
+        """Selecting for a GPU must work on a machine that has none."""
+        try:
+            return self._device
+        except DeviceError:
+            return None
+
+    @cached_property
+    def _selector(self) -> Selector:
+        return Selector(self._given_registry, self._arch, self._reachable_device)
+
+    @cached_property
+    def _workspaces(self) -> Workspaces:
+        return Workspaces(self._device)
+
+    def _forget_choices(self) -> None:
+        self._revision = self._registry._revision
+        self._calls: dict[Problem, Call] = {}
+
+    def _call(self, problem: Problem) -> Call:
+        call = self._calls.get(problem)
+        if call and self._revision == self._registry._revision:
+            return call
+        problem.checked()
+        with self._lock:
+            if self._revision != self._registry._revision:
+                self._forget_choices()
+            if problem not in self._calls:
+                self._calls[problem] = Call(
+                    problem, self._device, partial(self._choose, problem), self._workspaces
+                )
+            return self._calls[problem]
+
+    def _select(self, problem: Problem, alignment: int | None) -> Selection:
+        guided = self._strategy is SelectionStrategy.HEURISTIC
+        selection = self._selector.select(problem, self._heuristic if guided else None, alignment)
+        if guided and selection.source in ("first_fit", "priority"):
+            causes = "".join(f" {name}: {reason}." for name, reason in selection.skipped[:1])
+            warnings.warn(
+                f"Nothing is ranked that can run {problem}, so it gets the first fit.{causes}",
+                stacklevel=3,
+            )
+        return selection
+
+    def _choose(self, problem: Problem, alignment: int) -> Executable:
+        selection = self._select(problem, alignment)
+        if selection.kernel is None:
+            raise NoKernelError(f"No kernel can run {problem}: {selection.reason}.")
+        return self._bind(selection.kernel, problem)
+
+    def _bind(self, kernel: Runnable, problem: Problem) -> Executable:
+        with self._lock:
+            if (key := (kernel.id, problem)) not in self._executables:
+                self._executables[key] = bind(kernel, problem, self._device)
+            return self._executables[key]

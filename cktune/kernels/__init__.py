@@ -1,0 +1,1 @@
+"""Kernel families, kernel sets, the registry and its JSON form."""

@@ -1,0 +1,122 @@
+"""The CPU family: `tile` is the cache tile and `warp` the register tile. See native/cpu/."""
+
+from collections.abc import Mapping
+from itertools import product
+
+from cktune.kernels.family import Fields, Knob
+from cktune.model.arch import Architecture, Backend, architecture
+from cktune.model.key import UNIT, KernelKey, Pipeline, Shape
+from cktune.model.plan import Launch, LaunchPlan, Pointer, Slot, ceil_div, float32, int64
+from cktune.model.problem import Problem
+from cktune.model.source import Source
+from cktune.model.types import DataType, Layout
+
+_LARGEST_SCRATCH = 16 << 20
+_LARGEST_SPLIT = 64
+
+
+class Cpu:
+    name = "cpu"
+
+    def serves(self, arch: Architecture) -> bool:
+        return arch.backend is Backend.CPU
+
+    def knobs(self, arch: Architecture) -> Mapping[str, Knob]:
+        tiles = product((192, 48, 96, 384, 576), (256, 64, 128, 512), (256, 128))
+        register_tiles = _register_tiles(arch)
+
+        def dividing_first(fields: Fields) -> list[Shape]:
+            tile = fields["tile"]
+            return sorted(register_tiles, key=lambda warp: bool(tile.m % warp.m or tile.n % warp.n))
+
+        return {
+            "dtype": (DataType.FP32, DataType.FP16, DataType.BF16),
+            "layout": tuple(Layout),
+            "pipeline": (Pipeline.PACKED,),
+            "tile": [Shape(*tile) for tile in tiles],
+            "wave": (UNIT,),
+            "warp": dividing_first,
+            "split_k": (1, 2, 4, 8),
+        }
+
+    def violation(self, key: KernelKey) -> str | None:
+        arch, tile, warp = architecture(key.arch), key.algorithm.tile, key.algorithm.warp
+        lanes = _lanes(arch)
+        if key.algorithm.wave != UNIT:
+            return "wave must be 1x1x1, since one thread computes a whole tile"
+        if warp.n % lanes or warp.k != 1:
+            return f"warp is the register tile: its n must be a multiple of {lanes}, and its k 1"
+        if (needed := _registers(warp.m, warp.n // lanes)) > arch.vector_registers:
+            return f"warp {warp} needs {needed} vector registers, of {arch.vector_registers}"
+        if tile.m % warp.m or tile.n % warp.n:
+            return f"the tile's m and n must be multiples of warp {warp}'s"
+        if tile.k % 16:
+            return "tile k must be a multiple of 16, a cache line of fp32"
+        if (scratch := _scratch_bytes(key)) > _LARGEST_SCRATCH:
+            return f"the tile needs {scratch >> 20} MiB for each thread, and the limit is 16"
+        if key.signature.split_k > _LARGEST_SPLIT:
+            return f"split_k must be at most {_LARGEST_SPLIT}"
+        return None
+
+    def why_not(self, key: KernelKey, problem: Problem) -> str | None:
+        if problem.k < key.signature.split_k:
+            return f"K = {problem.k} is too short for {key.signature.split_k} slices"
+        return None
+
+    def threads(self, key: KernelKey) -> int:
+        return 1
+
+    def source(self, key: KernelKey) -> Source:
+        signature, tile, warp = key.signature, key.algorithm.tile, key.algorithm.warp
+        constants: dict[str, int | DataType] = {
+            "Element": signature.dtype,
+            "kARowMajor": signature.layout.a_row_major,
+            "kBRowMajor": signature.layout.b_row_major,
+            "kLanes": _lanes(architecture(key.arch)),
+            "kRows": tile.m,
+            "kColumns": tile.n,
+            "kDepth": tile.k,
+            "kRegisterRows": warp.m,
+            "kRegisterColumns": warp.n,
+            "kSplitK": signature.split_k,
+            "kScratchBytes": _scratch_bytes(key),
+        }
+        return Source.assemble("cpu/gemm.cpp", key.arch, constants)
+
+    def plan(self, key: KernelKey, problem: Problem) -> LaunchPlan:
+        tile, slices = key.algorithm.tile, key.signature.split_k
+        m, n, batch = problem.m, problem.n, problem.batch
+        scalars = float32(problem.alpha), float32(problem.beta)
+        sizes = map(int64, (m, n, problem.k, problem.lda, problem.ldb, problem.ldc))
+        blocks = ceil_div(m, tile.m) * ceil_div(n, tile.n) * batch * slices
+        multiply = Launch(
+            "gemm", blocks, 1, (*map(Pointer, Slot), *sizes, *scalars), _scratch_bytes(key)
+        )
+        if slices == 1:
+            return LaunchPlan((multiply,))
+        buffers = Pointer(Slot.C), Pointer(Slot.WORKSPACE)
+        arguments = (*buffers, *map(int64, (batch, m, n, problem.ldc)), *scalars)
+        add = Launch("add_slices", batch * m, 1, arguments, persistent=True)
+        return LaunchPlan((multiply, add), workspace_bytes=4 * slices * batch * m * n)
+
+
+def _lanes(arch: Architecture) -> int:
+    return arch.vector_bytes // 4
+
+
+def _registers(rows: int, vectors: int) -> int:
+    """The sums, a line of B, and one element of A."""
+    return rows * vectors + vectors + 1
+
+
+def _register_tiles(arch: Architecture) -> list[Shape]:
+    return [
+        Shape(rows, vectors * _lanes(arch), 1)
+        for rows, vectors in ((6, 4), (12, 2), (8, 2), (4, 4), (6, 2), (4, 2))
+        if _registers(rows, vectors) <= arch.vector_registers
+    ]
+
+
+def _scratch_bytes(key: KernelKey) -> int:
+    m, n, k = key.algorithm.tile
+    return 4 * (n * k + m * n + (m + 16) * (k + 16)) + 64

@@ -1,0 +1,184 @@
+"""The Hopper family's knobs, source and launch plan."""
+
+from collections.abc import Mapping
+from functools import cache
+from itertools import product
+
+from cktune.kernels.family import Fields, Knob
+from cktune.kernels.hopper.geometry import ELEMENT_BYTES, LINE, Geometry, oriented
+from cktune.model.arch import Architecture
+from cktune.model.key import UNIT, DependentLaunch, Epilogue, KernelKey, Pipeline, Shape
+from cktune.model.plan import (
+    Launch,
+    LaunchPlan,
+    Pointer,
+    Slot,
+    TensorMap,
+    ceil_div,
+    float32,
+    int32,
+    int64,
+)
+from cktune.model.problem import Matrix, Problem
+from cktune.model.source import Source
+from cktune.model.types import DataType, Layout
+
+_TMA_ALIGNMENT = 16
+_LARGEST_COORDINATE = 2**31 - 2**12  # A cluster's last tile may hang past the matrix.
+
+
+class Hopper:
+    name = "hopper"
+
+    def serves(self, arch: Architecture) -> bool:
+        return arch.name == "sm90"
+
+    def knobs(self, arch: Architecture) -> Mapping[str, Knob]:
+        return {
+            "dtype": (DataType.FP16, DataType.BF16),
+            "layout": tuple(Layout),
+            "pipeline": (Pipeline.TMA, Pipeline.PINGPONG),
+            "tile": _tiles(),
+            "swap": lambda fields: (True, False) if fields["tile"].m % LINE else (False, True),
+            "wave": _waves,
+            "warp": lambda fields: (oriented(Shape(LINE, _tile(fields).n, 16), fields["swap"]),),
+            "split_k": (1, 2, 3, 4, 6, 8),
+            "epilogue": _epilogues,
+            "persistent": lambda fields: (True, False) if fields["split_k"] == 1 else (False,),
+            "cluster": (UNIT, Shape(2, 1, 1), Shape(1, 2, 1), Shape(2, 2, 1)),
+            "stages": (0, 2, 3, 4, 6, 8),
+            "dependent_launch": (DependentLaunch.LATE, DependentLaunch.EARLY, DependentLaunch.OFF),
+            "prefetch": (0, 4, 8, 16),
+        }
+
+    def violation(self, key: KernelKey) -> str | None:
+        return Geometry(key).violation()
+
+    def why_not(self, key: KernelKey, problem: Problem) -> str | None:
+        geometry = Geometry(key)
+        for matrix in problem.operands[: 3 if geometry.staged_store else 2]:
+            if matrix.ld * ELEMENT_BYTES % _TMA_ALIGNMENT:
+                return f"TMA needs ld{matrix.name.lower()} to be a multiple of 8, and it is {matrix.ld}"
+        if ceil_div(problem.k, geometry.depth) < geometry.split_k:
+            return f"K = {problem.k} is too short for {geometry.split_k} slices of {geometry.depth}"
+        if max(problem.m, problem.n, problem.k, _blocks(geometry, problem)) > _LARGEST_COORDINATE:
+            return "it is too large for TMA's 32-bit coordinates"
+        return None
+
+    def threads(self, key: KernelKey) -> int:
+        return Geometry(key).threads
+
+    def source(self, key: KernelKey) -> Source:
+        geometry, overlap = Geometry(key), key.algorithm.dependent_launch
+        constants: dict[str, int | DataType] = {
+            "Element": key.signature.dtype,
+            "kSwapped": geometry.swap,
+            "kRows": geometry.rows,
+            "kColumns": geometry.columns,
+            "kDepth": geometry.depth,
+            "kRowsKMajor": geometry.rows_k_major,
+            "kColumnsKMajor": geometry.columns_k_major,
+            "kPingPong": geometry.pingpong,
+            "kConsumers": geometry.consumers,
+            "kBands": geometry.bands,
+            "kThreads": geometry.threads,
+            "kClusterRows": geometry.cluster_rows,
+            "kClusterColumns": geometry.cluster_columns,
+            "kSplitK": geometry.split_k,
+            "kStripUnits": geometry.strip_units,
+            "kStages": geometry.stages,
+            "kStagedStore": geometry.staged_store,
+            "kStoreColumns": geometry.store_columns,
+            "kStoreBuffers": geometry.store_buffers,
+            "kEpilogueBytes": geometry.epilogue_bytes,
+            "kSharedBytes": geometry.shared_bytes,
+            "kDependentLaunch": overlap is not DependentLaunch.OFF,
+            "kReleaseEarly": overlap is DependentLaunch.EARLY,
+            "kPrefetchSteps": key.algorithm.prefetch,
+        }
+        return Source.assemble("hopper/gemm.hip", key.arch, constants, _wgmma(geometry))
+
+    def plan(self, key: KernelKey, problem: Problem) -> LaunchPlan:
+        geometry, operands = Geometry(key), problem.operands
+        row_slot, column_slot = (Slot.B, Slot.A) if geometry.swap else (Slot.A, Slot.B)
+        row_lines = geometry.rows if geometry.rows_k_major else LINE
+        column_lines = geometry.columns if geometry.columns_k_major else LINE
+        row_map = _map(row_slot, operands, LINE, row_lines // geometry.cluster_columns)
+        column_map = _map(column_slot, operands, LINE, column_lines // geometry.cluster_rows)
+        output_map = row_map  # Unread by the other epilogues, whose C need not suit TMA.
+        if geometry.staged_store:
+            box = oriented(Shape(16, geometry.store_columns, 1), geometry.swap)
+            output_map = _map(Slot.C, operands, box.n, box.m)
+        sizes = oriented(Shape(problem.m, problem.n, problem.k), geometry.swap)
+        launch = Launch(
+            "gemm",
+            _blocks(geometry, problem),
+            geometry.threads,
+            (
+                *(row_map, column_map, output_map, Pointer(Slot.C)),
+                *(int64(problem.ldc), int64(operands[Slot.C].strides[0])),
+                *map(int32, (*sizes, problem.batch)),
+                *(float32(problem.alpha), float32(problem.beta)),
+            ),
+            shared_bytes=geometry.shared_bytes,
+            cluster=geometry.cluster_blocks,
+            persistent=key.algorithm.persistent,
+            dependent=key.algorithm.dependent_launch is not DependentLaunch.OFF,
+        )
+        return LaunchPlan((launch,), alignment=_TMA_ALIGNMENT)
+
+
+@cache
+def _tiles() -> tuple[Shape, ...]:
+    sides = product((64, 128, 192, 256), (8, *range(16, 257, 16)), (64, 128))
+    both_ways = (oriented(Shape(*side), swap) for side in sides for swap in (False, True))
+    return tuple(dict.fromkeys([Shape(128, 128, 64), *both_ways]))
+
+
+def _tile(fields: Fields) -> Shape:
+    return oriented(fields["tile"], fields["swap"])
+
+
+def _waves(fields: Fields) -> list[Shape]:
+    counts = {128: (2, 1), 192: (3, 1), 256: (2, 1)}.get(_tile(fields).m, (1,))
+    if fields["pipeline"] is Pipeline.PINGPONG:
+        counts = (1,)
+    return [oriented(Shape(count, 1, 1), fields["swap"]) for count in counts]
+
+
+def _epilogues(fields: Fields) -> tuple[Epilogue, ...]:
+    if fields["split_k"] > 1 or _tile(fields).n < 16:
+        return (Epilogue.DEFAULT,)
+    return Epilogue.CSHUFFLE, Epilogue.DEFAULT
+
+
+def _blocks(geometry: Geometry, problem: Problem) -> int:
+    tile, cluster = geometry.key.algorithm.tile, geometry.key.algorithm.cluster
+    units = ceil_div(problem.m, tile.m * cluster.m) * ceil_div(problem.n, tile.n * cluster.n)
+    return units * problem.batch * geometry.cluster_blocks
+
+
+def _map(slot: Slot, operands: tuple[Matrix, ...], line: int, lines: int) -> TensorMap:
+    """Boxes of `lines` lines of `line` elements, swizzled over the width of a line."""
+    matrix = operands[slot]
+    sizes = matrix.inner, matrix.outer, matrix.batch
+    strides = matrix.ld * ELEMENT_BYTES, matrix.strides[0] * ELEMENT_BYTES
+    return TensorMap(slot, ELEMENT_BYTES, sizes, strides, (line, lines, 1), line * ELEMENT_BYTES)
+
+
+def _wgmma(geometry: Geometry) -> str:
+    """The one thing that C++ cannot spell: an asm statement with a variable count of operands."""
+    count = geometry.columns // 2
+    element = "bf16" if geometry.key.signature.dtype is DataType.BF16 else "f16"
+    registers = ", ".join(f"%{i}" for i in range(count))
+    bindings = ", ".join(f'"+f"(sums[{i}])' for i in range(count))
+    transposes = f"{int(not geometry.rows_k_major)}, {int(not geometry.columns_k_major)}"
+    return f"""
+CKTUNE_INLINE void wgmma(float (&sums)[{count}], u64 rows, u64 columns, bool accumulate) {{
+  asm volatile(
+      "{{.reg .pred p; setp.ne.b32 p, %{count + 2}, 0;\\n"
+      "wgmma.mma_async.sync.aligned.m64n{geometry.columns}k16.f32.{element}.{element} "
+      "{{{registers}}}, %{count}, %{count + 1}, p, 1, 1, {transposes};}}"
+      : {bindings}
+      : "l"(rows), "l"(columns), "r"(int(accumulate)));
+}}"""

@@ -1,0 +1,138 @@
+"""Everything that follows from a Hopper key, and the rules that it must keep."""
+
+from cktune.model.arch import architecture
+from cktune.model.key import DependentLaunch, Epilogue, KernelKey, Pipeline, Shape
+from cktune.model.plan import ceil_div
+
+ELEMENT_BYTES = 2
+LINE = 64
+"""Elements in one 128-byte swizzled line, and also the rows of one wgmma."""
+
+_BARRIER_BYTES = 512
+_MOST_STAGES = 24
+_LARGEST_CLUSTER = 8
+_LARGEST_OWN_PARTIALS = 20 << 10
+_STRIP_ROWS = 2048  # About the square root of what one wave of large tiles covers.
+
+
+def oriented(shape: Shape, swap: bool) -> Shape:
+    """Between the problem's (M, N) and wgmma's (rows, columns), in either direction."""
+    return Shape(shape.n, shape.m, shape.k) if swap else shape
+
+
+class Geometry:
+    """A key in wgmma's terms: with swapped operands, the rows are the problem's N."""
+
+    def __init__(self, key: KernelKey) -> None:
+        self.key = key
+        algorithm, layout = key.algorithm, key.signature.layout
+        self.swap, self.split_k = algorithm.swap, key.signature.split_k
+        self.rows, self.columns, self.depth = oriented(algorithm.tile, self.swap)
+        self.cluster_rows, self.cluster_columns, _ = oriented(algorithm.cluster, self.swap)
+        self.cluster_blocks = self.cluster_rows * self.cluster_columns * self.split_k
+        k_major = not layout.b_row_major, layout.a_row_major
+        self.rows_k_major, self.columns_k_major = k_major if self.swap else k_major[::-1]
+
+        self.pingpong = algorithm.pipeline is Pipeline.PINGPONG
+        self.tile_consumers = oriented(algorithm.wave, self.swap).m
+        self.consumers = 2 if self.pingpong else self.tile_consumers
+        self.bands = self.rows // (LINE * self.tile_consumers)
+        self.accumulators = self.bands * self.columns // 2
+        # A whole producer warpgroup is there only to hand its registers to the consumers.
+        trades_registers = self.consumers == 2 and self.accumulators > 96
+        self.threads = 128 * self.consumers + (128 if trades_registers else 32)
+        self.strip_units = max(1, _STRIP_ROWS // (self.rows * self.cluster_rows))
+
+        self.staged_store = algorithm.epilogue is Epilogue.CSHUFFLE
+        self.store_columns = max(16, min(LINE, 1 << self.columns.bit_length() - 1))
+        self.stage_bytes = (self.rows + self.columns) * self.depth * ELEMENT_BYTES
+        groups_owned = ceil_div(self.accumulators // 4, self.split_k)
+        self.partial_bytes = self.split_k * groups_owned * 128 * self.consumers * 16
+        self._lay_out_shared_memory()
+
+    def _lay_out_shared_memory(self) -> None:
+        """Stages come first. Whatever they leave deepens the epilogue's ring of store buffers."""
+        room = architecture(self.key.arch).shared_bytes - _BARRIER_BYTES
+        boxes = self.bands * ceil_div(self.columns, self.store_columns)
+        buffer_set = 4 * self.consumers * 16 * self.store_columns * ELEMENT_BYTES
+        self.store_buffers = min(2, boxes)
+        self.epilogue_bytes = self.store_buffers * buffer_set if self.staged_store else 0
+        if self.split_k > 1 and self.partial_bytes <= _LARGEST_OWN_PARTIALS:
+            self.epilogue_bytes = self.partial_bytes
+        self.most_stages = min(_MOST_STAGES, (room - self.epilogue_bytes) // self.stage_bytes)
+        self.stages = self.key.algorithm.stages or self.most_stages
+        ring_bytes = self.stages * self.stage_bytes
+        if self.staged_store and self.stages == self.most_stages:
+            self.store_buffers = min(boxes, (room - ring_bytes) // buffer_set)
+            self.epilogue_bytes = self.store_buffers * buffer_set
+        self.shared_bytes = ring_bytes + self.epilogue_bytes + _BARRIER_BYTES
+
+    def violation(self) -> str | None:
+        return (
+            self._tile_violation()
+            or self._cluster_violation()
+            or self._schedule_violation()
+            or self._memory_violation()
+        )
+
+    def _tile_violation(self) -> str | None:
+        algorithm = self.key.algorithm
+        row_axis, column_axis = "nm" if self.swap else "mn"
+        if self.rows % LINE or self.rows > 256:
+            return f"tile {row_axis} must be 64, 128, 192 or 256, since a wgmma has 64 rows"
+        if self.columns % 8 or self.columns > 256:
+            return f"tile {column_axis} must be a multiple of 8 up to 256, a wgmma's width"
+        if self.depth not in (64, 128, 256):
+            return "tile k must be 64, 128 or 256: whole 128-byte swizzled lines"
+        most = 1 if self.pingpong else 3
+        if oriented(algorithm.wave, self.swap)[1:] != (1, 1) or self.tile_consumers > most:
+            return f"wave counts a tile's warpgroups: at most {most} along {row_axis}, 1 elsewhere"
+        if self.rows % (LINE * self.tile_consumers):
+            return f"each warpgroup of the wave must get a multiple of 64 of tile {row_axis}"
+        if algorithm.warp != (warp := oriented(Shape(LINE, self.columns, 16), self.swap)):
+            return f"warp is the wgmma instruction, which for this tile is {warp}"
+        if self.accumulators > (limit := 96 if self.consumers == 3 else 208):
+            return f"a thread would hold {self.accumulators} accumulators, and has room for {limit}"
+        if not self.columns_k_major and self.columns % LINE:
+            return f"in layout {self.key.signature.layout}, tile {column_axis} must be a multiple of 64"
+        if self.staged_store and self.columns < 16:
+            return f"the cshuffle epilogue needs a tile {column_axis} of at least 16"
+        return None
+
+    def _cluster_violation(self) -> str | None:
+        if self.key.algorithm.cluster.k != 1:
+            return "cluster k must be 1: split_k sets the blocks along K"
+        if self.cluster_blocks > _LARGEST_CLUSTER:
+            return f"cluster times split_k is {self.cluster_blocks} blocks, and a cluster holds 8"
+        for extent, k_major, sharers in (
+            (self.rows, self.rows_k_major, self.cluster_columns),
+            (self.columns, self.columns_k_major, self.cluster_rows),
+        ):
+            if (lines := extent if k_major else LINE) % (8 * sharers):
+                return f"multicast cannot cut {lines} lines into {sharers} multiples of 8"
+        return None
+
+    def _schedule_violation(self) -> str | None:
+        algorithm = self.key.algorithm
+        if self.split_k > 1 and (self.pingpong or algorithm.persistent or self.staged_store):
+            return "split_k needs pipeline tma, the default epilogue, and persistent off"
+        if self.pingpong and not algorithm.persistent:
+            return "pingpong alternates between a block's tiles, so it must be persistent"
+        if algorithm.prefetch and algorithm.dependent_launch is DependentLaunch.OFF:
+            return "prefetch overlaps the previous kernel, so it needs dependent_launch"
+        if algorithm.prefetch > 64:
+            return "prefetch must be at most 64 steps, to stay within L2"
+        return None
+
+    def _memory_violation(self) -> str | None:
+        if self.most_stages < 2:
+            return f"two stages of {self.stage_bytes >> 10} KiB do not fit in shared memory"
+        if self.key.algorithm.stages and not 2 <= self.stages < self.most_stages:
+            return f"stages must be 0, for all {self.most_stages} that fit, or fewer but at least 2"
+        if (
+            self.split_k > 1
+            and not self.epilogue_bytes
+            and self.partial_bytes > self.stages * self.stage_bytes
+        ):
+            return "split_k's partial sums do not fit in the memory of the stages"
+        return None

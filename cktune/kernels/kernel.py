@@ -1,0 +1,160 @@
+"""A kernel that can be asked about a problem, run and checked."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from cktune.errors import NoKernelError
+from cktune.kernels.patterns import check_legal
+from cktune.model.key import KernelKey
+from cktune.model.plan import LaunchPlan
+from cktune.model.problem import Problem
+from cktune.model.records import VENDOR
+from cktune.model.source import CodeObject, Source
+from cktune.runtime import cache
+from cktune.runtime.device import Device
+from cktune.runtime.discovery import device_for, open_device
+
+# NumPy comes with these, and listing kernels should not wait for it.
+if TYPE_CHECKING:
+    from cktune.runtime.executable import Executable
+    from cktune.runtime.operands import Operand, Stream
+    from cktune.verify.validation import Validation
+
+
+class Runnable(ABC):
+    """What the dispatcher can choose: one of cktune's kernels, or the vendor library."""
+
+    id: str
+    name: str
+    arch: str
+
+    @abstractmethod
+    def why_not(self, problem: Problem) -> str | None:
+        """The reason that it cannot run the problem, or None."""
+
+    @abstractmethod
+    def _executable(self, problem: Problem, device: Device) -> Executable: ...
+
+    def supports(self, problem: Problem) -> bool:
+        return self.why_not(problem) is None
+
+    def run(
+        self,
+        a: Operand,
+        b: Operand,
+        c: Operand,
+        problem: Problem,
+        stream: Stream = None,
+        *,
+        device: str | None = None,
+    ) -> float:
+        """Computes C, waits, and returns the milliseconds. For many calls, use a Dispatcher."""
+        from cktune.runtime.executable import Call, Workspaces
+
+        target = self._device(device)
+        executable = bind(self, problem, target)
+        return Call(problem, target, lambda _: executable, Workspaces(target)).run(a, b, c, stream)
+
+    def validate(
+        self,
+        a: Operand,
+        b: Operand,
+        c: Operand,
+        problem: Problem,
+        tolerance: float | None = None,
+        *,
+        old_c: Operand | None = None,
+        stream: Stream = None,
+        device: str | None = None,
+    ) -> Validation:
+        """Checks a finished C, as `Dispatcher.validate` does."""
+        from cktune.verify.verifier import validate_product
+
+        return validate_product(self._device(device), (a, b, c), problem, tolerance, old_c, stream)
+
+    def _device(self, spec: str | None) -> Device:
+        return device_for(self.arch) if spec is None else open_device(spec)
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.name} for {self.arch}>"
+
+
+def bind(kernel: Runnable, problem: Problem, device: Device) -> Executable:
+    """Compiles the kernel if need be, and readies it for the problem."""
+    if kernel.arch != device.model.arch:
+        raise NoKernelError(
+            f"{kernel.id} is for {kernel.arch}, and {device.spec} is {device.model.arch}."
+        )
+    if reason := kernel.why_not(problem):
+        raise NoKernelError(f"{kernel.id} cannot run {problem}: {reason}.")
+    return kernel._executable(problem, device)
+
+
+class Kernel(Runnable):
+    """The kernel of a key, which must be legal. Nothing is compiled until it runs."""
+
+    def __init__(self, key: KernelKey, name: str | None = None) -> None:
+        self._family = check_legal(key).family
+        self.key, self.id, self.arch = key, key.id, key.arch
+        self.name = name or f"gemm_{key.id}"
+
+    def computes(self, problem: Problem) -> bool:
+        """Whether the types and the layout agree, whatever the sizes."""
+        mine = self.key.signature
+        wanted = problem.dtype, problem.b_dtype, problem.out_dtype, problem.layout
+        return (mine.dtype, mine.b_dtype, mine.out_dtype, mine.layout) == wanted
+
+    def why_not(self, problem: Problem) -> str | None:
+        if reason := problem.why_invalid():
+            return reason
+        if not self.computes(problem):
+            mine = self.key.signature
+            return f"it computes {mine.dtype} {mine.layout} with {mine.out_dtype} output"
+        return self._family.why_not(self.key, problem)
+
+    def source(self) -> Source:
+        return self._family.source(self.key)
+
+    def plan(self, problem: Problem) -> LaunchPlan:
+        return self._family.plan(self.key, problem)
+
+    @cached_property
+    def _code(self) -> CodeObject:
+        return cache.compiled(self.source())
+
+    def _executable(self, problem: Problem, device: Device) -> Executable:
+        from cktune.runtime.executable import Executable
+
+        return Executable.of_plan(device, self._code, self.plan(problem))
+
+
+class VendorKernel(Runnable):
+    """The vendor library, where a ranking lists it."""
+
+    id = name = VENDOR
+
+    def __init__(self, arch: str, device: Device | None) -> None:
+        """With no device to ask, the library is taken to be there."""
+        self.arch, self._known_device = arch, device
+
+    def why_not(self, problem: Problem) -> str | None:
+        if self._known_device is None:
+            return problem.why_invalid()
+        from cktune.runtime.vendor import vendor_for
+
+        if (vendor := vendor_for(self._known_device)) is None:
+            return "PyTorch, which calls the vendor library, is not installed for this GPU"
+        if vendor.equivalent(problem) != problem:
+            return f"{vendor.label} does not compute these types"
+        return problem.why_invalid()
+
+    def _executable(self, problem: Problem, device: Device) -> Executable:
+        from cktune.runtime.executable import Executable
+        from cktune.runtime.vendor import vendor_for
+
+        if (vendor := vendor_for(device)) is None:
+            raise NoKernelError(f"There is no vendor library on {device.spec} to run {problem}.")
+        return Executable([vendor.bind(problem)])

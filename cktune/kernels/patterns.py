@@ -1,0 +1,187 @@
+"""Patterns over key fields: reading them from users' values, and expanding them into keys."""
+
+import itertools
+import math
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from cktune.errors import InputError, unknown_name
+from cktune.kernels.families import Space, space_for, spaces
+from cktune.kernels.family import Fields
+from cktune.model.key import FIELD_TYPES, KernelKey, Shape
+
+ANY = "*"
+"""Every value that the family offers. CK's -1 means the same, also for one side of a shape."""
+
+Pattern = Mapping[str, tuple[Any, ...]]
+"""The alternatives for each field that is stated. The family chooses the others."""
+
+_WILD_SIDE = -1
+_MOST_COMBINATIONS = 500_000
+
+
+def read_alternatives(name: str, value: Any) -> tuple[Any, ...]:
+    """A user's value for a field: one value, a wildcard, or a list of them."""
+    if name not in FIELD_TYPES:
+        raise unknown_name("kernel field", name, FIELD_TYPES)
+    several = isinstance(value, list | tuple)
+    if several and FIELD_TYPES[name] is Shape and any(type(side) is int for side in value):
+        several = False
+    if several and not value:
+        raise InputError(f"{name} is an empty list. Give it a value, or leave it out.")
+    return tuple(_read_one(name, item) for item in (value if several else [value]))
+
+
+def _read_one(name: str, value: Any) -> Any:
+    kind = FIELD_TYPES[name]
+    if value in (ANY, _WILD_SIDE):
+        return ANY
+    if kind is Shape:
+        return _read_shape(name, value)
+    if kind not in (int, bool):
+        return kind(value)
+    if type(value) is not kind:
+        wanted = "a whole number" if kind is int else "true or false"
+        raise InputError(f"{name} must be {wanted}, not {value!r}.")
+    return value
+
+
+def _read_shape(name: str, value: Any) -> Shape:
+    sides = value if isinstance(value, list | tuple) else str(value).lower().split("x")
+    texts = [str(side).strip().replace(ANY, str(_WILD_SIDE)) for side in sides]
+    if len(texts) == 2 and name in ("cluster", "wave"):
+        texts.append("1")
+    if len(texts) != 3 or not all(re.fullmatch(r"-1|0*[1-9]\d{0,5}", text) for text in texts):
+        raise InputError(
+            f'{name} must be three positive sizes, such as "128x128x64", not {value!r}.'
+        )
+    return Shape(*map(int, texts))
+
+
+def _is_wild(value: Any) -> bool:
+    return value is ANY or (type(value) is Shape and _WILD_SIDE in value)
+
+
+def _matches(wanted: Any, value: Any) -> bool:
+    if type(wanted) is Shape:
+        return all(side in (_WILD_SIDE, actual) for side, actual in zip(wanted, value, strict=True))
+    return wanted is ANY or bool(wanted == value)
+
+
+def _combinations(space: Space, pattern: Pattern) -> list[dict[str, Any]]:
+    """Legal or not. Fields are settled in the family's order, as later choices follow earlier ones."""
+    partial: list[dict[str, Any]] = [{}]
+    for name in dict.fromkeys([*space.knobs, *pattern]):
+        if name not in space.knobs and all(map(_is_wild, pattern[name])):
+            continue
+        grown = []
+        for fields in partial:
+            first, *others = _values(space, pattern, name, fields) or [None]
+            if first is not None:
+                fields[name] = first
+                grown += [fields, *({**fields, name: value} for value in others)]
+            if len(grown) > _MOST_COMBINATIONS:
+                raise InputError(
+                    f"It has over {_MOST_COMBINATIONS:,} combinations. Use fewer wildcards."
+                )
+        partial = grown
+    return partial
+
+
+def _values(space: Space, pattern: Pattern, name: str, earlier: Fields) -> Sequence[Any]:
+    if name not in pattern:
+        return space.choices(name, earlier)[:1]
+    values = []
+    for wanted in pattern[name]:
+        if not _is_wild(wanted):
+            values.append(wanted)
+        elif name in space.knobs:
+            values += [value for value in space.choices(name, earlier) if _matches(wanted, value)]
+    return values
+
+
+def expand(pattern: Pattern, arch: str) -> list[KernelKey]:
+    """The legal keys of a pattern.
+
+    Combinations that break a rule drop out, but a value that is in no legal key is an error.
+    """
+    pipelines = pattern.get("pipeline", (None,))
+    chosen = spaces(arch) if ANY in pipelines else [space_for(arch, name) for name in pipelines]
+    legal: dict[KernelKey, None] = {}
+    for space in {space.family.name: space for space in chosen}.values():
+        keys = (
+            KernelKey.from_fields(fields, space.arch) for fields in _combinations(space, pattern)
+        )
+        legal.update((key, None) for key in keys if not space.violation(key))
+    for name, alternatives in pattern.items():
+        used = {key.fields[name] for key in legal}
+        for wanted in alternatives:
+            if not any(_matches(wanted, value) for value in used):
+                raise _refusal({**pattern, name: (wanted,)}, arch)
+    return list(legal)
+
+
+def check_legal(key: KernelKey) -> Space:
+    space = space_for(key.arch, key.algorithm.pipeline)
+    if space.violation(key):
+        raise _refusal({name: (value,) for name, value in key.fields.items()}, key.arch)
+    return space
+
+
+def _refusal(pattern: Pattern, arch: str) -> InputError:
+    """Explains the pattern's first combination."""
+    space = space_for(arch, pattern.get("pipeline", (None,))[0])
+    examples = _combinations(space, {name: values[:1] for name, values in pattern.items()})
+    if not examples:
+        shapes = [f"{n} {v[0]}" for n, v in pattern.items() if v[0] is not ANY and _is_wild(v[0])]
+        return InputError(f"No {arch} kernel matches {', '.join(shapes).replace('-1', ANY)}.")
+    key = KernelKey.from_fields(examples[0], space.arch)
+    stated = {name: value for name, value in examples[0].items() if name in pattern}
+    message = f"Not a legal {space.arch} kernel: {space.violation(key)}."
+    if nearest := _nearest_legal(space, stated):
+        changes = [f"{n} {v}" for n, v in nearest.fields.items() if stated.get(n, v) != v]
+        message += f" The nearest legal one has {', '.join(changes)}: {nearest.id}"
+    return InputError(message)
+
+
+def _nearest_legal(space: Space, stated: Fields) -> KernelKey | None:
+    """Frees one stated field, then two and so on; what the family derives from them follows."""
+    pinned = {name: (value,) for name, value in stated.items()}
+    for count in range(1, 4):
+        found = [
+            key
+            for freed in itertools.combinations(stated, count)
+            for key in _legal_with(space, pinned, freed)
+        ]
+        if found:
+            return min(found, key=lambda key: _distance(stated, key.fields))
+    # Far from any legal key: keep only what is computed, or nothing.
+    kept = {name: pinned[name] for name in ("dtype", "layout") if name in pinned}
+    found = [*_legal_with(space, kept, ("tile",))] or [*_legal_with(space, {}, ("tile",))]
+    return min(found, key=lambda key: _distance(stated, key.fields), default=None)
+
+
+def _legal_with(space: Space, pinned: Pattern, freed: tuple[str, ...]) -> Iterator[KernelKey]:
+    """The first freed field takes every value, and the others the family's default."""
+    pattern = {name: values for name, values in pinned.items() if name not in freed}
+    first = min(freed, key=[*space.knobs, *FIELD_TYPES].index)
+    for fields in _combinations(space, pattern | {first: (ANY,)}):
+        key = KernelKey.from_fields(fields, space.arch)
+        if not space.violation(key):
+            yield key
+
+
+def _distance(stated: Fields, fields: Fields) -> float:
+    """Sizes count by their ratios. Changing what is computed is the last resort."""
+    total = 0.0
+    for name, old in stated.items():
+        if type(old) is Shape:
+            total += sum(
+                abs(math.log(b / max(a, 1))) for a, b in zip(old, fields[name], strict=True)
+            )
+        elif type(old) is int:
+            total += abs(math.log((fields[name] + 1) / (abs(old) + 1)))
+        elif old != fields[name]:
+            total += 100 if name in ("dtype", "layout") else 1
+    return total

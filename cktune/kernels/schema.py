@@ -1,0 +1,109 @@
+"""The JSON schema of CK's registry export."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from datetime import datetime
+from typing import Any
+
+from cktune.errors import InputError
+from cktune.files import check_format
+from cktune.kernels.families import space_for
+from cktune.kernels.kernel import Kernel
+from cktune.model.key import KernelKey, Pipeline
+
+_FORMAT, _VERSION = "cktune-registry", 1
+_LAYOUT_NAMES = {"r": "row_major", "c": "col_major"}
+_OWN_FIELDS = ("pad_m", "pad_n", "pad_k", "cluster", "stages", "dependent_launch", "prefetch")
+
+Entries = Sequence[tuple[Kernel, str]]
+"""Each kernel with the name of its priority."""
+
+
+def write(name: str, entries: Entries, statistics: bool) -> dict[str, Any]:
+    kernels = [_describe(kernel, priority) for kernel, priority in entries]
+    document: dict[str, Any] = {
+        "metadata": {
+            "timestamp": datetime.now().isoformat(timespec="seconds"),
+            "registry_name": name,
+            "total_kernels": len(kernels),
+            "export_version": "1.0.0",
+        }
+    }
+    if statistics and kernels:
+        document["statistics"] = _statistics(kernels)
+    return document | {"kernels": kernels, "cktune": {"format": _FORMAT, "version": _VERSION}}
+
+
+def read(document: Any) -> tuple[str, Entries]:
+    """An id holds the whole key. An edit that disagrees with it is refused rather than ignored."""
+    check_format(document.get("cktune"), _FORMAT, _VERSION)
+    entries = []
+    for stored in document["kernels"]:
+        kernel = Kernel(KernelKey.parse(stored["identifier"], stored["gfx_arch"]), stored["name"])
+        priority = stored["cktune"]["priority"]
+        expected = _describe(kernel, priority)
+        for group in ("signature", "algorithm", "cktune"):
+            for field, value in stored[group].items():
+                if value != expected[group].get(field, value):
+                    raise InputError(f"{field} is {value}, which contradicts the id {kernel.id}.")
+        entries.append((kernel, priority))
+    return document["metadata"]["registry_name"], entries
+
+
+def _describe(kernel: Kernel, priority: str) -> dict[str, Any]:
+    key = kernel.key
+    signature, algorithm = key.signature, key.algorithm
+    own = {name: key.fields[name] for name in _OWN_FIELDS} | {
+        "cluster": algorithm.cluster._asdict()
+    }
+    return {
+        "name": kernel.name,
+        "identifier": kernel.id,
+        "signature": {
+            "dtype_a": signature.dtype,
+            "dtype_b": signature.b_dtype,
+            "dtype_c": signature.out_dtype,
+            "dtype_acc": signature.acc_dtype,
+            **{
+                f"layout_{o}": _LAYOUT_NAMES[c]
+                for o, c in zip("abc", signature.layout, strict=True)
+            },
+            "transpose_a": False,
+            "transpose_b": False,
+            "grouped": False,
+            "split_k": signature.split_k,
+            "elementwise_op": "PassThrough",
+            "num_d_tensors": 0,
+            "structured_sparsity": False,
+        },
+        "algorithm": {
+            "tile_shape": algorithm.tile._asdict(),
+            "wave_shape": algorithm.wave._asdict(),
+            "warp_tile_shape": algorithm.warp._asdict(),
+            "pipeline": algorithm.pipeline,
+            "scheduler": algorithm.scheduler,
+            "epilogue": algorithm.epilogue,
+            "block_size": space_for(key.arch, algorithm.pipeline).family.threads(key),
+            "double_buffer": algorithm.pipeline is Pipeline.COMPV4,
+            "persistent": algorithm.persistent,
+            "preshuffle": False,
+            "transpose_c": algorithm.swap,
+            "num_wave_groups": 2 if algorithm.pipeline is Pipeline.PINGPONG else 1,
+        },
+        "gfx_arch": key.arch,
+        "cktune": {"priority": priority, **own},
+    }
+
+
+def _statistics(kernels: list[dict[str, Any]]) -> dict[str, dict[str, int]]:
+    groupings: dict[str, Callable[[dict[str, Any]], str]] = {
+        "by_datatype": lambda k: "_".join(k["signature"][f"dtype_{o}"] for o in "abc"),
+        "by_pipeline": lambda k: k["algorithm"]["pipeline"],
+        "by_scheduler": lambda k: k["algorithm"]["scheduler"],
+        "by_layout": lambda k: "_".join(k["signature"][f"layout_{o}"] for o in "abc"),
+        "by_gfx_arch": lambda k: k["gfx_arch"],
+    }
+    return {
+        name: dict(sorted(Counter(map(group, kernels)).items()))
+        for name, group in groupings.items()
+    }

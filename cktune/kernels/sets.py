@@ -1,0 +1,133 @@
+"""Kernel sets: named lists of declarations, from Python or TOML."""
+
+import os
+import runpy
+import tomllib
+import traceback
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from cktune.errors import InputError, unknown_name
+from cktune.files import parsing, read_text, shipped
+from cktune.kernels.builders import Algorithm, Signature, pattern_of
+from cktune.kernels.patterns import ANY, Pattern, expand, read_alternatives
+from cktune.model.arch import Backend, architecture, architectures
+from cktune.model.key import KernelKey
+from cktune.runtime.discovery import resolve_arch
+
+_VERSION = 1
+
+
+@dataclass(frozen=True)
+class _Declaration:
+    pattern: Pattern
+    archs: frozenset[str]
+    origin: str
+
+
+class KernelSet:
+    """Declarations that expand, for an architecture, into the legal keys they describe."""
+
+    def __init__(self, name: str, description: str = "") -> None:
+        self.name, self.description = name, description
+        self._declarations: list[_Declaration] = []
+
+    def add(
+        self, signature: Signature, algorithm: Algorithm, arch: str | Sequence[str] = ANY
+    ) -> Self:
+        """`arch` is a name, several, `cpu` for every processor, or `*`."""
+        self._declare(pattern_of(signature, algorithm), arch)
+        return self
+
+    def _declare(self, pattern: Pattern, arch: str | Sequence[str]) -> None:
+        archs: set[str] = set()
+        for name in [arch] if isinstance(arch, str) else arch:
+            group = [a.name for a in architectures().values() if name in (ANY, a.backend)]
+            archs.update(
+                group if name == ANY or name in list(Backend) else [architecture(name).name]
+            )
+        origin = f"Kernel set {self.name}, declaration {len(self) + 1}"
+        self._declarations.append(_Declaration(pattern, frozenset(archs), origin))
+
+    def __len__(self) -> int:
+        """The number of declarations, on all architectures."""
+        return len(self._declarations)
+
+    @property
+    def archs(self) -> list[str]:
+        return sorted({arch for declaration in self._declarations for arch in declaration.archs})
+
+    def expand(self, arch: str | None = None) -> list[KernelKey]:
+        """`arch` defaults to that of the best device here."""
+        target = resolve_arch(arch)
+        keys: dict[KernelKey, None] = {}
+        for declaration in self._declarations:
+            if target in declaration.archs:
+                try:
+                    keys.update(dict.fromkeys(expand(declaration.pattern, target)))
+                except InputError as error:
+                    raise InputError(f"{declaration.origin}: {error}") from None
+        return list(keys)
+
+    @classmethod
+    def load(cls, source: str | os.PathLike[str]) -> "KernelSet":
+        """A shipped set's name, a TOML file, or a Python file, whose sets are joined."""
+        known = shipped("sets")
+        path = known.get(os.fspath(source), Path(source))
+        if path.suffix.lower() == ".py":
+            return _read_python(path)
+        if path.suffix or path.is_file():
+            return _read_toml(path)
+        raise unknown_name("kernel set", os.fspath(source), [*known, "a .toml or .py file"])
+
+
+def shipped_sets() -> list[KernelSet]:
+    return [KernelSet.load(name) for name in shipped("sets")]
+
+
+def _read_toml(path: Path) -> KernelSet:
+    """Fields at the top of the file hold for every [[kernels]] table that does not restate them."""
+    text = read_text(path)
+    with parsing(path, "kernel set"):
+        shared = _normalised(tomllib.loads(text))
+        if (version := shared.pop("version", _VERSION)) > _VERSION:
+            raise InputError(f"this is a version {version} kernel set. Upgrade cktune.")
+        kernel_set = KernelSet(
+            str(shared.pop("name", path.stem)), str(shared.pop("description", ""))
+        )
+        tables = shared.pop("kernels", None)
+        if not tables or not isinstance(tables, list):
+            raise InputError("it declares no kernels. Add a [[kernels]] table.")
+        for table in tables:
+            fields = shared | _normalised(table)
+            arch = fields.pop("arch", ANY)
+            kernel_set._declare(
+                {name: read_alternatives(name, v) for name, v in fields.items()}, arch
+            )
+    return kernel_set
+
+
+def _normalised(table: dict[str, Any]) -> dict[str, Any]:
+    return {name.lower().replace("-", "_"): value for name, value in table.items()}
+
+
+def _read_python(path: Path) -> KernelSet:
+    read_text(path)  # For its message when the file is missing.
+    try:
+        names = runpy.run_path(str(path))
+    except Exception as error:
+        lines = [
+            f.lineno for f in traceback.extract_tb(error.__traceback__) if f.filename == str(path)
+        ]
+        where = f"{path}, line {lines[-1]}" if lines else path
+        raise InputError(f"{where}: {type(error).__name__}: {error}") from None
+    sets = list(dict.fromkeys(value for value in names.values() if isinstance(value, KernelSet)))
+    if not sets:
+        raise InputError(f"{path} declares no kernels. Assign a KernelSet to a module-level name.")
+    joined = KernelSet(
+        "+".join(s.name for s in sets), " ".join(s.description for s in sets).strip()
+    )
+    joined._declarations = [declaration for s in sets for declaration in s._declarations]
+    return joined

@@ -1,0 +1,1 @@
+"""Timing rounds, and the worker processes that compile and run candidates."""

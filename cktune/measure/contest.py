@@ -1,0 +1,154 @@
+"""Finding the fastest correct candidate for one problem.
+
+Each is verified and screened alone, so that a crash has one suspect. The promising ones then share
+heats, and the best of those are timed afresh in a final: the fastest of many noisy times is
+mostly luck, and a fresh measurement does not inherit it.
+"""
+
+import math
+import random
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from cktune.measure.messages import Candidate, Setup
+from cktune.measure.rotation import launches_per_sample
+from cktune.measure.supervisor import Supervisor
+from cktune.measure.worker import WorkerLostError
+from cktune.model.problem import Problem
+from cktune.model.records import VENDOR, Clocks, Measurement, Stage, Status
+
+FINALISTS = 4
+_HEAT_SIZE = 24
+_HEAT_CUT = 1.5  # Alone, a kernel differs from itself by up to a fifth, and more on a shared CPU.
+_HOPELESS = 2.0
+_LONE_LAUNCH_US = 20.0  # What events and an idle device can add to a single launch.
+_ROUNDS = {Stage.HEAT: (3, 7), Stage.FINAL: (7, 31)}
+_STAGE_SECONDS = 2.0
+
+
+class Contest:
+    def __init__(
+        self, supervisor: Supervisor, problem: Problem, setup: Setup, step: Callable[[], None]
+    ) -> None:
+        """`step` is called as each candidate is dealt with alone."""
+        self._supervisor, self._problem, self._setup, self._step = supervisor, problem, setup, step
+        self._latest: dict[str, Measurement] = {}
+        self._vendor: dict[Stage | None, Measurement] = {}
+        self.clocks: Clocks | None = None
+
+    @property
+    def measurements(self) -> list[Measurement]:
+        return [measurement for name, measurement in self._latest.items() if name != VENDOR]
+
+    @property
+    def vendor(self) -> list[Measurement]:
+        return list(self._vendor.values())
+
+    def verify(self, candidates: Sequence[Candidate]) -> None:
+        for candidate in candidates:
+            self._alone(candidate, self._verify)
+
+    def race(self, candidates: Sequence[Candidate]) -> None:
+        vendor = [Candidate(VENDOR)] if self._setup.vendor else []
+        for candidate in [*vendor, *candidates]:
+            self._alone(candidate, self._screen)
+        ranked = self._fastest(candidates)
+        if len(ranked) > FINALISTS:
+            cut = _HEAT_CUT * self._time(ranked[0])
+            close = [c for c in ranked[FINALISTS:_HEAT_SIZE] if self._time(c) <= cut]
+            if close:
+                self._stage(Stage.HEAT, [*vendor, *ranked[:FINALISTS], *close])
+        # A finalist can still fail. The winner must have come through a final, so the next step up.
+        while finalists := self._fastest(candidates)[:FINALISTS]:
+            self._stage(Stage.FINAL, [*vendor, *finalists])
+            if self._fastest(finalists):
+                break
+
+    def _fastest(self, candidates: Sequence[Candidate]) -> list[Candidate]:
+        sound = [c for c in candidates if self._latest[c.id].status is Status.OK]
+        return sorted(sound, key=lambda candidate: self._latest[candidate.id].sort_key())
+
+    def _time(self, candidate: Candidate) -> float:
+        return self._latest[candidate.id].time_us or math.inf
+
+    def _note(self, candidate: Candidate, measurement: Measurement) -> None:
+        self._latest[candidate.id] = replace(measurement, digest=candidate.digest)
+        if candidate.id == VENDOR:
+            if measurement.status is not Status.OK:
+                self._vendor.clear()
+            self._vendor[measurement.stage] = measurement
+
+    def _note_times(
+        self, candidate: Candidate, stage: Stage, launches: int, times: Sequence[float]
+    ) -> None:
+        samples = tuple(float(f"{time:.5g}") for time in times)
+        self._note(
+            candidate, Measurement(candidate.id, Status.OK, None, None, stage, launches, samples)
+        )
+
+    def _survives(self, candidate: Candidate, trial: Callable[[Candidate], str | None]) -> bool:
+        try:
+            if not (fault := trial(candidate)):
+                return True
+            self._note(candidate, Measurement(candidate.id, Status.WRONG, fault))
+        except WorkerLostError as loss:
+            self._note(candidate, Measurement(candidate.id, loss.status, str(loss)))
+        return False
+
+    def _alone(self, candidate: Candidate, trial: Callable[[Candidate], str | None]) -> None:
+        self._survives(candidate, trial)
+        self._supervisor.dismiss(candidate)
+        if candidate.id != VENDOR:
+            self._step()
+
+    def _verify(self, candidate: Candidate) -> str | None:
+        self._note(candidate, Measurement(candidate.id, Status.OK))
+        return self._supervisor.verify(candidate)
+
+    def _screen(self, candidate: Candidate) -> str | None:
+        if fault := self._verify(candidate):
+            return fault
+        best = min((m.time_us for m in self.measurements if m.time_us), default=math.inf)
+        timings = self._supervisor.screen(candidate, _HOPELESS * best + _LONE_LAUNCH_US)
+        self._note_times(candidate, Stage.SCREEN, timings.launches[0], timings.times_us)
+        return self._recheck(candidate)
+
+    def _recheck(self, candidate: Candidate) -> str | None:
+        return self._supervisor.recheck(candidate, self._latest[candidate.id].launches)
+
+    def _stage(self, stage: Stage, entrants: Sequence[Candidate]) -> None:
+        unexplained = 0
+        while field := self._fastest(entrants):
+            try:
+                self._rounds(stage, field)
+                break
+            except WorkerLostError as loss:
+                # Any of them may have done it, so each repeats the rounds alone.
+                blameless = [self._survives(c, lambda c: self._rounds(stage, [c])) for c in field]
+                if (unexplained := unexplained + all(blameless)) == 2:
+                    reason = f"{loss}, twice in shared rounds, though no kernel fails alone"
+                    for candidate in field:
+                        self._note(candidate, Measurement(candidate.id, loss.status, reason))
+        for candidate in self._fastest(entrants):
+            self._survives(candidate, self._recheck)
+
+    def _rounds(self, stage: Stage, field: Sequence[Candidate]) -> None:
+        """Everyone takes one sample a round, in a new order each time. The first round warms up."""
+        launches = {
+            c.id: launches_per_sample(self._problem, self._setup.copies, self._time(c))
+            for c in field
+        }
+        round_seconds = sum(launches[c.id] * self._time(c) for c in field) / 1e6
+        fewest, most = _ROUNDS[stage]
+        rounds = 1 + max(fewest, min(most, int(_STAGE_SECONDS / round_seconds)))
+        shuffler = random.Random(stage.value)
+        order = [c for _ in range(rounds) for c in shuffler.sample(field, len(field))]
+        timings = self._supervisor.time(
+            [(c, launches[c.id]) for c in order], rounds * round_seconds
+        )
+        self.clocks = timings.clocks
+        for candidate in field:
+            times = [
+                time for c, time in zip(order, timings.times_us, strict=True) if c is candidate
+            ]
+            self._note_times(candidate, stage, launches[candidate.id], times[1:])

@@ -1,0 +1,159 @@
+"""The worker's side of a run: it holds one problem's operands, and verifies and times candidates."""
+
+import gc
+from collections.abc import Sequence
+from functools import cache, cached_property
+from typing import Any
+
+from cktune.errors import DeviceError, InputError
+from cktune.measure.messages import Candidate, Setup, Timings
+from cktune.measure.rotation import copies_needed, launches_per_sample, rotation_bytes
+from cktune.measure.timing import Arena, time_samples
+from cktune.model.problem import Problem
+from cktune.model.records import VENDOR
+from cktune.runtime.discovery import open_device
+from cktune.runtime.executable import Executable
+from cktune.runtime.vendor import Vendor, vendor_for
+from cktune.verify.checks import Checks
+from cktune.verify.guarded import Guarded, OperandCopies
+from cktune.verify.verifier import Subject, Verifier, operand_bytes, verification_bytes
+
+_RECHECK_LAUNCHES = 50
+_SCREEN_SHARE = 0.25
+
+
+def serve(spec: str, method: str, *arguments: Any) -> Any:
+    return getattr(_station(spec), method)(*arguments)
+
+
+@cache
+def _station(spec: str) -> "Station":
+    return Station(spec)
+
+
+class _Rig:
+    """Everything on the device for one problem."""
+
+    def __init__(self, checks: Checks, copies: int) -> None:
+        self.checks, self.copies, self.verifier = checks, copies, Verifier(checks)
+
+    @cached_property
+    def arena(self) -> Arena:
+        if self.copies == 1:
+            return Arena(self.verifier.random.operands)
+        return Arena(OperandCopies(self.checks, integers=False, copies=self.copies))
+
+
+class Station:
+    def __init__(self, spec: str) -> None:
+        self._device = open_device(spec)
+        self._stream = self._device.create_stream()
+        self._rotation = rotation_bytes(self._device.model.arch, self._device.reported_cache_bytes)
+        self._rigs: dict[Problem, _Rig] = {}
+        self._entrants: dict[str, tuple[Subject, _Rig]] = {}
+
+    @cached_property
+    def _vendor(self) -> Vendor | None:
+        return vendor_for(self._device)
+
+    def check_room(self, problems: Sequence[Problem], timed: bool, with_vendor: bool) -> None:
+        """Refuses a problem that would not fit, before any time is spent on the others."""
+        available = self._device.available_bytes()
+        for problem in problems:
+            needed = 0
+            for held in {problem, self._vendor_problem(problem, with_vendor) or problem}:
+                copies = copies_needed(held, self._rotation) if timed else 1
+                needed += verification_bytes(held) + (copies > 1) * copies * operand_bytes(held)
+            if needed > available:
+                raise InputError(
+                    f"{problem} needs {needed / 2**30:,.1f} GiB with its test copies, and "
+                    f"{self._device.spec} has {available / 2**30:,.1f} GiB free. "
+                    "Use smaller sizes, or a device with more memory."
+                )
+
+    def _vendor_problem(self, problem: Problem, wanted: bool) -> Problem | None:
+        return self._vendor.equivalent(problem) if wanted and self._vendor else None
+
+    def load(self, problem: Problem, timed: bool, with_vendor: bool) -> Setup:
+        self._entrants.clear()
+        self._rigs.clear()
+        gc.collect(1)
+        self._problem = problem
+        rig = self._rig(problem)
+        self._probe(rig.checks)
+        # Made now, so that their cost is not held against the first candidate.
+        _ = rig.verifier.integers, rig.verifier.random, timed and rig.arena
+        theirs = self._vendor_problem(problem, with_vendor)
+        return Setup(
+            copies=rig.copies,
+            rotation_bytes=self._rotation,
+            roofline=self._device.roofline(problem.dtype) if timed else None,
+            vendor=self._vendor.label if theirs and self._vendor else None,
+            vendor_is_exact=theirs == problem,
+        )
+
+    def _rig(self, problem: Problem) -> _Rig:
+        if problem not in self._rigs:
+            checks = Checks(self._device, problem, self._stream)
+            self._rigs[problem] = _Rig(checks, copies_needed(problem, self._rotation))
+        return self._rigs[problem]
+
+    def _probe(self, checks: Checks) -> None:
+        """A device that a killed kernel left in a bad state must not go on to judge others."""
+        region = Guarded(checks, 4096)
+        self._device.fill(region.address, 0, 1000, self._stream)
+        if checks.touched(region.address, 4096) != 1000:
+            raise DeviceError("a probe kernel gave a wrong answer")
+
+    def enter(self, candidate: Candidate) -> None:
+        if candidate.program:
+            rig, executable = (
+                self._rig(self._problem),
+                Executable.of_plan(self._device, *candidate.program),
+            )
+        elif self._vendor and (theirs := self._vendor.equivalent(self._problem)):
+            rig, executable = self._rig(theirs), Executable([self._vendor.bind(theirs)])
+        else:
+            raise DeviceError("the vendor library is no longer there")
+        subject = Subject(
+            rig.checks, executable, executable.workspace_bytes, candidate.id == VENDOR
+        )
+        self._entrants[candidate.id] = subject, rig
+
+    def dismiss(self, name: str) -> None:
+        """Frees a candidate's workspace."""
+        del self._entrants[name]
+
+    def verify(self, name: str) -> str | None:
+        subject, rig = self._entrants[name]
+        return rig.verifier.fault(subject)
+
+    def screen(self, name: str, hopeless_us: float) -> Timings:
+        """A rough time, alone. A single launch is enough to dismiss a hopeless candidate."""
+        rig = self._entrants[name][1]
+        pilot = self.time([(name, 1)])
+        if pilot.times_us[0] > hopeless_us:
+            return pilot
+        launches = launches_per_sample(self._problem, rig.copies, pilot.times_us[0], _SCREEN_SHARE)
+        return self.time([(name, launches)] * 3)
+
+    def time(self, schedule: Sequence[tuple[str, int]]) -> Timings:
+        samples = [(*self._entrants[name], launches) for name, launches in schedule]
+        times, clocks = time_samples(
+            self._device, self._stream, [(s, rig.arena, n) for s, rig, n in samples]
+        )
+        return Timings(times, [launches for _, launches in schedule], clocks)
+
+    def recheck(self, name: str, launches: int) -> str | None:
+        """Checks the end of a back-to-back run, with whatever the timed launches left behind."""
+        subject, rig = self._entrants[name]
+        arena, launches = rig.arena, min(launches, _RECHECK_LAUNCHES)
+        first = arena.take(launches)
+        last = (first + launches - 1) % rig.copies
+        arena.operands.reset_output(last)
+        graph = self._device.capture(self._stream, lambda: arena.enqueue(subject, first, launches))
+        graph.launch(self._stream)
+        fault = rig.verifier.random.inspect(subject, arena.operands, last)
+        graph.destroy()
+        arena.restore(first, launches)
+        return fault and f"after repeated launches, {fault}"

@@ -1,0 +1,111 @@
+"""The run's side of the worker: it replaces a lost one, and brings the new one up to date."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from cktune.errors import DeviceError
+from cktune.measure import station
+from cktune.measure.messages import Candidate, Setup, Timings
+from cktune.measure.worker import Worker, WorkerLostError
+from cktune.model.arch import Backend
+from cktune.model.problem import Problem
+from cktune.runtime.device import Device
+
+_BASE_TIMEOUT_SECONDS = 30.0
+# A kernel that does fewer operations a second than this is taken to have hung.
+_SLOWEST_CPU_RATE, _SLOWEST_GPU_RATE = 1e8, 1e11
+
+
+class Supervisor:
+    """Methods that run a candidate raise WorkerLostError when it crashes or hangs."""
+
+    def __init__(
+        self, device: Device, timed: bool, with_vendor: bool, timeout: float | None
+    ) -> None:
+        self._device, self._options, self._fixed_timeout = device, (timed, with_vendor), timeout
+        self._worker: Worker | None = None
+        self._problem: Problem | None = None
+        self._entered: set[str] = set()
+
+    def _start(self) -> Worker:
+        threads = str(self._device.model.compute_units)
+        names = ("OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
+        return Worker(
+            dict.fromkeys(names, threads) if self._device.backend is Backend.CPU else None
+        )
+
+    def _call(self, method: str, *arguments: Any, timeout: float | None = None) -> Any:
+        self._worker = self._worker or self._start()
+        try:
+            return self._worker.call(
+                station.serve, self._device.spec, method, *arguments, timeout=timeout
+            )
+        except WorkerLostError:
+            self._worker = None
+            raise
+
+    def _call_trusted(self, method: str, *arguments: Any, timeout: float) -> Any:
+        """No candidate runs in these calls, so a failure is the device's."""
+        try:
+            return self._call(method, *arguments, timeout=timeout)
+        except WorkerLostError as error:
+            raise DeviceError(
+                f"{self._device.spec} is not working: {error}. Run `cktune doctor`."
+            ) from None
+
+    def check_room(self, problems: Sequence[Problem]) -> None:
+        self._call_trusted(
+            "check_room", problems, *self._options, timeout=10 * _BASE_TIMEOUT_SECONDS
+        )
+
+    def load(self, problem: Problem) -> Setup:
+        self._problem, self._entered = problem, set()
+        slowest = _SLOWEST_CPU_RATE if self._device.backend is Backend.CPU else _SLOWEST_GPU_RATE
+        self._allowance = _BASE_TIMEOUT_SECONDS + problem.flops / slowest
+        setup: Setup = self._call_trusted(
+            "load", problem, *self._options, timeout=10 * self._allowance
+        )
+        return setup
+
+    def _run(
+        self, candidates: Sequence[Candidate], method: str, *arguments: Any, seconds: float = 0
+    ) -> Any:
+        if self._worker is None and self._problem:
+            self.load(self._problem)
+        # The vendor's first call may load hundreds of megabytes of its own kernels.
+        limit = (
+            self._fixed_timeout if all(c.program for c in candidates) or method == "time" else None
+        )
+        for candidate in candidates:
+            if candidate.id not in self._entered:
+                self._call("enter", candidate, timeout=self._allowance)
+                self._entered.add(candidate.id)
+        return self._call(method, *arguments, timeout=(limit or self._allowance) + 20 * seconds)
+
+    def verify(self, candidate: Candidate) -> str | None:
+        fault: str | None = self._run([candidate], "verify", candidate.id)
+        return fault
+
+    def screen(self, candidate: Candidate, hopeless_us: float) -> Timings:
+        timings: Timings = self._run([candidate], "screen", candidate.id, hopeless_us)
+        return timings
+
+    def time(self, schedule: Sequence[tuple[Candidate, int]], expected_seconds: float) -> Timings:
+        by_name = [(candidate.id, launches) for candidate, launches in schedule]
+        timings: Timings = self._run(
+            [c for c, _ in schedule], "time", by_name, seconds=expected_seconds
+        )
+        return timings
+
+    def recheck(self, candidate: Candidate, launches: int) -> str | None:
+        fault: str | None = self._run([candidate], "recheck", candidate.id, launches)
+        return fault
+
+    def dismiss(self, candidate: Candidate) -> None:
+        if self._worker and candidate.id in self._entered:
+            self._entered.remove(candidate.id)
+            self._call_trusted("dismiss", candidate.id, timeout=self._allowance)
+
+    def close(self) -> None:
+        if self._worker:
+            self._worker.close()

@@ -1,0 +1,124 @@
+"""Calls made in a process of their own, so that a crash or a hang costs only one call."""
+
+import contextlib
+import os
+import resource
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import warnings
+from collections.abc import Callable
+from multiprocessing.connection import Connection, Pipe
+from pathlib import Path
+from typing import Any
+
+from cktune.errors import CktuneError, DeviceError
+from cktune.model.records import Status
+
+# Idle BLAS threads otherwise spin for tens of milliseconds, into the next contender's sample.
+_QUIET_THREADS = {"OPENBLAS_THREAD_TIMEOUT": "18", "KMP_BLOCKTIME": "0"}
+
+
+class WorkerLostError(DeviceError):
+    """The worker crashed or hung during a call, and is gone."""
+
+    def __init__(self, status: Status, reason: str) -> None:
+        super().__init__(reason)
+        self.status = status
+
+
+class Worker:
+    def __init__(self, environment: dict[str, str] | None = None) -> None:
+        self._connection, theirs = Pipe()
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the worker)
+        search_path = os.pathsep.join(entry or str(Path.cwd()) for entry in sys.path)
+        with theirs:
+            # In its own session, Ctrl-C reaches only the parent, and one signal ends its children too.
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-c", f"import {__name__} as w; w.serve({theirs.fileno()})"],
+                stdin=subprocess.PIPE,
+                stdout=self._log,
+                stderr=self._log,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+                env={
+                    **os.environ,
+                    **_QUIET_THREADS,
+                    **(environment or {}),
+                    "PYTHONPATH": search_path,
+                },
+            )
+
+    def call(
+        self, function: Callable[..., Any], *arguments: Any, timeout: float | None = None
+    ) -> Any:
+        """Runs a module-level function there. cktune's own errors and warnings are passed on."""
+        try:
+            self._connection.send((function, arguments))
+            if not self._connection.poll(timeout):
+                raise self._lose(Status.TIMEOUT, f"no answer in {timeout:.3g} s")
+            result, error, warned = self._connection.recv()
+        except (EOFError, OSError):
+            raise self._lose(Status.CRASHED, self._cause_of_death()) from None
+        for message in warned:
+            warnings.warn(message, stacklevel=1)
+        if isinstance(error, DeviceError):  # A fault leaves a GPU's context unusable.
+            raise self._lose(Status.CRASHED, str(error))
+        if error:
+            raise error
+        return result
+
+    def _cause_of_death(self) -> str:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(5)
+        code = self._process.returncode or 0
+        cause = (
+            f"killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
+        )
+        last_words = []
+        if not self._log.closed:
+            self._log.seek(0)
+            last_words = self._log.read().decode(errors="replace").strip().splitlines()[-1:]
+        return ": ".join([cause, *last_words])
+
+    def _lose(self, status: Status, reason: str) -> WorkerLostError:
+        self.close()
+        return WorkerLostError(status, reason)
+
+    def kill(self) -> None:
+        """Safe from any thread: a call in progress then fails."""
+        if self._process.poll() is None:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+
+    def close(self) -> None:
+        self.kill()
+        # A process in a wedged driver cannot die, and waiting for it would hang this one too.
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(30)
+        for stream in filter(None, (self._connection, self._log, self._process.stdin)):
+            stream.close()
+
+
+def serve(descriptor: int) -> None:
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    threading.Thread(target=_die_with_parent, daemon=True).start()
+    connection = Connection(descriptor)
+    while True:
+        function, arguments = connection.recv()
+        result, error = None, None
+        with warnings.catch_warnings(record=True) as caught:
+            try:
+                result = function(*arguments)
+            except CktuneError as raised:
+                error = raised
+        warned = [str(w.message) for w in caught if "cktune" in Path(w.filename).parts[-3:]]
+        connection.send((result, error, warned))
+
+
+def _die_with_parent() -> None:
+    """The pipe closes however the parent ends, and a hung kernel does not hold the GIL."""
+    os.read(0, 1)
+    os.killpg(0, signal.SIGKILL)

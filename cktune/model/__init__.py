@@ -1,0 +1,1 @@
+"""Plain data: types, problems, kernel keys, architectures, launch plans and records."""

@@ -1,0 +1,251 @@
+"""A GEMM problem, and the storage of its operands."""
+
+import math
+import operator
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+from cktune.errors import InputError
+from cktune.model.types import DataType, Layout
+
+_LARGEST_SIZE = 2**31 - 1
+_LARGEST_SCALAR = 3.4e38  # Kernels take alpha and beta as fp32.
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """How one operand lies in memory. The matrices of a batch follow one another."""
+
+    name: str
+    dtype: DataType
+    batch: int
+    rows: int
+    columns: int
+    row_major: bool
+    ld: int
+
+    @property
+    def inner(self) -> int:
+        """The length of a contiguous line."""
+        return self.columns if self.row_major else self.rows
+
+    @property
+    def outer(self) -> int:
+        """The number of lines in one matrix."""
+        return self.rows if self.row_major else self.columns
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.batch, self.rows, self.columns
+
+    @property
+    def strides(self) -> tuple[int, int, int]:
+        """Elements from one batch, row and column to the next."""
+        batch = self.outer * self.ld
+        return (batch, self.ld, 1) if self.row_major else (batch, 1, self.ld)
+
+    @property
+    def span_bytes(self) -> int:
+        """Bytes from the first element to the end of the last."""
+        return ((self.batch * self.outer - 1) * self.ld + self.inner) * self.dtype.size
+
+    @property
+    def payload_bytes(self) -> int:
+        return self.batch * self.rows * self.columns * self.dtype.size
+
+
+@dataclass(frozen=True, init=False)
+class Problem:
+    """`C[m, n] = alpha * A[m, k] B[k, n] + beta * C`, for each of `batch` sets of operands.
+
+    `dtype` is A's type, and B's and C's unless they are given. Leading dimensions are in
+    elements and default to tight storage. Impossible sizes make a problem that is not valid.
+    """
+
+    m: int
+    n: int
+    k: int
+    dtype: DataType
+    layout: Layout
+    batch: int
+    alpha: float
+    beta: float
+    b_dtype: DataType
+    out_dtype: DataType
+    lda: int
+    ldb: int
+    ldc: int
+
+    def __init__(
+        self,
+        m: int,
+        n: int,
+        k: int,
+        dtype: object = "fp16",
+        layout: str = "rcr",
+        *,
+        batch: int = 1,
+        alpha: float = 1.0,
+        beta: float = 0.0,
+        b_dtype: object = None,
+        out_dtype: object = None,
+        lda: int | None = None,
+        ldb: int | None = None,
+        ldc: int | None = None,
+    ) -> None:
+        a_type, order = DataType.of(dtype), Layout(layout)
+        vars(self).update(
+            m=_whole("m", m),
+            n=_whole("n", n),
+            k=_whole("k", k),
+            dtype=a_type,
+            layout=order,
+            batch=_whole("batch", batch),
+            alpha=_real("alpha", alpha),
+            beta=_real("beta", beta),
+            b_dtype=a_type if b_dtype is None else DataType.of(b_dtype),
+            out_dtype=a_type.default_output if out_dtype is None else DataType.of(out_dtype),
+            lda=_whole("lda", (k if order.a_row_major else m) if lda is None else lda),
+            ldb=_whole("ldb", (n if order.b_row_major else k) if ldb is None else ldb),
+            ldc=_whole("ldc", n if ldc is None else ldc),
+        )
+
+    @classmethod
+    def from_ab(
+        cls, a: Any, b: Any, transpose_a: bool = False, transpose_b: bool = False, **fields: Any
+    ) -> Self:
+        """The problem `a @ b`, each operand transposed first where its flag says so.
+
+        An operand is a shape, taken as row-major, or a tensor or array, whose type and strides
+        count too. `from_ab(x, w, transpose_b=True)` and `from_ab(x, w.T)` are both `rcr`.
+        """
+        left, right = _describe("A", a, transpose_a), _describe("B", b, transpose_b)
+        if left.columns != right.rows:
+            raise InputError(
+                f"A is {left.rows}x{left.columns} and B is {right.rows}x{right.columns}: "
+                "A's columns must equal B's rows. Check transpose_a and transpose_b."
+            )
+        if left.batch != right.batch:
+            raise InputError(f"A has a batch of {left.batch} and B one of {right.batch}.")
+        layout = "".join("r" if side.row_major else "c" for side in (left, right)) + "r"
+        found: dict[str, Any] = {"batch": left.batch, "lda": left.ld, "ldb": right.ld}
+        if hasattr(a, "dtype"):
+            found["dtype"] = left.dtype
+        if hasattr(b, "dtype"):
+            found["b_dtype"] = right.dtype
+        return cls(left.rows, right.columns, left.columns, layout=layout, **found | fields)
+
+    @property
+    def operands(self) -> tuple[Matrix, Matrix, Matrix]:
+        layout, batch = self.layout, self.batch
+        return (
+            Matrix("A", self.dtype, batch, self.m, self.k, layout.a_row_major, self.lda),
+            Matrix("B", self.b_dtype, batch, self.k, self.n, layout.b_row_major, self.ldb),
+            Matrix("C", self.out_dtype, batch, self.m, self.n, True, self.ldc),
+        )
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.batch * self.m * self.n * self.k
+
+    @property
+    def bytes_moved(self) -> int:
+        """The least traffic: each input read once and the output written once."""
+        a, b, c = (matrix.payload_bytes for matrix in self.operands)
+        return a + b + (2 * c if self.beta else c)
+
+    def why_invalid(self) -> str | None:
+        for name in ("m", "n", "k", "batch"):
+            if not 0 < (size := getattr(self, name)) <= _LARGEST_SIZE:
+                return f"{name} is {size}, but sizes must be between 1 and {_LARGEST_SIZE}"
+        for matrix in self.operands:
+            if not matrix.inner <= matrix.ld <= _LARGEST_SIZE:
+                return (
+                    f"ld{matrix.name.lower()} is {matrix.ld}, but in layout {self.layout} it "
+                    f"must be between {matrix.inner} and {_LARGEST_SIZE}"
+                )
+        if not (abs(self.alpha) <= _LARGEST_SCALAR and abs(self.beta) <= _LARGEST_SCALAR):
+            return "alpha and beta must be finite in fp32"
+        return None
+
+    def is_valid(self) -> bool:
+        return self.why_invalid() is None
+
+    def checked(self) -> Self:
+        """The problem itself, or an InputError with the reason that it is not valid."""
+        if reason := self.why_invalid():
+            raise InputError(f"{self} is not valid: {reason}.")
+        return self
+
+    def to_json(self) -> dict[str, Any]:
+        document = {"op": "gemm", **vars(self), **_PLAIN_EPILOGUE}
+        if self.b_dtype is self.dtype:
+            del document["b_dtype"]
+        return document
+
+    @classmethod
+    def from_json(cls, document: Mapping[str, Any]) -> Self:
+        fields = dict(document)
+        for name, only in {"op": "gemm", **_PLAIN_EPILOGUE}.items():
+            if (value := fields.pop(name, only)) != only:
+                raise InputError(f"only plain GEMMs are supported, but {name} is {value!r}.")
+        return cls(**fields)
+
+    def __str__(self) -> str:
+        plain = vars(Problem(self.m, self.n, self.k, self.dtype, self.layout))
+        unusual = [f"{name}={value}" for name, value in vars(self).items() if value != plain[name]]
+        return " ".join([f"{self.m}x{self.n}x{self.k}", self.dtype, self.layout, *unusual])
+
+
+_PLAIN_EPILOGUE = {"bias": False, "activation": "none"}
+
+
+def calculate_tflops(m: int, n: int, k: int, time_ms: float, batch: int = 1) -> float:
+    """The rate, in TFLOP/s, of an m x n x k GEMM that took `time_ms` milliseconds."""
+    if not 0 < time_ms < math.inf:
+        raise InputError(f"A time must be positive and finite, not {time_ms}.")
+    return 2 * batch * m * n * k / (time_ms * 1e9)
+
+
+def element_strides(array: Any) -> tuple[int, ...]:
+    """The strides of a PyTorch tensor or a NumPy array, in elements."""
+    if hasattr(array, "stride"):
+        return tuple(array.stride())
+    if any(stride % array.itemsize for stride in array.strides):
+        raise InputError(f"Byte strides {array.strides} are not whole elements.")
+    return tuple(stride // array.itemsize for stride in array.strides)
+
+
+def _whole(name: str, value: Any) -> int:
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise InputError(f"{name} must be a whole number, not {value!r}.") from None
+
+
+def _real(name: str, value: Any) -> float:
+    try:
+        return float(value)
+    except (TypeError, ValueError):
+        raise InputError(f"{name} must be a number, not {value!r}.") from None
+
+
+def _describe(name: str, operand: Any, transpose: bool) -> Matrix:
+    is_array = hasattr(operand, "dtype")
+    shape = tuple(operand.shape if is_array else operand)
+    if len(shape) not in (2, 3):
+        raise InputError(f"{name} must have two dimensions, or three with a batch, not {shape}.")
+    batch, rows, columns = (1, *shape)[-3:]
+    row_stride, column_stride = element_strides(operand)[-2:] if is_array else (columns, 1)
+    # The stride of a dimension of one element is arbitrary, and says nothing about the layout.
+    if (column_stride == 1 or columns == 1) and (row_stride >= columns or rows == 1):
+        row_major, ld = True, max(row_stride, columns) if rows > 1 else columns
+    elif row_stride == 1 or rows == 1:
+        row_major, ld = False, column_stride
+    else:
+        raise InputError(f"{name} is contiguous along neither rows nor columns. Copy it first.")
+    if transpose:
+        rows, columns, row_major = columns, rows, not row_major
+    dtype = DataType.of(operand.dtype) if is_array else DataType.FP16
+    return Matrix(name, dtype, batch, rows, columns, row_major, ld)

@@ -1,0 +1,151 @@
+"""What a run learned about one problem: every candidate's verdict and raw samples."""
+
+import dataclasses
+import math
+import statistics
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+from cktune.files import check_format
+from cktune.model.arch import DeviceModel, Roofline
+from cktune.model.problem import Problem
+from cktune.model.types import Choice
+
+VENDOR = "vendor"
+"""The id of the vendor library, in records and rankings."""
+
+_FORMAT, _VERSION = "cktune-record", 1
+
+
+class Status(Choice):
+    OK = "ok"
+    WRONG = "wrong"
+    UNSUPPORTED = "unsupported"
+    COMPILE_ERROR = "compile_error"
+    CRASHED = "crashed"
+    TIMEOUT = "timeout"
+
+
+class Stage(Choice):
+    """How far a candidate got. Times compare only within a stage."""
+
+    FINAL = "final"
+    HEAT = "heat"
+    SCREEN = "screen"
+
+
+@dataclass(frozen=True)
+class Clocks:
+    core_mhz: int
+    memory_mhz: int
+    throttled: bool
+
+
+@dataclass(frozen=True)
+class Environment:
+    device: DeviceModel
+    driver: str
+    compiler: str
+    vendor: str | None
+    cktune: str
+
+
+@dataclass(frozen=True)
+class Measurement:
+    kernel: str
+    status: Status
+    reason: str | None = None
+    digest: str | None = None
+    """A hash of the machine code and the plan. When it changes, the measurement is stale."""
+    stage: Stage | None = None
+    launches: int = 0
+    """How many launches each sample averages."""
+    samples_us: tuple[float, ...] = ()
+
+    @property
+    def time_us(self) -> float | None:
+        return statistics.median(self.samples_us) if self.samples_us else None
+
+    @property
+    def interval_us(self) -> tuple[float, float] | None:
+        """A 95% interval of the median, from order statistics. It takes six samples to have one."""
+        ordered, count = sorted(self.samples_us), len(self.samples_us)
+        rank, tail = 0, 0.0
+        while (tail := tail + math.comb(count, rank) / 2**count) <= 0.025:
+            rank += 1
+        return (ordered[rank - 1], ordered[-rank]) if rank else None
+
+    def sort_key(self) -> tuple[int, int, float, str]:
+        stage = list(Stage).index(self.stage) if self.stage else len(Stage)
+        return list(Status).index(self.status), stage, self.time_us or 0.0, self.kernel
+
+
+@dataclass(frozen=True)
+class Record:
+    name: str
+    count: int
+    problem: Problem
+    environment: Environment
+    timestamp: str
+    measurements: tuple[Measurement, ...]
+    """cktune's own kernels, best first."""
+    vendor: tuple[Measurement, ...] = ()
+    """The vendor library at each stage, or its failure."""
+    vendor_is_exact: bool = False
+    """False where the vendor ran a stand-in, such as fp32 for fp16, and cannot be dispatched."""
+    method: str | None = None
+    rotation_bytes: int = 0
+    clocks: Clocks | None = None
+    roofline: Roofline | None = None
+
+    @property
+    def best(self) -> Measurement | None:
+        return next((m for m in self.measurements if m.status is Status.OK), None)
+
+    @property
+    def failures(self) -> list[Measurement]:
+        """Declining a problem is not a failure."""
+        return [m for m in self.measurements if m.status not in (Status.OK, Status.UNSUPPORTED)]
+
+    def vendor_time_us(self, stage: Stage | None) -> float | None:
+        return next((m.time_us for m in self.vendor if m.stage is stage), None)
+
+    def speedup(self, measurement: Measurement) -> float | None:
+        """The vendor's time over this kernel's, in the same rounds."""
+        vendor, ours = self.vendor_time_us(measurement.stage), measurement.time_us
+        return vendor / ours if vendor and ours else None
+
+    def to_json(self) -> dict[str, Any]:
+        document = {"format": _FORMAT, "version": _VERSION, **dataclasses.asdict(self)}
+        document["problem"] = self.problem.to_json()
+        document["roofline"] = self.roofline and self.roofline._asdict()
+        for group in ("measurements", "vendor"):
+            document[group] = [{k: v for k, v in m.items() if v} for m in document[group]]
+        return document
+
+    @classmethod
+    def from_json(cls, document: Mapping[str, Any]) -> Self:
+        check_format(document, _FORMAT, _VERSION)
+        fields = {field.name: document[field.name] for field in dataclasses.fields(cls)}
+        environment = fields["environment"]
+        fields.update(
+            problem=Problem.from_json(fields["problem"]),
+            environment=Environment(
+                **environment | {"device": DeviceModel(**environment["device"])}
+            ),
+            measurements=tuple(map(_read_measurement, fields["measurements"])),
+            vendor=tuple(map(_read_measurement, fields["vendor"])),
+            clocks=fields["clocks"] and Clocks(**fields["clocks"]),
+            roofline=fields["roofline"] and Roofline(**fields["roofline"]),
+        )
+        return cls(**fields)
+
+
+def _read_measurement(fields: dict[str, Any]) -> Measurement:
+    typed: dict[str, Any] = {
+        "status": Status(fields["status"]),
+        "stage": Stage(fields["stage"]) if "stage" in fields else None,
+        "samples_us": tuple(fields.get("samples_us", ())),
+    }
+    return Measurement(**fields | typed)

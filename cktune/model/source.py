@@ -1,0 +1,76 @@
+"""Self-contained source for one compilation, and the code that comes of it."""
+
+import hashlib
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache, cached_property
+from typing import Self
+
+from cktune.files import NATIVE
+from cktune.model.types import DataType
+
+_INCLUDE = re.compile(r'#include "(.+?)"')
+
+
+@dataclass(frozen=True)
+class Source:
+    text: str
+    arch: str
+
+    @classmethod
+    def assemble(
+        cls,
+        path: str,
+        arch: str,
+        constants: Mapping[str, int | DataType] | None = None,
+        generated: str = "",
+    ) -> Self:
+        """A file of native/ with its includes written in, after the constants that configure it."""
+        seen: set[str] = set()
+        parts = [_expand("common/platform.h", seen), '#line 1 "generated"']
+        parts += [_declare(name, value) for name, value in (constants or {}).items()]
+        return cls("\n".join([*parts, generated, _expand(path, seen), ""]), arch)
+
+
+@dataclass(frozen=True)
+class Resources:
+    """What a GPU compiler says that a kernel uses."""
+
+    registers: int
+    spill_bytes: int
+
+
+@dataclass(frozen=True)
+class CodeObject:
+    binary: bytes
+    resources: Resources | None = None
+
+    @cached_property
+    def digest(self) -> str:
+        return hashlib.sha256(self.binary).hexdigest()
+
+
+def _declare(name: str, value: int | DataType) -> str:
+    if isinstance(value, DataType):
+        return f"using {name} = {value};"
+    return f"constexpr {type(value).__name__} {name} = {str(value).lower()};"
+
+
+@cache
+def _lines(path: str) -> list[str]:
+    return (NATIVE / path).read_text(encoding="utf-8").splitlines()
+
+
+def _expand(path: str, seen: set[str]) -> str:
+    """Line markers keep the compiler's messages pointing at the real files."""
+    if path in seen:
+        return ""
+    seen.add(path)
+    parts = [f'#line 1 "{path}"']
+    for number, line in enumerate(_lines(path), start=1):
+        if include := _INCLUDE.match(line):
+            parts += [_expand(include[1], seen), f'#line {number + 1} "{path}"']
+        else:
+            parts.append("" if line == "#pragma once" else line)
+    return "\n".join(parts)

@@ -1,0 +1,97 @@
+"""Element types and storage layouts."""
+
+from enum import StrEnum
+from typing import Any, NoReturn, Self
+
+from cktune.errors import unknown_name
+
+
+class Choice(StrEnum):
+    """A closed list of names. Letter case is free, and an unknown name is a clear error."""
+
+    @classmethod
+    def of(cls, value: Any) -> Self:
+        """The member that a name, or another library's object, stands for."""
+        return value if isinstance(value, cls) else cls(value)
+
+    @classmethod
+    def _missing_(cls, value: object) -> Self:
+        name = str(value).strip().lower()
+        for member in cls:
+            if member.value == name:
+                return member
+        return cls._refuse(value)
+
+    @classmethod
+    def _refuse(cls, value: object) -> NoReturn:
+        kind = "".join(f" {c.lower()}" if c.isupper() else c for c in cls.__name__).strip()
+        raise unknown_name(kind, value, (member.value for member in cls))
+
+
+class DataType(Choice):
+    """An element type. PyTorch's and NumPy's types and their usual names convert to it."""
+
+    FP16 = "fp16"
+    BF16 = "bf16"
+    FP32 = "fp32"
+    FP8 = "fp8"
+    BF8 = "bf8"
+    INT8 = "int8"
+    INT32 = "int32"
+
+    @classmethod
+    def _missing_(cls, value: object) -> Self:
+        name = str(getattr(value, "__name__", value)).strip().lower().removeprefix("torch.")
+        for member in cls:
+            if name == member.value or name in _SPELLINGS[member]:
+                return member
+        return cls._refuse(value)
+
+    @property
+    def size(self) -> int:
+        """Bytes per element."""
+        return _SIZES[self]
+
+    @property
+    def array_name(self) -> str:
+        """What NumPy (with ml-dtypes) and PyTorch call it."""
+        return _SPELLINGS[self][0]
+
+    @property
+    def accumulator(self) -> "DataType":
+        return DataType.INT32 if self in (DataType.INT8, DataType.INT32) else DataType.FP32
+
+    @property
+    def default_output(self) -> "DataType":
+        if self in (DataType.FP8, DataType.BF8):
+            return DataType.FP16
+        return DataType.INT32 if self is DataType.INT8 else self
+
+
+_SIZES = {"fp16": 2, "bf16": 2, "fp32": 4, "fp8": 1, "bf8": 1, "int8": 1, "int32": 4}
+_SPELLINGS = {
+    "fp16": ("float16", "half", "f16", "f16_r"),
+    "bf16": ("bfloat16", "bf16_r"),
+    "fp32": ("float32", "float", "f32", "f32_r"),
+    "fp8": ("float8_e4m3fn",),
+    "bf8": ("float8_e5m2",),
+    "int8": ("int8", "i8", "i8_r"),
+    "int32": ("int32", "i32", "i32_r"),
+}
+
+
+class Layout(Choice):
+    """The storage of A, B and C: `r` is row-major, `c` column-major. `rcr` is `x @ W.T`."""
+
+    RCR = "rcr"
+    RRR = "rrr"
+    CRR = "crr"
+    CCR = "ccr"
+
+    @property
+    def a_row_major(self) -> bool:
+        return self[0] == "r"
+
+    @property
+    def b_row_major(self) -> bool:
+        return self[1] == "r"

@@ -1,0 +1,57 @@
+"""A run's records as the JSON document of `bench` and `verify`."""
+
+import statistics
+from collections.abc import Sequence
+from typing import Any
+
+from cktune.dispatch.selection import unserved
+from cktune.model.arch import DeviceModel
+from cktune.model.records import Measurement, Record, Status
+
+
+def rows(record: Record) -> list[dict[str, Any]]:
+    """Best first. A problem with no candidate at all still gets a row, with no kernel."""
+    nothing = Measurement(
+        "", Status.UNSUPPORTED, unserved(record.problem, record.environment.device.arch)
+    )
+    return [_row(record, measurement) for measurement in record.measurements or [nothing]]
+
+
+def _row(record: Record, measurement: Measurement) -> dict[str, Any]:
+    problem, time = record.problem, measurement.time_us
+    floor = record.roofline and record.roofline.floor_us(problem.flops, problem.bytes_moved)
+    return {
+        "name": record.name,
+        "problem": problem.to_json() | {"count": record.count},
+        "kernel": measurement.kernel or None,
+        "status": measurement.status,
+        "reason": measurement.reason,
+        "stage": measurement.stage,
+        "time_us": time,
+        "interval_us": measurement.interval_us,
+        "vendor_time_us": time and record.vendor_time_us(measurement.stage),
+        "vendor_ratio": record.speedup(measurement),
+        "tflops": time and problem.flops / time / 1e6,
+        "gb_per_s": time and problem.bytes_moved / time / 1e3,
+        "roofline_share": floor / time if floor and time else None,
+        "throttled": record.clocks.throttled if record.clocks and time else None,
+    }
+
+
+def speedups(records: Sequence[Record]) -> list[float]:
+    """The vendor's time over the winner's, for each problem that has both."""
+    return [ratio for record in records if record.best and (ratio := record.speedup(record.best))]
+
+
+def vendor_label(records: Sequence[Record]) -> str | None:
+    return next(filter(None, (record.environment.vendor for record in records)), None)
+
+
+def document(device: DeviceModel, records: Sequence[Record]) -> dict[str, Any]:
+    ratios = speedups(records)
+    return {
+        "device": vars(device),
+        "vendor": vendor_label(records),
+        "vendor_ratio_geomean": statistics.geometric_mean(ratios) if ratios else None,
+        "results": [row for record in records for row in rows(record)],
+    }

@@ -1,0 +1,124 @@
+"""Terminal tables. Users' names go in as Text, so that none is ever read as markup."""
+
+import statistics
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from rich import box
+from rich.console import Group
+from rich.table import Table
+from rich.text import Text
+
+from cktune.model.key import KernelKey
+from cktune.model.records import Record, Status
+from cktune.report import results
+
+
+def table(*columns: str, rows: Iterable[Sequence[str | Text]] = ()) -> Table:
+    """A column whose title starts with `>` is numeric: right-aligned, and never wrapped."""
+    made = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1))
+    for title in columns:
+        numeric = title.startswith(">")
+        made.add_column(
+            title.lstrip(">"),
+            justify="right" if numeric else "left",
+            no_wrap=numeric,
+            overflow="fold",
+        )
+    for row in rows:
+        made.add_row(*(cell if isinstance(cell, Text) else Text(cell) for cell in row))
+    return made
+
+
+def short_name(identifier: str, arch: str) -> str:
+    """What tells a problem's candidates apart, in a width that a table can hold."""
+    key = KernelKey.parse(identifier, arch)
+    algorithm = key.algorithm
+    words = [
+        str(algorithm.tile),
+        f"warp{algorithm.warp}" if algorithm.pipeline == "packed" else algorithm.pipeline,
+    ]
+    return " ".join([*words, *identifier.split("_")[12:]])
+
+
+def bench_table(records: Sequence[Record], top: int) -> Group:
+    """The best `top` kernels of each problem, and a summary."""
+    lines = []
+    for record in records:
+        sound = [row for row in results.rows(record) if row["status"] is Status.OK]
+        for place, row in enumerate(sound[:top]):
+            kernel = short_name(row["kernel"], record.environment.device.arch)
+            lines.append(["" if place else record.name, *_figures(row), kernel])
+        if not sound:
+            lines.append([record.name, *[""] * 6, Text("no kernel ran it", "red")])
+    columns = "Problem", ">Time µs", ">±%", ">TFLOP/s", ">GB/s", ">Roof", ">Vendor", "Kernel"
+    return Group(table(*columns, rows=lines), *map(Text, _summary(records)))
+
+
+def _figures(row: dict[str, Any]) -> list[str | Text]:
+    time, interval, ratio = row["time_us"], row["interval_us"], row["vendor_ratio"]
+    return [
+        f"{time:,.{2 if time < 100 else 1 if time < 1000 else 0}f}{'*' if row['throttled'] else ''}",
+        f"{50 * (interval[1] - interval[0]) / time:.1f}" if interval else "",
+        f"{row['tflops']:.{3 if row['tflops'] < 1 else 1}f}",
+        f"{row['gb_per_s']:,.{1 if row['gb_per_s'] < 100 else 0}f}",
+        f"{row['roofline_share']:.0%}" if row["roofline_share"] else "",
+        Text(f"{ratio:.2f}x", "green" if ratio >= 1 else "yellow") if ratio else "",
+    ]
+
+
+def _summary(records: Sequence[Record]) -> list[str]:
+    lines = ["", _tally(records)]
+    if ratios := results.speedups(records):
+        lines.append(
+            f"Vendor is the time of {results.vendor_label(records)} over ours: geometric mean "
+            f"{statistics.geometric_mean(ratios):.3f}x, from {min(ratios):.2f}x to {max(ratios):.2f}x."
+        )
+    if any(record.clocks and record.clocks.throttled for record in records):
+        lines.append("* The device was throttling, for the vendor as for us.")
+    return lines
+
+
+def verify_table(records: Sequence[Record]) -> Group:
+    lines = [
+        [
+            record.name,
+            str(record.problem),
+            Text(_counts([record]) or "no kernel", "green" if _clean(record) else "red"),
+        ]
+        for record in records
+    ]
+    return Group(
+        table("Problem", "Sizes and types", "Kernels", rows=lines), Text(f"\n{_tally(records)}")
+    )
+
+
+def _clean(record: Record) -> bool:
+    return bool(record.best) and not record.failures
+
+
+def _counts(records: Sequence[Record]) -> str:
+    counts = Counter(m.status for record in records for m in record.measurements)
+    return ", ".join(f"{counts[status]:,} {status}" for status in Status if counts[status])
+
+
+def _tally(records: Sequence[Record]) -> str:
+    return f"Kernels over {len(records)} problem{'s' * (len(records) != 1)}: {_counts(records) or 'none'}."
+
+
+def faults(record: Record) -> list[str]:
+    """What went wrong with a problem, for the user to see at once."""
+    lines = [
+        f"{m.status.upper()}: {m.kernel} on {record.name}: {m.reason}" for m in record.failures
+    ]
+    lines += [
+        f"No vendor time for {record.name} ({m.status}): {m.reason}"
+        for m in record.vendor
+        if m.reason
+    ]
+    if not record.best and not record.failures:
+        lines.append(
+            f"No kernel can run {record.name} ({record.problem}): {results.rows(record)[0]['reason']}."
+        )
+    return lines

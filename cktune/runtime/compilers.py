@@ -1,0 +1,130 @@
+"""Compilers: source and target in, code object out. None of them needs a device."""
+
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import tempfile
+from functools import cache
+from pathlib import Path
+from typing import Any, Protocol
+
+from cktune.errors import CompileError, DeviceError
+from cktune.model.arch import Architecture, Backend, architecture
+from cktune.model.source import CodeObject, Resources
+
+NVIDIA_EXTRA = 'Install the NVIDIA extra: in a clone of cktune, run pip install ".[nvidia]".'
+
+
+class Compiler(Protocol):
+    version: str
+    flags: tuple[str, ...]
+
+    def compile(self, text: str) -> CodeObject: ...
+
+
+class HostCompiler:
+    """The C++ compiler that $CXX names, or the first on the PATH."""
+
+    def __init__(self, arch: Architecture) -> None:
+        self._command = _find_host_compiler()
+        self.flags: tuple[str, ...] = (
+            *self._command[1:],
+            *("-std=c++17", "-O2", "-ftree-vectorize", "-ffp-contract=fast", "-Wno-psabi"),
+            *("-shared", "-fPIC", "-fvisibility=hidden", "-pthread", *arch.compiler_flags),
+        )
+        answer = subprocess.run([*self._command, "--version"], capture_output=True, text=True)
+        if answer.returncode or not answer.stdout:
+            raise DeviceError(f"{self._command[0]} does not run. Set CXX to g++ or clang++.")
+        self.version = answer.stdout.splitlines()[0]
+
+    def compile(self, text: str) -> CodeObject:
+        with tempfile.TemporaryDirectory(prefix="cktune-") as folder:
+            Path(folder, "kernel.cpp").write_text(text, encoding="utf-8")
+            command = [self._command[0], *self.flags, "kernel.cpp", "-o", "kernel.so"]
+            answer = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+            if answer.returncode:
+                raise CompileError(_first_error(answer.stderr))
+            return CodeObject(Path(folder, "kernel.so").read_bytes())
+
+
+class Nvrtc:
+    """NVRTC. Code that spills, or whose wgmma or register trade ptxas gave up on, is refused."""
+
+    def __init__(self, arch: Architecture) -> None:
+        try:
+            from cuda.bindings import nvrtc
+
+            _, major, minor = nvrtc.nvrtcVersion()
+        except (ImportError, RuntimeError, OSError):
+            raise DeviceError(
+                f"NVRTC, which compiles for NVIDIA, is missing. {NVIDIA_EXTRA}"
+            ) from None
+        if major < 13:
+            raise DeviceError(f"NVRTC {major}.{minor} is older than 13.0. {NVIDIA_EXTRA}")
+        self._nvrtc: Any = nvrtc
+        self.version = f"NVRTC {major}.{minor}"
+        # A hit in NVRTC's own cache leaves the log empty, and the log is what gets judged.
+        self.flags: tuple[str, ...] = (
+            *("-std=c++17", "-default-device", "--no-cache", "--ptxas-options=-v"),
+            *arch.compiler_flags,
+        )
+
+    def compile(self, text: str) -> CodeObject:
+        nvrtc = self._nvrtc
+        _, program = nvrtc.nvrtcCreateProgram(text.encode(), b"kernel.hip", 0, [], [])
+        try:
+            options = [flag.encode() for flag in self.flags]
+            (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
+            log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
+            nvrtc.nvrtcGetProgramLog(program, log)
+            messages = log.decode(errors="replace").rstrip("\0")
+            if status:
+                raise CompileError(_first_error(messages or status.name))
+            binary = bytearray(nvrtc.nvrtcGetCUBINSize(program)[1])
+            nvrtc.nvrtcGetCUBIN(program, binary)
+        finally:
+            nvrtc.nvrtcDestroyProgram(program)
+        return CodeObject(bytes(binary), judge_ptxas_log(messages))
+
+
+def judge_ptxas_log(log: str) -> Resources:
+    """ptxas reports these faults as mere information, though each costs much of the speed."""
+    if warning := re.search(r"\(C75\d\d\).*", log):
+        raise CompileError(f"ptxas: {warning[0]}")
+    registers = [int(count) for count in re.findall(r"Used (\d+) registers", log)]
+    if not registers:
+        raise CompileError("ptxas reported no kernel")
+    if spilled := sum(int(size) for size in re.findall(r"(\d+) bytes spill stores", log)):
+        raise CompileError(f"ptxas spilled {spilled} bytes of registers")
+    return Resources(max(registers), spilled)
+
+
+@cache
+def compiler_for(arch_name: str) -> Compiler:
+    arch = architecture(arch_name)
+    if arch.backend is Backend.HIP:
+        raise DeviceError(f"This version of cktune cannot compile for {arch.name}.")
+    return Nvrtc(arch) if arch.backend is Backend.CUDA else HostCompiler(arch)
+
+
+def _find_host_compiler() -> list[str]:
+    if named := shlex.split(os.environ.get("CXX", "")):
+        if found := shutil.which(named[0]):
+            return [str(Path(found).absolute()), *named[1:]]
+        raise DeviceError(
+            f"CXX names {named[0]}, which is not a program. Set it to g++ or clang++."
+        )
+    for name in ("c++", "g++", "clang++"):
+        if found := shutil.which(name):
+            return [found]
+    raise DeviceError(
+        "No C++ compiler is on the PATH. Install g++ 12 or clang++ 15 or later "
+        "(apt install g++), or set CXX."
+    )
+
+
+def _first_error(log: str) -> str:
+    lines = log.strip().splitlines() or ["the compiler failed without a message"]
+    return next((line for line in lines if "error" in line), lines[0]).strip()

@@ -1,0 +1,74 @@
+"""Opening devices by name, and finding the best one."""
+
+import re
+import threading
+import warnings
+from functools import cache
+from pathlib import Path
+
+from cktune.errors import DeviceError, InputError
+from cktune.model.arch import Backend, architecture
+from cktune.runtime import host
+from cktune.runtime.compilers import NVIDIA_EXTRA
+from cktune.runtime.cpu import CpuDevice
+from cktune.runtime.device import Device
+
+# A GPU whose driver has made these is present, whether or not cktune can use it.
+_DRIVER_FILES = {Backend.HIP: "/dev/kfd", Backend.CUDA: "/dev/nvidiactl"}
+_opening = threading.RLock()
+
+
+def open_device(spec: str = "auto") -> Device:
+    """`auto`, `cpu`, `cpu:ARCH`, `cuda:N` or `hip:N`. Each is opened once in a process."""
+    name = str(spec).strip().lower()
+    with _opening:
+        if name == "auto":
+            return _best_device()
+        if gpu := re.fullmatch(r"(cuda|hip)(?::(\d+))?", name):
+            return _open_gpu(Backend(gpu[1]), int(gpu[2] or 0))
+        if cpu := re.fullmatch(r"cpu(?::(\w+))?", name):
+            return _open_cpu(cpu[1] or host.best_architecture().name)
+    raise InputError(f"Unknown device {spec!r}. Use auto, cpu, cpu:ARCH or cuda:N.")
+
+
+def device_for(arch_name: str) -> Device:
+    """The first device that could run code for an architecture."""
+    arch = architecture(arch_name)
+    return open_device(f"cpu:{arch.name}" if arch.backend is Backend.CPU else arch.backend)
+
+
+def resolve_arch(name: str | None) -> str:
+    """An architecture's own name. None is the best device's, and `cpu` this processor's."""
+    if name is None or name.lower() == "cpu":
+        return open_device(name or "auto").model.arch
+    return architecture(name).name
+
+
+def gpu_present(backend: Backend) -> bool:
+    return Path(_DRIVER_FILES[backend]).exists()
+
+
+@cache
+def _open_cpu(arch_name: str) -> Device:
+    return CpuDevice(arch_name)
+
+
+@cache
+def _open_gpu(backend: Backend, index: int) -> Device:
+    if backend is Backend.HIP:
+        raise DeviceError("This version of cktune does not run on AMD GPUs. Use cuda:N or cpu.")
+    try:
+        from cktune.runtime.cuda import CudaDevice
+    except ImportError:
+        raise DeviceError(f"cuda-bindings is missing. {NVIDIA_EXTRA}") from None
+    return CudaDevice(index)
+
+
+@cache
+def _best_device() -> Device:
+    for backend in filter(gpu_present, _DRIVER_FILES):
+        try:
+            return _open_gpu(backend, 0)
+        except DeviceError as error:
+            warnings.warn(f"Passing over the {backend} GPU. {error}", stacklevel=1)
+    return open_device("cpu")

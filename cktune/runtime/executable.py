@@ -1,0 +1,119 @@
+"""From bound launches to a call on the user's operands."""
+
+import threading
+from collections.abc import Callable, Sequence
+from typing import Self
+
+from cktune.errors import NoKernelError
+from cktune.model.plan import LaunchPlan
+from cktune.model.problem import Problem
+from cktune.model.source import CodeObject
+from cktune.runtime.buffers import GpuBuffer, GpuTimer
+from cktune.runtime.device import BoundLaunch, Device
+from cktune.runtime.operands import Operand, OperandReader, Stream, stream_handle
+
+FULL_ALIGNMENT = 256
+"""What allocators give, and the most that a plan may ask for."""
+
+
+class Executable:
+    """Runs a plan on any addresses, from any thread."""
+
+    def __init__(
+        self, launches: list[BoundLaunch], workspace_bytes: int = 0, alignment: int = 1
+    ) -> None:
+        self._launches, self.workspace_bytes, self.alignment = launches, workspace_bytes, alignment
+        self._arguments_in_use = threading.Lock()
+
+    @classmethod
+    def of_plan(cls, device: Device, code: CodeObject, plan: LaunchPlan) -> Self:
+        launches = [device.bind(code, launch) for launch in plan.launches]
+        return cls(launches, plan.workspace_bytes, plan.alignment)
+
+    def __call__(self, addresses: Sequence[int], stream: int) -> None:
+        with self._arguments_in_use:
+            for launch in self._launches:
+                launch(addresses, stream)
+
+
+class Workspaces:
+    """A workspace for each stream, since kernels on one stream never overlap in using it."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        # An outgrown buffer is kept: a captured graph may still hold its address.
+        self._buffers: dict[int, list[GpuBuffer]] = {}
+        self.in_use = threading.RLock()
+
+    def reserve(self, size: int, stream: int) -> int:
+        with self.in_use:
+            buffers = self._buffers.setdefault(stream, [])
+            if not buffers or buffers[-1].nbytes < size:
+                buffers.append(GpuBuffer(1 << (size - 1).bit_length(), self._device))
+            return buffers[-1].address
+
+
+class Call:
+    """One problem, ready for operands. `choose` gives the executable for an address alignment."""
+
+    def __init__(
+        self,
+        problem: Problem,
+        device: Device,
+        choose: Callable[[int], Executable],
+        workspaces: Workspaces,
+    ) -> None:
+        self._problem, self._device, self._choose, self._workspaces = (
+            problem,
+            device,
+            choose,
+            workspaces,
+        )
+        self._reader = OperandReader(problem, device)
+        self._usual = choose(FULL_ALIGNMENT)
+        self._for_alignment: dict[int, Executable] = {}
+
+    def reserve(self, stream: Stream) -> None:
+        if size := self._usual.workspace_bytes:
+            self._workspaces.reserve(size, stream_handle(stream, self._device))
+
+    def launch(self, a: Operand, b: Operand, c: Operand, stream: Stream) -> None:
+        self._enqueue(*self._resolve(a, b, c, stream))
+
+    def run(self, a: Operand, b: Operand, c: Operand, stream: Stream) -> float:
+        executable, addresses, handle = self._resolve(a, b, c, stream)
+        self.reserve(handle)
+        timer = GpuTimer(self._device)
+        timer.start(handle)
+        self._enqueue(executable, addresses, handle)
+        timer.stop()
+        return timer.elapsed_ms()
+
+    def _resolve(
+        self, a: Operand, b: Operand, c: Operand, stream: Stream
+    ) -> tuple[Executable, tuple[int, int, int], int]:
+        handle = stream_handle(stream, self._device, (a, b, c))
+        addresses = self._reader.addresses(a, b, c, handle)
+        bits = addresses[0] | addresses[1] | addresses[2]
+        if bits % self._usual.alignment == 0:
+            return self._usual, addresses, handle
+        alignment = bits & -bits
+        if alignment not in self._for_alignment:
+            executable = self._choose(alignment)
+            if executable.alignment > alignment:
+                raise NoKernelError(
+                    f"The kernel for {self._problem} needs operands aligned to "
+                    f"{executable.alignment} bytes, and one is aligned to {alignment}."
+                )
+            self._for_alignment[alignment] = executable
+        return self._for_alignment[alignment], addresses, handle
+
+    def _enqueue(
+        self, executable: Executable, addresses: tuple[int, int, int], stream: int
+    ) -> None:
+        if not executable.workspace_bytes:
+            executable((*addresses, 0), stream)
+            return
+        with self._workspaces.in_use:  # Two threads must not interleave their passes over it.
+            workspace = self._workspaces.reserve(executable.workspace_bytes, stream)
+            executable((*addresses, workspace), stream)

@@ -1,0 +1,157 @@
+"""From whatever the caller passes as A, B and C to three addresses that are safe to use."""
+
+import math
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from cktune.errors import InputError
+from cktune.model.arch import Backend
+from cktune.model.problem import Matrix, Problem, element_strides
+from cktune.runtime import dlpack
+from cktune.runtime.buffers import GpuBuffer
+from cktune.runtime.device import Device
+from cktune.runtime.dlpack import View
+
+Operand = Any
+"""A GpuBuffer, a raw address, a PyTorch tensor, a NumPy array, or a DLPack producer."""
+Stream = Any
+"""A raw stream handle or a PyTorch stream. None is the operands' current stream."""
+
+
+def stream_handle(stream: Stream, device: Device, operands: Iterable[Operand] | None = None) -> int:
+    """With no operands to go by, the current stream is PyTorch's if PyTorch is in use."""
+    if device.backend is Backend.CPU:
+        return 0
+    if stream is None:
+        torch = sys.modules.get("torch")
+        if torch is None or not torch.cuda.is_initialized():
+            return 0
+        for operand in operands or ():
+            if isinstance(operand, torch.Tensor):
+                break
+        else:
+            if operands:
+                return 0
+        # torch.cuda.current_stream() builds an object, which costs a third of a launch.
+        return int(torch._C._cuda_getCurrentRawStream(device.index))
+    handle = getattr(stream, "cuda_stream", stream)
+    if not isinstance(handle, int):
+        raise InputError(f"A stream is a PyTorch stream or an integer handle, not {stream!r}.")
+    return handle
+
+
+class OperandReader:
+    """Checks operands against one problem. Nothing is copied."""
+
+    def __init__(self, problem: Problem, device: Device) -> None:
+        self._problem = problem
+        self._a, self._b, self._c = (_Slot(matrix, device) for matrix in problem.operands)
+
+    def addresses(self, a: Operand, b: Operand, c: Operand, stream: int) -> tuple[int, int, int]:
+        try:
+            found = self._a.read(a, stream), self._b.read(b, stream), self._c.read(c, stream)
+        except InputError as error:
+            raise InputError(f"The operands do not fit {self._problem}: {error}") from None
+        start = found[2]
+        end = start + self._c.span
+        if found[0] < end and start < found[0] + self._a.span:
+            self._refuse_overlap(self._a.matrix, start - found[0])
+        if found[1] < end and start < found[1] + self._b.span:
+            self._refuse_overlap(self._b.matrix, start - found[1])
+        return found
+
+    def _refuse_overlap(self, source: Matrix, distance: int) -> None:
+        """Column slices of one wider matrix interleave without sharing an element."""
+        output = self._c.matrix
+        pitch = source.ld * source.dtype.size
+        gap = range(source.inner * source.dtype.size, pitch - output.inner * output.dtype.size + 1)
+        if pitch != output.ld * output.dtype.size or distance % pitch not in gap:
+            raise InputError(
+                f"C overlaps {source.name}. Give {self._problem} an output of its own."
+            )
+
+
+class _Slot:
+    def __init__(self, matrix: Matrix, device: Device) -> None:
+        self.matrix, self.span = matrix, matrix.span_bytes
+        self._device = "cpu" if device.backend is Backend.CPU else device.spec
+        self._element_bytes = matrix.dtype.size
+        # Tensors like one that has passed need no second look, which keeps a launch cheap.
+        self._tensor_type: type | None = None
+        self._passed: tuple[Any, ...] = ()
+
+    def read(self, operand: Operand, stream: int) -> int:
+        if type(operand) is self._tensor_type and _traits(operand) == self._passed:
+            address: int = operand.data_ptr()
+        else:
+            address = self._inspect(operand, stream)
+        if address <= 0 or address % self._element_bytes:
+            raise InputError(f"{self.matrix.name}'s address {address:#x} is null or misaligned.")
+        return address
+
+    def _inspect(self, operand: Operand, stream: int) -> int:
+        name = self.matrix.name
+        if isinstance(operand, int):
+            return operand
+        if isinstance(operand, GpuBuffer):
+            self._check_device(operand.device)
+            if operand.nbytes < self.span:
+                raise InputError(f"{name} has {operand.nbytes:,} bytes, and needs {self.span:,}.")
+            return operand.address
+        if isinstance(operand, np.ndarray):
+            if name == "C" and not operand.flags.writeable:
+                raise InputError("C is read-only.")
+            strides = element_strides(operand)
+            return self._check(
+                View(operand.ctypes.data, "cpu", str(operand.dtype), operand.shape, strides)
+            )
+        if hasattr(operand, "data_ptr") and hasattr(operand, "stride"):
+            dtype, shape, strides, device = traits = _traits(operand)
+            type_name = str(dtype).removeprefix("torch.")
+            address = self._check(
+                View(operand.data_ptr(), str(device), type_name, tuple(shape), strides)
+            )
+            self._tensor_type, self._passed = type(operand), traits
+            return address
+        if hasattr(operand, "__dlpack__"):
+            return self._check(dlpack.read(operand, stream))
+        raise InputError(
+            f"{name} is a {type(operand).__name__}, not a tensor, an array, a GpuBuffer or an address."
+        )
+
+    def _check_device(self, device: str) -> None:
+        if ("cpu" if device.startswith("cpu") else device) != self._device:
+            raise InputError(
+                f"{self.matrix.name} is on {device}, and the kernel on {self._device}."
+            )
+
+    def _check(self, view: View) -> int:
+        """A column-major operand may come as the matrix, or as the row-major storage of it."""
+        matrix = self.matrix
+        self._check_device(view.device)
+        if view.dtype != matrix.dtype.array_name:
+            raise InputError(f"{matrix.name} is {view.dtype}, not {matrix.dtype.array_name}.")
+        shape, strides = view.shape, view.strides
+        if strides is None:
+            strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+        storage = (matrix.batch, matrix.outer, matrix.inner), (matrix.strides[0], matrix.ld, 1)
+        if _axes(shape, strides) not in (_axes(matrix.shape, matrix.strides), _axes(*storage)):
+            skip = 1 if matrix.batch == 1 else 0
+            raise InputError(
+                f"{matrix.name} has shape {shape} and strides {strides}, not shape "
+                f"{matrix.shape[skip:]} and strides {matrix.strides[skip:]}. "
+                "Problem.from_ab(a, b) makes the problem that fits."
+            )
+        return view.address
+
+
+def _traits(tensor: Any) -> tuple[Any, ...]:
+    return tensor.dtype, tensor.shape, tensor.stride(), tensor.device
+
+
+def _axes(shape: tuple[int, ...], strides: tuple[int, ...]) -> list[tuple[int, int]]:
+    """An axis of one element has an arbitrary stride, and may be absent."""
+    return [axis for axis in zip(shape, strides, strict=True) if axis[0] != 1]

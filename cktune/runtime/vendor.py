@@ -1,0 +1,130 @@
+"""The vendor's GEMM: the baseline of every measurement, and a choice for the dispatcher."""
+
+import ctypes
+import importlib.util
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
+from types import SimpleNamespace
+from typing import Any, Protocol
+
+import numpy as np
+
+from cktune.model.arch import Backend
+from cktune.model.problem import Matrix, Problem
+from cktune.model.types import DataType
+from cktune.runtime.device import BoundLaunch, Device
+
+_VIEWS_KEPT = 4096
+
+
+class Vendor(Protocol):
+    label: str
+
+    def equivalent(self, problem: Problem) -> Problem | None:
+        """The nearest problem that the library can run: the same one wherever it can."""
+
+    def bind(self, problem: Problem) -> BoundLaunch: ...
+
+
+def vendor_for(device: Device) -> Vendor | None:
+    if device.backend is Backend.CPU:
+        return _NumPy()
+    if importlib.util.find_spec("torch") is None:
+        return None
+    import torch
+
+    return _PyTorch(torch, device.index) if torch.cuda.is_available() else None
+
+
+def _viewers(problem: Problem, view: Callable[[Matrix, int], Any]) -> list[Callable[[int], Any]]:
+    """Views own no memory, and building one costs more than a small GEMM."""
+    return [lru_cache(_VIEWS_KEPT)(partial(view, matrix)) for matrix in problem.operands]
+
+
+class _NumPy:
+    """NumPy has a BLAS for fp32 only, so the 16-bit types are set beside that."""
+
+    label = f"NumPy {np.__version__} fp32"
+
+    def equivalent(self, problem: Problem) -> Problem | None:
+        return Problem(**vars(problem) | dict.fromkeys(("dtype", "b_dtype", "out_dtype"), "fp32"))
+
+    def bind(self, problem: Problem) -> BoundLaunch:
+        view_a, view_b, view_c = _viewers(problem, self._view)
+        alpha, beta = problem.alpha, problem.beta
+
+        def call(addresses: Sequence[int], stream: int) -> None:
+            a, b, c = view_a(addresses[0]), view_b(addresses[1]), view_c(addresses[2])
+            if beta:
+                c *= beta
+                c += alpha * (a @ b)
+            else:
+                np.matmul(a, b, out=c)
+                if alpha != 1:
+                    c *= alpha
+
+        return call
+
+    @staticmethod
+    def _view(matrix: Matrix, address: int) -> Any:
+        memory = (ctypes.c_char * matrix.span_bytes).from_address(address)
+        strides = [4 * stride for stride in matrix.strides]
+        return np.ndarray(matrix.shape, np.float32, memoryview(memory), strides=strides)
+
+
+class _PyTorch:
+    """PyTorch's own call, with its own defaults, on views of the same memory."""
+
+    def __init__(self, torch: Any, index: int) -> None:
+        self._torch, self._device = torch, torch.device("cuda", index)
+        self.label = (
+            f"{'hipBLASLt' if torch.version.hip else 'cuBLAS'} (PyTorch {torch.__version__})"
+        )
+
+    def equivalent(self, problem: Problem) -> Problem | None:
+        uniform = problem.dtype is problem.b_dtype is problem.out_dtype
+        floating = problem.dtype in (DataType.FP16, DataType.BF16, DataType.FP32)
+        return problem if uniform and floating else None
+
+    def bind(self, problem: Problem) -> BoundLaunch:
+        torch, alpha, beta = self._torch, problem.alpha, problem.beta
+        view_a, view_b, view_c = _viewers(problem, self._view)
+        plain, scaled = (
+            (torch.mm, torch.addmm) if problem.batch == 1 else (torch.bmm, torch.baddbmm)
+        )
+
+        def multiply(a: Any, b: Any, c: Any) -> None:
+            if alpha == 1 and beta == 0:
+                plain(a, b, out=c)
+            else:
+                scaled(c, a, b, beta=beta, alpha=alpha, out=c)
+
+        def call(addresses: Sequence[int], stream: int) -> None:
+            views = view_a(addresses[0]), view_b(addresses[1]), view_c(addresses[2])
+            if stream == torch._C._cuda_getCurrentRawStream(self._device.index):
+                multiply(*views)
+            else:
+                with torch.cuda.stream(self._stream(stream)):
+                    multiply(*views)
+
+        return call
+
+    def _stream(self, handle: int) -> Any:
+        if handle == 0:
+            return self._torch.cuda.default_stream(self._device)
+        return self._torch.cuda.ExternalStream(handle, self._device)
+
+    def _view(self, matrix: Matrix, address: int) -> Any:
+        interface = {
+            "shape": (matrix.span_bytes,),
+            "typestr": "|u1",
+            "data": (address, False),
+            "version": 2,
+        }
+        torch, skip = self._torch, 1 if matrix.batch == 1 else 0
+        with torch.inference_mode(False):  # The view is kept, and may next be used outside it.
+            raw = torch.as_tensor(
+                SimpleNamespace(__cuda_array_interface__=interface), device=self._device
+            )
+            typed = raw.view(getattr(torch, matrix.dtype.array_name))
+            return typed.as_strided(matrix.shape[skip:], matrix.strides[skip:])

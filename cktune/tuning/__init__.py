@@ -1,0 +1,1 @@
+"""From problems and candidates to records."""

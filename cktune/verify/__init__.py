@@ -1,0 +1,1 @@
+"""The reference, and the checks of a kernel's output against it."""

@@ -1,0 +1,121 @@
+"""Deciding whether a kernel is right on a problem."""
+
+from functools import cached_property
+
+from cktune.errors import InputError
+from cktune.model.problem import Problem
+from cktune.runtime.device import BoundLaunch, Device
+from cktune.runtime.operands import Operand, OperandReader, Stream, stream_handle
+from cktune.verify.checks import Checks
+from cktune.verify.guarded import Guarded, OperandCopies
+from cktune.verify.reference import EXPECTED_BYTES, SLAB_BYTES, Bound, Reference
+from cktune.verify.validation import Validation
+
+# Vendor libraries may add split-K partial sums in C's own type. Their check only has to show that
+# the baseline computes the product at all.
+_VENDOR_SLACK = 64
+
+
+class Subject:
+    """Something under test, with a guarded workspace of its own."""
+
+    def __init__(
+        self, checks: Checks, launch: BoundLaunch, workspace_bytes: int, is_vendor: bool
+    ) -> None:
+        self._launch, self._stream, self.is_vendor = launch, checks.stream, is_vendor
+        self.workspace = Guarded(checks, workspace_bytes) if workspace_bytes else None
+        self._workspace_address = self.workspace.address if self.workspace else 0
+
+    def launch(self, operands: OperandCopies, copy: int) -> None:
+        self._launch([*operands.addresses(copy), self._workspace_address], self._stream)
+
+
+class Trial:
+    """One kind of input, and the reference for it."""
+
+    def __init__(self, checks: Checks, integers: bool) -> None:
+        self._name = "small integers" if integers else "random values"
+        operands = self.operands = OperandCopies(checks, integers)
+        bound = Bound.for_small_integers if integers else Bound.for_random_data
+        inputs = [operands.a.address, operands.b.address, (operands.old_c or operands.c).address]
+        self._reference = Reference(checks, inputs, bound(checks.problem))
+
+    def run(self, subject: Subject) -> str | None:
+        if subject.workspace:
+            subject.workspace.poison()
+        self.operands.reset_output(0)
+        subject.launch(self.operands, 0)
+        fault = self.inspect(subject, self.operands, 0)
+        return fault and f"on {self._name}, {fault}"
+
+    def inspect(self, subject: Subject, operands: OperandCopies, copy: int) -> str | None:
+        """Judges a finished launch on any operands that hold this trial's values."""
+        fault = operands.misuse(copy)
+        if not fault and subject.workspace and subject.workspace.overrun():
+            fault = "it wrote outside its workspace"
+        if not fault:
+            slack = _VENDOR_SLACK if subject.is_vendor else 1
+            verdict = self._reference.compare(operands.c.at(copy), slack)
+            fault = None if verdict else str(verdict)
+        if fault:
+            operands.renew()  # The next candidate must not inherit the damage.
+        return fault
+
+
+class Verifier:
+    """Two passes, since each catches what the other cannot.
+
+    Small integers sum exactly, so one dropped term shows however deep K is. Random values show
+    a loss of precision, which integers would survive.
+    """
+
+    def __init__(self, checks: Checks) -> None:
+        self.checks = checks
+
+    @cached_property
+    def integers(self) -> Trial:
+        return Trial(self.checks, integers=True)
+
+    @cached_property
+    def random(self) -> Trial:
+        return Trial(self.checks, integers=False)
+
+    def fault(self, subject: Subject) -> str | None:
+        exact_fault = None if subject.is_vendor else self.integers.run(subject)
+        return exact_fault or self.random.run(subject)
+
+
+def operand_bytes(problem: Problem) -> int:
+    """The memory of one set of test operands."""
+    a, b, c = (matrix.span_bytes for matrix in problem.operands)
+    return a + b + (2 * c if problem.beta else c)
+
+
+def verification_bytes(problem: Problem) -> int:
+    reference = min(SLAB_BYTES, problem.batch * problem.m * problem.n * EXPECTED_BYTES)
+    return 2 * (operand_bytes(problem) + reference)
+
+
+def validate_product(
+    device: Device,
+    operands: tuple[Operand, Operand, Operand],
+    problem: Problem,
+    tolerance: float | None,
+    old_c: Operand | None,
+    stream: Stream,
+) -> Validation:
+    """Whether the caller's C holds the product of their A and B."""
+    problem.checked()
+    if tolerance is not None and not 0 <= tolerance < 1e30:
+        raise InputError(f"A tolerance must be a finite number, zero or more, not {tolerance}.")
+    if problem.beta and old_c is None:
+        raise InputError("With a beta, validate needs old_c: a copy of C from before the run.")
+    handle, reader = stream_handle(stream, device, operands), OperandReader(problem, device)
+    a, b, c = reader.addresses(*operands, handle)
+    before = c if old_c is None else reader.addresses(*operands[:2], old_c, handle)[2]
+    bound = (
+        Bound.for_any_data(problem)
+        if tolerance is None
+        else Bound(0.0, float(tolerance), float(tolerance))
+    )
+    return Reference(Checks(device, problem, handle), [a, b, before], bound).compare(c)

@@ -1,0 +1,233 @@
+// Thin wrappers over the sm90 instructions that the GEMM uses. Shared memory is named by its
+// 32-bit address throughout.
+#pragma once
+#include "common/platform.h"
+
+namespace hopper {
+
+struct alignas(128) TensorMap {
+  u64 opaque[16];
+};
+
+struct Coordinates {
+  int inner, outer, batch;
+};
+
+CKTUNE_INLINE u32 cluster_rank() {
+  u32 rank;
+  asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
+  return rank;
+}
+
+// The same shared-memory location in another block of the cluster.
+CKTUNE_INLINE u32 in_block(u32 address, u32 rank) {
+  u32 mapped;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(mapped) : "r"(address), "r"(rank));
+  return mapped;
+}
+
+CKTUNE_INLINE void cluster_sync() {
+  asm volatile("barrier.cluster.arrive.relaxed;\n barrier.cluster.wait;" ::: "memory");
+}
+
+// True in one lane. Unlike a test of the lane index, it lets ptxas use uniform registers.
+CKTUNE_INLINE bool elect_one() {
+  u32 elected;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}" : "=r"(elected));
+  return elected;
+}
+
+CKTUNE_INLINE void named_barrier_sync(int id, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
+CKTUNE_INLINE void named_barrier_arrive(int id, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
+template <int kRegisters>
+CKTUNE_INLINE void release_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+template <int kRegisters>
+CKTUNE_INLINE void claim_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+CKTUNE_INLINE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+
+CKTUNE_INLINE void release_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
+
+struct Barrier {
+  u32 address;
+
+  CKTUNE_INLINE void initialise(int arrivals) const {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(arrivals));
+  }
+
+  CKTUNE_INLINE static void publish_initialisation() {
+    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+  }
+
+  CKTUNE_INLINE void arrive() const {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory");
+  }
+
+  CKTUNE_INLINE void arrive_in_block(u32 rank) const {
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(in_block(address, rank))
+                 : "memory");
+  }
+
+  CKTUNE_INLINE void arrive_and_expect(u32 bytes) const {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes)
+                 : "memory");
+  }
+
+  // No watchdog: a trap in this loop makes ptxas spill the accumulators of large tiles.
+  CKTUNE_INLINE void wait(u32 phase) const {
+    asm volatile(
+        "{.reg .pred done;\n"
+        "again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+        "@!done bra again;}" ::"r"(address),
+        "r"(phase)
+        : "memory");
+  }
+
+  // As wait(), for data that other blocks stored.
+  CKTUNE_INLINE void wait_for_cluster(u32 phase) const {
+    asm volatile(
+        "{.reg .pred done;\n"
+        "again: mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 done, [%0], %1;\n"
+        "@!done bra again;}" ::"r"(address),
+        "r"(phase)
+        : "memory");
+  }
+};
+
+CKTUNE_INLINE void prefetch_map(const TensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
+CKTUNE_INLINE void tma_prefetch(const TensorMap& map, Coordinates at) {
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map),
+               "r"(at.inner), "r"(at.outer), "r"(at.batch)
+               : "memory");
+}
+
+CKTUNE_INLINE void tma_load(u32 to, const TensorMap& map, Coordinates at, Barrier landed) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%2, %3, %4}], [%5];" ::"r"(to),
+      "l"(&map), "r"(at.inner), "r"(at.outer), "r"(at.batch), "r"(landed.address)
+      : "memory");
+}
+
+CKTUNE_INLINE void tma_multicast(u32 to, const TensorMap& map, Coordinates at, Barrier landed,
+                                 u16 blocks) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".multicast::cluster [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(to),
+      "l"(&map), "r"(at.inner), "r"(at.outer), "r"(at.batch), "r"(landed.address), "h"(blocks)
+      : "memory");
+}
+
+CKTUNE_INLINE void tma_store(const TensorMap& map, Coordinates at, u32 from) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];\n"
+      "cp.async.bulk.commit_group;" ::"l"(&map),
+      "r"(at.inner), "r"(at.outer), "r"(at.batch), "r"(from)
+      : "memory");
+}
+
+// Returns when all but this thread's last kPending stores have read their shared memory.
+template <int kPending>
+CKTUNE_INLINE void tma_store_wait() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
+}
+
+// Makes this thread's ordinary writes to shared memory visible to TMA.
+CKTUNE_INLINE void fence_for_tma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+template <bool kTransposed>
+CKTUNE_INLINE void store_four_matrices(u32 to, u32 a, u32 b, u32 c, u32 d) {
+  if constexpr (kTransposed) {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(to),
+                 "r"(a), "r"(b), "r"(c), "r"(d)
+                 : "memory");
+  } else {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(to),
+                 "r"(a), "r"(b), "r"(c), "r"(d)
+                 : "memory");
+  }
+}
+
+template <bool kTransposed>
+CKTUNE_INLINE void load_four_matrices(u32 (&pairs)[4], u32 from) {
+  if constexpr (kTransposed) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])
+                 : "r"(from)
+                 : "memory");
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])
+                 : "r"(from)
+                 : "memory");
+  }
+}
+
+CKTUNE_INLINE void store_shared(u32 to, const float* four) {
+  asm volatile("st.shared.v4.f32 [%0], {%1, %2, %3, %4};" ::"r"(to), "f"(four[0]), "f"(four[1]),
+               "f"(four[2]), "f"(four[3])
+               : "memory");
+}
+
+CKTUNE_INLINE void load_shared(float* four, u32 from) {
+  asm volatile("ld.shared.v4.f32 {%0, %1, %2, %3}, [%4];"
+               : "=f"(four[0]), "=f"(four[1]), "=f"(four[2]), "=f"(four[3])
+               : "r"(from)
+               : "memory");
+}
+
+// Stores into another block's shared memory, and counts the bytes on that block's barrier.
+CKTUNE_INLINE void send_to_block(u32 rank, u32 to, const float* four, Barrier landed) {
+  asm volatile(
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32"
+      " [%0], {%1, %2, %3, %4}, [%5];" ::"r"(in_block(to, rank)),
+      "f"(four[0]), "f"(four[1]), "f"(four[2]), "f"(four[3]), "r"(in_block(landed.address, rank))
+      : "memory");
+}
+
+CKTUNE_INLINE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+
+CKTUNE_INLINE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+template <int kPending>
+CKTUNE_INLINE void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+}
+
+// Stops the compiler from moving a use of an accumulator across an asynchronous wgmma.
+CKTUNE_INLINE void pin(float& accumulator) { asm volatile("" : "+f"(accumulator)::"memory"); }
+
+template <class Element>
+CKTUNE_INLINE u32 round_pair(float low, float high) {
+  u32 pair;
+  if constexpr (kSame<Element, bf16>) {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  }
+  return pair;
+}
+
+CKTUNE_INLINE float widen(bf16 value) { return __uint_as_float(u32{value.bits} << 16); }
+
+CKTUNE_INLINE float widen(fp16 value) {
+  float wide;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(value.bits));
+  return wide;
+}
+
+}  // namespace hopper

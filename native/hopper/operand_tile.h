@@ -1,0 +1,75 @@
+// One operand's share of a pipeline stage. The type owns the swizzled layout, so the TMA loads
+// and the wgmma descriptors cannot disagree about it.
+#pragma once
+#include "hopper/instructions.h"
+
+namespace hopper {
+
+// A stage is kDepth / 64 slabs, each 64 deep in K and made of 128-byte lines:
+//   K-major:  one box, a line for each of the kExtent rows or columns;
+//   MN-major: a box for each 64 of the extent, a line for each K.
+// kSharers blocks need the same tile. Each loads its part of every box and multicasts it.
+template <int kExtent, int kDepth, bool kKMajor, int kSharers>
+struct OperandTile {
+  static constexpr int kLineBytes = 128;
+  static constexpr int kLineElements = 64;
+  static constexpr int kBoxes = kKMajor ? 1 : kExtent / kLineElements;
+  static constexpr int kBoxLines = kKMajor ? kExtent : kLineElements;
+  static constexpr int kBoxBytes = kBoxLines * kLineBytes;
+  static constexpr int kPartLines = kBoxLines / kSharers;
+  static constexpr int kSlabBytes = kExtent * kLineBytes;
+  static constexpr int kBytes = kSlabBytes * (kDepth / kLineElements);
+
+  static_assert(kDepth % kLineElements == 0);
+  static_assert(kKMajor || kExtent % kLineElements == 0, "MN-major tiles are whole lines");
+  static_assert(kBoxLines % (8 * kSharers) == 0, "the swizzle repeats every 8 lines");
+
+  const TensorMap& map;
+  int sharer;   // This block's position among those that share the tile.
+  u16 sharers;  // Their cluster ranks, as a mask.
+
+  template <class Visit>
+  CKTUNE_INLINE void for_each_part(int origin, int k, int batch, Visit visit) const {
+    const int line = kSharers > 1 ? sharer * kPartLines : 0;
+    CKTUNE_UNROLL
+    for (int slab = 0; slab < kDepth / kLineElements; ++slab) {
+      CKTUNE_UNROLL
+      for (int box = 0; box < kBoxes; ++box) {
+        const int depth = k + slab * kLineElements;
+        visit(slab * kSlabBytes + box * kBoxBytes + line * kLineBytes,
+              kKMajor ? Coordinates{depth, origin + line, batch}
+                      : Coordinates{origin + box * kLineElements, depth + line, batch});
+      }
+    }
+  }
+
+  CKTUNE_INLINE void load(u32 tile, int origin, int k, int batch, Barrier landed) const {
+    for_each_part(origin, k, batch, [&](int offset, Coordinates at) {
+      if constexpr (kSharers > 1) {
+        tma_multicast(tile + offset, map, at, landed, sharers);
+      } else {
+        tma_load(tile + offset, map, at, landed);
+      }
+    });
+  }
+
+  CKTUNE_INLINE void prefetch(int origin, int k, int batch) const {
+    for_each_part(origin, k, batch, [&](int, Coordinates at) { tma_prefetch(map, at); });
+  }
+
+  // The wgmma descriptor of the tile at a shared address that is a multiple of 1024.
+  CKTUNE_INLINE static u64 descriptor(u32 tile) {
+    constexpr u64 kSwizzle128 = 1;
+    constexpr u64 kEightLines = 8 * kLineBytes / 16;
+    constexpr u64 kNextBox = kKMajor ? 1 : kBoxBytes / 16;
+    return kSwizzle128 << 62 | kEightLines << 32 | kNextBox << 16 | (tile & 0x3ffff) / 16;
+  }
+
+  // What to add to a descriptor to move `band` times 64 along the extent and `step` times 16 in K.
+  CKTUNE_INLINE static constexpr u32 advance(int band, int step) {
+    const int within_slab = step % 4 * (kKMajor ? 32 : 16 * kLineBytes);
+    return (step / 4 * kSlabBytes + band * kLineElements * kLineBytes + within_slab) / 16;
+  }
+};
+
+}  // namespace hopper

@@ -1,0 +1,94 @@
+// Number formats and work sharing for the checking kernels. These are written from the formats'
+// definitions and share nothing with any kernel under test.
+#pragma once
+#include "common/platform.h"
+
+namespace verify {
+
+CKTUNE_INLINE float magnitude(float value) {
+#if CKTUNE_GPU
+  return fabsf(value);
+#else
+  return __builtin_fabsf(value);
+#endif
+}
+
+CKTUNE_INLINE float decode(fp32 value) { return value; }
+CKTUNE_INLINE float decode(bf16 value) { return bit_cast<float>(u32{value.bits} << 16); }
+
+CKTUNE_INLINE float decode(fp16 value) {
+  const u32 exponent = value.bits >> 10 & 31, fraction = value.bits & 1023;
+  const u32 size = exponent == 0 ? bit_cast<u32>(fraction * 0x1p-24f)
+                                 : (exponent == 31 ? 255 : exponent + 112) << 23 | fraction << 13;
+  return bit_cast<float>(u32{value.bits} >> 15 << 31 | size);
+}
+
+// For finite values in the type's range. Ties go to even.
+CKTUNE_INLINE u32 shift_rounding(u32 bits, int shift) {
+  return (bits + (1u << shift) / 2 - 1 + (bits >> shift & 1)) >> shift;
+}
+
+CKTUNE_INLINE void encode(fp32& to, float value) { to = value; }
+CKTUNE_INLINE void encode(bf16& to, float value) {
+  to.bits = shift_rounding(bit_cast<u32>(value), 16);
+}
+
+// Subnormal results must be exact, as all of the test patterns' are.
+CKTUNE_INLINE void encode(fp16& to, float value) {
+  const float size = magnitude(value);
+  const u32 bits = size < 0x1p-14f ? u32(size * 0x1p24f)
+                                   : shift_rounding(bit_cast<u32>(size) - (112u << 23), 13);
+  to.bits = bit_cast<u32>(value) >> 31 << 15 | smaller(bits, 0x7c00u);
+}
+
+// A thread's share of `count` items: strided on a GPU, contiguous on a CPU.
+struct Share {
+  i64 begin, end, step;
+
+  CKTUNE_INLINE explicit Share(i64 count) {
+#if CKTUNE_GPU
+    begin = i64{blockIdx.x} * blockDim.x + threadIdx.x;
+    end = count;
+    step = i64{gridDim.x} * blockDim.x;
+#else
+    const i64 each = ceil_div(count, host::this_block.count);
+    begin = host::this_block.index * each;
+    end = smaller(count, begin + each);
+    step = 1;
+#endif
+  }
+};
+
+// Calls visit(index, line, position) for this thread's share of lines of `pitch` elements.
+template <class Visit>
+CKTUNE_INLINE void for_each_element(i64 lines, i64 pitch, Visit visit) {
+  const Share share(lines * pitch);
+  const i64 whole_lines = share.step / pitch, rest = share.step % pitch;
+  i64 line = share.begin / pitch, position = share.begin % pitch;
+  for (i64 index = share.begin; index < share.end; index += share.step) {
+    visit(index, line, position);
+    line += whole_lines, position += rest;
+    if (position >= pitch) position -= pitch, ++line;
+  }
+}
+
+CKTUNE_INLINE void atomic_add(u64* total, u64 value) {
+#if CKTUNE_GPU
+  if (value) atomicAdd(total, value);
+#else
+  __atomic_fetch_add(total, value, __ATOMIC_RELAXED);
+#endif
+}
+
+CKTUNE_INLINE void atomic_max(u64* largest, u64 value) {
+#if CKTUNE_GPU
+  if (value) atomicMax(largest, value);
+#else
+  u64 seen = 0;
+  while (seen < value && !__atomic_compare_exchange_n(largest, &seen, value, false,
+                                                      __ATOMIC_RELAXED, __ATOMIC_RELAXED)) {
+  }
+#endif
+}
+
+}  // namespace verify

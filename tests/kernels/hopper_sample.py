@@ -1,0 +1,46 @@
+"""Hopper keys that between them take every path through the kernel."""
+
+import random
+from functools import cache
+
+from cktune import KernelKey
+from cktune.kernels.families import spaces
+from cktune.kernels.patterns import _combinations, read_alternatives
+
+_CHOICES = {
+    "dtype": ["fp16", "bf16"],
+    "layout": ["rcr", "rcr", "rrr", "crr", "ccr"],
+    "pipeline": ["tma", "tma", "pingpong"],
+    "swap": [False, True],
+    "split_k": [1, 1, 1, 2, 3, 4, 8],
+    "cluster": ["1x1", "1x1", "2x1", "1x2", "2x2", "4x1"],
+    "stages": [0, 0, 2, 3],
+    "dependent_launch": ["off", "early", "late"],
+    "prefetch": [0, 4],
+}
+
+
+@cache
+def sample_keys(count=64):
+    generator, keys = random.Random(90), {}
+    while len(keys) < count:
+        fields = {name: generator.choice(values) for name, values in _CHOICES.items()}
+        sides = [
+            generator.choice([64, 128, 192, 256]),
+            generator.choice([8, 16, 24, 40, 64, 104, 128, 192, 208, 256]),
+        ]
+        fields["tile"] = [
+            *(sides[::-1] if fields["swap"] else sides),
+            generator.choice([64, 64, 128]),
+        ]
+        if fields["split_k"] == 1:
+            fields |= {
+                "epilogue": generator.choice(["cshuffle", "cshuffle", "default"]),
+                "persistent": generator.random() < 0.8,
+            }
+        pattern = {name: read_alternatives(name, value) for name, value in fields.items()}
+        space = spaces("sm90")[0]
+        key = KernelKey.from_fields(_combinations(space, pattern)[0], "sm90")
+        if not space.violation(key):
+            keys[key] = None
+    return list(keys)

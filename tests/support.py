@@ -1,0 +1,92 @@
+"""Operands, an independent reference, and ways to run the command line."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from cktune import Kernel, KernelKeyBuilder
+from cktune.cli.app import main
+from cktune.runtime.discovery import resolve_arch
+from cktune.verify.reference import numpy_type
+
+ROOT = Path(__file__).parent.parent
+CPU = resolve_arch("cpu")
+
+
+def cpu_kernel(dtype="fp32", layout="rcr", tile=(48, 64, 32), split_k=1, arch=CPU):
+    return Kernel(
+        KernelKeyBuilder().dtype(dtype).layout(layout).tile(*tile).split_k(split_k).build(arch)
+    )
+
+
+def array_for(matrix, values):
+    """The values, stored as the problem says, with NaN in the padding."""
+    storage = np.full((matrix.batch, matrix.outer, matrix.ld), np.nan, numpy_type(matrix.dtype))
+    lines = storage[:, :, : matrix.inner]
+    view = lines if matrix.row_major else lines.transpose(0, 2, 1)
+    view[...] = values
+    return view[0] if matrix.batch == 1 else view
+
+
+def operands(problem, seed=0, integers=True):
+    generator = np.random.default_rng(seed)
+
+    def values(shape):
+        return generator.integers(-3, 4, shape) if integers else generator.uniform(-1, 1, shape)
+
+    a, b, c = (array_for(matrix, values(matrix.shape)) for matrix in problem.operands)
+    if not problem.beta:
+        c[...] = np.nan
+    return a, b, c
+
+
+def product(problem, a, b, c):
+    """In float64, before any rounding."""
+    old = problem.beta * c.astype(np.float64) if problem.beta else 0
+    return problem.alpha * (a.astype(np.float64) @ b.astype(np.float64)) + old
+
+
+def assert_computes(run, problem, seed=0):
+    a, b, c = operands(problem, seed)
+    expected = product(problem, a, b, c).astype(c.dtype)
+    run(a, b, c, problem)
+    np.testing.assert_array_equal(c.astype(np.float64), expected.astype(np.float64))
+
+
+class Outcome(NamedTuple):
+    code: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        def refuse(constant):
+            raise AssertionError(f"{constant} is not JSON")
+
+        return json.loads(self.out, parse_constant=refuse)
+
+
+def cli(capsys, *arguments):
+    """Runs a command in this process. Any traceback fails the test."""
+    try:
+        main([str(argument) for argument in arguments])
+    except SystemExit as stop:
+        return Outcome(stop.code, *capsys.readouterr())
+    raise AssertionError("the command did not exit")
+
+
+def python(*arguments, **environment):
+    """Runs Python in a new process, on this checkout."""
+    done = subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        capture_output=True,
+        text=True,
+        timeout=300,
+        env={**os.environ, "PYTHONPATH": str(ROOT), **environment},
+    )
+    return Outcome(done.returncode, done.stdout, done.stderr)
