@@ -48,9 +48,8 @@ def main() -> None:
     theirs = microseconds_per_call(lambda a, b, c: torch.mm(a, b, out=c), sets)
     print(f"{torch.cuda.get_device_name()}: all {CALLS} products are right")
     for name, times in (("Dispatcher.launch", ours), ("torch.mm", theirs)):
-        print(
-            f"{name}: {statistics.median(times):.1f} us a call ({min(times):.1f} to {max(times):.1f})"
-        )
+        spread = f"{min(times):.1f} to {max(times):.1f}"
+        print(f"{name}: {statistics.median(times):.1f} us a call ({spread})")
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Annotated
 
 import typer
@@ -12,29 +12,6 @@ from cktune.cli.console import note
 from cktune.cli.doctor import doctor
 from cktune.errors import CktuneError
 from cktune.version import __version__
-
-_COMMANDS = {
-    "bench": (
-        measuring.bench,
-        "bench llm_decode -o ranking.json",
-        "bench 4096x4096x4096 --dtype bf16 --top 10",
-        "bench shapes.csv --set my_kernels.toml --json",
-    ),
-    "verify": (measuring.verify, "verify quick", "verify 130x70x64 --layout rrr --device cpu"),
-    "select": (
-        catalogue.select,
-        "select llm_decode --ranking ranking.json",
-        "select 16x4096x4096 --arch sm90",
-    ),
-    "list": (
-        catalogue.list_kernels,
-        "list --arch sm90 --dtype bf16 --layout rcr",
-        "list --problem 64x64x7",
-        "list --sets",
-    ),
-    "export-json": (catalogue.export_json, "export-json --arch sm90 --output registry.json"),
-    "doctor": (doctor, "doctor"),
-}
 
 
 def _examples(*commands: str) -> str:
@@ -49,8 +26,24 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _name, (_function, *_uses) in _COMMANDS.items():
-    app.command(_name, epilog=_examples(*_uses))(_function)
+
+
+def _add(name: str, command: Callable[..., None], *examples: str) -> None:
+    app.command(name, epilog=_examples(*(f"{name} {example}" for example in examples)))(command)
+
+
+_add(
+    "bench",
+    measuring.bench,
+    "llm_decode -o ranking.json",
+    "4096x4096x4096 --dtype bf16 --top 10",
+    "shapes.csv --set my_kernels.toml --json",
+)
+_add("verify", measuring.verify, "quick", "130x70x64 --layout rrr --device cpu")
+_add("select", catalogue.select, "llm_decode --ranking ranking.json", "16x4096x4096 --arch sm90")
+_add("list", catalogue.list_kernels, "--arch sm90 --dtype bf16", "--problem 64x64x7", "--sets")
+_add("export-json", catalogue.export_json, "--arch sm90 --output registry.json")
+_add("doctor", doctor, "--json")
 
 
 def _print_version(wanted: bool) -> None:

@@ -52,7 +52,7 @@ class Dispatcher:
         *,
         device: str | None = None,
     ) -> Self:
-        """Dispatches what `cktune bench -o` found, by default on a device like the one it ran on."""
+        """Dispatches what `cktune bench -o` found, by default on the same kind of device."""
         ranking = Ranking.load(path)
         if device is None:
             try:

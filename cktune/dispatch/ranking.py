@@ -90,7 +90,8 @@ def open_for_merging(path: Path, device: DeviceModel) -> Ranking:
         raise InputError(f"{error} It is left as it is; name another file with -o.") from None
     if ranking.device != device:
         raise NotComparableError(
-            f"{path} holds results from {ranking.device}, and this is {device}. Name another file with -o."
+            f"{path} holds results from {ranking.device}, and this is {device}. "
+            "Name another file with -o."
         )
     return ranking
 
@@ -115,18 +116,16 @@ def _read_entry(stored: dict[str, Any]) -> Entry:
 
 def _format(device: DeviceModel, entries: Iterable[Entry]) -> str:
     """Sorted, with a line for each problem and each kernel, so that a diff reads well."""
-    blocks = []
-    for entry in sorted(entries, key=lambda entry: dataclasses.astuple(entry.problem)):
-        head = json.dumps({"name": entry.name, "method": entry.method})[:-1]
-        kernels = [
-            f"      {json.dumps({'id': name, 'time_us': time})}"
-            for name, time in entry.times_us.items()
-        ]
-        problem = json.dumps(entry.problem.to_json())
-        blocks.append(
-            f'    {head},\n     "problem": {problem},\n     "kernels": [\n'
-            + ",\n".join(kernels)
-            + "]}"
-        )
-    header = f'  "format": "{_FORMAT}",\n  "version": {_VERSION},\n  "device": {json.dumps(vars(device))},'
-    return "{\n" + header + '\n  "entries": [\n' + ",\n".join(blocks) + "\n  ]\n}\n"
+    ordered = sorted(entries, key=lambda entry: dataclasses.astuple(entry.problem))
+    header = json.dumps({"format": _FORMAT, "version": _VERSION, "device": vars(device)})
+    blocks = ",\n".join(map(_format_entry, ordered))
+    return f'{header[:-1]},\n "entries": [\n{blocks}\n]}}\n'
+
+
+def _format_entry(entry: Entry) -> str:
+    head = json.dumps({"name": entry.name, "method": entry.method})
+    problem = json.dumps(entry.problem.to_json())
+    kernels = ",\n".join(
+        f"    {json.dumps({'id': name, 'time_us': time})}" for name, time in entry.times_us.items()
+    )
+    return f'  {head[:-1]},\n   "problem": {problem},\n   "kernels": [\n{kernels}]}}'

@@ -104,7 +104,8 @@ def unserved(problem: Problem, arch: str) -> str:
         if problem.dtype is problem.b_dtype
         else f"{problem.dtype} x {problem.b_dtype}"
     )
-    return f"none of the {arch} kernels computes {types} {problem.layout} with {problem.out_dtype} output"
+    wanted = f"{types} {problem.layout} with {problem.out_dtype} output"
+    return f"none of the {arch} kernels computes {wanted}"
 
 
 def _ranked(heuristic: Heuristic | None, problem: Problem) -> Iterable[str]:

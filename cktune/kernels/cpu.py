@@ -6,7 +6,7 @@ from itertools import product
 from cktune.kernels.family import Fields, Knob
 from cktune.model.arch import Architecture, Backend, architecture
 from cktune.model.key import UNIT, KernelKey, Pipeline, Shape
-from cktune.model.plan import Launch, LaunchPlan, Pointer, Slot, ceil_div, float32, int64
+from cktune.model.plan import Argument, Launch, LaunchPlan, Pointer, Slot, ceil_div, float32, int64
 from cktune.model.problem import Problem
 from cktune.model.source import Source
 from cktune.model.types import DataType, Layout
@@ -95,7 +95,11 @@ class Cpu:
         if slices == 1:
             return LaunchPlan((multiply,))
         buffers = Pointer(Slot.C), Pointer(Slot.WORKSPACE)
-        arguments = (*buffers, *map(int64, (batch, m, n, problem.ldc)), *scalars)
+        arguments: tuple[Argument, ...] = (
+            *buffers,
+            *map(int64, (batch, m, n, problem.ldc)),
+            *scalars,
+        )
         add = Launch("add_slices", batch * m, 1, arguments, persistent=True)
         return LaunchPlan((multiply, add), workspace_bytes=4 * slices * batch * m * n)
 

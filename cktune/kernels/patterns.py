@@ -70,7 +70,7 @@ def _matches(wanted: Any, value: Any) -> bool:
 
 
 def _combinations(space: Space, pattern: Pattern) -> list[dict[str, Any]]:
-    """Legal or not. Fields are settled in the family's order, as later choices follow earlier ones."""
+    """Legal or not. Fields are settled in the family's order: later choices follow earlier ones."""
     partial: list[dict[str, Any]] = [{}]
     for name in dict.fromkeys([*space.knobs, *pattern]):
         if name not in space.knobs and all(map(_is_wild, pattern[name])):
@@ -157,7 +157,7 @@ def _nearest_legal(space: Space, stated: Fields) -> KernelKey | None:
         if found:
             return min(found, key=lambda key: _distance(stated, key.fields))
     # Far from any legal key: keep only what is computed, or nothing.
-    kept = {name: pinned[name] for name in ("dtype", "layout") if name in pinned}
+    kept: Pattern = {name: pinned[name] for name in ("dtype", "layout") if name in pinned}
     found = [*_legal_with(space, kept, ("tile",))] or [*_legal_with(space, {}, ("tile",))]
     return min(found, key=lambda key: _distance(stated, key.fields), default=None)
 

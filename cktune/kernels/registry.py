@@ -69,7 +69,7 @@ class Registry:
     def lookup(self, wanted: str | KernelKey, arch: str | None = None) -> Kernel | None:
         """By key or id. An id that several architectures share needs `arch`."""
         if isinstance(wanted, KernelKey):
-            wanted, arch = wanted.id, wanted.arch
+            return self.lookup(wanted.id, wanted.arch)
         archs = architectures() if arch is None else [resolve_arch(arch)]
         with self._lock:
             found = [self._entries[a, wanted][0] for a in archs if (a, wanted) in self._entries]

@@ -15,7 +15,7 @@ Compiled = dict[Source, CodeObject | CompileError]
 
 
 def compile_all(sources: Iterable[Source], progress: Callable[[int, int], None]) -> Compiled:
-    """`progress(done, total)` counts only what the cache lacks, and is not called if that is nothing."""
+    """`progress(done, total)` counts only what the cache lacks, so may never be called."""
     cached = {source: cache.lookup(source) for source in dict.fromkeys(sources)}
     results: Compiled = {source: code for source, code in cached.items() if code}
     missing = [source for source in cached if source not in results]

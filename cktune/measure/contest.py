@@ -16,6 +16,7 @@ from cktune.measure.supervisor import Supervisor
 from cktune.measure.worker import WorkerLostError
 from cktune.model.problem import Problem
 from cktune.model.records import VENDOR, Clocks, Measurement, Stage, Status
+from cktune.model.statistics import paired_times
 
 FINALISTS = 4
 _HEAT_SIZE = 24
@@ -24,6 +25,8 @@ _HOPELESS = 2.0
 _LONE_LAUNCH_US = 20.0  # What events and an idle device can add to a single launch.
 _ROUNDS = {Stage.HEAT: (3, 7), Stage.FINAL: (7, 31)}
 _STAGE_SECONDS = 2.0
+# A GPU runs at its boost clock for about 0.15 s before its power limit sets in.
+_WARM_UP_SECONDS = {Stage.HEAT: 0.02, Stage.FINAL: 0.2}
 
 
 class Contest:
@@ -76,15 +79,23 @@ class Contest:
         if candidate.id == VENDOR:
             if measurement.status is not Status.OK:
                 self._vendor.clear()
+            self._vendor.pop(None, None)
             self._vendor[measurement.stage] = measurement
 
     def _note_times(
-        self, candidate: Candidate, stage: Stage, launches: int, times: Sequence[float]
+        self,
+        field: Sequence[Candidate],
+        stage: Stage,
+        launches: Sequence[int],
+        samples: Sequence[Sequence[float]],
     ) -> None:
-        samples = tuple(float(f"{time:.5g}") for time in times)
-        self._note(
-            candidate, Measurement(candidate.id, Status.OK, None, None, stage, launches, samples)
-        )
+        for candidate, count, own, time in zip(
+            field, launches, samples, paired_times(samples), strict=True
+        ):
+            timed = Measurement(candidate.id, Status.OK, stage=stage, launches=count)
+            self._note(
+                candidate, replace(timed, samples_us=tuple(map(_brief, own)), time_us=_brief(time))
+            )
 
     def _survives(self, candidate: Candidate, trial: Callable[[Candidate], str | None]) -> bool:
         try:
@@ -110,7 +121,7 @@ class Contest:
             return fault
         best = min((m.time_us for m in self.measurements if m.time_us), default=math.inf)
         timings = self._supervisor.screen(candidate, _HOPELESS * best + _LONE_LAUNCH_US)
-        self._note_times(candidate, Stage.SCREEN, timings.launches[0], timings.times_us)
+        self._note_times([candidate], Stage.SCREEN, timings.launches[:1], [timings.times_us])
         return self._recheck(candidate)
 
     def _recheck(self, candidate: Candidate) -> str | None:
@@ -133,22 +144,25 @@ class Contest:
             self._survives(candidate, self._recheck)
 
     def _rounds(self, stage: Stage, field: Sequence[Candidate]) -> None:
-        """Everyone takes one sample a round, in a new order each time. The first round warms up."""
-        launches = {
-            c.id: launches_per_sample(self._problem, self._setup.copies, self._time(c))
-            for c in field
-        }
-        round_seconds = sum(launches[c.id] * self._time(c) for c in field) / 1e6
+        """Everyone takes one sample a round, in a new order each time."""
+        launches = [
+            launches_per_sample(self._problem, self._setup.copies, self._time(c)) for c in field
+        ]
+        round_seconds = sum(n * self._time(c) for c, n in zip(field, launches, strict=True)) / 1e6
         fewest, most = _ROUNDS[stage]
-        rounds = 1 + max(fewest, min(most, int(_STAGE_SECONDS / round_seconds)))
+        warm_up = math.ceil(_WARM_UP_SECONDS[stage] / max(round_seconds, 1e-3))
+        rounds = warm_up + max(fewest, min(most, int(_STAGE_SECONDS / round_seconds)))
         shuffler = random.Random(stage.value)
-        order = [c for _ in range(rounds) for c in shuffler.sample(field, len(field))]
+        order = [i for _ in range(rounds) for i in shuffler.sample(range(len(field)), len(field))]
         timings = self._supervisor.time(
-            [(c, launches[c.id]) for c in order], rounds * round_seconds
+            [(field[i], launches[i]) for i in order], rounds * round_seconds
         )
         self.clocks = timings.clocks
-        for candidate in field:
-            times = [
-                time for c, time in zip(order, timings.times_us, strict=True) if c is candidate
-            ]
-            self._note_times(candidate, stage, launches[candidate.id], times[1:])
+        samples: list[list[float]] = [[] for _ in field]
+        for i, time in zip(order, timings.times_us, strict=True):
+            samples[i].append(time)
+        self._note_times(field, stage, launches, [own[warm_up:] for own in samples])
+
+
+def _brief(time: float) -> float:
+    return float(f"{time:.5g}")

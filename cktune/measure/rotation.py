@@ -22,7 +22,7 @@ def copies_needed(problem: Problem, rotation: int) -> int:
 
 
 def launches_per_sample(problem: Problem, copies: int, launch_us: float, share: float = 1.0) -> int:
-    """Enough for `share` of a millisecond, against which the events' own few microseconds vanish."""
+    """Enough for `share` of a millisecond, which dwarfs the events' own few microseconds."""
     launches = max(1, min(_MOST_LAUNCHES, round(share * _SAMPLE_US / launch_us)))
     if problem.beta:  # C is restored between samples, so a sample must not reach a copy twice.
         return min(launches, copies)

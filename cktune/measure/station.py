@@ -1,4 +1,4 @@
-"""The worker's side of a run: it holds one problem's operands, and verifies and times candidates."""
+"""The worker's side of a run: it holds a problem's operands, and verifies and times on them."""
 
 import gc
 from collections.abc import Sequence
@@ -129,12 +129,14 @@ class Station:
         return rig.verifier.fault(subject)
 
     def screen(self, name: str, hopeless_us: float) -> Timings:
-        """A rough time, alone. A single launch is enough to dismiss a hopeless candidate."""
-        rig = self._entrants[name][1]
-        pilot = self.time([(name, 1)])
-        if pilot.times_us[0] > hopeless_us:
-            return pilot
-        launches = launches_per_sample(self._problem, rig.copies, pilot.times_us[0], _SCREEN_SHARE)
+        """A rough time, alone. Single launches are enough to dismiss a hopeless candidate."""
+        # The first finds the device idle, and so includes the host's delay in launching it.
+        pilot = min(self.time([(name, 1)] * 2).times_us)
+        if pilot > hopeless_us:
+            return Timings([pilot], [1], None)
+        launches = launches_per_sample(
+            self._problem, self._entrants[name][1].copies, pilot, _SCREEN_SHARE
+        )
         return self.time([(name, launches)] * 3)
 
     def time(self, schedule: Sequence[tuple[str, int]]) -> Timings:

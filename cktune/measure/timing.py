@@ -16,7 +16,7 @@ _SHORTEST_US = 1e-3  # A timer that reads zero has only run out of resolution.
 
 
 class Arena:
-    """Operand copies and a cursor, which carries on from sample to sample so that none stays hot."""
+    """Operand copies and a cursor, which carries on between samples so that none stays hot."""
 
     def __init__(self, operands: OperandCopies) -> None:
         self.operands = operands

@@ -35,7 +35,7 @@ class Worker:
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the worker)
         search_path = os.pathsep.join(entry or str(Path.cwd()) for entry in sys.path)
         with theirs:
-            # In its own session, Ctrl-C reaches only the parent, and one signal ends its children too.
+            # In a process group of its own it misses Ctrl-C, and one signal ends its children.
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-c", f"import {__name__} as w; w.serve({theirs.fileno()})"],
                 stdin=subprocess.PIPE,
@@ -98,8 +98,10 @@ class Worker:
         # A process in a wedged driver cannot die, and waiting for it would hang this one too.
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(30)
-        for stream in filter(None, (self._connection, self._log, self._process.stdin)):
-            stream.close()
+        self._connection.close()
+        self._log.close()
+        if self._process.stdin:
+            self._process.stdin.close()
 
 
 def serve(descriptor: int) -> None:

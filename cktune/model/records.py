@@ -1,8 +1,6 @@
 """What a run learned about one problem: every candidate's verdict and raw samples."""
 
 import dataclasses
-import math
-import statistics
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
@@ -10,6 +8,7 @@ from typing import Any, Self
 from cktune.files import check_format
 from cktune.model.arch import DeviceModel, Roofline
 from cktune.model.problem import Problem
+from cktune.model.statistics import median_interval
 from cktune.model.types import Choice
 
 VENDOR = "vendor"
@@ -62,19 +61,9 @@ class Measurement:
     launches: int = 0
     """How many launches each sample averages."""
     samples_us: tuple[float, ...] = ()
-
-    @property
-    def time_us(self) -> float | None:
-        return statistics.median(self.samples_us) if self.samples_us else None
-
-    @property
-    def interval_us(self) -> tuple[float, float] | None:
-        """A 95% interval of the median, from order statistics. It takes six samples to have one."""
-        ordered, count = sorted(self.samples_us), len(self.samples_us)
-        rank, tail = 0, 0.0
-        while (tail := tail + math.comb(count, rank) / 2**count) <= 0.025:
-            rank += 1
-        return (ordered[rank - 1], ordered[-rank]) if rank else None
+    """Raw, one for each round."""
+    time_us: float | None = None
+    """Their median, corrected for what the whole round had in common."""
 
     def sort_key(self) -> tuple[int, int, float, str]:
         stage = list(Stage).index(self.stage) if self.stage else len(Stage)
@@ -108,8 +97,23 @@ class Record:
         """Declining a problem is not a failure."""
         return [m for m in self.measurements if m.status not in (Status.OK, Status.UNSUPPORTED)]
 
+    def vendor_at(self, stage: Stage | None) -> Measurement | None:
+        return next((m for m in self.vendor if m.stage is stage and m.time_us), None)
+
     def vendor_time_us(self, stage: Stage | None) -> float | None:
-        return next((m.time_us for m in self.vendor if m.stage is stage), None)
+        return vendor.time_us if (vendor := self.vendor_at(stage)) else None
+
+    def speedup_interval(self, measurement: Measurement) -> tuple[float, float] | None:
+        """From the ratios round by round. Screening has no rounds."""
+        vendor = self.vendor_at(measurement.stage)
+        if vendor is None or measurement.stage is Stage.SCREEN:
+            return None
+        return median_interval(
+            [
+                theirs / ours
+                for theirs, ours in zip(vendor.samples_us, measurement.samples_us, strict=False)
+            ]
+        )
 
     def speedup(self, measurement: Measurement) -> float | None:
         """The vendor's time over this kernel's, in the same rounds."""

@@ -7,6 +7,7 @@ from typing import Any
 from cktune.dispatch.selection import unserved
 from cktune.model.arch import DeviceModel
 from cktune.model.records import Measurement, Record, Status
+from cktune.model.statistics import median_interval
 
 
 def rows(record: Record) -> list[dict[str, Any]]:
@@ -28,9 +29,10 @@ def _row(record: Record, measurement: Measurement) -> dict[str, Any]:
         "reason": measurement.reason,
         "stage": measurement.stage,
         "time_us": time,
-        "interval_us": measurement.interval_us,
+        "interval_us": median_interval(measurement.samples_us),
         "vendor_time_us": time and record.vendor_time_us(measurement.stage),
         "vendor_ratio": record.speedup(measurement),
+        "vendor_ratio_interval": record.speedup_interval(measurement),
         "tflops": time and problem.flops / time / 1e6,
         "gb_per_s": time and problem.bytes_moved / time / 1e3,
         "roofline_share": floor / time if floor and time else None,

@@ -59,7 +59,7 @@ def bench_table(records: Sequence[Record], top: int) -> Group:
 def _figures(row: dict[str, Any]) -> list[str | Text]:
     time, interval, ratio = row["time_us"], row["interval_us"], row["vendor_ratio"]
     return [
-        f"{time:,.{2 if time < 100 else 1 if time < 1000 else 0}f}{'*' if row['throttled'] else ''}",
+        f"{time:,.{2 if time < 100 else 1 if time < 1000 else 0}f}" + "*" * bool(row["throttled"]),
         f"{50 * (interval[1] - interval[0]) / time:.1f}" if interval else "",
         f"{row['tflops']:.{3 if row['tflops'] < 1 else 1}f}",
         f"{row['gb_per_s']:,.{1 if row['gb_per_s'] < 100 else 0}f}",
@@ -73,7 +73,8 @@ def _summary(records: Sequence[Record]) -> list[str]:
     if ratios := results.speedups(records):
         lines.append(
             f"Vendor is the time of {results.vendor_label(records)} over ours: geometric mean "
-            f"{statistics.geometric_mean(ratios):.3f}x, from {min(ratios):.2f}x to {max(ratios):.2f}x."
+            f"{statistics.geometric_mean(ratios):.3f}x, "
+            f"from {min(ratios):.2f}x to {max(ratios):.2f}x."
         )
     if any(record.clocks and record.clocks.throttled for record in records):
         lines.append("* The device was throttling, for the vendor as for us.")
@@ -81,7 +82,7 @@ def _summary(records: Sequence[Record]) -> list[str]:
 
 
 def verify_table(records: Sequence[Record]) -> Group:
-    lines = [
+    lines: list[list[str | Text]] = [
         [
             record.name,
             str(record.problem),
@@ -104,7 +105,8 @@ def _counts(records: Sequence[Record]) -> str:
 
 
 def _tally(records: Sequence[Record]) -> str:
-    return f"Kernels over {len(records)} problem{'s' * (len(records) != 1)}: {_counts(records) or 'none'}."
+    problems = f"{len(records)} problem{'s' * (len(records) != 1)}"
+    return f"Kernels over {problems}: {_counts(records) or 'none'}."
 
 
 def faults(record: Record) -> list[str]:
@@ -118,7 +120,6 @@ def faults(record: Record) -> list[str]:
         if m.reason
     ]
     if not record.best and not record.failures:
-        lines.append(
-            f"No kernel can run {record.name} ({record.problem}): {results.rows(record)[0]['reason']}."
-        )
+        reason = results.rows(record)[0]["reason"]
+        lines.append(f"No kernel can run {record.name} ({record.problem}): {reason}.")
     return lines

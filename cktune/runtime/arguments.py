@@ -9,7 +9,7 @@ TENSOR_MAP_BYTES = 128  # Also its alignment.
 
 
 class ArgumentBlock:
-    """The values at their natural alignment, and the array of pointers to them that drivers take."""
+    """The values at their natural alignment, and the table of pointers that drivers take."""
 
     def __init__(self, arguments: tuple[Argument, ...]) -> None:
         offsets, end = [], 0

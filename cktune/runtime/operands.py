@@ -80,7 +80,7 @@ class _Slot:
         self._device = "cpu" if device.backend is Backend.CPU else device.spec
         self._element_bytes = matrix.dtype.size
         # Tensors like one that has passed need no second look, which keeps a launch cheap.
-        self._tensor_type: type | None = None
+        self._tensor_type: Any = None
         self._passed: tuple[Any, ...] = ()
 
     def read(self, operand: Operand, stream: int) -> int:
@@ -119,7 +119,7 @@ class _Slot:
         if hasattr(operand, "__dlpack__"):
             return self._check(dlpack.read(operand, stream))
         raise InputError(
-            f"{name} is a {type(operand).__name__}, not a tensor, an array, a GpuBuffer or an address."
+            f"{name} is a {type(operand).__name__}, not a tensor, array, GpuBuffer or address."
         )
 
     def _check_device(self, device: str) -> None:

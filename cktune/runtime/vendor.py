@@ -3,6 +3,7 @@
 import ctypes
 import importlib.util
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import lru_cache, partial
 from types import SimpleNamespace
 from typing import Any, Protocol
@@ -47,7 +48,7 @@ class _NumPy:
     label = f"NumPy {np.__version__} fp32"
 
     def equivalent(self, problem: Problem) -> Problem | None:
-        return Problem(**vars(problem) | dict.fromkeys(("dtype", "b_dtype", "out_dtype"), "fp32"))
+        return replace(problem, dtype=DataType.FP32, b_dtype=DataType.FP32, out_dtype=DataType.FP32)
 
     def bind(self, problem: Problem) -> BoundLaunch:
         view_a, view_b, view_c = _viewers(problem, self._view)

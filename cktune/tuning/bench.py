@@ -84,7 +84,8 @@ class Run:
         for source in checks:
             if isinstance(error := self._compiled[source], CompileError):
                 raise DeviceError(
-                    f"{self._compiler} cannot compile the reference: {error}. `cktune doctor` says what is needed."
+                    f"{self._compiler} cannot compile the reference: {error}. "
+                    "`cktune doctor` says what is needed."
                 )
 
     def _candidate(self, kernel: Kernel, problem: Problem) -> Candidate | Measurement:

@@ -69,7 +69,7 @@ class MatrixCopies(Guarded):
         )
 
     def restore(self, original: "MatrixCopies", first: int, count: int) -> None:
-        """Takes `count` copies from `first` on, wrapping round, from the same places in `original`."""
+        """Takes `count` copies from `first` on, wrapping round, from `original`."""
         head = min(count, self._copies - first)
         for start, run in ((first, head), (0, min(count - head, first))):
             if run:

@@ -24,6 +24,11 @@ def numpy_type(dtype: DataType) -> np.dtype[Any]:
     return np.dtype(getattr(ml_dtypes, dtype.array_name, dtype.array_name))
 
 
+def _limits(dtype: DataType) -> Any:
+    finfo: Any = ml_dtypes.finfo
+    return finfo(numpy_type(dtype))
+
+
 class Bound(NamedTuple):
     """An element may be off by `sum_error * sum(|terms|) + relative * |value| + absolute`."""
 
@@ -34,7 +39,7 @@ class Bound(NamedTuple):
     @classmethod
     def _after(cls, roundings: float, problem: Problem) -> Self:
         """So many roundings in fp32, a few more for alpha and beta, and one to C's type."""
-        output = ml_dtypes.finfo(numpy_type(problem.out_dtype))
+        output = _limits(problem.out_dtype)
         underflow = max(float(output.smallest_subnormal) / 2, 2.0**-126)
         return cls((roundings + 8) * _FP32_ROUNDOFF, float(output.eps) / 2, underflow)
 
@@ -79,7 +84,7 @@ class Reference:
 
     def compare(self, c: int, slack: float = 1.0) -> Validation:
         problem = self._problem
-        largest = float(ml_dtypes.finfo(numpy_type(problem.out_dtype)).max)
+        largest = float(_limits(problem.out_dtype).max)
         wrong, severest, worst = 0, -1, None
         for slab in self._slabs:
             self._compute(slab)

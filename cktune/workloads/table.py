@@ -59,7 +59,7 @@ def _find_header(text: str) -> tuple[Any, list[str]]:
 
 def typed(name: str, cell: str) -> Any:
     if name in _WHOLE:
-        # 4.096 and 4,096 are thousands to some spreadsheets and fractions to others, and so is 4.000.
+        # 4.096, 4,096 and 4.000 are thousands to some spreadsheets and fractions to others.
         if not re.fullmatch(r"[+-]?\d{1,18}([.,]0{1,2})?", cell):
             raise InputError(f"{name} is {cell!r}. Write a whole number, without separators.")
         return int(re.split("[.,]", cell)[0])

@@ -70,8 +70,11 @@ struct Schedule {
   u32 unit_rows, unit_columns, units;
   u32 cluster_row, cluster_column, slice;
   int first_step, steps;
+  int last_row, last_column;  // Where the plan lets the last tiles start.
 
-  CKTUNE_INLINE Schedule(int rows, int columns, int depth, int batches) {
+  CKTUNE_INLINE Schedule(int rows, int columns, int depth, int batches, int last_row,
+                         int last_column)
+      : last_row(last_row), last_column(last_column) {
     unit_rows = ceil_div<u32>(rows, kRows * kClusterRows);
     unit_columns = ceil_div<u32>(columns, kColumns * kClusterColumns);
     units = unit_rows * unit_columns * batches;
@@ -101,12 +104,12 @@ struct Schedule {
     const u32 height = smaller<u32>(kStripUnits, unit_rows - strip * kStripUnits);
     const u32 row = strip * kStripUnits + in_strip % height;
     const u32 column = strip % 2 ? unit_columns - 1 - in_strip / height : in_strip / height;
-    return {int(batch), int(row * kClusterRows + cluster_row) * kRows,
-            int(column * kClusterColumns + cluster_column) * kColumns};
+    return {int(batch), smaller(int(row * kClusterRows + cluster_row) * kRows, last_row),
+            smaller(int(column * kClusterColumns + cluster_column) * kColumns, last_column)};
   }
 };
 
-CKTUNE_INLINE void produce(const TensorMap& row_map, const TensorMap& column_map,
+CKTUNE_INLINE void produce(const TensorMap& row_map, const TensorMap& column_map, u32 step_bytes,
                            const Schedule& work, Ring ring) {
   RowTile rows{row_map, int(work.cluster_column), 0};
   ColumnTile columns{column_map, int(work.cluster_row), 0};
@@ -131,7 +134,7 @@ CKTUNE_INLINE void produce(const TensorMap& row_map, const TensorMap& column_map
     for (int step = 0; step < work.steps; ++step, ring.advance()) {
       const int k = (work.first_step + step) * kDepth;
       ring.empty().wait(ring.phase ^ 1);  // Passes at once on the first lap.
-      ring.full().arrive_and_expect(kStageBytes);
+      ring.full().arrive_and_expect(step_bytes);
       rows.load(ring.row_tile(), tile.row, k, tile.batch, ring.full());
       columns.load(ring.column_tile(), tile.column, k, tile.batch, ring.full());
     }
@@ -229,11 +232,12 @@ CKTUNE_INLINE void consume(int warp, const Output& c, const TensorMap& output_ma
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
     gemm(const __grid_constant__ TensorMap row_map, const __grid_constant__ TensorMap column_map,
          const __grid_constant__ TensorMap output_map, Element* output, i64 ld, i64 batch_stride,
-         int rows, int columns, int depth, int batches, float alpha, float beta) {
+         int rows, int columns, int depth, int batches, int last_row, int last_column,
+         u32 step_bytes, float alpha, float beta) {
   // The swizzle acts on absolute addresses, and repeats every 1024 bytes.
   extern __shared__ __align__(1024) u8 shared[];
   const Ring ring{u32(__cvta_generic_to_shared(shared))};
-  const Schedule work(rows, columns, depth, batches);
+  const Schedule work(rows, columns, depth, batches, last_row, last_column);
   const ClusterSum cluster_sum{
       kPartialsInRing ? ring.base : ring.epilogue_space(), ring.partials_landed(), int(work.slice),
       int(work.cluster_column * kClusterRows + work.cluster_row), kMulticastBlocks};
@@ -264,7 +268,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
 
   if (warp >= kProducerWarp) {
     if constexpr (kTradeRegisters) release_registers<kProducerRegisters>();
-    if (warp == kProducerWarp && elect_one()) produce(row_map, column_map, work, ring);
+    if (warp == kProducerWarp && elect_one()) produce(row_map, column_map, step_bytes, work, ring);
     if constexpr (kPartialsInRing) __syncwarp(), cluster_sync();
   } else {
     if constexpr (kTradeRegisters) claim_registers<kConsumerRegisters>();

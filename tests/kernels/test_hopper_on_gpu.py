@@ -49,6 +49,8 @@ def random_problem(generator, key):
         size(2500),
         size(1500) + (key.signature.split_k - 1) * key.algorithm.tile.k,
     )
+    if key.algorithm.epilogue == "cshuffle":
+        n += -n % 8
     tight = Problem(m, n, k, key.signature.dtype, key.signature.layout)
     lds = {
         name: -(-getattr(tight, name) // 8) * 8 + generator.choice([0, 8])

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from functools import cache
 from itertools import product
+from typing import NamedTuple
 
 from cktune.kernels.family import Fields, Knob
 from cktune.kernels.hopper.geometry import ELEMENT_BYTES, LINE, Geometry, oriented
@@ -18,6 +19,7 @@ from cktune.model.plan import (
     float32,
     int32,
     int64,
+    round_up,
 )
 from cktune.model.problem import Matrix, Problem
 from cktune.model.source import Source
@@ -56,9 +58,12 @@ class Hopper:
 
     def why_not(self, key: KernelKey, problem: Problem) -> str | None:
         geometry = Geometry(key)
-        for matrix in problem.operands[: 3 if geometry.staged_store else 2]:
-            if matrix.ld * ELEMENT_BYTES % _TMA_ALIGNMENT:
-                return f"TMA needs ld{matrix.name.lower()} to be a multiple of 8, and it is {matrix.ld}"
+        lengths = {"lda": problem.lda, "ldb": problem.ldb}
+        if geometry.staged_store:  # A TMA store writes whole 16-byte units, even past a row's end.
+            lengths |= {"N": problem.n, "ldc": problem.ldc}
+        for name, length in lengths.items():
+            if length * ELEMENT_BYTES % _TMA_ALIGNMENT:
+                return f"TMA needs {name} to be a multiple of 8, and it is {length}"
         if ceil_div(problem.k, geometry.depth) < geometry.split_k:
             return f"K = {problem.k} is too short for {geometry.split_k} slices of {geometry.depth}"
         if max(problem.m, problem.n, problem.k, _blocks(geometry, problem)) > _LARGEST_COORDINATE:
@@ -100,11 +105,24 @@ class Hopper:
 
     def plan(self, key: KernelKey, problem: Problem) -> LaunchPlan:
         geometry, operands = Geometry(key), problem.operands
-        row_slot, column_slot = (Slot.B, Slot.A) if geometry.swap else (Slot.A, Slot.B)
-        row_lines = geometry.rows if geometry.rows_k_major else LINE
-        column_lines = geometry.columns if geometry.columns_k_major else LINE
-        row_map = _map(row_slot, operands, LINE, row_lines // geometry.cluster_columns)
-        column_map = _map(column_slot, operands, LINE, column_lines // geometry.cluster_rows)
+        rows = _Side(
+            Slot.B if geometry.swap else Slot.A,
+            geometry.rows,
+            geometry.rows_k_major,
+            geometry.cluster_columns,
+        )
+        columns = _Side(
+            Slot.A if geometry.swap else Slot.B,
+            geometry.columns,
+            geometry.columns_k_major,
+            geometry.cluster_rows,
+        )
+        row_map, column_map = (
+            _map(side.slot, operands, LINE, side.box_lines(problem)) for side in (rows, columns)
+        )
+        step_bytes = (
+            (rows.loaded(problem) + columns.loaded(problem)) * geometry.depth * ELEMENT_BYTES
+        )
         output_map = row_map  # Unread by the other epilogues, whose C need not suit TMA.
         if geometry.staged_store:
             box = oriented(Shape(16, geometry.store_columns, 1), geometry.swap)
@@ -118,6 +136,7 @@ class Hopper:
                 *(row_map, column_map, output_map, Pointer(Slot.C)),
                 *(int64(problem.ldc), int64(operands[Slot.C].strides[0])),
                 *map(int32, (*sizes, problem.batch)),
+                *map(int32, (rows.last_origin(problem), columns.last_origin(problem), step_bytes)),
                 *(float32(problem.alpha), float32(problem.beta)),
             ),
             shared_bytes=geometry.shared_bytes,
@@ -126,6 +145,36 @@ class Hopper:
             dependent=key.algorithm.dependent_launch is not DependentLaunch.OFF,
         )
         return LaunchPlan((launch,), alignment=_TMA_ALIGNMENT)
+
+
+class _Side(NamedTuple):
+    """One operand's tile. TMA fills lines outside a matrix far more slowly than it loads lines
+    inside, so the plan keeps boxes inside wherever it can."""
+
+    slot: Slot
+    extent: int
+    k_major: bool
+    sharers: int
+
+    def size(self, problem: Problem) -> int:
+        return problem.m if self.slot is Slot.A else problem.n
+
+    def box_lines(self, problem: Problem) -> int:
+        """A matrix shorter than a box leaves stale lines, which reach only outputs outside C."""
+        if self.k_major:
+            return min(self.extent // self.sharers, self.size(problem))
+        return LINE // self.sharers
+
+    def loaded(self, problem: Problem) -> int:
+        return self.box_lines(problem) * self.sharers if self.k_major else self.extent
+
+    def last_origin(self, problem: Problem) -> int:
+        """The last tile moves back over its neighbour, and both store the same values there."""
+        if problem.beta:  # The second would add the first's result.
+            return _LARGEST_COORDINATE
+        contiguous_somewhere = self.slot is Slot.B or not self.k_major
+        step = _TMA_ALIGNMENT // ELEMENT_BYTES if contiguous_somewhere else 1
+        return max(0, round_up(self.size(problem) - self.extent, step))
 
 
 @cache

@@ -94,7 +94,8 @@ class Geometry:
         if self.accumulators > (limit := 96 if self.consumers == 3 else 208):
             return f"a thread would hold {self.accumulators} accumulators, and has room for {limit}"
         if not self.columns_k_major and self.columns % LINE:
-            return f"in layout {self.key.signature.layout}, tile {column_axis} must be a multiple of 64"
+            layout = self.key.signature.layout
+            return f"in layout {layout}, tile {column_axis} must be a multiple of 64"
         if self.staged_store and self.columns < 16:
             return f"the cshuffle epilogue needs a tile {column_axis} of at least 16"
         return None

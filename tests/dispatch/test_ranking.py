@@ -1,0 +1,119 @@
+import json
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import pytest
+
+from cktune import Dispatcher, InputError, NotComparableError, Problem, Ranking
+from cktune.dispatch.ranking import merge_into
+from cktune.model.arch import DeviceModel
+from cktune.model.records import Environment, Measurement, Record, Stage, Status
+from cktune.runtime.discovery import open_device
+from cktune.tuning.records import RecordWriter, read_records
+from tests.support import ROOT, assert_computes, cpu_kernel
+
+HERE, PROBLEM, KERNEL = (
+    open_device("cpu").model,
+    Problem(20, 30, 40, "fp32", alpha=2, beta=1),
+    cpu_kernel(),
+)
+
+
+def record(problem=PROBLEM, device=HERE, vendor_us=3.0, exact=True):
+    def timed(name, time):
+        return (Measurement(name, Status.OK, stage=Stage.FINAL, samples_us=(time,), time_us=time),)
+
+    environment = Environment(device, "driver", "compiler", "vendor", "0")
+    return Record(
+        "p",
+        1,
+        problem,
+        environment,
+        "now",
+        timed(KERNEL.id, 2.0),
+        timed("vendor", vendor_us),
+        exact,
+        "m",
+    )
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "ranking.json"
+
+
+@pytest.mark.parametrize(
+    ("vendor_us", "exact", "winner"),
+    [(3.0, True, KERNEL.id), (2.0, True, "vendor"), (1.0, False, KERNEL.id)],
+)
+def test_the_vendor_is_dispatched_unless_ours_beat_it(path, vendor_us, exact, winner):
+    merge_into(path, record(vendor_us=vendor_us, exact=exact))
+    dispatcher = Dispatcher.from_ranking(path)
+    selection = dispatcher.explain(PROBLEM)
+    assert (selection.kernel.id, selection.source) == (winner, "exact")
+    assert_computes(dispatcher.run, PROBLEM)
+
+
+def test_without_the_vendor_library_the_next_entry_runs(path, monkeypatch):
+    merge_into(path, record(vendor_us=1.0))
+    monkeypatch.setattr("cktune.runtime.vendor.vendor_for", lambda device: None)
+    assert Dispatcher.from_ranking(path).select_kernel(PROBLEM).id == KERNEL.id
+
+
+def test_concurrent_writers_lose_nothing_and_the_file_is_sorted(path):
+    problems = [Problem(m, 8, 8) for m in range(40, 0, -1)]
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda problem: merge_into(path, record(problem)), problems))
+    assert Ranking.load(path).problems == problems[::-1]
+
+
+def test_an_unlike_device_is_refused_for_merging_and_warned_of_for_dispatch(path):
+    merge_into(path, record(device=replace(HERE, compute_units=999)))
+    before = path.read_bytes()
+    with pytest.raises(NotComparableError, match="999 compute units"):
+        merge_into(path, record())
+    assert path.read_bytes() == before
+    with pytest.warns(UserWarning, match="may not be the fastest") as warned:
+        assert_computes(Dispatcher.from_ranking(path).run, PROBLEM)
+    assert len(warned) == 1
+
+
+def test_another_architecture_is_refused(path):
+    merge_into(path, record(device=DeviceModel("H100", "sm90", 132)))
+    with pytest.raises(NotComparableError, match="sm90"):
+        Dispatcher.from_ranking(path, device="cpu")
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda text: text[:-20], "not a valid ranking"),
+        (lambda text: text.replace('"version": 1', '"version": 2'), "Upgrade cktune"),
+        (lambda text: text.replace('"m": 20', '"m": "x"'), "whole number"),
+        (lambda text: json.dumps({"mine": 1}), "not a cktune-ranking"),
+    ],
+)
+def test_a_damaged_newer_or_foreign_file_is_left_whole(path, damage, message):
+    merge_into(path, record())
+    path.write_text(before := damage(path.read_text()))
+    with pytest.raises(InputError, match=message):
+        merge_into(path, record())
+    assert path.read_text() == before
+
+
+def test_records_read_back_and_a_torn_last_line_costs_only_itself(tmp_path):
+    writer = RecordWriter(tmp_path)
+    writer.append(record())
+    with writer.path.open("a") as file:
+        file.write('{"format": "cktune-rec')
+    assert list(read_records(tmp_path)) == [record()]
+
+
+def test_the_published_rankings_follow_from_the_published_records(tmp_path):
+    rankings = sorted(ROOT.glob("results/*/*.json"))
+    assert rankings
+    for published in rankings:
+        rebuilt = tmp_path / f"{published.parent.name}-{published.name}"
+        for stored in read_records(published.with_suffix(".records")):
+            merge_into(rebuilt, stored)
+        assert rebuilt.read_text() == published.read_text()

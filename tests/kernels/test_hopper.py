@@ -1,0 +1,92 @@
+"""What can be shown of the Hopper family with no GPU."""
+
+import os
+
+import pytest
+
+from cktune import CompileError, DeviceError, Kernel, KernelKeyBuilder, KernelSet, Problem
+from cktune.measure.compiling import compile_all
+from cktune.runtime.compilers import compiler_for, judge_ptxas_log
+from cktune.verify.checks import checks_source
+from tests.kernels.hopper_sample import sample_keys
+
+
+@pytest.fixture
+def nvrtc():
+    try:
+        return compiler_for("sm90")
+    except DeviceError as error:
+        if os.environ.get("CI"):
+            raise
+        pytest.skip(str(error))
+
+
+def hopper(*tile, **fields):
+    builder = KernelKeyBuilder().tile(*tile)
+    for name, value in fields.items():
+        builder = getattr(builder, name)(value)
+    return Kernel(builder.build("sm90"))
+
+
+def test_kernels_compile_with_no_spill_and_no_c75xx_message(nvrtc):
+    """fp16 differs from bf16 by one instruction's name, and the sample covers it."""
+    shipped = [
+        key for key in KernelSet.load("default").expand("sm90") if key.signature.dtype == "bf16"
+    ]
+    kernels = [Kernel(key) for key in {*shipped, *sample_keys()}]
+    results = compile_all([kernel.source() for kernel in kernels], lambda *_: None)
+    for kernel in kernels:
+        code = results[kernel.source()]
+        assert not isinstance(code, CompileError), f"{kernel.id}: {code}"
+        threads = kernel.plan(Problem(512, 512, 512)).launches[0].threads
+        assert code.resources.registers * threads <= 65536, kernel.id
+        if threads == 384:  # With fewer, the consumers' claim would wait for ever.
+            assert code.resources.registers == 168, kernel.id
+
+
+@pytest.mark.parametrize("dtype", ["fp16", "bf16", "fp32"])
+def test_the_reference_compiles(nvrtc, dtype):
+    assert nvrtc.compile(checks_source(Problem(1, 1, 1, dtype), "sm90").text).binary
+
+
+def test_a_serialised_wgmma_fails_the_build(nvrtc):
+    text = hopper(128, 128, 64).source().text
+    with pytest.raises(CompileError, match=r"C75\d\d"):
+        nvrtc.compile(text.replace("  wgmma_commit();", '  printf("x"); wgmma_commit();'))
+
+
+def test_a_spill_or_a_silent_log_fails_the_build():
+    with pytest.raises(CompileError, match="spilled 8 bytes"):
+        judge_ptxas_log("8 bytes spill stores, 8 bytes spill loads\nUsed 168 registers")
+    with pytest.raises(CompileError, match="no kernel"):
+        judge_ptxas_log("")
+
+
+def test_no_two_keys_are_the_same_program():
+    problem = Problem(4096, 4096, 4096)
+    base = hopper(128, 128, 64).key
+    changes = [{}, {"persistent": False}, {"stages": 3}, {"prefetch": 2}]
+    keys = {
+        *(base.replace(**change) for change in changes),
+        *KernelSet.load("default").expand("sm90"),
+    }
+    assert len({(Kernel(key).source(), Kernel(key).plan(problem)) for key in keys}) == len(keys)
+
+
+@pytest.mark.parametrize(
+    ("problem", "fields", "reason"),
+    [
+        (Problem(256, 256, 4097), {}, "lda to be a multiple of 8, and it is 4097"),
+        (Problem(64, 1, 64), {}, "N to be a multiple of 8"),
+        (Problem(64, 60, 64, ldc=64), {}, "N to be a multiple of 8"),
+        (Problem(64, 64, 64), {"split_k": 2}, "too short"),
+        (Problem(64, 64, 64, "fp32"), {}, "it computes fp16 rcr"),
+        (Problem(0, 64, 64), {}, "m is 0"),
+    ],
+)
+def test_a_problem_is_declined_with_the_reason(problem, fields, reason):
+    assert reason in hopper(128, 128, 64, **fields).why_not(problem)
+
+
+def test_the_default_epilogue_takes_any_n():
+    assert hopper(128, 128, 64, epilogue="default").supports(Problem(64, 1, 64))

@@ -1,0 +1,81 @@
+"""The contest's decisions, on a scripted device."""
+
+import random
+
+from cktune import Problem
+from cktune.measure.contest import Contest
+from cktune.measure.messages import Candidate, Setup, Timings
+from cktune.measure.worker import WorkerLostError
+from cktune.model.records import Measurement, Status
+
+
+class Script:
+    """Stands in for the supervisor. Times are true ones with noise, on a drifting clock."""
+
+    def __init__(self, true_us, noise=0.0, clock=lambda elapsed_us: 1, crashes=lambda names: False):
+        self.true_us, self.noise, self.clock, self.crashes = true_us, noise, clock, crashes
+        self.random, self.elapsed_us = random.Random(0), 0
+
+    def verify(self, candidate):
+        return None
+
+    def recheck(self, candidate, launches):
+        return None
+
+    def dismiss(self, candidate):
+        return None
+
+    def _sample(self, candidate, launches):
+        time = (
+            self.true_us[candidate.id]
+            * self.random.gauss(1, self.noise)
+            / self.clock(self.elapsed_us)
+        )
+        self.elapsed_us += time * launches
+        return time
+
+    def screen(self, candidate, hopeless_us):
+        return Timings([self._sample(candidate, 3) for _ in range(3)], [3] * 3, None)
+
+    def time(self, schedule, expected_seconds):
+        if self.crashes({candidate.id for candidate, _ in schedule}):
+            raise WorkerLostError(Status.CRASHED, "killed by SIGSEGV")
+        return Timings([self._sample(*entry) for entry in schedule], [n for _, n in schedule], None)
+
+
+def race(script):
+    contest = Contest(script, Problem(8, 8, 8), Setup(5, 0, None, None, False), lambda: None)
+    contest.race([Candidate(name) for name in script.true_us])
+    return sorted(contest.measurements, key=Measurement.sort_key)
+
+
+def test_the_winners_time_is_measured_afresh_so_it_carries_no_luck():
+    results = race(Script({f"k{i}": 100 for i in range(300)}, noise=0.05))
+    assert min(m.time_us for m in results) < 96 < results[0].time_us
+    assert [m.stage for m in results[:5]] == ["final"] * 4 + ["heat"]
+
+
+def test_a_clock_that_starts_slow_does_not_favour_whoever_comes_last():
+    true_us = {f"k{i}": 100 + i for i in range(20)}
+    results = race(Script(true_us, clock=lambda elapsed_us: 0.7 if elapsed_us < 10_000 else 1))
+    assert results[0].kernel == "k0"
+
+
+def test_a_crash_in_shared_rounds_is_pinned_on_its_kernel():
+    results = race(Script({"bad": 1, "b": 2, "c": 3}, crashes=lambda names: "bad" in names))
+    assert [(m.kernel, m.status, m.stage) for m in results] == [
+        ("b", "ok", "final"),
+        ("c", "ok", "final"),
+        ("bad", "crashed", None),
+    ]
+
+
+def test_when_every_finalist_fails_the_next_ones_get_a_final():
+    true_us = {"a": 1, "b": 1, "c": 1, "d": 1, "slow": 50}
+    winner = race(Script(true_us, crashes=lambda names: names != {"slow"}))[0]
+    assert (winner.kernel, winner.stage) == ("slow", "final")
+
+
+def test_a_crash_that_no_one_repeats_alone_still_ends():
+    results = race(Script({"a": 1, "b": 2}, crashes=lambda names: len(names) > 1))
+    assert all(m.status == "crashed" and "no kernel fails alone" in m.reason for m in results)

@@ -1,0 +1,56 @@
+import json
+
+import pytest
+
+from cktune import Problem
+from cktune.measure.rotation import copies_needed, launches_per_sample, rotation_bytes
+from cktune.measure.timing import Arena, time_samples
+from cktune.runtime.discovery import open_device
+from cktune.verify.checks import Checks
+from cktune.verify.guarded import OperandCopies
+from cktune.verify.verifier import Subject
+from tests.faulty import Faulty, use_kernels
+from tests.support import cli
+
+
+@pytest.mark.parametrize("problem", [Problem(512, 512, 512), Problem(512, 512, 512, lda=65536)])
+def test_a_gfx942_that_reports_4_mb_still_rotates_past_its_256_mb(problem):
+    copies = copies_needed(problem, rotation_bytes("gfx942", reported_cache_bytes=4 << 20))
+    assert copies * problem.bytes_moved >= 3 * (256 << 20)
+
+
+def test_one_copy_is_enough_for_a_huge_problem():
+    assert copies_needed(Problem(16384, 16384, 16384), rotation_bytes("sm90", 50 << 20)) == 1
+
+
+def test_a_sample_lasts_about_a_millisecond():
+    problem = Problem(8, 8, 8)
+    assert [launches_per_sample(problem, 7, us) for us in (10, 250, 5000)] == [98, 4, 1]
+    assert launches_per_sample(Problem(8, 8, 8, beta=1), 7, 10) == 7
+
+
+def test_rotation_carries_on_across_samples_and_contenders():
+    device, seen = open_device("cpu"), []
+    checks = Checks(device, Problem(8, 8, 8, "fp32"), 0)
+    arena = Arena(OperandCopies(checks, integers=False, copies=7))
+    first, second = (
+        Subject(checks, lambda addresses, _: seen.append(addresses[0]), 0, False) for _ in range(2)
+    )
+    time_samples(device, 0, [(first, arena, 3), (second, arena, 2)] * 3)
+    assert seen == [arena.operands.a.at(launch % 7) for launch in range(15)]
+
+
+def test_a_stored_time_from_another_method_is_never_compared(capsys, monkeypatch, tmp_path):
+    use_kernels(monkeypatch, Faulty())
+    path = tmp_path / "ranking.json"
+    arguments = "bench", "16x16x16", "--dtype", "fp32", "--device", "cpu", "--no-vendor", "-o", path
+    cli(capsys, *arguments)
+    document = json.loads(path.read_text())
+    document["entries"][0] |= {"method": "hot", "kernels": [{"id": "hot_winner", "time_us": 1e-6}]}
+    path.write_text(json.dumps(document))
+    cli(capsys, *arguments)
+    (entry,) = json.loads(path.read_text())["entries"]
+    assert (entry["method"], [k["id"] for k in entry["kernels"]]) == (
+        "graph-rotating-1",
+        [Faulty().id],
+    )

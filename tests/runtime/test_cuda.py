@@ -1,0 +1,63 @@
+"""The CUDA layer, through the real bindings, against a stand-in driver."""
+
+import json
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests.support import python
+
+_LAUNCHES = """
+import threading
+import numpy as np
+from cktune import *
+registry = Registry()
+registry.register_kernel(Kernel(KernelKeyBuilder().tile(128, 256, 64).cluster(2, 2).build("sm90")))
+dispatcher, problem = Dispatcher(registry), Problem(4096, 8192, 64)
+assert dispatcher.run(1 << 30, 2 << 30, 3 << 30, problem) == 0.25
+thread = threading.Thread(target=dispatcher.launch, args=(4 << 30, 5 << 30, 6 << 30, problem, 77))
+thread.start(), thread.join()
+assert list(GpuBuffer.from_host(np.arange(3), "cuda").copy_to_host(np.empty(3, int))) == [0, 1, 2]
+"""
+
+
+@pytest.fixture(scope="module")
+def driver(tmp_path_factory):
+    pytest.importorskip("cuda.bindings", reason="needs the nvidia extra")
+    folder, source = (
+        tmp_path_factory.mktemp("driver"),
+        Path(__file__).with_name("stand_in_cuda.cpp"),
+    )
+    subprocess.run(
+        ["c++", "-std=c++17", "-shared", "-fPIC", source, "-o", folder / "libcuda.so.1"], check=True
+    )
+    return {"LD_LIBRARY_PATH": str(folder), "STAND_IN_DRIVER_VERSION": "13000"}
+
+
+def test_each_launch_carries_its_own_addresses_and_stream(driver):
+    done = python("-c", _LAUNCHES, **driver)
+    assert done.code == 0, done.err
+    first, second = map(json.loads, done.out.splitlines())
+    # Thirty clusters of four fit, and both the cluster and dependent-launch attributes are set.
+    assert (first["grid"], first["attribute4"], first["attribute6"]) == (120, 4, 1)
+    assert (first["map0"], first["map1"]) == ([1 << 30, 64, 4096], [2 << 30, 64, 8192])
+    assert (second["map0"][0], second["map2"][0], second["output"]) == (4 << 30, 6 << 30, 6 << 30)
+    assert (first["stream"], second["stream"]) == (0, 77)
+
+
+@pytest.mark.parametrize(
+    ("device", "version", "message"),
+    [("cuda:0", "12040", "Install version 580"), ("cuda:3", "13000", "sees 1 NVIDIA GPU")],
+)
+def test_an_old_driver_or_an_absent_card_exits_3(driver, device, version, message):
+    done = python(
+        "-m",
+        "cktune",
+        "bench",
+        "8x8x8",
+        "--device",
+        device,
+        **driver | {"STAND_IN_DRIVER_VERSION": version},
+    )
+    assert (done.code, message in done.err) == (3, True), done.err

@@ -1,0 +1,77 @@
+import pytest
+
+from cktune import InputError, Problem
+from cktune.workloads.reader import read_workloads
+
+CLEAN = "name,m,n,k,dtype\nfirst,16,4096,1024,bf16\n"
+
+
+def read(tmp_path, data, **defaults):
+    path = tmp_path / "w.csv"
+    path.write_bytes(data if isinstance(data, bytes) else data.encode())
+    return read_workloads([str(path)], **defaults)
+
+
+@pytest.mark.parametrize(
+    ("name", "count"),
+    [("quick", 4), ("square", 9), ("llm_decode", 24), ("llm_prefill", 24), ("awkward", 12)],
+)
+def test_shipped_workloads_load(name, count):
+    assert len(read_workloads([name])) == count
+
+
+def test_options_fill_in_only_what_is_unsaid(tmp_path):
+    assert read_workloads(["2X3x4"])[0].problem == Problem(2, 3, 4, "fp16", "rcr")
+    assert read(tmp_path, CLEAN, dtype="fp32", layout="rrr")[0].problem == Problem(
+        16, 4096, 1024, "bf16", "rrr"
+    )
+
+
+def test_every_field_is_a_column_and_repeats_add_up(tmp_path):
+    (item,) = read(
+        tmp_path, "m,n,k,dtype,batch,alpha,beta,lda,count\n" + "2,3,4,half,5,0.5,1,8,7\n" * 2
+    )
+    assert (item.problem, item.count) == (Problem(2, 3, 4, batch=5, alpha=0.5, beta=1, lda=8), 14)
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        CLEAN.encode("utf-8-sig"),
+        CLEAN.encode("utf-16"),
+        CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace(",", ";"),
+        CLEAN.replace(",", "\t"),
+        CLEAN.replace(",", " , "),
+        "My shapes\n\n" + CLEAN + ",,,,\n",
+        CLEAN.replace("m,n,k", "M,N,K").replace("bf16", "BFloat16"),
+        CLEAN.replace("4096", "4096.0"),
+    ],
+)
+def test_files_as_people_save_them_read_the_same(tmp_path, data):
+    assert read(tmp_path, data) == read(tmp_path, CLEAN)
+
+
+def test_an_unknown_column_is_named(tmp_path):
+    with pytest.warns(UserWarning, match="bacth"):
+        read(tmp_path, "m,n,k,dtype,bacth\n1,1,1,fp16,8\n")
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (CLEAN.replace("4096", "4.096"), "line 2: n is '4.096'"),
+        (CLEAN.replace("4096", "4,096"), "more cells"),
+        (CLEAN.replace("16,", "0,", 1), "m is 0"),
+        (CLEAN.replace("1024", ""), "k is empty"),
+        ("m,n,k\n1,1,1\n", "--dtype"),
+        ("m,n,k,m\n", "twice"),
+        ("m,n,k\n", "no problems"),
+        ("", "no header"),
+        ("m,n,k,dtype,bias\n1,1,1,fp16,True\n", "bias"),
+        (b"\x80\x81", "UTF-8"),
+    ],
+)
+def test_what_is_wrong_or_ambiguous_is_refused_with_the_cause(tmp_path, data, message):
+    with pytest.raises(InputError, match=message):
+        read(tmp_path, data)
