@@ -31,12 +31,12 @@ _OLDEST_HIP = {
     "gfx1201": (6, 3),
 }
 
+# An error, since that stops the compiler early and no option can silence it.
 _VERSION_PROBE = """
 #define QUOTE(text) #text
 #define SPELL(macro) QUOTE(macro)
-#pragma message("HIP " SPELL(HIP_VERSION_MAJOR) "." SPELL(HIP_VERSION_MINOR) "." \\
-                SPELL(HIP_VERSION_PATCH) ", clang " __clang_version__ ";")
-#error Only the message is wanted.
+#pragma GCC error "HIP " SPELL(HIP_VERSION_MAJOR) "." SPELL(HIP_VERSION_MINOR) "." \\
+    SPELL(HIP_VERSION_PATCH) ", clang " __clang_version__ ";"
 """
 
 

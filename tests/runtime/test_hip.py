@@ -1,0 +1,282 @@
+"""The HIP layer, through the real bindings, against a stand-in runtime that runs kernels."""
+
+import dataclasses
+import importlib.util
+import json
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from cktune import Kernel, Problem, fp16_rcr
+from cktune.model.arch import Backend
+from cktune.model.source import Source
+from cktune.runtime import cache
+from cktune.runtime.amd_metadata import kernel_metadata
+from cktune.runtime.compilers import compiler_for
+from cktune.runtime.discovery import gpu_present, resolve_arch
+from cktune.verify.checks import checks_source
+from tests.amd import INSTALL_ROCM, ROCM, amd_compilers, unavailable
+from tests.support import ROOT, python
+
+# Only its signature and its LDS matter: padding falls after `small` and after `scale`.
+_ECHO = """
+extern "C" __attribute__((global, amdgpu_flat_work_group_size(1, 256)))
+void echo(int small, long long* out, float scale, long long large, int last) {
+  volatile __attribute__((shared)) char staged[30000];
+  *out = staged[small];
+}
+"""
+
+_ECHO_TWIN = """
+struct Launch { long long blocks, threads; };
+extern "C" __attribute__((visibility("default")))
+const char* cktune_echo(void* const* arguments, const Launch* launch) {
+  long long* out = *static_cast<long long**>(arguments[1]);
+  out[0] += *static_cast<int*>(arguments[0]);
+  out[1] = *static_cast<float*>(arguments[2]);
+  out[2] = *static_cast<long long*>(arguments[3]);
+  out[3] = *static_cast<int*>(arguments[4]);
+  out[4] = launch->blocks;
+  out[5] = launch->threads;
+  return nullptr;
+}
+"""
+
+_PRELUDE = f"""
+from dataclasses import replace
+import numpy as np
+import pytest
+from hip import hip
+from cktune import *
+from cktune.model.plan import Launch, Pointer, float32, int32, int64
+from cktune.model.source import CodeObject, Source
+from cktune.runtime import cache
+from cktune.runtime.hip import HipDevice
+
+device = HipDevice(1)
+stream = device.create_stream()
+code = cache.compiled(Source({_ECHO!r}, "gfx942"))
+echo = Launch("echo", 100, 128, (int32(5), Pointer(0), float32(7), int64(1 << 40), int32(-3)))
+
+def zeros():
+    return GpuBuffer.from_host(np.zeros(6, np.int64), device)
+
+def read(buffer):
+    return buffer.copy_to_host(np.empty(6, np.int64), stream).tolist()
+"""
+
+_LAUNCHES = """
+first, second, copied = zeros(), zeros(), zeros()
+call = device.bind(code, echo)
+call([first.address], stream)
+assert read(first) == [5, 7, 1 << 40, -3, 100, 128]
+
+graph = device.capture(stream, lambda: [call([b.address], stream) for b in (first, second)])
+assert read(second)[0] == 0
+timer = GpuTimer(device)
+timer.start(stream), graph.launch(stream), graph.launch(stream), timer.stop()
+assert timer.elapsed_ms() > 0
+graph.destroy()
+assert (read(first)[0], read(second)[0]) == (15, 10)
+
+device.copy(copied.address, second.address, 48, stream)
+device.fill(copied.address, 255, 8, stream)
+assert read(copied)[:2] == [-1, 7]
+
+# The kernel's LDS lets two blocks share each of the four compute units.
+for blocks, per_unit, launched in [(100, 1, 4), (100, 5, 8), (3, 5, 3)]:
+    persistent = replace(echo, blocks=blocks, blocks_per_unit=per_unit)
+    device.bind(code, persistent)([first.address], stream)
+    assert read(first)[4] == launched
+
+assert hip.hipGetDevice()[1] == 0
+hip.hipSetDevice(1)
+call([second.address], stream)
+assert (read(second)[0], hip.hipGetDevice()[1], hip.hipGetLastError()[0]) == (15, 1, 0)
+"""
+
+_MISUSE = """
+out, room = zeros(), device.available_bytes()
+for size in (room + 1, 1 << 63, 1 << 70):
+    with pytest.raises(InputError, match="hip:1 has no room"):
+        device.allocate(size)
+assert hip.hipGetLastError()[0] == 0
+with GpuBuffer(1000, device):
+    assert device.available_bytes() == room - 1000
+assert device.available_bytes() == room
+
+def launch(**changes):
+    device.bind(code, replace(echo, **changes))([out.address], stream)
+
+for error, misuse in [
+    ("InvalidImage: the stand-in refused", lambda: device.bind(CodeObject(b"junk"), echo)),
+    ("NotFound", lambda: launch(entry="absent")),
+    ("InvalidValue", lambda: launch(arguments=echo.arguments[:-1])),
+    ("LaunchFailure", lambda: launch(threads=512)),
+    ("InvalidValue", lambda: device.fill(out.address, 0, 49, stream)),
+    ("InvalidHandle", lambda: device.synchronize(12345)),
+    ("StreamCaptureUnsupported", lambda: device.capture(stream, zeros)),
+    ("StreamCaptureUnsupported", lambda: device.capture(stream, lambda: read(out))),
+]:
+    with pytest.raises(DeviceError, match="hipError" + error):
+        misuse()
+    assert (hip.hipGetDevice()[1], hip.hipGetLastError()[0]) == (0, 0)
+device.capture(stream, launch).launch(stream)
+assert read(out)[0] == 5
+"""
+
+_DESCRIPTION = """
+import json
+from cktune.model.types import DataType
+from cktune.runtime.discovery import open_device
+device = open_device("hip:0")
+facts = device.target, str(device.model), device.driver, device.reported_cache_bytes
+print(json.dumps([*facts, *device.roofline(DataType.FP16)]))
+"""
+
+_DISPATCH = """
+import sys
+import numpy as np
+from cktune import Dispatcher, GpuBuffer, Problem
+from tests.support import operands, product
+problem = Problem(*map(int, sys.argv[2].split("x")))
+a, b, c = operands(problem)
+buffers = [GpuBuffer.from_host(stored, "hip:0") for stored in (a, b.T, c)]
+assert Dispatcher.from_ranking(sys.argv[1], device="hip:0").run(*buffers, problem) > 0
+np.testing.assert_array_equal(buffers[2].copy_to_host(np.empty_like(c)), product(problem, a, b, c))
+"""
+
+_RAGGED = (70, 45, 83)
+_SHAPE = "x".join(map(str, _RAGGED))
+
+
+def _add_twin(folder, source, twin):
+    """Argument offsets come from the real code object, so that a packing mistake shows."""
+    code = cache.compiled(source)
+    words = []
+    for kernel in kernel_metadata(code.binary):
+        arguments = [a for a in kernel[".args"] if not a[".value_kind"].startswith("hidden")]
+        words += [kernel[".name"], kernel[".max_flat_workgroup_size"]]
+        words += [kernel[".group_segment_fixed_size"], len(arguments)]
+        for argument in arguments:
+            is_pointer = argument[".value_kind"] == "global_buffer"
+            words += [argument[".offset"], argument[".size"], int(is_pointer)]
+    (folder / f"{code.digest}.kernels").write_text(" ".join(map(str, words)))
+    (folder / f"{code.digest}.hsaco").write_bytes(code.binary)
+    (folder / f"{code.digest}.so").write_bytes(twin.binary)
+
+
+@pytest.fixture(scope="module", params=["installed", "version 7"])
+def bindings(request):
+    """The environment that selects a hip-python, over whatever ROCm is installed."""
+    if importlib.util.find_spec("hip") is None:
+        unavailable("needs hip-python")
+    libraries = filter(None, [os.environ.get("LD_LIBRARY_PATH"), str(ROCM / "lib")])
+    environment = {"LD_LIBRARY_PATH": os.pathsep.join(libraries)}
+    if request.param == "installed":
+        return environment
+    if not (ROCM / "hip-python-7").exists():
+        unavailable(f"needs hip-python 7: {INSTALL_ROCM}")
+    return environment | {"PYTHONPATH": f"{ROOT}{os.pathsep}{ROCM / 'hip-python-7'}"}
+
+
+@pytest.fixture(scope="module")
+def stand_in_folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("rocm")
+    (folder / "lib").mkdir()
+    source, library = Path(__file__).with_name("stand_in_hip.cpp"), folder / "lib/libamdhip64.so"
+    subprocess.run(["c++", "-std=c++17", "-shared", "-fPIC", source, "-o", library], check=True)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def stand_in(bindings, stand_in_folder):
+    """Version 10 looks in ROCM_PATH first, and version 7 only asks the loader."""
+    return bindings | {
+        "ROCM_PATH": str(stand_in_folder),
+        "LD_LIBRARY_PATH": f"{stand_in_folder / 'lib'}{os.pathsep}{bindings['LD_LIBRARY_PATH']}",
+        "STAND_IN_TWINS": str(stand_in_folder),
+    }
+
+
+@pytest.fixture(scope="module")
+def _echo(stand_in_folder):
+    amd_compilers("gfx942")
+    twin = compiler_for(resolve_arch("cpu")).compile(_ECHO_TWIN)
+    _add_twin(stand_in_folder, Source(_ECHO, "gfx942"), twin)
+
+
+@pytest.fixture(scope="module")
+def kernel(stand_in_folder):
+    """A tile kernel, with twins for it and for the kernels that verify it."""
+    amd_compilers("gfx942")
+    kernel = Kernel(fp16_rcr(64, 64, 32, "gfx942"))
+    for source in (kernel.source(), checks_source(Problem(*_RAGGED), "gfx942")):
+        twin = cache.compiled(dataclasses.replace(source, arch="emu:gfx942"))
+        _add_twin(stand_in_folder, source, twin)
+    return kernel
+
+
+def _bench(*arguments, device="hip:0", **environment):
+    return python("-m", "cktune", "bench", _SHAPE, "--device", device, *arguments, **environment)
+
+
+def test_bench_ranks_a_kernel_that_the_dispatcher_then_runs(stand_in, kernel, tmp_path):
+    ranking = tmp_path / "ranking.json"
+    done = _bench("--kernel", kernel.id, "--no-vendor", "-o", ranking, "--json", **stand_in)
+    assert done.code == 0, done.err + done.out
+    assert done.json["device"]["arch"] == "gfx942"
+    assert [(row["kernel"], row["status"]) for row in done.json["results"]] == [(kernel.id, "ok")]
+    done = python("-c", _DISPATCH, ranking, _SHAPE, **stand_in)
+    assert done.code == 0, done.err
+
+
+@pytest.mark.usefixtures("_echo")
+@pytest.mark.parametrize("script", [_LAUNCHES, _MISUSE], ids=["launches", "misuse"])
+def test_a_device_that_is_not_the_current_one(stand_in, script):
+    done = python("-c", _PRELUDE + script, **stand_in)
+    assert done.code == 0, done.err
+
+
+def test_the_device_describes_itself(stand_in):
+    done = python("-c", _DESCRIPTION, **stand_in)
+    assert done.code == 0, done.err
+    *facts, flops, bandwidth = json.loads(done.out)
+    model = "Stand-in MI300X (gfx942, 4 compute units)"
+    assert facts == ["gfx942", model, "HIP 7.2.53211", 4 << 20]
+    # The data sheet's figures for an MI300X, which has 304 compute units.
+    assert (flops * 304 / 4, bandwidth) == pytest.approx((1307.4e12, 5.3e12), rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("device", "settings", "message"),
+    [
+        ("hip:2", {}, "sees 2 AMD GPU"),
+        ("hip:0", {"STAND_IN_ARCH": "gfx803"}, "no kernels for Stand-in MI300X (gfx803"),
+        ("hip:0", {"STAND_IN_VERSION": "50731921"}, "Install ROCm 6.0"),
+    ],
+)
+def test_an_absent_card_an_unknown_one_or_an_old_runtime_exits_3(
+    stand_in, device, settings, message
+):
+    done = _bench(device=device, **stand_in | settings)
+    assert (done.code, message in " ".join(done.err.split())) == (3, True), done.err
+
+
+def test_a_runtime_that_does_not_load_exits_3(bindings, tmp_path):
+    (tmp_path / "lib").mkdir()
+    (tmp_path / "lib/libamdhip64.so").touch()
+    broken = {"ROCM_PATH": str(tmp_path), "LD_LIBRARY_PATH": str(tmp_path / "lib")}
+    done = _bench(**bindings | broken)
+    assert (done.code, "Install ROCm" in " ".join(done.err.split())) == (3, True), done.err
+
+
+def test_the_real_runtime_with_no_gpu_exits_3(bindings):
+    if gpu_present(Backend.HIP):
+        pytest.skip("needs a machine with no AMD GPU")
+    if not (ROCM / "lib/libamdhip64.so").exists():
+        unavailable(f"needs the HIP runtime: {INSTALL_ROCM}")
+    done = _bench("--json", **bindings)
+    assert (done.code, "sees no AMD GPU" in " ".join(done.err.split())) == (3, True), done.err
