@@ -221,8 +221,7 @@ class HipDevice:
 
     def roofline(self, dtype: DataType) -> Roofline | None:
         arch, properties = architectures()[self.target], self._properties
-        # On RDNA, whose waves have 32 lanes, HIP counts a pair of compute units as one.
-        units = self.model.compute_units * (2 if arch.wave_size == 32 else 1)
+        units = self.model.compute_units  # On RDNA, HIP counts workgroup processors.
         flops = arch.flops_per_clock.get(dtype, 0) * units * properties.clockRate * 1e3
         transfers = _TRANSFERS_PER_CLOCK.get(arch.name, 0) * properties.memoryClockRate * 1e3
         bandwidth = transfers * properties.memoryBusWidth / 8
