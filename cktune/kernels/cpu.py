@@ -100,7 +100,7 @@ class Cpu:
             *map(int64, (batch, m, n, problem.ldc)),
             *scalars,
         )
-        add = Launch("add_slices", batch * m, 1, arguments, persistent=True)
+        add = Launch("add_slices", batch * m, 1, arguments, blocks_per_unit=1)
         return LaunchPlan((multiply, add), workspace_bytes=4 * slices * batch * m * n)
 
 

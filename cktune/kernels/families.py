@@ -8,10 +8,12 @@ from cktune.errors import InputError
 from cktune.kernels.cpu import Cpu
 from cktune.kernels.family import Family, Fields, Knob
 from cktune.kernels.hopper.family import Hopper
+from cktune.kernels.tile.family import Tile
 from cktune.model.arch import architecture, architectures
 from cktune.model.key import KernelKey, Shape, default_fields
 
-FAMILIES: tuple[Family, ...] = (Hopper(), Cpu())
+FAMILIES: tuple[Family, ...] = (Hopper(), Tile(), Cpu())
+"""Where several serve an architecture, the faster comes first."""
 
 
 class Space(NamedTuple):

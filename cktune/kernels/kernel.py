@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from functools import cached_property
 from typing import TYPE_CHECKING
 
 from cktune.errors import NoKernelError
@@ -100,6 +99,7 @@ class Kernel(Runnable):
         self._family = check_legal(key).family
         self.key, self.id, self.arch = key, key.id, key.arch
         self.name = name or f"gemm_{key.id}"
+        self._code: dict[str, CodeObject] = {}
 
     def computes(self, problem: Problem) -> bool:
         """Whether the types and the layout agree, whatever the sizes."""
@@ -121,14 +121,12 @@ class Kernel(Runnable):
     def plan(self, problem: Problem) -> LaunchPlan:
         return self._family.plan(self.key, problem)
 
-    @cached_property
-    def _code(self) -> CodeObject:
-        return cache.compiled(self.source())
-
     def _executable(self, problem: Problem, device: Device) -> Executable:
         from cktune.runtime.executable import Executable
 
-        return Executable.of_plan(device, self._code, self.plan(problem))
+        if device.target not in self._code:
+            self._code[device.target] = cache.compiled(self.source().retargeted(device.target))
+        return Executable.of_plan(device, self._code[device.target], self.plan(problem))
 
 
 class VendorKernel(Runnable):

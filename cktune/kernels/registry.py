@@ -11,6 +11,7 @@ from typing import ClassVar, Self
 from cktune import files
 from cktune.errors import InputError
 from cktune.kernels import schema
+from cktune.kernels.families import FAMILIES
 from cktune.kernels.kernel import Kernel
 from cktune.kernels.sets import KernelSet
 from cktune.model.arch import architectures
@@ -136,8 +137,9 @@ class Registry:
         return registry
 
 
-def _first_fit_order(entry: tuple[Kernel, Priority]) -> tuple[int, int, int, str, str]:
-    """Among equals, plain kernels with large tiles come first: they suit the most work."""
+def _first_fit_order(entry: tuple[Kernel, Priority]) -> tuple[int, int, int, int, str, str]:
+    """Within a family, plain kernels with large tiles come first: they suit the most work."""
     kernel, priority = entry
     tile = kernel.key.algorithm.tile
-    return -priority, kernel.key.signature.split_k, -tile.m * tile.n, kernel.arch, kernel.id
+    family = FAMILIES.index(kernel._family)
+    return -priority, family, kernel.key.signature.split_k, -tile.m * tile.n, kernel.arch, kernel.id

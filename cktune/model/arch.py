@@ -1,20 +1,51 @@
 """Architectures, read from profiles/architectures, and the identity of a device."""
 
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from typing import NamedTuple
 
 from cktune.errors import unknown_name
 from cktune.files import shipped
-from cktune.model.types import Choice
+from cktune.model.plan import ceil_div, round_up
+from cktune.model.types import Choice, DataType
+
+_SIMDS = 4
 
 
 class Backend(Choice):
     HIP = "hip"
     CUDA = "cuda"
     CPU = "cpu"
+
+
+@dataclass(frozen=True)
+class ComputeUnit:
+    """What the blocks resident on one GPU compute unit share. It has four SIMDs."""
+
+    shared_bytes: int
+    registers_per_lane: int
+    """The register file of one SIMD, which its waves divide."""
+    register_granule: int
+    registers_per_thread: int
+    waves_per_simd: int
+    reserved_shared_bytes: int = 0
+    """What the driver takes for each block."""
+
+    def register_budget(self, waves: int) -> int:
+        """The most registers that a thread can have in a block of so many waves."""
+        share = self.registers_per_lane // ceil_div(waves, _SIMDS)
+        return min(self.registers_per_thread, share - share % self.register_granule)
+
+    def resident_blocks(self, waves: int, registers: int, shared_bytes: int) -> dict[str, int]:
+        """How many blocks each resource would allow."""
+        by_registers = self.registers_per_lane // round_up(registers, self.register_granule)
+        return {
+            "wave slots": _SIMDS * self.waves_per_simd // waves,
+            "registers": _SIMDS * by_registers // waves,
+            "shared memory": self.shared_bytes // max(1, shared_bytes + self.reserved_shared_bytes),
+        }
 
 
 @dataclass(frozen=True)
@@ -29,10 +60,27 @@ class Architecture:
     shared_bytes: int = 0
     flops_per_clock: Mapping[str, int] = field(default_factory=dict)
     """The dense matrix rate of one compute unit, by input type."""
+    instructions: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """The matrix instructions' shapes, by input type."""
+    operand_copies: int = 1
+    """How many lanes must each hold the same element of a matrix instruction's operand."""
+    unit: ComputeUnit | None = None
+    dies: int = 1
+    """How many dies, each with its own L2, take blocks in turn."""
+    fnuz: bool = False
+    """Whether fp8 and bf8 mean the FNUZ encodings here, rather than OCP's."""
+    macros: tuple[str, ...] = ()
+    """What the GPU's compiler defines besides the architecture's name, and so the emulator must."""
     machines: tuple[str, ...] = ()
     cpu_features: tuple[str, ...] = ()
     vector_bytes: int = 0
     vector_registers: int = 0
+
+    def array_name(self, dtype: DataType) -> str:
+        """What NumPy (with ml-dtypes) and PyTorch call the type, as this architecture encodes it."""
+        if self.fnuz and dtype in (DataType.FP8, DataType.BF8):
+            return f"{dtype.array_name.removesuffix('fn')}fnuz"
+        return dtype.array_name
 
 
 @cache
@@ -42,6 +90,7 @@ def architectures() -> Mapping[str, Architecture]:
         table = tomllib.loads(path.read_text(encoding="utf-8"))
         table |= {key: tuple(value) for key, value in table.items() if isinstance(value, list)}
         table["backend"] = Backend(table["backend"])
+        table["unit"] = ComputeUnit(**table["unit"]) if "unit" in table else None
         found[name] = Architecture(name, **table)
     return found
 

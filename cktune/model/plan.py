@@ -23,6 +23,8 @@ class Scalar:
 @dataclass(frozen=True)
 class Pointer:
     slot: int
+    size: int = 0
+    """The bytes that the kernel may touch, for the emulator to enforce."""
 
 
 @dataclass(frozen=True)
@@ -49,8 +51,9 @@ class Launch:
     arguments: tuple[Argument, ...]
     shared_bytes: int = 0
     cluster: int = 1
-    persistent: bool = False
-    """The kernel strides over its work, so the device launches at most a block per unit."""
+    blocks_per_unit: int = 0
+    """Not zero for a persistent kernel, which strides over its work. The device then launches at
+    most this many blocks for each compute unit, and no more than can be resident together."""
     dependent: bool = False
     """The kernel itself waits for its predecessor, so it may start before that one ends."""
 
@@ -61,6 +64,10 @@ class LaunchPlan:
     workspace_bytes: int = 0
     alignment: int = 1
     """What every operand's address must be a multiple of, beyond its element size."""
+
+
+def uint32(value: int) -> Scalar:
+    return Scalar("I", value)
 
 
 def int32(value: int) -> Scalar:

@@ -17,6 +17,10 @@ _INCLUDE = re.compile(r'#include "(.+?)"')
 class Source:
     text: str
     arch: str
+    """What to compile it for: an architecture, or `emu:ARCH`."""
+
+    def retargeted(self, target: str) -> "Source":
+        return Source(self.text, target)
 
     @classmethod
     def assemble(
@@ -35,10 +39,14 @@ class Source:
 
 @dataclass(frozen=True)
 class Resources:
-    """What a GPU compiler says that a kernel uses."""
+    """What a GPU compiler says that the most demanding kernel of a code object uses."""
 
     registers: int
-    spill_bytes: int
+    """Vector registers for each thread, accumulation registers included."""
+    spills: int
+    """Registers spilled to memory."""
+    shared_bytes: int = 0
+    """Static shared memory (LDS). A launch may add to it."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +57,11 @@ class CodeObject:
     @cached_property
     def digest(self) -> str:
         return hashlib.sha256(self.binary).hexdigest()
+
+
+def prelude(path: str) -> str:
+    """A file of native/ with its includes written in, to go ahead of a Source's text."""
+    return _expand(path, set())
 
 
 def _declare(name: str, value: int | DataType) -> str:

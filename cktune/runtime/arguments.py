@@ -19,6 +19,7 @@ class ArgumentBlock:
             end = offsets[-1] + size
         self._storage = ctypes.create_string_buffer(end + TENSOR_MAP_BYTES)
         base = round_up(ctypes.addressof(self._storage), TENSOR_MAP_BYTES)
+        self.address, self.size = base, end
         places = [base + offset for offset in offsets]
         self._table = (ctypes.c_void_p * len(places))(*places)
         self.table_address = ctypes.addressof(self._table)

@@ -1,5 +1,6 @@
 """Compilers: source and target in, code object out. None of them needs a device."""
 
+import hashlib
 import os
 import re
 import shlex
@@ -12,8 +13,10 @@ from typing import Any, Protocol
 
 from cktune.errors import CompileError, DeviceError
 from cktune.model.arch import Architecture, Backend, architecture
-from cktune.model.source import CodeObject, Resources
+from cktune.model.source import CodeObject, Resources, prelude
+from cktune.runtime import host
 
+EMULATED = "emu:"
 NVIDIA_EXTRA = 'Install the NVIDIA extra: in a clone of cktune, run pip install ".[nvidia]".'
 
 
@@ -45,12 +48,31 @@ class HostCompiler:
             command = [self._command[0], *self.flags, "kernel.cpp", "-o", "kernel.so"]
             answer = subprocess.run(command, cwd=folder, capture_output=True, text=True)
             if answer.returncode:
-                raise CompileError(_first_error(answer.stderr))
+                raise CompileError(first_error(answer.stderr))
             return CodeObject(Path(folder, "kernel.so").read_bytes())
 
 
+class EmulatorCompiler(HostCompiler):
+    """Compiles a GPU's source for the host, behind the emulator's versions of the built-ins."""
+
+    def __init__(self, arch: Architecture) -> None:
+        super().__init__(host.best_architecture())
+        self._prelude = prelude("emulator/built_ins.h")
+        if arch.backend is Backend.HIP:
+            macros = [f'CKTUNE_AMD="{arch.name}"', f"__{arch.name}__", *arch.macros]
+        else:
+            macros = [f"CKTUNE_SM={arch.name.removeprefix('sm')}"]
+        macros.append(f"CKTUNE_WAVE_SIZE={arch.wave_size}")
+        # Kernels are large and their runs short, so compiling is most of the cost.
+        self.flags += ("-O1", "-fno-strict-aliasing", "-fwrapv", *(f"-D{m}" for m in macros))
+        self.version += f", emulator {hashlib.sha256(self._prelude.encode()).hexdigest()[:8]}"
+
+    def compile(self, text: str) -> CodeObject:
+        return super().compile(f"{self._prelude}\n{text}")
+
+
 class Nvrtc:
-    """NVRTC. Code that spills, or whose wgmma or register trade ptxas gave up on, is refused."""
+    """NVRTC. Code whose wgmma or register trade ptxas gave up on is refused."""
 
     def __init__(self, arch: Architecture) -> None:
         try:
@@ -81,7 +103,7 @@ class Nvrtc:
             nvrtc.nvrtcGetProgramLog(program, log)
             messages = log.decode(errors="replace").rstrip("\0")
             if status:
-                raise CompileError(_first_error(messages or status.name))
+                raise CompileError(first_error(messages or status.name))
             binary = bytearray(nvrtc.nvrtcGetCUBINSize(program)[1])
             nvrtc.nvrtcGetCUBIN(program, binary)
         finally:
@@ -90,22 +112,28 @@ class Nvrtc:
 
 
 def judge_ptxas_log(log: str) -> Resources:
-    """ptxas reports these faults as mere information, though each costs much of the speed."""
+    """ptxas reports a serialised wgmma as mere information, though it costs most of the speed."""
     if warning := re.search(r"\(C75\d\d\).*", log):
         raise CompileError(f"ptxas: {warning[0]}")
-    registers = [int(count) for count in re.findall(r"Used (\d+) registers", log)]
+    registers, spilled, shared = (
+        max(map(int, re.findall(pattern, log)), default=0)
+        for pattern in (r"Used (\d+) registers", r"(\d+) bytes spill stores", r"(\d+) bytes smem")
+    )
     if not registers:
         raise CompileError("ptxas reported no kernel")
-    if spilled := sum(int(size) for size in re.findall(r"(\d+) bytes spill stores", log)):
-        raise CompileError(f"ptxas spilled {spilled} bytes of registers")
-    return Resources(max(registers), spilled)
+    return Resources(registers, -(-spilled // 4), shared)
 
 
 @cache
-def compiler_for(arch_name: str) -> Compiler:
-    arch = architecture(arch_name)
+def compiler_for(target: str) -> Compiler:
+    """The target is an architecture, or `emu:ARCH`."""
+    arch = architecture(target.removeprefix(EMULATED))
+    if target.startswith(EMULATED):
+        return EmulatorCompiler(arch)
     if arch.backend is Backend.HIP:
-        raise DeviceError(f"This version of cktune cannot compile for {arch.name}.")
+        from cktune.runtime.amd_compilers import amd_compiler
+
+        return amd_compiler(arch)
     return Nvrtc(arch) if arch.backend is Backend.CUDA else HostCompiler(arch)
 
 
@@ -125,6 +153,6 @@ def _find_host_compiler() -> list[str]:
     )
 
 
-def _first_error(log: str) -> str:
+def first_error(log: str) -> str:
     lines = log.strip().splitlines() or ["the compiler failed without a message"]
     return next((line for line in lines if "error" in line), lines[0]).strip()

@@ -33,6 +33,7 @@ class CpuDevice:
             raise DeviceError(f"This processor cannot run {self._arch.name} code. Use cpu.")
         self.spec = "cpu" if self._arch is best else f"cpu:{self._arch.name}"
         self.model = DeviceModel(host.name(), self._arch.name, host.threads())
+        self.target = self._arch.name
         self.driver = f"{platform.system()} {platform.release()}"
         self.reported_cache_bytes = host.cache_bytes()
         self._mappings: dict[int, mmap.mmap] = {}
@@ -83,7 +84,7 @@ class CpuDevice:
         entry = ctypes.cast(self._load(code)[f"cktune_{launch.entry}"], ctypes.c_void_p)
         arguments, run_grid = ArgumentBlock(launch.arguments), self._run_grid
         threads = self.model.compute_units
-        blocks = min(launch.blocks, threads) if launch.persistent else launch.blocks
+        blocks = min(launch.blocks, threads) if launch.blocks_per_unit else launch.blocks
 
         def call(addresses: Sequence[int], stream: int) -> None:
             for cell, slot in arguments.pointers:

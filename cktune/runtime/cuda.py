@@ -72,7 +72,8 @@ class CudaDevice:
         major, minor = (self._attribute(f"COMPUTE_CAPABILITY_{p}") for p in ("MAJOR", "MINOR"))
         self.model = DeviceModel(name, f"sm{major}{minor}", self._attribute("MULTIPROCESSOR_COUNT"))
         if self.model.arch not in architectures():
-            raise DeviceError(f"cktune has no kernels for {self.model}. Use an sm90 GPU, or cpu.")
+            raise DeviceError(f"cktune has no kernels for {self.model}. Use --device cpu.")
+        self.target = self.model.arch
         version = _check(cu.cuDriverGetVersion())
         self.driver = f"CUDA {version // 1000}.{version % 1000 // 10}"
         self.reported_cache_bytes = self._attribute("L2_CACHE_SIZE")
@@ -208,8 +209,11 @@ class _CudaLaunch:
             _check(cu.cuFuncSetAttribute(function, limit, launch.shared_bytes))
         self._config = config = _configure(launch)
         self._stream = 0
-        if launch.persistent:
-            blocks = min(launch.blocks, device.model.compute_units)
+        if per_unit := launch.blocks_per_unit:
+            if per_unit > 1:
+                occupancy = cu.cuOccupancyMaxActiveBlocksPerMultiprocessor
+                per_unit = min(per_unit, _check(occupancy(function, launch.threads, launch.shared_bytes)))
+            blocks = min(launch.blocks, per_unit * device.model.compute_units)
             config.gridDimX = blocks - blocks % launch.cluster
             if launch.cluster > 1:
                 # A cluster cannot span two groups of multiprocessors, so some may go unused.

@@ -26,6 +26,8 @@ class Device(Protocol):
     spec: str
     """The name that `--device` takes."""
     model: DeviceModel
+    target: str
+    """What its code is compiled for: the architecture, or `emu:ARCH`."""
     driver: str
     reported_cache_bytes: int
 

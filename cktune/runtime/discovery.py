@@ -9,9 +9,10 @@ from pathlib import Path
 from cktune.errors import DeviceError, InputError
 from cktune.model.arch import Backend, architecture
 from cktune.runtime import host
-from cktune.runtime.compilers import NVIDIA_EXTRA
+from cktune.runtime.compilers import EMULATED, NVIDIA_EXTRA
 from cktune.runtime.cpu import CpuDevice
 from cktune.runtime.device import Device
+from cktune.runtime.emulator import EmulatedDevice
 
 # A GPU whose driver has made these is present, whether or not cktune can use it.
 _DRIVER_FILES = {Backend.HIP: "/dev/kfd", Backend.CUDA: "/dev/nvidiactl"}
@@ -19,7 +20,7 @@ _opening = threading.RLock()
 
 
 def open_device(spec: str = "auto") -> Device:
-    """`auto`, `cpu`, `cpu:ARCH`, `cuda:N` or `hip:N`. Each is opened once in a process."""
+    """`auto`, `cpu`, `cpu:ARCH`, `cuda:N`, `hip:N` or `emu:ARCH`. Each is opened only once."""
     name = str(spec).strip().lower()
     with _opening:
         if name == "auto":
@@ -28,7 +29,9 @@ def open_device(spec: str = "auto") -> Device:
             return _open_gpu(Backend(gpu[1]), int(gpu[2] or 0))
         if cpu := re.fullmatch(r"cpu(?::(\w+))?", name):
             return _open_cpu(cpu[1] or host.best_architecture().name)
-    raise InputError(f"Unknown device {spec!r}. Use auto, cpu, cpu:ARCH or cuda:N.")
+        if name.startswith(EMULATED):
+            return _open_emulator(name.removeprefix(EMULATED))
+    raise InputError(f"Unknown device {spec!r}. Use auto, hip:N, cuda:N, cpu, cpu:ARCH or emu:ARCH.")
 
 
 def device_for(arch_name: str) -> Device:
@@ -54,9 +57,18 @@ def _open_cpu(arch_name: str) -> Device:
 
 
 @cache
+def _open_emulator(arch_name: str) -> Device:
+    return EmulatedDevice(arch_name)
+
+
+@cache
 def _open_gpu(backend: Backend, index: int) -> Device:
     if backend is Backend.HIP:
-        raise DeviceError("This version of cktune does not run on AMD GPUs. Use cuda:N or cpu.")
+        try:
+            from cktune.runtime.hip import HipDevice
+        except ImportError:
+            raise DeviceError("hip-python is missing. On x86-64 Linux, run pip install hip-python.") from None
+        return HipDevice(index)
     try:
         from cktune.runtime.cuda import CudaDevice
     except ImportError:

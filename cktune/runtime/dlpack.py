@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 _DEVICES = {1: "cpu", 2: "cuda", 3: "cpu", 10: "hip", 11: "cpu", 13: "cuda"}
 _TYPE_FAMILIES = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex", 6: "bool"}
+_FLOAT8 = {10: "float8_e4m3fn", 11: "float8_e4m3fnuz", 12: "float8_e5m2", 13: "float8_e5m2fnuz"}
 
 
 class _Tensor(ctypes.Structure):
@@ -40,15 +41,17 @@ class View(NamedTuple):
 
 def read(producer: Any, stream: int) -> View:
     """On a GPU, the producer also makes the stream wait for whatever is writing the data."""
-    on_gpu = _DEVICES.get(producer.__dlpack_device__()[0]) != "cpu"
-    # The protocol calls the default stream 1.
-    capsule = producer.__dlpack__(stream=stream or 1) if on_gpu else producer.__dlpack__()
+    where = _DEVICES.get(producer.__dlpack_device__()[0])
+    on_gpu = where != "cpu"
+    # The protocol calls the default stream 1 for CUDA, and 0 for ROCm.
+    handle = stream or int(where == "cuda")
+    capsule = producer.__dlpack__(stream=handle) if on_gpu else producer.__dlpack__()
     tensor = _Tensor.from_address(_capsule_pointer(capsule, b"dltensor"))
     kind = _DEVICES.get(tensor.device_type, f"DLPack device {tensor.device_type}")
     return View(
         address=tensor.data + tensor.byte_offset,
         device=f"{kind}:{tensor.device_id}" if on_gpu else kind,
-        dtype=f"{_TYPE_FAMILIES.get(tensor.code, 'unknown')}{tensor.bits}",
+        dtype=_FLOAT8.get(tensor.code) or f"{_TYPE_FAMILIES.get(tensor.code, 'unknown')}{tensor.bits}",
         shape=tuple(tensor.shape[: tensor.ndim]),
         strides=tuple(tensor.strides[: tensor.ndim]) if tensor.strides else None,
     )

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from cktune.errors import InputError
-from cktune.model.arch import Backend
+from cktune.model.arch import Backend, architecture
 from cktune.model.problem import Matrix, Problem, element_strides
 from cktune.runtime import dlpack
 from cktune.runtime.buffers import GpuBuffer
@@ -78,6 +78,7 @@ class _Slot:
     def __init__(self, matrix: Matrix, device: Device) -> None:
         self.matrix, self.span = matrix, matrix.span_bytes
         self._device = "cpu" if device.backend is Backend.CPU else device.spec
+        self._type_name = architecture(device.model.arch).array_name(matrix.dtype)
         self._element_bytes = matrix.dtype.size
         # Tensors like one that has passed need no second look, which keeps a launch cheap.
         self._tensor_type: Any = None
@@ -123,7 +124,9 @@ class _Slot:
         )
 
     def _check_device(self, device: str) -> None:
-        if ("cpu" if device.startswith("cpu") else device) != self._device:
+        # PyTorch calls an AMD GPU cuda too.
+        where = "cpu" if device.startswith(("cpu", "emu")) else device.replace("hip", "cuda")
+        if where != self._device.replace("hip", "cuda"):
             raise InputError(
                 f"{self.matrix.name} is on {device}, and the kernel on {self._device}."
             )
@@ -132,8 +135,8 @@ class _Slot:
         """A column-major operand may come as the matrix, or as the row-major storage of it."""
         matrix = self.matrix
         self._check_device(view.device)
-        if view.dtype != matrix.dtype.array_name:
-            raise InputError(f"{matrix.name} is {view.dtype}, not {matrix.dtype.array_name}.")
+        if view.dtype != self._type_name:
+            raise InputError(f"{matrix.name} is {view.dtype}, not {self._type_name}.")
         shape, strides = view.shape, view.strides
         if strides is None:
             strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))

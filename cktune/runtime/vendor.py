@@ -34,7 +34,8 @@ def vendor_for(device: Device) -> Vendor | None:
         return None
     import torch
 
-    return _PyTorch(torch, device.index) if torch.cuda.is_available() else None
+    same_maker = bool(torch.version.hip) == (device.backend is Backend.HIP)
+    return _PyTorch(torch, device.index) if same_maker and torch.cuda.is_available() else None
 
 
 def _viewers(problem: Problem, view: Callable[[Matrix, int], Any]) -> list[Callable[[int], Any]]:

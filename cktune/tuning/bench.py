@@ -52,7 +52,7 @@ class Run:
             options,
             progress,
         )
-        self._compiler = compiler_for(device.model.arch).version
+        self._compiler = compiler_for(device.target).version
         self._fields = {
             item.problem: list({k.id: k for k in field(item.problem)}.values()) for item in workload
         }
@@ -75,9 +75,9 @@ class Run:
     def _compile(self, problems: Sequence[Problem]) -> None:
         kernels = {kernel.id: kernel for problem in problems for kernel in self._runnable[problem]}
         self._sources: dict[str, Source] = {
-            name: kernel.source() for name, kernel in kernels.items()
+            name: kernel.source().retargeted(self._device.target) for name, kernel in kernels.items()
         }
-        checks = [checks_source(problem, self._device.model.arch) for problem in problems]
+        checks = [checks_source(problem, self._device.target) for problem in problems]
         self._compiled: Compiled = compile_all(
             [*checks, *self._sources.values()], self._progress.compiling
         )

@@ -3,7 +3,7 @@
 import numpy as np
 
 from cktune.errors import InputError
-from cktune.model.arch import Backend
+from cktune.model.arch import Backend, architecture
 from cktune.model.plan import Argument, Launch, Pointer, ceil_div, float32, int64
 from cktune.model.problem import Problem
 from cktune.model.source import Source
@@ -17,9 +17,8 @@ _GPU_THREADS = 128
 
 def checks_source(problem: Problem, arch: str) -> Source:
     types = {matrix.name: matrix.dtype for matrix in problem.operands}
-    for dtype in types.values():
-        if dtype not in (DataType.FP16, DataType.BF16, DataType.FP32):
-            raise InputError(f"The reference covers fp16, bf16 and fp32, not {dtype}.")
+    if problem.out_dtype.size == 1 or DataType.INT32 in (problem.dtype, problem.b_dtype):
+        raise InputError("The reference takes no int32 inputs, and gives no 8-bit outputs.")
     return Source.assemble("verify/checks.hip", arch, types)
 
 
@@ -28,14 +27,14 @@ class Checks:
 
     def __init__(self, device: Device, problem: Problem, stream: int) -> None:
         self.device, self.problem, self.stream = device, problem, stream
-        self._code = cache.compiled(checks_source(problem, device.model.arch))
+        self._code = cache.compiled(checks_source(problem, device.target))
         self._tally = GpuBuffer(16, device)
 
     def run(self, entry: str, work: int, addresses: list[int], *scalars: float) -> None:
         """The addresses come first. Then an int is passed as 64 bits, and a float as 32."""
         arguments: list[Argument] = [Pointer(slot) for slot in range(len(addresses))]
         arguments += [float32(v) if isinstance(v, float) else int64(v) for v in scalars]
-        threads = 1 if self.device.backend is Backend.CPU else _GPU_THREADS
+        threads = 1 if architecture(self.device.model.arch).backend is Backend.CPU else _GPU_THREADS
         blocks = min(ceil_div(work, threads), 16 * self.device.model.compute_units)
         launch = Launch(entry, max(blocks, 1), threads, tuple(arguments))
         self.device.bind(self._code, launch)(addresses, self.stream)

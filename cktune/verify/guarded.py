@@ -7,7 +7,7 @@ from cktune.verify.checks import Checks
 
 GUARD_BYTES = 1 << 16
 COPY_ALIGNMENT = 256
-_POISON = 0xFF  # All ones is a NaN in every floating-point type, so a stray read shows too.
+_POISON = 0xFF  # All ones is a NaN in nearly every float type, so a stray read shows too.
 
 
 class Guarded:

@@ -39,6 +39,8 @@ class Bound(NamedTuple):
     @classmethod
     def _after(cls, roundings: float, problem: Problem) -> Self:
         """So many roundings in fp32, a few more for alpha and beta, and one to C's type."""
+        if problem.out_dtype is DataType.INT32:
+            return cls(0.0, 0.0, 0.0)
         output = _limits(problem.out_dtype)
         underflow = max(float(output.smallest_subnormal) / 2, 2.0**-126)
         return cls((roundings + 8) * _FP32_ROUNDOFF, float(output.eps) / 2, underflow)
@@ -84,7 +86,7 @@ class Reference:
 
     def compare(self, c: int, slack: float = 1.0) -> Validation:
         problem = self._problem
-        largest = float(_limits(problem.out_dtype).max)
+        largest = 2.0**31 if problem.out_dtype is DataType.INT32 else float(_limits(problem.out_dtype).max)
         wrong, severest, worst = 0, -1, None
         for slab in self._slabs:
             self._compute(slab)
@@ -121,17 +123,19 @@ class Reference:
     def _mismatch(self, c: int, first_line: int, index: int) -> Mismatch:
         problem = self._problem
         line, column = first_line + index // problem.n, index % problem.n
-        (found,) = self._fetch(self._element(c, line, column), numpy_type(problem.out_dtype), 1)
-        value, bound = self._fetch(self._expected.address + index * EXPECTED_BYTES, np.float32, 2)
+        found = self._fetch(self._element(c, line, column), numpy_type(problem.out_dtype))
+        expected = self._expected.address + index * EXPECTED_BYTES
+        value = self._fetch(expected, numpy_type(problem.out_dtype.accumulator))
+        bound = self._fetch(expected + 4, np.float32)
         position = (*divmod(line, problem.m), column) if problem.batch > 1 else (line, column)
         return Mismatch(position, found, value, bound)
 
-    def _fetch(self, address: int, dtype: npt.DTypeLike, count: int) -> list[float]:
-        values = np.empty(count, dtype)
+    def _fetch(self, address: int, dtype: npt.DTypeLike) -> float:
+        values = np.empty(1, dtype)
         self._checks.device.download(
             values.ctypes.data, address, values.nbytes, self._checks.stream
         )
-        return [float(value) for value in values]
+        return float(values[0])
 
 
 def _slabs(problem: Problem) -> Iterator[_Slab]:

@@ -3,6 +3,7 @@
 // loop sees neither types, layouts nor edges.
 //
 // cktune/kernels/cpu.py defines the constants ahead of this file.
+#include "common/reflection.h"
 #include "cpu/vectors.h"
 
 namespace cpu {
@@ -168,5 +169,15 @@ CKTUNE_KERNEL add_slices(Element* c, const float* partials, i64 batches, i64 m, 
   }
 }
 CKTUNE_EXPORT(add_slices)
+
+CKTUNE_DATA reflect::Instance cktune_instance =
+    reflect::Instance("cpu")
+        .with("dtype", reflect::type_name<Element>())
+        .with_layout(kARowMajor, kBRowMajor)
+        .with("pipeline", "packed")
+        .with("tile", reflect::Shape{kRows, kColumns, kDepth})
+        .with("wave", reflect::Shape{1, 1, 1})
+        .with("warp", reflect::Shape{kRegisterRows, kRegisterColumns, 1})
+        .with("split_k", kSplitK);
 
 }  // namespace cpu

@@ -4,6 +4,7 @@
 // The kernel works in wgmma's terms: a tile is kRows x kColumns, rows in bands of 64 and columns
 // in any multiple of 8. With kSwapped the rows are the problem's N, so that a small M wastes
 // little. cktune/kernels/hopper/ defines the constants and wgmma() ahead of this file.
+#include "common/reflection.h"
 #include "hopper/epilogue.h"
 #include "hopper/operand_tile.h"
 
@@ -18,7 +19,8 @@ constexpr int kTileConsumers = kPingPong ? 1 : kConsumers;
 constexpr int kMulticastBlocks = kClusterRows * kClusterColumns;
 constexpr int kClusterBlocks = kMulticastBlocks * kSplitK;
 static_assert(kRows == 64 * kBands * kTileConsumers);
-static_assert(kSplitK == 1 || !(kPingPong || kStagedStore));
+static_assert(kSplitK == 1 || !(kPersistent || kStagedStore));
+static_assert(kPersistent || !kPingPong);
 
 // Shared memory: the ring, the epilogue's own space, then the barriers. Large partial sums reuse
 // the ring instead, at the price of one more cluster barrier.
@@ -220,17 +222,16 @@ CKTUNE_INLINE void consume(int warp, const Output& c, const TensorMap& output_ma
     if constexpr (kSplitK > 1) {
       if constexpr (kPartialsInRing) cluster_sync();
       cluster_sum.store(sums, c, origin);
-      break;  // A split-K cluster has one unit.
     } else {
       if (c.alpha != 1) scale(sums, c.alpha);
       kStagedStore ? staged.store(sums, c, origin) : store_direct(sums, c, origin);
     }
+    if constexpr (!kPersistent) break;
   }
   if constexpr (kStagedStore) staged.drain();
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads, 1)
-    gemm(const __grid_constant__ TensorMap row_map, const __grid_constant__ TensorMap column_map,
+CKTUNE_KERNEL_OF(kThreads) gemm(const __grid_constant__ TensorMap row_map, const __grid_constant__ TensorMap column_map,
          const __grid_constant__ TensorMap output_map, Element* output, i64 ld, i64 batch_stride,
          int rows, int columns, int depth, int batches, int last_row, int last_column,
          u32 step_bytes, float alpha, float beta) {
@@ -276,5 +277,26 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     consume(warp, c, output_map, cluster_sum, work, ring);
   }
 }
+
+constexpr reflect::Shape oriented(int rows, int columns, int depth) {
+  return {kSwapped ? columns : rows, kSwapped ? rows : columns, depth};
+}
+
+CKTUNE_DATA reflect::Instance cktune_instance =
+    reflect::Instance("hopper")
+        .with("dtype", reflect::type_name<Element>())
+        .with_layout(kSwapped ? kColumnsKMajor : kRowsKMajor, !(kSwapped ? kRowsKMajor : kColumnsKMajor))
+        .with("pipeline", kPingPong ? "pingpong" : "tma")
+        .with("tile", oriented(kRows, kColumns, kDepth))
+        .with("swap", kSwapped)
+        .with("wave", oriented(kTileConsumers, 1, 1))
+        .with("warp", oriented(64, kColumns, 16))
+        .with("split_k", kSplitK)
+        .with("epilogue", kStagedStore ? "cshuffle" : "default")
+        .with("persistent", kPersistent)
+        .with("cluster", oriented(kClusterRows, kClusterColumns, 1))
+        .with("stages", kAllStages ? 0 : kStages)
+        .with("dependent_launch", !kDependentLaunch ? "off" : kReleaseEarly ? "early" : "late")
+        .with("prefetch", kPrefetchSteps);
 
 }  // namespace hopper

@@ -1,7 +1,7 @@
 // Thin wrappers over the sm90 instructions that the GEMM uses. Shared memory is named by its
 // 32-bit address throughout.
 #pragma once
-#include "common/platform.h"
+#include "common/conversions.h"
 
 namespace hopper {
 
@@ -220,14 +220,6 @@ CKTUNE_INLINE u32 round_pair(float low, float high) {
     asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   }
   return pair;
-}
-
-CKTUNE_INLINE float widen(bf16 value) { return __uint_as_float(u32{value.bits} << 16); }
-
-CKTUNE_INLINE float widen(fp16 value) {
-  float wide;
-  asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(value.bits));
-  return wide;
 }
 
 }  // namespace hopper

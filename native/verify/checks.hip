@@ -4,19 +4,22 @@
 
 namespace verify {
 
+template <class Element>
+constexpr bool kIsInteger = kSame<Element, int8> || kSame<Element, int32>;
+
 CKTUNE_INLINE u64 scramble(u64 x) {
   x = (x ^ x >> 31) * 0x9e3779b97f4a7c15;
   x = (x ^ x >> 29) * 0xd6e8feb86659fd93;
   return x ^ x >> 32;
 }
 
-// Either -2, -1, 1 and 2, so that every product shows in an exact sum, or uniform in (-1, 1).
-// The padding between lines is left as it is.
+// Either -2, -1, 1 and 2, so that every product shows in an exact sum, or uniform in (-1, 1),
+// which integer types stretch to (-128, 128). The padding between lines is left as it is.
 template <class Element>
 CKTUNE_INLINE void fill(Element* data, i64 lines, i64 length, i64 ld, i64 seed, i64 integers) {
   for_each_element(lines, length, [&](i64 index, i64 line, i64 position) {
     const u64 random = scramble(index + (seed << 48));
-    const float size = integers ? 1 + (random >> 1 & 1) : int(random >> 40) * 0x1p-24f;
+    const float size = integers ? 1 + (random >> 1 & 1) : int(random >> 40) * (kIsInteger<Element> ? 0x1p-17f : 0x1p-24f);
     encode(data[line * ld + position], size * (1 - 2 * int(random & 1)));
   });
 }
@@ -32,7 +35,8 @@ CKTUNE_FILL(fill_c, C)
 
 // What one element of C must be, give or take `bound`.
 struct Expected {
-  float value, bound;
+  decltype(decode(C{})) value;  // An int32 does not fit in a float.
+  float bound;
 };
 
 constexpr int kHeight = 4, kWidth = 8;
@@ -82,15 +86,17 @@ CKTUNE_KERNEL reference(const A* a, const B* b, const C* old_c, Expected* expect
         if (i > last_row || j > last_column) continue;
         const i64 at = (first_batch + batch) * c_batch + (first_row + row + i) * ldc + column + j;
         const double old = beta == 0 ? 0 : double{beta} * decode(old_c[at]);
-        float value = alpha * sums[i][j] + old;
+        const double exact = alpha * sums[i][j] + old;
+        Expected& result = expected[(batch * rows + row + i) * n + column + j];
         const float size = magnitude(alpha) * sizes[i][j] + magnitude(old);
-        if (sum_error == 0 && relative == 0 && absolute == 0) {
+        result.bound = sum_error * size + relative * magnitude(exact) + absolute;
+        if constexpr (kIsInteger<C>) {
+          result.value = int32(i64(exact));  // It wraps, as the hardware's sums do.
+        } else {
           C rounded;
-          encode(rounded, value);
-          value = decode(rounded);
+          encode(rounded, exact);
+          result.value = sum_error == 0 && relative == 0 && absolute == 0 ? decode(rounded) : exact;
         }
-        expected[(batch * rows + row + i) * n + column + j] = {
-            value, sum_error * size + relative * magnitude(value) + absolute};
       }
     }
   }
@@ -102,10 +108,10 @@ CKTUNE_EXPORT(reference)
 // C's `largest` number may overflow. NaN fails.
 CKTUNE_KERNEL compare(const C* c, const Expected* expected, u64* tally, i64 lines, i64 n, i64 ldc,
                       float largest, float slack) {
-  const auto clamp = [=](float x) { return x > largest ? largest : x < -largest ? -largest : x; };
+  const auto clamp = [=](double x) { return x > largest ? largest : x < -largest ? -largest : x; };
   u64 wrong = 0, worst = 0;
   for_each_element(lines, n, [&](i64 index, i64 line, i64 column) {
-    const float found = decode(c[line * ldc + column]);
+    const auto found = decode(c[line * ldc + column]);
     const auto [value, bound] = expected[index];
     const float error = magnitude(clamp(found) - clamp(value));
     if (error <= slack * bound) return;

@@ -6,7 +6,7 @@
 namespace verify {
 
 CKTUNE_INLINE float magnitude(float value) {
-#if CKTUNE_GPU
+#if defined(__CUDACC_RTC__)
   return fabsf(value);
 #else
   return __builtin_fabsf(value);
@@ -22,6 +22,41 @@ CKTUNE_INLINE float decode(fp16 value) {
                                  : (exponent == 31 ? 255 : exponent + 112) << 23 | fraction << 13;
   return bit_cast<float>(u32{value.bits} >> 15 << 31 | size);
 }
+
+CKTUNE_INLINE int32 decode(int32 value) { return value; }
+CKTUNE_INLINE float decode(int8 value) { return value; }
+
+// A sign, 7 - kFraction bits of exponent, and kFraction of fraction.
+template <int kFraction>
+struct Minifloat {
+  static constexpr int kBias = (64 >> kFraction) - 1 + kFnuz;
+
+  CKTUNE_INLINE static float power_of_two(int exponent) { return bit_cast<float>(u32(127 + exponent) << 23); }
+
+  CKTUNE_INLINE static float decode(u8 bits) {
+    const int size = bits & 127, exponent = size >> kFraction, fraction = size - (exponent << kFraction);
+    const float sign = bits & 128 ? -1 : 1;
+    if (kFnuz ? bits == 128 : size > (kFraction == 3 ? 126 : 124)) return bit_cast<float>(~0u);
+    if (!kFnuz && kFraction == 2 && size == 124) return sign * power_of_two(128);
+    const int significand = exponent ? (1 << kFraction) + fraction : fraction;
+    return sign * significand * power_of_two(larger(exponent, 1) - kBias - kFraction);
+  }
+
+  // Truncates. The 8-bit types are only ever inputs, so any nearby value will do.
+  CKTUNE_INLINE static u8 encode(float value) {
+    const float size = magnitude(value);
+    const u32 bits = size < power_of_two(1 - kBias) ? u32(size * power_of_two(kBias + kFraction - 1))
+                                                    : (bit_cast<u32>(size) - (u32(127 - kBias) << 23)) >> (23 - kFraction);
+    return bits | (value < 0 && bits ? 128 : 0);
+  }
+};
+
+CKTUNE_INLINE float decode(fp8 value) { return Minifloat<3>::decode(value.bits); }
+CKTUNE_INLINE float decode(bf8 value) { return Minifloat<2>::decode(value.bits); }
+CKTUNE_INLINE void encode(fp8& to, float value) { to.bits = Minifloat<3>::encode(value); }
+CKTUNE_INLINE void encode(bf8& to, float value) { to.bits = Minifloat<2>::encode(value); }
+CKTUNE_INLINE void encode(int8& to, float value) { to = int8(value); }
+CKTUNE_INLINE void encode(int32& to, float value) { to = int32(value); }
 
 // For finite values in the type's range. Ties go to even.
 CKTUNE_INLINE u32 shift_rounding(u32 bits, int shift) {
@@ -46,10 +81,10 @@ struct Share {
   i64 begin, end, step;
 
   CKTUNE_INLINE explicit Share(i64 count) {
-#if CKTUNE_GPU
-    begin = i64{blockIdx.x} * blockDim.x + threadIdx.x;
+#if !defined(CKTUNE_HOST)
+    begin = i64{block_index()} * block_size() + thread_index();
     end = count;
-    step = i64{gridDim.x} * blockDim.x;
+    step = i64{block_count()} * block_size();
 #else
     const i64 each = ceil_div(count, host::this_block.count);
     begin = host::this_block.index * each;
@@ -73,15 +108,15 @@ CKTUNE_INLINE void for_each_element(i64 lines, i64 pitch, Visit visit) {
 }
 
 CKTUNE_INLINE void atomic_add(u64* total, u64 value) {
-#if CKTUNE_GPU
+#if defined(__CUDACC_RTC__)
   if (value) atomicAdd(total, value);
 #else
-  __atomic_fetch_add(total, value, __ATOMIC_RELAXED);
+  if (value) __atomic_fetch_add(total, value, __ATOMIC_RELAXED);
 #endif
 }
 
 CKTUNE_INLINE void atomic_max(u64* largest, u64 value) {
-#if CKTUNE_GPU
+#if defined(__CUDACC_RTC__)
   if (value) atomicMax(largest, value);
 #else
   u64 seen = 0;

@@ -38,6 +38,7 @@ def test_kernels_compile_with_no_spill_and_no_c75xx_message(nvrtc):
     for kernel in kernels:
         code = results[kernel.source()]
         assert not isinstance(code, CompileError), f"{kernel.id}: {code}"
+        assert code.resources.spills == 0, kernel.id
         threads = kernel.plan(Problem(512, 512, 512)).launches[0].threads
         assert code.resources.registers * threads <= 65536, kernel.id
         if threads == 384:  # With fewer, the consumers' claim would wait for ever.
@@ -55,9 +56,8 @@ def test_a_serialised_wgmma_fails_the_build(nvrtc):
         nvrtc.compile(text.replace("  wgmma_commit();", '  printf("x"); wgmma_commit();'))
 
 
-def test_a_spill_or_a_silent_log_fails_the_build():
-    with pytest.raises(CompileError, match="spilled 8 bytes"):
-        judge_ptxas_log("8 bytes spill stores, 8 bytes spill loads\nUsed 168 registers")
+def test_a_spill_is_counted_and_a_silent_log_fails_the_build():
+    assert judge_ptxas_log("8 bytes spill stores, 8 bytes spill loads\nUsed 9 registers").spills == 2
     with pytest.raises(CompileError, match="no kernel"):
         judge_ptxas_log("")
 

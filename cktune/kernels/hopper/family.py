@@ -92,6 +92,8 @@ class Hopper:
             "kSplitK": geometry.split_k,
             "kStripUnits": geometry.strip_units,
             "kStages": geometry.stages,
+            "kAllStages": geometry.stages == geometry.most_stages,
+            "kPersistent": key.algorithm.persistent,
             "kStagedStore": geometry.staged_store,
             "kStoreColumns": geometry.store_columns,
             "kStoreBuffers": geometry.store_buffers,
@@ -141,7 +143,7 @@ class Hopper:
             ),
             shared_bytes=geometry.shared_bytes,
             cluster=geometry.cluster_blocks,
-            persistent=key.algorithm.persistent,
+            blocks_per_unit=int(key.algorithm.persistent),
             dependent=key.algorithm.dependent_launch is not DependentLaunch.OFF,
         )
         return LaunchPlan((launch,), alignment=_TMA_ALIGNMENT)

@@ -1,0 +1,149 @@
+"""The tile family's knobs, source and launch plan."""
+
+from collections.abc import Mapping
+from itertools import product
+
+from cktune.kernels.family import Fields, Knob
+from cktune.kernels.tile.geometry import VECTOR_BYTES, Geometry, warp_tiles
+from cktune.model.arch import Architecture
+from cktune.model.key import Epilogue, KernelKey, Pipeline, Scheduler, Shape
+from cktune.model.plan import (
+    Argument, Launch, LaunchPlan, Pointer, Slot, ceil_div, float32, int32, int64, uint32,
+)
+from cktune.model.problem import Problem
+from cktune.model.source import Source
+from cktune.model.types import DataType, Layout
+
+_LONGEST_VECTOR_LD = 1 << 22  # Offsets within a tile then fit in 32 bits.
+_MOST_THREADS = 2**32 - 1  # HIP counts a grid in threads, in 32 bits.
+_AS_MANY_AS_FIT = 32
+_ADD_THREADS = 128
+_SIDES = (128, 16, 32, 64, 192, 256)
+_WAVES = ((2, 2), (1, 4), (4, 1), (2, 4), (4, 2), (1, 8), (8, 1), (4, 4), (1, 2), (2, 1), (1, 1))
+_SUMS_PREFERRED = 128  # More in one thread leave too few registers for the pipeline.
+
+
+class Tile:
+    name = "tile"
+
+    def serves(self, arch: Architecture) -> bool:
+        return bool(arch.instructions)
+
+    def knobs(self, arch: Architecture) -> Mapping[str, Knob]:
+        def tiles(fields: Fields) -> list[Shape]:
+            depths = [size // fields["dtype"].size for size in (64, 128, 256)]
+            return [Shape(*sides) for sides in product(_SIDES, _SIDES, depths)]
+
+        def warps(fields: Fields) -> list[Shape]:
+            tile = fields["tile"]
+            known = warp_tiles(arch.name, fields["dtype"]) or warp_tiles(arch.name, DataType.FP16)
+            return sorted(known, key=lambda w: (tile.m % w.m + tile.n % w.n + tile.k % w.k > 0, tile.m * tile.n < 4 * w.m * w.n))
+
+        def waves(fields: Fields) -> list[Shape]:
+            tile, warp = fields["tile"], fields["warp"]
+            most_sums = _SUMS_PREFERRED // (2 if fields["dtype"] not in arch.instructions else arch.operand_copies)
+
+            def unfitness(wave: Shape) -> tuple[bool, bool, bool, float]:
+                rows, columns = tile.m / wave.m, tile.n / wave.n
+                too_many_sums = rows * columns > most_sums * arch.wave_size
+                return bool(rows % warp.m or columns % warp.n), too_many_sums, wave.m * wave.n != 4, abs(wave.m * wave.n - 4) + (rows + columns) / 1024
+
+            return sorted((Shape(m, n, 1) for m, n in _WAVES), key=unfitness)
+
+        return {
+            "dtype": [dtype for dtype in DataType if warp_tiles(arch.name, dtype)],
+            "layout": tuple(Layout),
+            "pipeline": (Pipeline.COMPV3, Pipeline.COMPV4, Pipeline.MEM),
+            "tile": tiles,
+            "warp": warps,
+            "wave": waves,
+            "scheduler": (Scheduler.INTRAWAVE, Scheduler.INTERWAVE),
+            "epilogue": (Epilogue.CSHUFFLE, Epilogue.DEFAULT),
+            "pad_m": (True, False),
+            "pad_n": (True, False),
+            "pad_k": (True, False),
+            "split_k": (1, 2, 4, 8, 16),
+            "persistent": (False, True),
+        }
+
+    def violation(self, key: KernelKey) -> str | None:
+        return Geometry(key).violation()
+
+    def why_not(self, key: KernelKey, problem: Problem) -> str | None:
+        algorithm = key.algorithm
+        pads = algorithm.pad_m, algorithm.pad_n, algorithm.pad_k
+        for axis, padded, side in zip("mnk", pads, algorithm.tile, strict=True):
+            if not padded and getattr(problem, axis) % side:
+                return f"without pad_{axis}, {axis.upper()} must be a multiple of {side}"
+        if not algorithm.pad_k:  # Only the padded loop can load element by element.
+            vector = VECTOR_BYTES // problem.dtype.size
+            for matrix in problem.operands[:2]:
+                if matrix.ld % vector or matrix.inner % vector or matrix.ld >= _LONGEST_VECTOR_LD:
+                    return f"without pad_k, {matrix.name}'s lines must be whole 16-byte vectors, under 2^22 apart"
+        scalars = problem.alpha, problem.beta
+        if problem.out_dtype is DataType.INT32 and not all(x.is_integer() and abs(x) < 2**24 for x in scalars):
+            return "an integer GEMM needs whole alpha and beta, under 2^24"
+        if _tiles(key, problem) * self.threads(key) > _MOST_THREADS:
+            return "it has too many tiles for one grid"
+        return None
+
+    def threads(self, key: KernelKey) -> int:
+        return Geometry(key).threads
+
+    def source(self, key: KernelKey) -> Source:
+        geometry, signature, algorithm = Geometry(key), key.signature, key.algorithm
+        constants: dict[str, int | DataType] = {
+            "Element": signature.dtype,
+            "Sum": signature.acc_dtype,
+            "Output": signature.out_dtype,
+            "kARowMajor": signature.layout.a_row_major,
+            "kBRowMajor": signature.layout.b_row_major,
+            "kRows": algorithm.tile.m,
+            "kColumns": algorithm.tile.n,
+            "kDepth": algorithm.tile.k,
+            "kWaveRows": algorithm.wave.m,
+            "kWaveColumns": algorithm.wave.n,
+            "kWaveSize": geometry.arch.wave_size,
+            "kWarpSide": algorithm.warp.m,
+            "kWarpDepth": algorithm.warp.k,
+            "kPlainFma": geometry.instruction is None,
+            "kInstructionDepth": (geometry.instruction or algorithm.warp).k,
+            "kCompV3": algorithm.pipeline is Pipeline.COMPV3,
+            "kCompV4": algorithm.pipeline is Pipeline.COMPV4,
+            "kRingSteps": geometry.ring_steps,
+            "kInterwave": algorithm.scheduler is Scheduler.INTERWAVE,
+            "kShuffle": algorithm.epilogue is Epilogue.CSHUFFLE,
+            "kShuffleRepeats": geometry.shuffle_repeats,
+            "kSharedBytes": geometry.shared_bytes,
+            "kPadRows": algorithm.pad_m,
+            "kPadColumns": algorithm.pad_n,
+            "kPadDepth": algorithm.pad_k,
+            "kLongestVectorLd": _LONGEST_VECTOR_LD,
+            "kSplitK": signature.split_k,
+            "kPersistent": algorithm.persistent,
+            "kDies": geometry.arch.dies,
+        }
+        return Source.assemble("tile/gemm.hip", key.arch, constants)
+
+    def plan(self, key: KernelKey, problem: Problem) -> LaunchPlan:
+        geometry, slices = Geometry(key), key.signature.split_k
+        m, n, batch = problem.m, problem.n, problem.batch
+        workspace_bytes = 4 * slices * batch * m * n if slices > 1 else 0
+        a, b, c = (Pointer(slot, matrix.span_bytes) for slot, matrix in enumerate(problem.operands))
+        partials = Pointer(Slot.WORKSPACE, workspace_bytes)
+        integer = problem.out_dtype is DataType.INT32
+        scalars = [int32(int(x)) if integer else float32(x) for x in (problem.alpha, problem.beta)]
+        lds, sizes = (problem.lda, problem.ldb, problem.ldc), (m, n, problem.k, batch)
+        arguments: tuple[Argument, ...] = (a, b, c, partials, *map(int64, lds), *map(uint32, sizes), *scalars)
+        per_unit = _AS_MANY_AS_FIT if key.algorithm.persistent else 0
+        launches = [Launch("gemm", _tiles(key, problem), geometry.threads, arguments, geometry.dynamic_shared_bytes, blocks_per_unit=per_unit)]
+        if slices > 1:
+            arguments = (c, partials, int64(problem.ldc), *map(uint32, (m, n, batch)), *scalars)
+            runs = batch * m * ceil_div(n, _ADD_THREADS)
+            launches.append(Launch("add_slices", runs, _ADD_THREADS, arguments, blocks_per_unit=_AS_MANY_AS_FIT))
+        return LaunchPlan(tuple(launches), workspace_bytes, 1 if key.algorithm.pad_k else VECTOR_BYTES)
+
+
+def _tiles(key: KernelKey, problem: Problem) -> int:
+    tile = key.algorithm.tile
+    return ceil_div(problem.m, tile.m) * ceil_div(problem.n, tile.n) * problem.batch * key.signature.split_k

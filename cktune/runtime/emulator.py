@@ -1,0 +1,58 @@
+"""A GPU emulated on the host, to prove a kernel's own source right where there is no such GPU."""
+
+import ctypes
+import threading
+from collections.abc import Sequence
+
+from cktune.errors import DeviceError, InputError
+from cktune.model.arch import Backend, DeviceModel, architecture
+from cktune.model.plan import Launch, Pointer
+from cktune.model.source import CodeObject
+from cktune.runtime.arguments import ArgumentBlock
+from cktune.runtime.compilers import EMULATED
+from cktune.runtime.cpu import CpuDevice
+from cktune.runtime.device import BoundLaunch
+
+# Few, so that a persistent block takes several tiles even of a small problem.
+_COMPUTE_UNITS = 3
+
+
+class _Launch(ctypes.Structure):
+    _fields_ = (
+        ("blocks", ctypes.c_int64),
+        ("threads", ctypes.c_int64),
+        ("range_count", ctypes.c_int64),
+        ("ranges", ctypes.POINTER(ctypes.c_uint64)),
+    )
+
+
+class EmulatedDevice(CpuDevice):
+    """Its memory is the host's. A fault that the emulator finds is a DeviceError, as a GPU's is."""
+
+    _one_grid_at_a_time = threading.Lock()
+
+    def __init__(self, arch_name: str) -> None:
+        arch = architecture(arch_name)
+        if arch.backend is Backend.CPU:
+            raise InputError(f"Only GPUs are emulated. For {arch.name}, use cpu:{arch.name}.")
+        super().__init__()
+        self.spec = self.target = f"{EMULATED}{arch.name}"
+        self.model = DeviceModel("Emulator", arch.name, _COMPUTE_UNITS)
+
+    def bind(self, code: CodeObject, launch: Launch) -> BoundLaunch:
+        entry = self._load(code)[f"cktune_{launch.entry}"]
+        entry.argtypes, entry.restype = [ctypes.c_void_p, ctypes.POINTER(_Launch)], ctypes.c_char_p
+        arguments = ArgumentBlock(launch.arguments)
+        bounded = [a for a in launch.arguments if isinstance(a, Pointer) and a.size]
+        blocks = min(launch.blocks, _COMPUTE_UNITS) if launch.blocks_per_unit else launch.blocks
+
+        def call(addresses: Sequence[int], stream: int) -> None:
+            for cell, slot in arguments.pointers:
+                cell.value = addresses[slot]
+            ends = [addresses[pointer.slot] + end for pointer in bounded for end in (0, pointer.size)]
+            grid = _Launch(blocks, launch.threads, len(bounded), (ctypes.c_uint64 * len(ends))(*ends))
+            with self._one_grid_at_a_time:
+                if fault := entry(arguments.table_address, grid):
+                    raise DeviceError(f"In {launch.entry} on {self.spec}, {fault.decode()}")
+
+        return call

@@ -1,0 +1,69 @@
+// A portable kernel's every access to global and shared memory (LDS). Going through these is what
+// lets the emulator check ranges, alignment and barriers. It needs kSharedBytes.
+#pragma once
+#include "common/platform.h"
+
+template <class T, int kCount>
+struct alignas(smaller<int>(16, sizeof(T) * kCount)) Pack {
+  T at[kCount];
+};
+
+template <int kBytes>
+using Words = Pack<u32, kBytes / 4>;
+
+#if defined(CKTUNE_EMULATOR)
+
+template <class T>
+CKTUNE_INLINE T* global_place(const void* address) {
+  return static_cast<T*>(emulator::check_global(address, sizeof(T), alignof(T)));
+}
+
+template <class T>
+CKTUNE_INLINE T* shared_place(u32 offset, bool writing) {
+  return static_cast<T*>(emulator::check_shared(offset, sizeof(T), alignof(T), kSharedBytes, writing));
+}
+
+#else
+
+// Static on AMD, where the compiler then accounts for it. NVIDIA allows only 48 KiB of that.
+#if defined(CKTUNE_AMD)
+__attribute__((shared, aligned(16))) static u8 shared_memory[kSharedBytes];
+#else
+extern __shared__ __align__(128) u8 shared_memory[];
+#endif
+
+template <class T>
+CKTUNE_INLINE T* global_place(const void* address) {
+  return static_cast<T*>(const_cast<void*>(address));
+}
+
+template <class T>
+CKTUNE_INLINE T* shared_place(u32 offset, bool) {
+  return reinterpret_cast<T*>(shared_memory + offset);
+}
+
+#endif
+
+template <class T>
+CKTUNE_INLINE T load_global(const void* from) {
+  return *global_place<T>(from);
+}
+
+template <class T>
+CKTUNE_INLINE void store_global(void* to, T value) {
+  *global_place<T>(to) = value;
+}
+
+template <class T>
+CKTUNE_INLINE T load_shared(u32 offset) {
+  return *shared_place<T>(offset, false);
+}
+
+template <class T>
+CKTUNE_INLINE void store_shared(u32 offset, T value) {
+  *shared_place<T>(offset, true) = value;
+}
+
+CKTUNE_INLINE bool is_aligned(const void* address, u32 bytes) {
+  return reinterpret_cast<u64>(address) % bytes == 0;
+}

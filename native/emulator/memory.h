@@ -1,0 +1,52 @@
+// The checks on every access: range and alignment, and in shared memory also races and reads of
+// what nobody wrote. Races are found from barriers alone, so the order of the threads cannot hide one.
+#pragma once
+#include "emulator/threads.h"
+
+namespace emulator {
+
+inline void* check_global(const void* pointer, size_t size, size_t alignment) {
+  const auto address = reinterpret_cast<unsigned long long>(pointer);
+  if (address % alignment) fail("makes a misaligned access of %zu bytes", size);
+  const Launch& launch = *machine.launch;
+  bool inside = launch.range_count == 0;
+  for (long long i = 0; i < launch.range_count && !inside; ++i) {
+    inside = launch.ranges[2 * i] <= address && address + size <= launch.ranges[2 * i + 1];
+  }
+  if (!inside) fail("accesses %zu bytes out of range, at %#llx", size, address);
+  return const_cast<void*>(pointer);
+}
+
+constexpr unsigned kMostSharedBytes = 256 << 10;
+constexpr unsigned kSeveralThreads = ~0u;
+
+struct History {
+  uint64_t written, read;  // The last interval in which the byte was.
+  unsigned writer, reader;
+};
+
+alignas(128) inline unsigned char shared_memory[kMostSharedBytes];
+inline History histories[kMostSharedBytes];
+
+inline void* check_shared(unsigned offset, unsigned size, unsigned alignment, unsigned limit, bool writing) {
+  if (offset > limit || size > limit - offset) fail("accesses shared byte %u, out of range", offset);
+  if (offset % alignment) fail("makes a misaligned access of %u bytes of shared memory", size);
+  const uint64_t now = machine.interval;
+  const unsigned me = machine.thread;
+  for (unsigned byte = offset; byte < offset + size; ++byte) {
+    History& history = histories[byte];
+    if ((history.written == now && history.writer != me) || (writing && history.read == now && history.reader != me)) {
+      fail("races with another thread for shared byte %u: a barrier is missing", byte);
+    }
+    if (writing) {
+      history.written = now, history.writer = me;
+    } else {
+      if (history.written < machine.block_began) fail("reads shared byte %u before it is written", byte);
+      history.reader = history.read == now && history.reader != me ? kSeveralThreads : me;
+      history.read = now;
+    }
+  }
+  return shared_memory + offset;
+}
+
+}  // namespace emulator

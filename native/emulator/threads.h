@@ -1,0 +1,147 @@
+// A GPU block on one host thread: a fiber for each GPU thread. A wave's lanes run in turn up to
+// their next wave-wide instruction, and each wave runs to the barrier before the next one starts.
+#pragma once
+#include <sys/mman.h>
+
+#include <cstdarg>
+#include <cstdint>
+#include <cstdio>
+#if !defined(__x86_64__) || !defined(__ELF__)
+#include <ucontext.h>
+#endif
+
+namespace emulator {
+
+constexpr int kLanes = CKTUNE_WAVE_SIZE;
+constexpr int kMostThreads = 1024;
+constexpr size_t kStackBytes = (256 << 10) + 1088;  // The odd part staggers stacks in the cache.
+
+#if defined(__x86_64__) && defined(__ELF__)
+
+// swapcontext() makes a system call, which would be most of the emulator's time.
+extern "C" __attribute__((visibility("hidden"))) void cktune_switch_stack(void** save, void* resume);
+asm(R"(.pushsection .text
+  .hidden cktune_switch_stack
+  .globl cktune_switch_stack
+cktune_switch_stack:
+  push %rbx; push %rbp; push %r12; push %r13; push %r14; push %r15
+  mov %rsp, (%rdi); mov %rsi, %rsp
+  pop %r15; pop %r14; pop %r13; pop %r12; pop %rbp; pop %rbx
+  pop %rax; jmp *%rax
+.popsection)");
+
+struct Context {
+  void* stack_pointer;
+
+  void prepare(char* stack, void (*entry)()) {
+    void** frame = reinterpret_cast<void**>(stack + kStackBytes) - 8;
+    frame[6] = reinterpret_cast<void*>(entry);
+    stack_pointer = frame;
+  }
+  void switch_to(Context& other) { cktune_switch_stack(&stack_pointer, other.stack_pointer); }
+};
+
+#else
+
+struct Context {
+  ucontext_t context;
+
+  void prepare(char* stack, void (*entry)()) {
+    getcontext(&context);
+    context.uc_stack.ss_sp = stack, context.uc_stack.ss_size = kStackBytes;
+    makecontext(&context, entry, 0);
+  }
+  void switch_to(Context& other) { swapcontext(&context, &other.context); }
+};
+
+#endif
+
+struct Launch {
+  long long blocks, threads, range_count;
+  const unsigned long long* ranges;  // The start and the end of each range that may be touched.
+};
+
+enum class Pause { kWaveInstruction, kBarrier, kFinished };
+
+// The caller runs one grid at a time.
+inline struct Machine {
+  const Launch* launch;
+  void (*kernel)(void* const*);
+  void* const* arguments;
+  unsigned block, thread;
+  uint64_t block_began = 0, interval = 0;  // An interval lasts from one barrier to the next.
+  unsigned turn;                           // Counts a wave's pauses.
+  Pause pause;
+  char fault[256];
+  Context scheduler, threads[kMostThreads];
+} machine;
+
+inline unsigned lane() { return machine.thread % kLanes; }
+
+inline void pause(Pause reason) {
+  machine.pause = reason;
+  machine.threads[machine.thread].switch_to(machine.scheduler);
+}
+
+// Ends the launch. The fiber is never resumed.
+[[noreturn]] __attribute__((format(printf, 1, 2))) inline void fail(const char* format, ...) {
+  va_list values;
+  va_start(values, format);
+  const int used = snprintf(machine.fault, 64, "block %u, thread %u ", machine.block, machine.thread);
+  vsnprintf(machine.fault + used, sizeof machine.fault - used, format, values);
+  va_end(values);
+  for (;;) pause(Pause::kFinished);
+}
+
+inline void run_thread() {
+  machine.kernel(machine.arguments);
+  for (;;) pause(Pause::kFinished);
+}
+
+// Runs a wave to its next barrier or its end. Returns a fault, or null.
+inline const char* run_wave(unsigned first) {
+  do {
+    Pause leader{};
+    ++machine.turn;
+    for (machine.thread = first; machine.thread < first + kLanes; ++machine.thread) {
+      machine.scheduler.switch_to(machine.threads[machine.thread]);
+      if (machine.fault[0]) return machine.fault;
+      if (machine.thread == first) leader = machine.pause;
+      if (machine.pause != leader) return "a wave's lanes diverged at a barrier or matrix instruction";
+    }
+  } while (machine.pause == Pause::kWaveInstruction);
+  return nullptr;
+}
+
+inline const char* run_block(char* stacks) {
+  const unsigned threads = machine.launch->threads;
+  for (unsigned i = 0; i < threads; ++i) machine.threads[i].prepare(stacks + i * kStackBytes, run_thread);
+  machine.block_began = machine.interval + 1;
+  do {
+    Pause leader{};
+    ++machine.interval;
+    for (unsigned first = 0; first < threads; first += kLanes) {
+      if (const char* fault = run_wave(first)) return fault;
+      if (first == 0) leader = machine.pause;
+      if (machine.pause != leader) return "a wave ended while another waited at a barrier";
+    }
+  } while (machine.pause == Pause::kBarrier);
+  return nullptr;
+}
+
+inline const char* run_grid(const Launch* launch, void (*kernel)(void* const*), void* const* arguments) {
+  if (launch->threads % kLanes || launch->threads > kMostThreads) return "a block must be whole waves";
+  const size_t bytes = launch->threads * kStackBytes;
+  void* stacks = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (stacks == MAP_FAILED) return "there is no memory for the threads' stacks";
+  machine.launch = launch, machine.kernel = kernel, machine.arguments = arguments;
+  machine.fault[0] = 0;
+  const char* fault = nullptr;
+  for (machine.block = 0; machine.block < launch->blocks && !fault; ++machine.block) {
+    fault = run_block(static_cast<char*>(stacks));
+  }
+  munmap(stacks, bytes);
+  return fault;
+}
+
+}  // namespace emulator

@@ -1,0 +1,76 @@
+// mma.sync, as the trait that the main loops use. See tile/instruction.h.
+#pragma once
+#include "tile/shared_tile.h"
+
+namespace tile {
+
+// Four matrices of 8 lines of 16 bytes. Lane l names line l % 8 of matrix l / 8.
+CKTUNE_INLINE Words<16> load_matrices(u32 offset) {
+  Words<16> words;
+#if defined(CKTUNE_EMULATOR)
+  emulator::ldmatrix_x4(words.at, shared_place<Words<16>>(offset, false));
+#else
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words.at[0]), "=r"(words.at[1]), "=r"(words.at[2]), "=r"(words.at[3])
+               : "r"(u32(__cvta_generic_to_shared(shared_memory)) + offset)
+               : "memory");
+#endif
+  return words;
+}
+
+// 16 x 8 by 32 bytes of K.
+template <class E, class T>
+CKTUNE_INLINE void mma_sync(T* d, const u32* a, const u32* b) {
+#if defined(CKTUNE_EMULATOR)
+#define CKTUNE_MMA(Type, name, kind, emulated) \
+  if constexpr (kSame<E, Type>) emulator::mma_sync<emulator::emulated>(d, a, b);
+#else
+#define CKTUNE_MMA(Type, name, kind, emulated)                                                   \
+  if constexpr (kSame<E, Type>) {                                                                \
+    asm("mma.sync.aligned." name " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+        : kind(d[0]), kind(d[1]), kind(d[2]), kind(d[3])                                         \
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));                     \
+  }
+#endif
+  CKTUNE_MMA(fp16, "m16n8k16.row.col.f32.f16.f16.f32", "+f", F16)
+  CKTUNE_MMA(bf16, "m16n8k16.row.col.f32.bf16.bf16.f32", "+f", BF16)
+  CKTUNE_MMA(int8, "m16n8k32.row.col.s32.s8.s8.s32", "+r", I8)
+  CKTUNE_MMA(fp8, "m16n8k32.row.col.f32.e4m3.e4m3.f32", "+f", FP8)
+  CKTUNE_MMA(bf8, "m16n8k32.row.col.f32.e5m2.e5m2.f32", "+f", BF8)
+}
+
+// Two instructions side by side make a 16 x 16 tile, so one ldmatrix fills either fragment.
+template <class E>
+struct MatrixInstruction {
+  static constexpr int kSums = 8, kRun = 2;
+  using Sums = Sum[kSums];
+  using AFragment = Words<16>;
+  using BFragment = Words<16>;
+
+  template <class Tile>
+  CKTUNE_INLINE static AFragment read_a(Tile tile, u32 line, u32 byte, u32 lane) {
+    static_assert(kWarpSide == 16 && kWarpDepth * sizeof(E) == 32);
+    return load_matrices(tile.offset(line + lane % 16, byte + lane / 16 * 16));
+  }
+
+  template <class Tile>
+  CKTUNE_INLINE static BFragment read_b(Tile tile, u32 line, u32 byte, u32 lane) {
+    return load_matrices(tile.offset(line + lane / 16 * 8 + lane % 8, byte + lane / 8 % 2 * 16));
+  }
+
+  CKTUNE_INLINE static void multiply(Sums& sums, const AFragment& a, const BFragment& b) {
+    mma_sync<E>(sums, a.at, b.at);
+    mma_sync<E>(sums + 4, a.at, b.at + 2);
+  }
+
+  CKTUNE_INLINE static u32 row(u32 lane, int sum) { return lane / 4 + sum / 2 % 2 * 8; }
+  CKTUNE_INLINE static u32 column(u32 lane, int sum) { return sum / 4 * 8 + lane % 4 * 2 + sum % 2; }
+};
+
+CKTUNE_INLINE void align_waves() { __syncthreads(); }
+
+// NVIDIA's warps have no priority.
+template <int kPriority>
+CKTUNE_INLINE void set_wave_priority() {}
+
+}  // namespace tile

@@ -1,0 +1,166 @@
+// The main loops. Each takes the steps of kDepth from `first` to `last`, and begins with a barrier,
+// since whatever ran before may still be reading shared memory. Loads past the last step fetch the
+// last again: a branch round them would cost the compiler its count of loads in flight.
+#pragma once
+#include "tile/instruction.h"
+#include "tile/operand.h"
+
+namespace tile {
+
+using OperandA = Operand<kRows, kARowMajor, kPadRows>;
+using OperandB = Operand<kColumns, !kBRowMajor, kPadColumns>;
+constexpr int kBufferBytes = OperandA::kBytes + OperandB::kBytes;
+constexpr int kRowRepeats = kRows / (kWaveRows * kWarpSide);
+constexpr int kColumnRepeats = kColumns / (kWaveColumns * kWarpSide);
+constexpr int kSlices = kDepth / kWarpDepth;
+static_assert((kCompV4 ? 2 : 1) * kBufferBytes <= kSharedBytes);
+
+// A wave's part of the tile.
+struct Wave {
+  u32 lane = thread_index() % kWaveSize;
+  u32 row = thread_index() / kWaveSize / kWaveColumns * kRowRepeats * kWarpSide;
+  u32 column = thread_index() / kWaveSize % kWaveColumns * kColumnRepeats * kWarpSide;
+  Instruction::Sums sums[kRowRepeats][kColumnRepeats] = {};
+
+  // Its operands for one slice of K.
+  struct Fragments {
+    Instruction::AFragment a[kRowRepeats];
+    Instruction::BFragment b[kColumnRepeats];
+  };
+
+  CKTUNE_INLINE void read(Fragments& fragments, u32 buffer, int slice) const {
+    const u32 byte = slice * kWarpDepth * sizeof(Element);
+    CKTUNE_UNROLL
+    for (int i = 0; i < kRowRepeats; ++i) {
+      fragments.a[i] = Instruction::read_a(OperandA::Tile{buffer}, row + i * kWarpSide, byte, lane);
+    }
+    CKTUNE_UNROLL
+    for (int j = 0; j < kColumnRepeats; ++j) {
+      fragments.b[j] = Instruction::read_b(OperandB::Tile{buffer + OperandA::kBytes}, column + j * kWarpSide, byte, lane);
+    }
+  }
+
+  CKTUNE_INLINE void multiply(const Fragments& fragments) {
+    CKTUNE_UNROLL
+    for (int i = 0; i < kRowRepeats; ++i) {
+      CKTUNE_UNROLL
+      for (int j = 0; j < kColumnRepeats; ++j) Instruction::multiply(sums[i][j], fragments.a[i], fragments.b[j]);
+    }
+  }
+
+  // Intrawave leaves the compiler to overlap a wave's reads with its own multiplications.
+  // Interwave runs the multiplications as clusters at raised priority, so that waves fill each
+  // other's gaps instead.
+  CKTUNE_INLINE void multiply_buffer() {
+    CKTUNE_UNROLL
+    for (int slice = 0; slice < kSlices; ++slice) {
+      Fragments fragments;
+      read(fragments, 0, slice);
+      if constexpr (kInterwave) align_waves(), set_wave_priority<1>();
+      multiply(fragments);
+      if constexpr (kInterwave) set_wave_priority<0>();
+    }
+  }
+};
+
+struct Operands {
+  OperandA a;
+  OperandB b;
+
+  struct Staged {
+    OperandA::Staged a;
+    OperandB::Staged b;
+  };
+
+  CKTUNE_INLINE void load(Staged& staged, u32 step) const { a.load(staged.a, step), b.load(staged.b, step); }
+
+  CKTUNE_INLINE static void write(u32 buffer, const Staged& staged) {
+    OperandA::write({buffer}, staged.a), OperandB::write({buffer + OperandA::kBytes}, staged.b);
+  }
+};
+
+// One buffer, and a ring of kRingSteps steps in registers to keep many loads in flight.
+CKTUNE_INLINE void run_mem(Wave& wave, const Operands& operands, u32 first, u32 last) {
+  Operands::Staged ring[kRingSteps];
+  CKTUNE_UNROLL
+  for (int i = 0; i < kRingSteps; ++i) operands.load(ring[i], smaller(first + i, last));
+  CKTUNE_NO_UNROLL
+  for (u32 lap = first; lap <= last; lap += kRingSteps) {
+    CKTUNE_UNROLL
+    for (int i = 0; i < kRingSteps; ++i) {
+      block_sync();
+      Operands::write(0, ring[i]);
+      operands.load(ring[i], smaller(lap + i + kRingSteps, last));
+      block_sync();
+      wave.multiply_buffer();
+      if (lap + i == last) return;
+    }
+  }
+}
+
+// One buffer, two steps ahead: while a step is multiplied from registers, the next is written to
+// shared memory and the one after it is loaded.
+CKTUNE_INLINE void run_compv3(Wave& wave, const Operands& operands, u32 first, u32 last) {
+  Operands::Staged staged;
+  operands.load(staged, first);
+  block_sync();
+  Operands::write(0, staged);
+  operands.load(staged, smaller(first + 1, last));
+  CKTUNE_NO_UNROLL
+  for (u32 step = first; step <= last; ++step) {
+    Wave::Fragments fragments[kSlices];
+    block_sync();
+    CKTUNE_UNROLL
+    for (int slice = 0; slice < kSlices; ++slice) wave.read(fragments[slice], 0, slice);
+    block_sync();
+    Operands::write(0, staged);
+    operands.load(staged, smaller(step + 2, last));
+    CKTUNE_UNROLL
+    for (int slice = 0; slice < kSlices; ++slice) wave.multiply(fragments[slice]);
+  }
+}
+
+// Two buffers, so one barrier a step. Fragments are read a slice early, across the barrier too.
+CKTUNE_INLINE void run_compv4(Wave& wave, const Operands& operands, u32 first, u32 last) {
+  Operands::Staged staged;
+  Wave::Fragments next;
+  u32 buffer = 0;
+  operands.load(staged, first);
+  block_sync();
+  Operands::write(buffer, staged);
+  operands.load(staged, smaller(first + 1, last));
+  block_sync();
+  wave.read(next, buffer, 0);
+  CKTUNE_NO_UNROLL
+  for (u32 step = first; step <= last; ++step) {
+    CKTUNE_UNROLL
+    for (int slice = 0; slice < kSlices; ++slice) {
+      const Wave::Fragments current = next;
+      if (slice + 1 < kSlices) wave.read(next, buffer, slice + 1);
+      if (slice == 0) {
+        Operands::write(kBufferBytes - buffer, staged);
+        operands.load(staged, smaller(step + 2, last));
+      }
+      if (slice + 1 == kSlices) {
+        block_sync();
+        buffer = kBufferBytes - buffer;
+        wave.read(next, buffer, 0);
+      }
+      wave.multiply(current);
+    }
+  }
+}
+
+// No overlap, but any address, leading dimension and remainder of K.
+CKTUNE_INLINE void run_checked(Wave& wave, const Operands& operands, u32 first, u32 last, u32 depth) {
+  CKTUNE_NO_UNROLL
+  for (u32 step = first; step <= last; ++step) {
+    block_sync();
+    operands.a.copy_checked({0}, step, depth);
+    operands.b.copy_checked({OperandA::kBytes}, step, depth);
+    block_sync();
+    wave.multiply_buffer();
+  }
+}
+
+}  // namespace tile

@@ -1,0 +1,38 @@
+// One operand's tile in shared memory. Whatever the operand's layout, K is contiguous here, so the
+// matrix instructions never see a layout. The type owns the swizzle.
+#pragma once
+#include "common/memory.h"
+
+namespace tile {
+
+constexpr int kLineBytes = kDepth * sizeof(Element);
+constexpr int kVector = 16 / sizeof(Element);  // Elements in the widest load.
+static_assert(kLineBytes >= 16 && (kLineBytes & (kLineBytes - 1)) == 0);
+
+// The banks span 128 bytes. XORing a line's 16-byte chunks with its number lets eight lines be
+// read at one K without a conflict. A transposed operand is written kVector lines apart, so for it
+// the higher bits of the number join in.
+template <bool kTransposed>
+struct SharedTile {
+  u32 start;
+
+  CKTUNE_INLINE u32 offset(u32 line, u32 byte) const {
+    constexpr u32 kChunks = smaller(kLineBytes, 128) / 16;
+    const u32 key = line / (8 / kChunks) ^ (kTransposed ? line / larger(kVector, 8) : 0);
+    return start + line * kLineBytes + (byte ^ key % kChunks * 16);
+  }
+
+  template <int kBytes>
+  CKTUNE_INLINE Words<kBytes> read(u32 line, u32 byte) const {
+    if constexpr (kBytes <= 16) {
+      return load_shared<Words<kBytes>>(offset(line, byte));
+    } else {
+      Pack<Words<16>, kBytes / 16> chunks;
+      CKTUNE_UNROLL
+      for (int i = 0; i < kBytes / 16; ++i) chunks.at[i] = read<16>(line, byte + 16 * i);
+      return bit_cast<Words<kBytes>>(chunks);
+    }
+  }
+};
+
+}  // namespace tile
