@@ -84,8 +84,8 @@ def _sibling(path: Path) -> Path:
 def check_writable(path: Path) -> None:
     """Fails now, rather than after the measuring, if `replace_file` could not write the path."""
     with writing(path):
-        target = path.resolve()
-        if target.exists():
+        target = Path(os.path.realpath(path))
+        if os.path.lexists(target):
             target.open("r+b").close()
         probe = _sibling(target)
         probe.touch()

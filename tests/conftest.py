@@ -3,7 +3,7 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
-from cktune import DeviceError, Registry
+from cktune import Registry
 from cktune.runtime.discovery import open_device
 
 settings.register_profile(
@@ -18,7 +18,7 @@ settings.load_profile("seeded")
 
 @pytest.fixture(scope="session", autouse=True)
 def _private_cache(tmp_path_factory):
-    os.environ["CKTUNE_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ.setdefault("CKTUNE_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
 
 
 @pytest.fixture(autouse=True)
@@ -28,8 +28,7 @@ def _empty_default_registry():
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu"):
-        try:
-            open_device("cuda:0")
-        except DeviceError as error:
-            pytest.skip(f"needs an sm90 GPU: {error}")
+    if marker := item.get_closest_marker("gpu"):
+        device, (wanted,) = open_device(), marker.args
+        if device.backend == "cpu" or wanted not in ("any", device.model.arch):
+            pytest.skip(f"needs a GPU ({wanted}), and the best device here is {device.spec}")

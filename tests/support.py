@@ -7,12 +7,13 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
+import ml_dtypes
 import numpy as np
 
 from cktune import Kernel, KernelKeyBuilder
 from cktune.cli.app import main
+from cktune.model.arch import architecture
 from cktune.runtime.discovery import resolve_arch
-from cktune.verify.reference import numpy_type
 
 ROOT = Path(__file__).parent.parent
 CPU = resolve_arch("cpu")
@@ -24,24 +25,31 @@ def cpu_kernel(dtype="fp32", layout="rcr", tile=(48, 64, 32), split_k=1, arch=CP
     )
 
 
-def array_for(matrix, values):
-    """The values, stored as the problem says, with NaN in the padding."""
-    storage = np.full((matrix.batch, matrix.outer, matrix.ld), np.nan, numpy_type(matrix.dtype))
-    lines = storage[:, :, : matrix.inner]
+def array_for(matrix, values, arch, offset):
+    """The values, stored as the problem says, `offset` elements past an aligned address."""
+    name = architecture(arch).array_name(matrix.dtype)
+    dtype = np.dtype(getattr(ml_dtypes, name, name))
+    memory = np.full(offset + matrix.batch * matrix.outer * matrix.ld, junk(dtype), dtype)
+    lines = memory[offset:].reshape(matrix.batch, matrix.outer, matrix.ld)[:, :, : matrix.inner]
     view = lines if matrix.row_major else lines.transpose(0, 2, 1)
     view[...] = values
     return view[0] if matrix.batch == 1 else view
 
 
-def operands(problem, seed=0, integers=True):
+def junk(dtype):
+    return 99 if dtype.kind == "i" else np.nan
+
+
+def operands(problem, seed=0, integers=True, arch=CPU, offset=0):
+    """With junk in the padding, and in C unless beta reads it."""
     generator = np.random.default_rng(seed)
 
     def values(shape):
         return generator.integers(-3, 4, shape) if integers else generator.uniform(-1, 1, shape)
 
-    a, b, c = (array_for(matrix, values(matrix.shape)) for matrix in problem.operands)
+    a, b, c = (array_for(matrix, values(matrix.shape), arch, offset) for matrix in problem.operands)
     if not problem.beta:
-        c[...] = np.nan
+        c[...] = junk(c.dtype)
     return a, b, c
 
 
@@ -51,8 +59,8 @@ def product(problem, a, b, c):
     return problem.alpha * (a.astype(np.float64) @ b.astype(np.float64)) + old
 
 
-def assert_computes(run, problem, seed=0):
-    a, b, c = operands(problem, seed)
+def assert_computes(run, problem, seed=0, **storage):
+    a, b, c = operands(problem, seed, **storage)
     expected = product(problem, a, b, c).astype(c.dtype)
     run(a, b, c, problem)
     np.testing.assert_array_equal(c.astype(np.float64), expected.astype(np.float64))

@@ -9,6 +9,7 @@ import typer
 
 from cktune.cli import catalogue, measuring
 from cktune.cli.console import note
+from cktune.cli.describe import describe
 from cktune.cli.doctor import doctor
 from cktune.errors import CktuneError
 from cktune.version import __version__
@@ -42,8 +43,9 @@ _add(
 _add("verify", measuring.verify, "quick", "130x70x64 --layout rrr --device cpu")
 _add("select", catalogue.select, "llm_decode --ranking ranking.json", "16x4096x4096 --arch sm90")
 _add("list", catalogue.list_kernels, "--arch sm90 --dtype bf16", "--problem 64x64x7", "--sets")
+_add("describe", describe, "ID --arch gfx942", "ID --diff OTHER_ID", "ID --source")
 _add("export-json", catalogue.export_json, "--arch sm90 --output registry.json")
-_add("doctor", doctor, "--json")
+_add("doctor", doctor, "--self-test", "--self-test --device emu:gfx942")
 
 
 def _print_version(wanted: bool) -> None:

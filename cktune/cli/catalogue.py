@@ -25,6 +25,7 @@ def list_kernels(
     as_json: options.Json = False,
 ) -> None:
     """List a set's kernels, one id to a line, or the kernel sets."""
+    from cktune.kernels.sets import KernelSet
     from cktune.model.types import DataType, Layout
     from cktune.runtime.discovery import resolve_arch
     from cktune.tuning.candidates import kernels_of_set
@@ -35,7 +36,7 @@ def list_kernels(
     if sets:
         return _list_sets(kernel_set, as_json)
     target = resolve_arch(arch)
-    kernels = kernels_of_set(kernel_set or "default", target)
+    kernels = kernels_of_set(KernelSet.load(kernel_set or "default"), target, dtype, layout)
     if dtype is not None:
         kernels = [k for k in kernels if k.key.signature.dtype is DataType(dtype)]
     if layout is not None:
@@ -80,7 +81,9 @@ def export_json(
     output: Annotated[
         Path, Option("--output", "-o", metavar="FILE", help="The file to write.")
     ] = Path("registry.json"),
-    arch: options.Arch = None,
+    arch: Annotated[
+        str | None, Option(metavar="ARCH", help=f"By default the GPU's, or else {options.CK_ARCH}.")
+    ] = None,
     kernel_set: options.SetName = None,
     only_list: Annotated[
         bool, Option("--list", help="List the kernel sets, and write nothing.")
@@ -91,14 +94,17 @@ def export_json(
     from cktune.files import replace_file
     from cktune.kernels.registry import Registry
     from cktune.kernels.sets import KernelSet
+    from cktune.model.arch import Backend, architecture
     from cktune.runtime.discovery import resolve_arch
     from cktune.tuning.candidates import kernels_of_set
 
     if only_list:
         return _list_sets(kernel_set, as_json)
-    source, target = kernel_set or "default", resolve_arch(arch)
-    registry = Registry(KernelSet.load(source).name)
-    for kernel in kernels_of_set(source, target):
+    chosen, target = KernelSet.load(kernel_set or "default"), resolve_arch(arch)
+    if arch is None and architecture(target).backend is Backend.CPU:
+        target = options.CK_ARCH
+    registry = Registry(chosen.name)
+    for kernel in kernels_of_set(chosen, target):
         registry.register_kernel(kernel)
     text = registry.export_json()
     replace_file(output, data := text.encode())

@@ -1,23 +1,43 @@
 """`doctor`."""
 
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Exit, Option
+
 from cktune.cli import options
 from cktune.cli.console import show, show_json
+from cktune.version import __version__
+
+if TYPE_CHECKING:
+    from cktune.runtime.diagnosis import Finding
 
 
-def doctor(as_json: options.Json = False) -> None:
+def doctor(
+    self_test: Annotated[
+        bool,
+        Option(
+            "--self-test",
+            help="Verify a sample of every kernel family on the device, and print a report.",
+        ),
+    ] = False,
+    device: options.DeviceName = "auto",
+    as_json: options.Json = False,
+) -> None:
     """Show the devices, compilers and libraries found, and how to get what is missing."""
     from rich.text import Text
-    from typer import Exit
 
     from cktune.report.tables import table
     from cktune.runtime.diagnosis import diagnose
-    from cktune.version import __version__
 
-    findings, usable = diagnose()
+    findings = diagnose(device)
+    usable = findings[-1].ok
+    document = {"version": __version__, "usable": usable, "checks": [f._asdict() for f in findings]}
+    if self_test and usable:
+        return _self_test(device, findings, document if as_json else None)
     if as_json:
-        show_json(
-            {"version": __version__, "usable": usable, "checks": [f._asdict() for f in findings]}
-        )
+        show_json(document)
     else:
         marks = {True: Text("ok", "green"), False: Text("missing", "yellow")}
         show(
@@ -26,3 +46,25 @@ def doctor(as_json: options.Json = False) -> None:
             )
         )
     raise Exit(0 if usable else 3)
+
+
+def _self_test(spec: str, findings: list[Finding], document: dict[str, Any] | None) -> None:
+    from cktune.cli.measuring import run_with_progress
+    from cktune.report import results, tables
+    from cktune.runtime.discovery import open_device
+    from cktune.tuning.bench import Options
+    from cktune.tuning.self_test import self_test
+
+    device = open_device(spec)
+    workload, field = self_test(device.model.arch)
+    records = run_with_progress(device, workload, field, Options(timed=False, vendor=False))
+    passed = all(record.clean for record in records)
+    if document:
+        show_json(document | {"passed": passed} | results.document(device.model, records))
+    else:
+        print(
+            f"cktune {__version__} self-test on {device.spec}: {'passed' if passed else 'FAILED'}\n"
+        )
+        print("\n".join(f"- {f.name}: {f.detail}" for f in findings if f.ok), end="\n\n")
+        print("\n".join(tables.self_test_lines(records)))
+    raise Exit(0 if passed else 1)

@@ -65,11 +65,18 @@ def bench(
 
     workload = read_workloads(workloads, dtype, layout)
     target = open_device(device)
+    if target.target != target.model.arch:
+        raise InputError(
+            f"{target.spec} checks kernels, but its times mean nothing. Use `cktune verify`."
+        )
     field = _field(target, kernel_set, kernels, ranking)
+    if output:
+        existing = open_for_merging(output, target.model)
+        field = candidates.with_incumbent(field, existing)
+        if held := sum(bool(existing(item.problem)) for item in workload):
+            note(f"{output} already ranks {held} of these problems, so its winners race too.")
     if not dependent_launch:
         field = candidates.without_dependent_launch(field)
-    if output:
-        field = candidates.with_incumbent(field, open_for_merging(output, target.model))
     folder = records or (output and output.with_name(f"{output.stem}.records"))
     writer = folder and RecordWriter(folder)
 
@@ -79,7 +86,7 @@ def bench(
         if output:
             merge_into(output, record)
 
-    finished = _run(target, workload, field, Options(True, vendor, timeout), save)
+    finished = run_with_progress(target, workload, field, Options(True, vendor, timeout), save)
     if as_json:
         show_json(results.document(target.model, finished))
     else:
@@ -111,12 +118,12 @@ def verify(
     workload = read_workloads(workloads, dtype, layout)
     target = open_device(device)
     field = _field(target, kernel_set, kernels, None)
-    finished = _run(target, workload, field, Options(False, False, timeout), lambda _: None)
+    finished = run_with_progress(target, workload, field, Options(False, False, timeout))
     if as_json:
         show_json(results.document(target.model, finished))
     else:
         show(tables.verify_table(finished))
-    raise Exit(0 if all(record.best and not record.failures for record in finished) else 1)
+    raise Exit(0 if all(record.clean for record in finished) else 1)
 
 
 def _field(
@@ -134,12 +141,12 @@ def _field(
     return candidates.from_set(kernel_set or "default", device.model.arch)
 
 
-def _run(
+def run_with_progress(
     device: Device,
     workload: list[NamedProblem],
     field: Field,
     settings: Options,
-    save: Callable[[Record], None],
+    save: Callable[[Record], None] = lambda _: None,
 ) -> list[Record]:
     from cktune.report import tables
     from cktune.report.progress import ProgressDisplay

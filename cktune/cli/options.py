@@ -7,6 +7,9 @@ from typer import Argument, Option
 
 from cktune.files import shipped
 
+CK_ARCH = "gfx942"
+"""What Composable Kernel takes when it is told no architecture."""
+
 
 def _workload_names(incomplete: str) -> list[str]:
     return [name for name in shipped("workloads") if name.startswith(incomplete)]
@@ -30,7 +33,7 @@ SetName = Annotated[
     Option(
         "--set",
         metavar="SET",
-        help="A shipped kernel set, or a TOML or Python file.",
+        help="A shipped kernel set, or a TOML, JSON or Python file.",
         autocompletion=_set_names,
     ),
 ]
@@ -42,7 +45,8 @@ RankingPath = Annotated[
     Option("--ranking", metavar="FILE", help="Take the dispatcher's pick from this ranking."),
 ]
 DeviceName = Annotated[
-    str, Option("--device", metavar="DEVICE", help="auto, cuda:N, cpu or cpu:ARCH.")
+    str,
+    Option("--device", metavar="DEVICE", help="auto, hip:N, cuda:N, cpu, cpu:ARCH or emu:ARCH."),
 ]
 Arch = Annotated[
     str | None,

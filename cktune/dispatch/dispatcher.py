@@ -31,7 +31,8 @@ class Dispatcher:
     """Safe to share between threads.
 
     With no registry it chooses from the default one, and then from the kernels that cktune ships.
-    With no device it takes the one that the registry's kernels are for, or else the best here.
+    With no device it takes the one that the registry's kernels are for, or else the best here,
+    and keeps to it from its first use on.
     """
 
     def __init__(self, registry: Registry | None = None, *, device: str | None = None) -> None:
@@ -104,7 +105,7 @@ class Dispatcher:
     def prepare(self, problems: Problem | Iterable[Problem], stream: Stream = None) -> None:
         """After this, `launch` on that stream neither compiles nor allocates for these problems."""
         for problem in [problems] if isinstance(problems, Problem) else problems:
-            self._call(problem).reserve(stream)
+            self._call(problem).prepare(stream)
 
     def launch(
         self, a: Operand, b: Operand, c: Operand, problem: Problem, stream: Stream = None

@@ -12,7 +12,7 @@ from cktune import files
 from cktune.errors import InputError, NotComparableError
 from cktune.model.arch import DeviceModel, architecture
 from cktune.model.problem import Problem
-from cktune.model.records import VENDOR, Record, Stage
+from cktune.model.records import VENDOR, Record, Stage, Status
 
 _FORMAT, _VERSION = "cktune-ranking", 1
 
@@ -23,7 +23,7 @@ class Entry:
     problem: Problem
     method: str
     times_us: dict[str, float]
-    """By kernel id, fastest first, all from the same rounds."""
+    """By kernel id, fastest first."""
 
     @classmethod
     def of(cls, record: Record) -> Self | None:
@@ -100,18 +100,37 @@ def merge_into(path: Path, record: Record) -> None:
     """Replaces one problem's entry and keeps every other, whoever else is writing."""
     from filelock import FileLock  # It imports asyncio, which is slow to load.
 
-    if (entry := Entry.of(record)) is None:
+    if not (record.best or record.failures):
         return
     target = path.resolve()
     with files.writing(path), FileLock(target.with_name(f".{target.name}.lock")):
         ranking = open_for_merging(path, record.environment.device)
-        entries = ranking._entries | {entry.problem: entry}
-        files.replace_file(path, _format(ranking.device, entries.values()).encode())
+        entries = dict(ranking._entries)
+        if entry := _updated(entries.pop(record.problem, None), record):
+            entries[record.problem] = entry
+        if entries != ranking._entries:
+            files.replace_file(path, _format(ranking.device, entries.values()).encode())
+
+
+def _updated(old: Entry | None, record: Record) -> Entry | None:
+    if (new := Entry.of(record)) is None:
+        # Nothing ran, but a kernel that has just been caught out must not be dispatched again.
+        faulty = {m.kernel for m in record.failures if m.status is not Status.COMPILE_ERROR}
+        kept = (
+            {name: time for name, time in old.times_us.items() if name not in faulty} if old else {}
+        )
+        return dataclasses.replace(old, times_us=kept) if old and kept else None
+    if old and next(iter(old.times_us), None) == VENDOR and not record.vendor:
+        # A run that did not time the vendor has not beaten it.
+        return dataclasses.replace(new, times_us={VENDOR: old.times_us[VENDOR], **new.times_us})
+    return new
 
 
 def _read_entry(stored: dict[str, Any]) -> Entry:
     times = {str(kernel["id"]): float(kernel["time_us"]) for kernel in stored["kernels"]}
-    return Entry(stored["name"], Problem.from_json(stored["problem"]), stored["method"], times)
+    return Entry(
+        stored["name"], Problem.from_json(stored["problem"]).checked(), stored["method"], times
+    )
 
 
 def _format(device: DeviceModel, entries: Iterable[Entry]) -> str:

@@ -63,8 +63,12 @@ class Cpu:
             return f"K = {problem.k} is too short for {key.signature.split_k} slices"
         return None
 
-    def threads(self, key: KernelKey) -> int:
-        return 1
+    def traits(self, key: KernelKey) -> Mapping[str, str]:
+        warp, lanes = key.algorithm.warp, _lanes(architecture(key.arch))
+        return {
+            "Pipeline": "packed: both operands are copied into fp32 panels for each step of K",
+            "Register tile": f"{warp.m} rows of {warp.n // lanes} vectors of {lanes}",
+        }
 
     def source(self, key: KernelKey) -> Source:
         signature, tile, warp = key.signature, key.algorithm.tile, key.algorithm.warp

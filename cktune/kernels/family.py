@@ -22,7 +22,8 @@ class Family(Protocol):
     def knobs(self, arch: Architecture) -> Mapping[str, Knob]:
         """The key fields that this family reads. Every other one must stay at its default.
 
-        `dtype`, `layout` and `pipeline` come first, and list every value that is legal.
+        `dtype`, `layout` and `pipeline` come first, and list every value that is legal. The
+        kernel's instance string names the knobs in this order.
         """
 
     def violation(self, key: KernelKey) -> str | None:
@@ -31,7 +32,8 @@ class Family(Protocol):
     def why_not(self, key: KernelKey, problem: Problem) -> str | None:
         """Why a legal key cannot run a valid problem of its own types and layout."""
 
-    def threads(self, key: KernelKey) -> int: ...
+    def traits(self, key: KernelKey) -> Mapping[str, str]:
+        """What the key's fields mean in this family, for `describe`."""
 
     def source(self, key: KernelKey) -> Source: ...
 

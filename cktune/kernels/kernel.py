@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from cktune.errors import NoKernelError
 from cktune.kernels.patterns import check_legal
 from cktune.model.key import KernelKey
-from cktune.model.plan import LaunchPlan
+from cktune.model.plan import Launch, LaunchPlan
 from cktune.model.problem import Problem
 from cktune.model.records import VENDOR
 from cktune.model.source import CodeObject, Source
@@ -121,6 +121,13 @@ class Kernel(Runnable):
     def plan(self, problem: Problem) -> LaunchPlan:
         return self._family.plan(self.key, problem)
 
+    def _nominal_launch(self) -> Launch:
+        """The main launch on one tile. Its block and shared memory are the same for any problem."""
+        signature = self.key.signature
+        return self.plan(
+            Problem(*self.key.algorithm.tile, signature.dtype, signature.layout)
+        ).launches[0]
+
     def _executable(self, problem: Problem, device: Device) -> Executable:
         from cktune.runtime.executable import Executable
 
@@ -155,4 +162,6 @@ class VendorKernel(Runnable):
 
         if (vendor := vendor_for(device)) is None:
             raise NoKernelError(f"There is no vendor library on {device.spec} to run {problem}.")
-        return Executable([vendor.bind(problem)])
+        executable = Executable([vendor.bind(problem)])
+        executable.warm_up = vendor.warm_up
+        return executable

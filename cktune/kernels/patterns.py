@@ -21,6 +21,10 @@ _WILD_SIDE = -1
 _MOST_COMBINATIONS = 500_000
 
 
+class Among(frozenset[Any]):
+    """A wildcard that matches only these values."""
+
+
 def read_alternatives(name: str, value: Any) -> tuple[Any, ...]:
     """A user's value for a field: one value, a wildcard, or a list of them."""
     if name not in FIELD_TYPES:
@@ -60,10 +64,12 @@ def _read_shape(name: str, value: Any) -> Shape:
 
 
 def _is_wild(value: Any) -> bool:
-    return value is ANY or (type(value) is Shape and _WILD_SIDE in value)
+    return value is ANY or type(value) is Among or (type(value) is Shape and _WILD_SIDE in value)
 
 
 def _matches(wanted: Any, value: Any) -> bool:
+    if type(wanted) is Among:
+        return value in wanted
     if type(wanted) is Shape:
         return all(side in (_WILD_SIDE, actual) for side, actual in zip(wanted, value, strict=True))
     return wanted is ANY or bool(wanted == value)
@@ -101,21 +107,24 @@ def _values(space: Space, pattern: Pattern, name: str, earlier: Fields) -> Seque
     return values
 
 
-def expand(pattern: Pattern, arch: str) -> list[KernelKey]:
+def expand(pattern: Pattern, arch: str, strict: bool = True) -> list[KernelKey]:
     """The legal keys of a pattern.
 
     Combinations that break a rule drop out, but a value that is in no legal key is an error.
+    Unless `strict`, only having no legal key at all is.
     """
     pipelines = pattern.get("pipeline", (None,))
     chosen = spaces(arch) if ANY in pipelines else [space_for(arch, name) for name in pipelines]
-    legal: dict[KernelKey, None] = {}
+    legal: dict[KernelKey, Fields] = {}
     for space in {space.family.name: space for space in chosen}.values():
         keys = (
             KernelKey.from_fields(fields, space.arch) for fields in _combinations(space, pattern)
         )
-        legal.update((key, None) for key in keys if not space.violation(key))
-    for name, alternatives in pattern.items():
-        used = {key.fields[name] for key in legal}
+        legal.update((key, key.fields) for key in keys if not space.violation(key))
+    if not legal:
+        raise _refusal(pattern, arch)
+    for name, alternatives in pattern.items() if strict else ():
+        used = {fields[name] for fields in legal.values()}
         for wanted in alternatives:
             if not any(_matches(wanted, value) for value in used):
                 raise _refusal({**pattern, name: (wanted,)}, arch)
@@ -134,8 +143,10 @@ def _refusal(pattern: Pattern, arch: str) -> InputError:
     space = space_for(arch, pattern.get("pipeline", (None,))[0])
     examples = _combinations(space, {name: values[:1] for name, values in pattern.items()})
     if not examples:
-        shapes = [f"{n} {v[0]}" for n, v in pattern.items() if v[0] is not ANY and _is_wild(v[0])]
-        return InputError(f"No {arch} kernel matches {', '.join(shapes).replace('-1', ANY)}.")
+        wild = [
+            name for name, values in pattern.items() if values[0] is not ANY and _is_wild(values[0])
+        ]
+        return InputError(f"No {arch} kernel matches the given {' and '.join(wild)}.")
     key = KernelKey.from_fields(examples[0], space.arch)
     stated = {name: value for name, value in examples[0].items() if name in pattern}
     message = f"Not a legal {space.arch} kernel: {space.violation(key)}."

@@ -7,7 +7,6 @@ from typing import Any
 
 from cktune.errors import InputError
 from cktune.files import check_format
-from cktune.kernels.families import space_for
 from cktune.kernels.kernel import Kernel
 from cktune.model.key import KernelKey, Pipeline
 
@@ -83,7 +82,7 @@ def _describe(kernel: Kernel, priority: str) -> dict[str, Any]:
             "pipeline": algorithm.pipeline,
             "scheduler": algorithm.scheduler,
             "epilogue": algorithm.epilogue,
-            "block_size": space_for(key.arch, algorithm.pipeline).family.threads(key),
+            "block_size": kernel._nominal_launch().threads,
             "double_buffer": algorithm.pipeline is Pipeline.COMPV4,
             "persistent": algorithm.persistent,
             "preshuffle": False,

@@ -1,7 +1,10 @@
-"""Kernel sets: named lists of declarations, from Python or TOML."""
+"""Kernel sets: named lists of declarations, from Python, TOML or tile_engine's JSON."""
 
+import contextlib
+import json
 import os
 import runpy
+import sys
 import tomllib
 import traceback
 from collections.abc import Sequence
@@ -11,6 +14,7 @@ from typing import Any, Self
 
 from cktune.errors import InputError, unknown_name
 from cktune.files import parsing, read_text, shipped
+from cktune.kernels import tile_engine
 from cktune.kernels.builders import Algorithm, Signature, pattern_of
 from cktune.kernels.patterns import ANY, Pattern, expand, read_alternatives
 from cktune.model.arch import Backend, architecture, architectures
@@ -25,6 +29,8 @@ class _Declaration:
     pattern: Pattern
     archs: frozenset[str]
     origin: str
+    borrowed: bool = False
+    """From tile_engine, which drops illegal values and takes type and layout as build options."""
 
 
 class KernelSet:
@@ -37,11 +43,11 @@ class KernelSet:
     def add(
         self, signature: Signature, algorithm: Algorithm, arch: str | Sequence[str] = ANY
     ) -> Self:
-        """`arch` is a name, several, `cpu` for every processor, or `*`."""
+        """`arch` is a name, several, `hip`, `cuda` or `cpu` for all of that kind, or `*`."""
         self._declare(pattern_of(signature, algorithm), arch)
         return self
 
-    def _declare(self, pattern: Pattern, arch: str | Sequence[str]) -> None:
+    def _declare(self, pattern: Pattern, arch: str | Sequence[str], borrowed: bool = False) -> None:
         archs: set[str] = set()
         for name in [arch] if isinstance(arch, str) else arch:
             group = [a.name for a in architectures().values() if name in (ANY, a.backend)]
@@ -49,7 +55,7 @@ class KernelSet:
                 group if name == ANY or name in list(Backend) else [architecture(name).name]
             )
         origin = f"Kernel set {self.name}, declaration {len(self) + 1}"
-        self._declarations.append(_Declaration(pattern, frozenset(archs), origin))
+        self._declarations.append(_Declaration(pattern, frozenset(archs), origin, borrowed))
 
     def __len__(self) -> int:
         """The number of declarations, on all architectures."""
@@ -59,28 +65,44 @@ class KernelSet:
     def archs(self) -> list[str]:
         return sorted({arch for declaration in self._declarations for arch in declaration.archs})
 
-    def expand(self, arch: str | None = None) -> list[KernelKey]:
-        """`arch` defaults to that of the best device here."""
-        target = resolve_arch(arch)
-        keys: dict[KernelKey, None] = {}
+    def expand(
+        self, arch: str | None = None, *, dtype: str | None = None, layout: str | None = None
+    ) -> list[KernelKey]:
+        """`arch` defaults to that of the best device here.
+
+        `dtype` and `layout` serve a tile_engine configuration that states none.
+        """
+        target, keys = resolve_arch(arch), []
+        options = {
+            name: read_alternatives(name, v)
+            for name, v in (("dtype", dtype), ("layout", layout))
+            if v
+        }
         for declaration in self._declarations:
             if target in declaration.archs:
+                pattern = (
+                    {**options, **declaration.pattern}
+                    if declaration.borrowed
+                    else declaration.pattern
+                )
                 try:
-                    keys.update(dict.fromkeys(expand(declaration.pattern, target)))
+                    keys += expand(pattern, target, strict=not declaration.borrowed)
                 except InputError as error:
                     raise InputError(f"{declaration.origin}: {error}") from None
-        return list(keys)
+        return list(dict.fromkeys(keys))
 
     @classmethod
     def load(cls, source: str | os.PathLike[str]) -> "KernelSet":
-        """A shipped set's name, a TOML file, or a Python file, whose sets are joined."""
+        """A shipped set's name, a TOML or JSON file, or a Python file, whose sets are joined."""
         known = shipped("sets")
         path = known.get(os.fspath(source), Path(source))
         if path.suffix.lower() == ".py":
             return _read_python(path)
-        if path.suffix or path.is_file():
+        if path.suffix.lower() == ".json":
+            return _read_json(path)
+        if path.suffix or os.path.isfile(path):  # noqa: PTH113 (Path raises on an overlong name)
             return _read_toml(path)
-        raise unknown_name("kernel set", os.fspath(source), [*known, "a .toml or .py file"])
+        raise unknown_name("kernel set", os.fspath(source), [*known, "a .toml, .json or .py file"])
 
 
 def shipped_sets() -> list[KernelSet]:
@@ -109,6 +131,19 @@ def _read_toml(path: Path) -> KernelSet:
     return kernel_set
 
 
+def _read_json(path: Path) -> KernelSet:
+    text = read_text(path)
+    with parsing(path, "tile_engine configuration"):
+        config = json.loads(text)
+        kernel_set = KernelSet(str(config.get("kernel_set_name", path.stem)))
+        kernel_set._declare(
+            tile_engine.read_pattern(config, path),
+            config.get("gpu_targets", ("hip", "cuda")),
+            borrowed=True,
+        )
+    return kernel_set
+
+
 def _normalised(table: dict[str, Any]) -> dict[str, Any]:
     return {name.lower().replace("-", "_"): value for name, value in table.items()}
 
@@ -116,7 +151,8 @@ def _normalised(table: dict[str, Any]) -> dict[str, Any]:
 def _read_python(path: Path) -> KernelSet:
     read_text(path)  # For its message when the file is missing.
     try:
-        names = runpy.run_path(str(path))
+        with contextlib.redirect_stdout(sys.stderr):  # Standard output may be promised to JSON.
+            names = runpy.run_path(str(path))
     except Exception as error:
         lines = [
             f.lineno for f in traceback.extract_tb(error.__traceback__) if f.filename == str(path)

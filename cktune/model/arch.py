@@ -11,7 +11,7 @@ from cktune.files import shipped
 from cktune.model.plan import ceil_div, round_up
 from cktune.model.types import Choice, DataType
 
-_SIMDS = 4
+SIMDS = 4
 
 
 class Backend(Choice):
@@ -35,15 +35,15 @@ class ComputeUnit:
 
     def register_budget(self, waves: int) -> int:
         """The most registers that a thread can have in a block of so many waves."""
-        share = self.registers_per_lane // ceil_div(waves, _SIMDS)
+        share = self.registers_per_lane // ceil_div(waves, SIMDS)
         return min(self.registers_per_thread, share - share % self.register_granule)
 
     def resident_blocks(self, waves: int, registers: int, shared_bytes: int) -> dict[str, int]:
         """How many blocks each resource would allow."""
         by_registers = self.registers_per_lane // round_up(registers, self.register_granule)
         return {
-            "wave slots": _SIMDS * self.waves_per_simd // waves,
-            "registers": _SIMDS * by_registers // waves,
+            "wave slots": SIMDS * self.waves_per_simd // waves,
+            "registers": SIMDS * by_registers // waves,
             "shared memory": self.shared_bytes // max(1, shared_bytes + self.reserved_shared_bytes),
         }
 
@@ -76,8 +76,14 @@ class Architecture:
     vector_bytes: int = 0
     vector_registers: int = 0
 
+    @property
+    def instruction_family(self) -> str:
+        if self.backend is Backend.CUDA:
+            return "mma.sync"
+        return "MFMA" if self.wave_size == 64 else "WMMA"
+
     def array_name(self, dtype: DataType) -> str:
-        """What NumPy (with ml-dtypes) and PyTorch call the type, as this architecture encodes it."""
+        """What ml-dtypes and PyTorch call the type, in this architecture's encoding."""
         if self.fnuz and dtype in (DataType.FP8, DataType.BF8):
             return f"{dtype.array_name.removesuffix('fn')}fnuz"
         return dtype.array_name

@@ -149,12 +149,17 @@ class KernelKey:
     @cached_property
     def id(self) -> str:
         """CK's identifier, then a suffix for each other field that is not at its default."""
+        fields = self.fields
+        return "_".join([*(str(fields[name]) for name in _STEM), *self.suffixes])
+
+    @property
+    def suffixes(self) -> list[str]:
         fields, defaults = self.fields, default_fields(self.signature.dtype)
-        parts = [str(fields[name]) for name in _STEM]
-        for name, prefix in _SUFFIXES.items():
-            if (value := fields[name]) != defaults[name]:
-                parts.append(prefix if value is True else f"{prefix}{value}")
-        return "_".join(parts)
+        return [
+            prefix if fields[name] is True else f"{prefix}{fields[name]}"
+            for name, prefix in _SUFFIXES.items()
+            if fields[name] != defaults[name]
+        ]
 
     @classmethod
     def parse(cls, identifier: str, arch: str) -> Self:
@@ -165,7 +170,7 @@ class KernelKey:
                 raise InputError("it has too few parts")
             texts = dict(zip(_STEM, parts, strict=False))
             texts.update(_read_suffix(part) for part in parts[len(_STEM) :])
-            key = cls.from_fields({n: _read_field(n, text) for n, text in texts.items()}, arch)
+            key = cls.from_fields({n: read_field(n, text) for n, text in texts.items()}, arch)
             if key.id != identifier:
                 raise InputError(f"it is spelled {key.id}")
         except InputError as error:
@@ -186,7 +191,7 @@ def _read_suffix(part: str) -> tuple[str, str]:
     raise InputError(f"the suffix {part!r} is unknown")
 
 
-def _read_field(name: str, text: str) -> Any:
+def read_field(name: str, text: str) -> Any:
     kind = FIELD_TYPES[name]
     try:
         return _PARSERS.get(kind, kind)(text)

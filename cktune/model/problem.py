@@ -239,12 +239,23 @@ def _describe(name: str, operand: Any, transpose: bool) -> Matrix:
     batch, rows, columns = (1, *shape)[-3:]
     row_stride, column_stride = element_strides(operand)[-2:] if is_array else (columns, 1)
     # The stride of a dimension of one element is arbitrary, and says nothing about the layout.
-    if (column_stride == 1 or columns == 1) and (row_stride >= columns or rows == 1):
+    transposed_row = is_array and columns == 1 and row_stride == 1 and column_stride >= rows > 1
+    if (
+        not transposed_row
+        and (column_stride == 1 or columns == 1)
+        and (row_stride >= columns or rows == 1)
+    ):
         row_major, ld = True, max(row_stride, columns) if rows > 1 else columns
     elif row_stride == 1 or rows == 1:
         row_major, ld = False, column_stride
     else:
         raise InputError(f"{name} is contiguous along neither rows nor columns. Copy it first.")
+    if (
+        is_array
+        and batch > 1
+        and element_strides(operand)[0] != ld * (rows if row_major else columns)
+    ):
+        raise InputError(f"{name}'s matrices do not follow one another in memory. Copy it first.")
     if transpose:
         rows, columns, row_major = columns, rows, not row_major
     dtype = DataType.of(operand.dtype) if is_array else DataType.FP16

@@ -97,6 +97,10 @@ class Record:
         """Declining a problem is not a failure."""
         return [m for m in self.measurements if m.status not in (Status.OK, Status.UNSUPPORTED)]
 
+    @property
+    def clean(self) -> bool:
+        return self.best is not None and not self.failures
+
     def vendor_at(self, stage: Stage | None) -> Measurement | None:
         return next((m for m in self.vendor if m.stage is stage and m.time_us), None)
 

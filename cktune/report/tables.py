@@ -10,7 +10,7 @@ from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
-from cktune.model.key import KernelKey
+from cktune.model.key import KernelKey, Pipeline, Scheduler
 from cktune.model.records import Record, Status
 from cktune.report import results
 
@@ -34,12 +34,16 @@ def table(*columns: str, rows: Iterable[Sequence[str | Text]] = ()) -> Table:
 def short_name(identifier: str, arch: str) -> str:
     """What tells a problem's candidates apart, in a width that a table can hold."""
     key = KernelKey.parse(identifier, arch)
-    algorithm = key.algorithm
-    words = [
-        str(algorithm.tile),
-        f"warp{algorithm.warp}" if algorithm.pipeline == "packed" else algorithm.pipeline,
-    ]
-    return " ".join([*words, *identifier.split("_")[12:]])
+    algorithm, words = key.algorithm, [str(key.algorithm.tile), key.algorithm.pipeline.value]
+    if algorithm.pipeline not in (Pipeline.TMA, Pipeline.PINGPONG):  # There the tile decides it.
+        words.append(f"warp{algorithm.warp}")
+    if algorithm.scheduler is not Scheduler.AUTO:
+        words += [
+            f"wave{algorithm.wave}",
+            *["interwave"] * (algorithm.scheduler is Scheduler.INTERWAVE),
+            *["persistent"] * algorithm.persistent,
+        ]
+    return " ".join([*words, *key.suffixes])
 
 
 def bench_table(records: Sequence[Record], top: int) -> Group:
@@ -86,7 +90,7 @@ def verify_table(records: Sequence[Record]) -> Group:
         [
             record.name,
             str(record.problem),
-            Text(_counts([record]) or "no kernel", "green" if _clean(record) else "red"),
+            Text(_counts([record]) or "no kernel", "green" if record.clean else "red"),
         ]
         for record in records
     ]
@@ -95,8 +99,21 @@ def verify_table(records: Sequence[Record]) -> Group:
     )
 
 
-def _clean(record: Record) -> bool:
-    return bool(record.best) and not record.failures
+def self_test_lines(records: Sequence[Record]) -> list[str]:
+    """Markdown, to paste into a bug report. The records are named after their families."""
+    lines = []
+    for family in dict.fromkeys(record.name for record in records):
+        own = [record for record in records if record.name == family]
+        kernels = {m.kernel for record in own for m in record.measurements}
+        lines.append(
+            f"- {family} family, {len(kernels)} kernels on {len(own)} problems: {_counts(own)}"
+        )
+        lines += [
+            f"  - `{m.kernel}` on {r.problem}: {m.status}: {m.reason}"
+            for r in own
+            for m in r.failures
+        ]
+    return lines
 
 
 def _counts(records: Sequence[Record]) -> str:

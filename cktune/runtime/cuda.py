@@ -212,7 +212,9 @@ class _CudaLaunch:
         if per_unit := launch.blocks_per_unit:
             if per_unit > 1:
                 occupancy = cu.cuOccupancyMaxActiveBlocksPerMultiprocessor
-                per_unit = min(per_unit, _check(occupancy(function, launch.threads, launch.shared_bytes)))
+                per_unit = min(
+                    per_unit, _check(occupancy(function, launch.threads, launch.shared_bytes))
+                )
             blocks = min(launch.blocks, per_unit * device.model.compute_units)
             config.gridDimX = blocks - blocks % launch.cluster
             if launch.cluster > 1:

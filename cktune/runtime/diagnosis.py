@@ -1,7 +1,10 @@
 """What this machine has of the things that cktune can use."""
 
+import functools
 import itertools
+import platform
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 from cktune.errors import CktuneError, DeviceError
@@ -10,7 +13,6 @@ from cktune.model.arch import Backend, architecture
 from cktune.model.source import Source
 from cktune.runtime import cache
 from cktune.runtime.compilers import compiler_for
-from cktune.runtime.device import Device
 from cktune.runtime.discovery import gpu_present, open_device, resolve_arch
 from cktune.runtime.vendor import vendor_for
 
@@ -21,32 +23,33 @@ class Finding(NamedTuple):
     detail: str
 
 
-def diagnose() -> tuple[list[Finding], bool]:
-    """The findings, and whether the device that `auto` takes can run kernels."""
-    findings = [_attempt("cpu", lambda: _describe(open_device("cpu")))]
-    for backend in (Backend.CUDA, Backend.HIP):
-        findings += _gpus(backend)
-    host = _attempt("C++ compiler", _host_compiler)
-    nvrtc = _attempt("NVRTC", lambda: compiler_for("sm90").version)
-    best = open_device()
-    findings += [
-        host,
-        nvrtc,
-        _attempt("vendor baseline", lambda: _vendor(best)),
+def diagnose(spec: str) -> list[Finding]:
+    """The last finding says whether the named device can run kernels."""
+    return [
+        Finding("Python", True, f"{platform.python_version()} on {platform.machine()}"),
+        _attempt("cpu", partial(_describe, "cpu")),
+        *_gpus(Backend.HIP),
+        *_gpus(Backend.CUDA),
+        _attempt("C++ compiler", _host_compiler),
+        _attempt("AMD compiler", lambda: compiler_for("gfx942").version),
+        _attempt("NVIDIA compiler", lambda: compiler_for("sm90").version),
+        _attempt("vendor baseline", partial(_vendor, spec)),
         _attempt("kernel cache", _cache),
+        _attempt(f"--device {spec}", partial(_usable, spec), DeviceError),
     ]
-    usable = host.ok if best.backend is Backend.CPU else nvrtc.ok
-    return [*findings, Finding("--device auto", usable, best.spec)], usable
 
 
-def _attempt(name: str, probe: Callable[[], str]) -> Finding:
+def _attempt(
+    name: str, probe: Callable[[], str], expected: type[CktuneError] = CktuneError
+) -> Finding:
     try:
         return Finding(name, True, probe())
-    except CktuneError as error:
+    except expected as error:
         return Finding(name, False, str(error))
 
 
-def _describe(device: Device) -> str:
+def _describe(spec: str) -> str:
+    device = open_device(spec)
     return f"{device.model}, {device.driver}"
 
 
@@ -54,21 +57,18 @@ def _gpus(backend: Backend) -> list[Finding]:
     if not gpu_present(backend):
         return [Finding(backend, False, "No such GPU, or no driver for it.")]
     names = (f"{backend}:{index}" for index in itertools.count())
-    attempts = (_attempt(name, lambda name=name: _describe(open_device(name))) for name in names)  # type: ignore[misc]
+    attempts = (_attempt(name, partial(_describe, name)) for name in names)
     first = next(attempts)
     return [first, *itertools.takewhile(lambda finding: finding.ok, attempts)]
 
 
+@functools.cache
 def _host_compiler() -> str:
     """An old compiler runs, but lacks the vector built-ins."""
     arch = resolve_arch("cpu")
-    compiler = compiler_for(arch)
+    compiler, lanes = compiler_for(arch), architecture(arch).vector_bytes // 4
     try:
-        compiler.compile(
-            Source.assemble(
-                "cpu/vectors.h", arch, {"kLanes": architecture(arch).vector_bytes // 4}
-            ).text
-        )
+        compiler.compile(Source.assemble("cpu/vectors.h", arch, {"kLanes": lanes}).text)
     except CktuneError as error:
         raise DeviceError(
             f"{compiler.version} fails ({error}). Install g++ 12 or clang++ 15 or later."
@@ -76,8 +76,8 @@ def _host_compiler() -> str:
     return compiler.version
 
 
-def _vendor(device: Device) -> str:
-    if vendor := vendor_for(device):
+def _vendor(spec: str) -> str:
+    if vendor := vendor_for(open_device(spec)):
         return vendor.label
     raise DeviceError("Optional. Install a build of PyTorch for this GPU to be timed beside it.")
 
@@ -88,3 +88,10 @@ def _cache() -> str:
         folder.mkdir(parents=True, exist_ok=True)
     check_writable(folder / "probe")
     return str(folder)
+
+
+def _usable(spec: str) -> str:
+    device = open_device(spec)
+    if device.backend is Backend.CPU:
+        _host_compiler()
+    return f"{device.spec}, {_describe(spec)}, {compiler_for(device.target).version}"

@@ -31,7 +31,9 @@ def open_device(spec: str = "auto") -> Device:
             return _open_cpu(cpu[1] or host.best_architecture().name)
         if name.startswith(EMULATED):
             return _open_emulator(name.removeprefix(EMULATED))
-    raise InputError(f"Unknown device {spec!r}. Use auto, hip:N, cuda:N, cpu, cpu:ARCH or emu:ARCH.")
+    raise InputError(
+        f"Unknown device {spec!r}. Use auto, hip:N, cuda:N, cpu, cpu:ARCH or emu:ARCH."
+    )
 
 
 def device_for(arch_name: str) -> Device:
@@ -67,7 +69,9 @@ def _open_gpu(backend: Backend, index: int) -> Device:
         try:
             from cktune.runtime.hip import HipDevice
         except ImportError:
-            raise DeviceError("hip-python is missing. On x86-64 Linux, run pip install hip-python.") from None
+            raise DeviceError(
+                "hip-python is missing. On x86-64 Linux, run pip install hip-python."
+            ) from None
         return HipDevice(index)
     try:
         from cktune.runtime.cuda import CudaDevice

@@ -51,7 +51,8 @@ def read(producer: Any, stream: int) -> View:
     return View(
         address=tensor.data + tensor.byte_offset,
         device=f"{kind}:{tensor.device_id}" if on_gpu else kind,
-        dtype=_FLOAT8.get(tensor.code) or f"{_TYPE_FAMILIES.get(tensor.code, 'unknown')}{tensor.bits}",
+        dtype=_FLOAT8.get(tensor.code)
+        or f"{_TYPE_FAMILIES.get(tensor.code, 'unknown')}{tensor.bits}",
         shape=tuple(tensor.shape[: tensor.ndim]),
         strides=tuple(tensor.strides[: tensor.ndim]) if tensor.strides else None,
     )

@@ -49,8 +49,12 @@ class EmulatedDevice(CpuDevice):
         def call(addresses: Sequence[int], stream: int) -> None:
             for cell, slot in arguments.pointers:
                 cell.value = addresses[slot]
-            ends = [addresses[pointer.slot] + end for pointer in bounded for end in (0, pointer.size)]
-            grid = _Launch(blocks, launch.threads, len(bounded), (ctypes.c_uint64 * len(ends))(*ends))
+            ends = [
+                addresses[pointer.slot] + end for pointer in bounded for end in (0, pointer.size)
+            ]
+            grid = _Launch(
+                blocks, launch.threads, len(bounded), (ctypes.c_uint64 * len(ends))(*ends)
+            )
             with self._one_grid_at_a_time:
                 if fault := entry(arguments.table_address, grid):
                     raise DeviceError(f"In {launch.entry} on {self.spec}, {fault.decode()}")

@@ -23,6 +23,7 @@ class Executable:
         self, launches: list[BoundLaunch], workspace_bytes: int = 0, alignment: int = 1
     ) -> None:
         self._launches, self.workspace_bytes, self.alignment = launches, workspace_bytes, alignment
+        self.warm_up: Callable[[int], None] = lambda stream: None
         self._arguments_in_use = threading.Lock()
 
     @classmethod
@@ -73,16 +74,19 @@ class Call:
         self._usual = choose(FULL_ALIGNMENT)
         self._for_alignment: dict[int, Executable] = {}
 
-    def reserve(self, stream: Stream) -> None:
+    def prepare(self, stream: Stream) -> None:
+        handle = stream_handle(stream, self._device)
+        self._usual.warm_up(handle)
         if size := self._usual.workspace_bytes:
-            self._workspaces.reserve(size, stream_handle(stream, self._device))
+            self._workspaces.reserve(size, handle)
 
     def launch(self, a: Operand, b: Operand, c: Operand, stream: Stream) -> None:
         self._enqueue(*self._resolve(a, b, c, stream))
 
     def run(self, a: Operand, b: Operand, c: Operand, stream: Stream) -> float:
         executable, addresses, handle = self._resolve(a, b, c, stream)
-        self.reserve(handle)
+        if executable.workspace_bytes:
+            self._workspaces.reserve(executable.workspace_bytes, handle)
         timer = GpuTimer(self._device)
         timer.start(handle)
         self._enqueue(executable, addresses, handle)

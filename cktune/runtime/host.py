@@ -86,3 +86,13 @@ def available_bytes() -> int:
     available = int(free.split()[0]) << 10 if free else total
     limit = _read("/sys/fs/cgroup/memory.max").strip()
     return min(available, int(limit)) if limit.isdigit() else available
+
+
+def check_one_hip_runtime() -> None:
+    """PyTorch's ROCm wheels carry a runtime of their own, and two runtimes share no streams."""
+    if len(copies := set(re.findall(r"/\S*/libamdhip64\.so\S*", _read("/proc/self/maps")))) > 1:
+        raise DeviceError(
+            f"Two HIP runtimes are loaded ({' and '.join(sorted(copies))}), so cktune cannot order "
+            "its work with PyTorch's. Set ROCM_PATH to the folder of the torch package, and put "
+            "$ROCM_PATH/lib first in LD_LIBRARY_PATH."
+        )

@@ -2,6 +2,7 @@
 
 import math
 import sys
+import warnings
 from collections.abc import Iterable
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 from cktune.errors import InputError
 from cktune.model.arch import Backend, architecture
 from cktune.model.problem import Matrix, Problem, element_strides
-from cktune.runtime import dlpack
+from cktune.runtime import dlpack, host
 from cktune.runtime.buffers import GpuBuffer
 from cktune.runtime.device import Device
 from cktune.runtime.dlpack import View
@@ -110,6 +111,8 @@ class _Slot:
                 View(operand.ctypes.data, "cpu", str(operand.dtype), operand.shape, strides)
             )
         if hasattr(operand, "data_ptr") and hasattr(operand, "stride"):
+            if self._device.startswith(Backend.HIP):
+                host.check_one_hip_runtime()
             dtype, shape, strides, device = traits = _traits(operand)
             type_name = str(dtype).removeprefix("torch.")
             address = self._check(
@@ -141,7 +144,14 @@ class _Slot:
         if strides is None:
             strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
         storage = (matrix.batch, matrix.outer, matrix.inner), (matrix.strides[0], matrix.ld, 1)
-        if _axes(shape, strides) not in (_axes(matrix.shape, matrix.strides), _axes(*storage)):
+        given, logical = _axes(shape, strides), _axes(matrix.shape, matrix.strides)
+        if given != logical and given == _axes(*storage) and matrix.rows == matrix.columns:
+            warnings.warn(
+                f"{matrix.name} is square and row-major, but the layout says column-major, so it "
+                "is used transposed. If that is meant, pass its .T; if not, change the layout.",
+                stacklevel=1,
+            )
+        if given not in (logical, _axes(*storage)):
             skip = 1 if matrix.batch == 1 else 0
             raise InputError(
                 f"{matrix.name} has shape {shape} and strides {strides}, not shape "

@@ -2,6 +2,7 @@
 
 import ctypes
 import importlib.util
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
@@ -10,9 +11,11 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from cktune.errors import DeviceError
 from cktune.model.arch import Backend
 from cktune.model.problem import Matrix, Problem
 from cktune.model.types import DataType
+from cktune.runtime import host
 from cktune.runtime.device import BoundLaunch, Device
 
 _VIEWS_KEPT = 4096
@@ -26,6 +29,9 @@ class Vendor(Protocol):
 
     def bind(self, problem: Problem) -> BoundLaunch: ...
 
+    def warm_up(self, stream: int) -> None:
+        """Makes whatever the library makes at its first call on a stream."""
+
 
 def vendor_for(device: Device) -> Vendor | None:
     if device.backend is Backend.CPU:
@@ -35,7 +41,14 @@ def vendor_for(device: Device) -> Vendor | None:
     import torch
 
     same_maker = bool(torch.version.hip) == (device.backend is Backend.HIP)
-    return _PyTorch(torch, device.index) if same_maker and torch.cuda.is_available() else None
+    if not (same_maker and torch.cuda.is_available()):
+        return None
+    try:
+        host.check_one_hip_runtime()
+    except DeviceError as error:
+        warnings.warn(f"There is no vendor baseline. {error}", stacklevel=1)
+        return None
+    return _PyTorch(torch, device.index)
 
 
 def _viewers(problem: Problem, view: Callable[[Matrix, int], Any]) -> list[Callable[[int], Any]]:
@@ -66,6 +79,9 @@ class _NumPy:
                     c *= alpha
 
         return call
+
+    def warm_up(self, stream: int) -> None:
+        """NumPy keeps nothing for a stream."""
 
     @staticmethod
     def _view(matrix: Matrix, address: int) -> Any:
@@ -110,6 +126,12 @@ class _PyTorch:
                     multiply(*views)
 
         return call
+
+    def warm_up(self, stream: int) -> None:
+        """The library's handle cannot be made during a graph capture."""
+        with self._torch.cuda.stream(self._stream(stream)):
+            square = self._torch.zeros(64, 64, dtype=self._torch.float16, device=self._device)
+            self._torch.mm(square, square)
 
     def _stream(self, handle: int) -> Any:
         if handle == 0:

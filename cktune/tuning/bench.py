@@ -75,7 +75,8 @@ class Run:
     def _compile(self, problems: Sequence[Problem]) -> None:
         kernels = {kernel.id: kernel for problem in problems for kernel in self._runnable[problem]}
         self._sources: dict[str, Source] = {
-            name: kernel.source().retargeted(self._device.target) for name, kernel in kernels.items()
+            name: kernel.source().retargeted(self._device.target)
+            for name, kernel in kernels.items()
         }
         checks = [checks_source(problem, self._device.target) for problem in problems]
         self._compiled: Compiled = compile_all(

@@ -1,11 +1,11 @@
 """Which kernels a run tries on each problem."""
 
 from collections.abc import Callable, Sequence
+from functools import cache, partial
 
 from cktune.dispatch.ranking import Ranking, check_arch
 from cktune.dispatch.selection import Selector
 from cktune.errors import InputError
-from cktune.kernels.families import spaces
 from cktune.kernels.kernel import Kernel
 from cktune.kernels.sets import KernelSet
 from cktune.model.key import DependentLaunch, KernelKey
@@ -15,10 +15,10 @@ from cktune.model.records import VENDOR
 Field = Callable[[Problem], Sequence[Kernel]]
 
 
-def kernels_of_set(source: str, arch: str) -> list[Kernel]:
-    spaces(arch)  # An architecture with no kernels at all gets the plainer message.
-    kernel_set = KernelSet.load(source)
-    if not (keys := kernel_set.expand(arch)):
+def kernels_of_set(
+    kernel_set: KernelSet, arch: str, dtype: str | None = None, layout: str | None = None
+) -> list[Kernel]:
+    if not (keys := kernel_set.expand(arch, dtype=dtype, layout=layout)):
         raise InputError(
             f"The kernel set {kernel_set.name} has nothing for {arch}, only for "
             f"{', '.join(kernel_set.archs)}. Choose another set or device."
@@ -28,8 +28,10 @@ def kernels_of_set(source: str, arch: str) -> list[Kernel]:
 
 def from_set(source: str, arch: str) -> Field:
     """A set's kernels of other types and layouts are not candidates, so they are not reported."""
-    kernels = kernels_of_set(source, arch)
-    return lambda problem: [kernel for kernel in kernels if kernel.computes(problem)]
+    kernels = cache(partial(kernels_of_set, KernelSet.load(source), arch))
+    return lambda problem: [
+        k for k in kernels(problem.dtype, problem.layout) if k.computes(problem)
+    ]
 
 
 def from_ids(identifiers: Sequence[str], arch: str) -> Field:

@@ -47,8 +47,14 @@ class Bound(NamedTuple):
 
     @classmethod
     def for_any_data(cls, problem: Problem) -> Self:
-        """The worst case of any order of summing, with adders that truncate as tensor cores do."""
-        return cls._after(2 * problem.k, problem)
+        """Roundings all lean one way only when the terms do, and then the value is large itself.
+
+        The textbook worst case, K roundings of the sum of magnitudes, would pass an all-zero C
+        at a deep K.
+        """
+        bound = cls._after(4 * math.sqrt(problem.k), problem)
+        drift = problem.k / 4 * _FP32_ROUNDOFF if any(bound) else 0.0
+        return bound._replace(relative=bound.relative + drift)
 
     @classmethod
     def for_random_data(cls, problem: Problem) -> Self:
@@ -86,7 +92,11 @@ class Reference:
 
     def compare(self, c: int, slack: float = 1.0) -> Validation:
         problem = self._problem
-        largest = 2.0**31 if problem.out_dtype is DataType.INT32 else float(_limits(problem.out_dtype).max)
+        largest = (
+            2.0**31
+            if problem.out_dtype is DataType.INT32
+            else float(_limits(problem.out_dtype).max)
+        )
         wrong, severest, worst = 0, -1, None
         for slab in self._slabs:
             self._compute(slab)

@@ -1,6 +1,7 @@
 """From WORKLOAD arguments to a list of distinct problems."""
 
 import csv
+import os
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -36,7 +37,7 @@ def _read(argument: str, defaults: dict[str, Any]) -> list[NamedProblem]:
         return [_named(defaults | dict(zip("mnk", map(int, sizes.groups()), strict=True)))]
     known = shipped("workloads")
     path = known.get(argument, Path(argument))
-    if not (path.suffix or path.exists()):
+    if not (path.suffix or os.path.exists(path)):  # noqa: PTH110 (Path raises on an overlong name)
         raise unknown_name("workload", argument, [*known, "MxNxK", "a CSV file"])
     text = read_text(path)
     try:

@@ -28,7 +28,15 @@ def read_rows(text: str, origin: str) -> Iterator[tuple[int, dict[str, str]]]:
         )
     for row in rows:
         cells = [cell.strip() for cell in row]
-        if not any(cells) or cells[0].startswith("#") or _names(cells) == header:
+        if any("\n" in cell for cell in cells):
+            raise InputError(f"a quote is left open at or before line {rows.line_num}.")
+        if not any(cells) or _names(cells) == header:
+            continue
+        if cells[0].startswith("#"):
+            if len(cells) == len(header):
+                warnings.warn(
+                    f"{origin}: skipping line {rows.line_num}, which starts with #.", stacklevel=1
+                )
             continue
         if any(cells[len(header) :]):
             raise InputError(f"line {rows.line_num} has more cells than the header has columns.")

@@ -16,8 +16,12 @@ CKTUNE_INLINE fp32 widen(fp16 value) {
   return wide;
 }
 
-CKTUNE_INLINE void narrow(fp16& to, fp32 value) { asm("cvt.rn.f16.f32 %0, %1;" : "=h"(to.bits) : "f"(value)); }
-CKTUNE_INLINE void narrow(bf16& to, fp32 value) { asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(to.bits) : "f"(value)); }
+CKTUNE_INLINE void narrow(fp16& to, fp32 value) {
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(to.bits) : "f"(value));
+}
+CKTUNE_INLINE void narrow(bf16& to, fp32 value) {
+  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(to.bits) : "f"(value));
+}
 
 #else
 

@@ -20,7 +20,8 @@ CKTUNE_INLINE T* global_place(const void* address) {
 
 template <class T>
 CKTUNE_INLINE T* shared_place(u32 offset, bool writing) {
-  return static_cast<T*>(emulator::check_shared(offset, sizeof(T), alignof(T), kSharedBytes, writing));
+  return static_cast<T*>(
+      emulator::check_shared(offset, sizeof(T), alignof(T), kSharedBytes, writing));
 }
 
 #else

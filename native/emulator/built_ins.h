@@ -11,9 +11,11 @@
 #define CKTUNE_KERNEL_OF(threads) static void
 
 // Runs a whole grid on the calling thread, and returns a fault or null.
-#define CKTUNE_EXPORT(kernel) \
-  extern "C" __attribute__((visibility("default"))) const char* cktune_##kernel(void* const* arguments, const emulator::Launch* launch) { \
-    return emulator::run_grid(launch, [](void* const* values) { host::call(kernel, values); }, arguments); \
+#define CKTUNE_EXPORT(kernel)                                                        \
+  extern "C" __attribute__((visibility("default"))) const char* cktune_##kernel(     \
+      void* const* arguments, const emulator::Launch* launch) {                      \
+    return emulator::run_grid(                                                       \
+        launch, [](void* const* values) { host::call(kernel, values); }, arguments); \
   }
 
 #if defined(__aarch64__)
@@ -40,14 +42,16 @@ struct Index {
 #define __builtin_amdgcn_workitem_id_x() emulator::machine.thread
 #define __builtin_amdgcn_workgroup_id_x() emulator::machine.block
 #define __builtin_amdgcn_workgroup_size_x() emulator::machine.launch->threads
-#define __builtin_amdgcn_grid_size_x() (emulator::machine.launch->blocks * emulator::machine.launch->threads)
+#define __builtin_amdgcn_grid_size_x() \
+  (emulator::machine.launch->blocks * emulator::machine.launch->threads)
 #define __builtin_amdgcn_s_barrier() emulator::pause(emulator::Pause::kBarrier)
 #define __builtin_amdgcn_fence(order, scope)
 #define __builtin_amdgcn_sched_barrier(mask)
 #define __builtin_amdgcn_s_setprio(priority)
 
 #define CKTUNE_EMULATE(Layout, Format) emulator::built_in<emulator::Layout, emulator::Format>
-#define CKTUNE_EMULATE_MFMA(side, depth, Format) emulator::built_in<emulator::Mfma<side, depth>, emulator::Format>
+#define CKTUNE_EMULATE_MFMA(side, depth, Format) \
+  emulator::built_in<emulator::Mfma<side, depth>, emulator::Format>
 #define __builtin_amdgcn_mfma_f32_32x32x2f32 CKTUNE_EMULATE_MFMA(32, 2, F32)
 #define __builtin_amdgcn_mfma_f32_16x16x4f32 CKTUNE_EMULATE_MFMA(16, 4, F32)
 #define __builtin_amdgcn_mfma_f32_32x32x8f16 CKTUNE_EMULATE_MFMA(32, 8, F16)
@@ -75,6 +79,7 @@ struct Index {
 #define __builtin_amdgcn_wmma_f32_16x16x16_fp8_fp8_w32_gfx12 CKTUNE_EMULATE(Rdna4Wmma<1>, FP8)
 #define __builtin_amdgcn_wmma_f32_16x16x16_bf8_bf8_w32_gfx12 CKTUNE_EMULATE(Rdna4Wmma<1>, BF8)
 #define __builtin_amdgcn_wmma_i32_16x16x16_iu8_w32 emulator::integer_wmma<emulator::Rdna3Wmma>
-#define __builtin_amdgcn_wmma_i32_16x16x16_iu8_w32_gfx12 emulator::integer_wmma<emulator::Rdna4Wmma<1>>
+#define __builtin_amdgcn_wmma_i32_16x16x16_iu8_w32_gfx12 \
+  emulator::integer_wmma<emulator::Rdna4Wmma<1>>
 
 #endif

@@ -16,9 +16,11 @@ struct Float {
     const unsigned sign = 1u << (kExponent + kFraction), size = bits & (sign - 1);
     const unsigned exponent = size >> kFraction, fraction = size % (1u << kFraction);
     if (kFnuz ? bits == sign : size > kLargest && fraction) return __builtin_nan("");
-    const int scale = int(exponent ? exponent : 1) - ((1 << (kExponent - 1)) - 1 + kFnuz) - kFraction;
+    const int scale =
+        int(exponent ? exponent : 1) - ((1 << (kExponent - 1)) - 1 + kFnuz) - kFraction;
     const double power = __builtin_bit_cast(double, uint64_t(1023 + scale) << 52);
-    const double magnitude = size > kLargest ? __builtin_inf() : (fraction + (exponent ? 1u << kFraction : 0)) * power;
+    const double magnitude =
+        size > kLargest ? __builtin_inf() : (fraction + (exponent ? 1u << kFraction : 0)) * power;
     return bits & sign ? -magnitude : magnitude;
   }
 };
@@ -46,10 +48,13 @@ struct Position {
 
 template <int kSide, int kK>
 struct Mfma {
-  static constexpr int kDepth = kK, kA = kK * kSide / 64, kB = kA, kD = kSide * kSide / 64, kRepeatFrom = 64;
+  static constexpr int kDepth = kK, kA = kK * kSide / 64, kB = kA, kD = kSide * kSide / 64,
+                       kRepeatFrom = 64;
   static Position a(int lane, int e) { return {lane % kSide, kA * (lane / kSide) + e}; }
   static Position b(int lane, int e) { return {kB * (lane / kSide) + e, lane % kSide}; }
-  static Position d(int lane, int e) { return {8 * (e / 4) + 4 * (lane / kSide) + e % 4, lane % kSide}; }
+  static Position d(int lane, int e) {
+    return {8 * (e / 4) + 4 * (lane / kSide) + e % 4, lane % kSide};
+  }
 };
 
 struct Rdna3Wmma {
@@ -62,7 +67,8 @@ struct Rdna3Wmma {
 // The halves of the wave take turns at K, 8 bytes at a time.
 template <int kElementBytes>
 struct Rdna4Wmma {
-  static constexpr int kDepth = 16, kA = 8, kB = 8, kD = 8, kRepeatFrom = 32, kTurn = 8 / kElementBytes;
+  static constexpr int kDepth = 16, kA = 8, kB = 8, kD = 8, kRepeatFrom = 32,
+                       kTurn = 8 / kElementBytes;
   static int k(int lane, int e) { return (2 * (e / kTurn) + lane / 16) * kTurn + e % kTurn; }
   static Position a(int lane, int e) { return {lane % 16, k(lane, e)}; }
   static Position b(int lane, int e) { return {k(lane, e), lane % 16}; }
@@ -74,12 +80,15 @@ struct MmaSync {
   static constexpr int kWord = 4 / kElementBytes;
   static constexpr int kDepth = 8 * kWord, kA = 4 * kWord, kB = 2 * kWord, kD = 4, kRepeatFrom = 32;
   static int k(int lane, int e, int half) { return (4 * half + lane % 4) * kWord + e % kWord; }
-  static Position a(int lane, int e) { return {lane / 4 + e / kWord % 2 * 8, k(lane, e, e / kWord / 2)}; }
+  static Position a(int lane, int e) {
+    return {lane / 4 + e / kWord % 2 * 8, k(lane, e, e / kWord / 2)};
+  }
   static Position b(int lane, int e) { return {k(lane, e, e / kWord), lane / 4}; }
   static Position d(int lane, int e) { return {lane / 4 + e / 2 * 8, lane % 4 * 2 + e % 2}; }
 };
 
-// Two of them, since the first lane starts its next instruction before the last has finished this one.
+// Two of them, since the first lane starts its next instruction before the last has finished this
+// one.
 inline struct Exchange {
   double a[32][64], b[32][64];  // By row and k, and by column and k.
   uint32_t lines[32][4];
@@ -119,7 +128,8 @@ __attribute__((noinline)) void multiply(Sum* d, const void* a, const void* b) {
 // In the form of AMD's built-ins, which pass vectors by value.
 template <class Layout, class Format, class Operand, class Sums>
 Sums built_in(Operand a, Operand b, Sums c, int = 0, int = 0, int = 0) {
-  static_assert(sizeof a == Layout::kA * sizeof(typename Format::Bits) && sizeof c == 4 * Layout::kD);
+  static_assert(sizeof a == Layout::kA * sizeof(typename Format::Bits) &&
+                sizeof c == 4 * Layout::kD);
   decltype(+c[0]) d[Layout::kD];
   memcpy(d, &c, sizeof c);
   multiply<Layout, Format>(d, &a, &b);
@@ -142,7 +152,8 @@ inline void ldmatrix_x4(uint32_t* words, const void* line) {
   Exchange& wave = exchange();
   memcpy(wave.lines[lane()], line, 16);
   pause(Pause::kWaveInstruction);
-  for (int matrix = 0; matrix < 4; ++matrix) words[matrix] = wave.lines[8 * matrix + lane() / 4][lane() % 4];
+  for (int matrix = 0; matrix < 4; ++matrix)
+    words[matrix] = wave.lines[8 * matrix + lane() / 4][lane() % 4];
 }
 
 }  // namespace emulator

@@ -1,5 +1,6 @@
 // The checks on every access: range and alignment, and in shared memory also races and reads of
-// what nobody wrote. Races are found from barriers alone, so the order of the threads cannot hide one.
+// what nobody wrote. Races are found from barriers alone, so the order of the threads cannot hide
+// one.
 #pragma once
 #include "emulator/threads.h"
 
@@ -28,20 +29,24 @@ struct History {
 alignas(128) inline unsigned char shared_memory[kMostSharedBytes];
 inline History histories[kMostSharedBytes];
 
-inline void* check_shared(unsigned offset, unsigned size, unsigned alignment, unsigned limit, bool writing) {
-  if (offset > limit || size > limit - offset) fail("accesses shared byte %u, out of range", offset);
+inline void* check_shared(unsigned offset, unsigned size, unsigned alignment, unsigned limit,
+                          bool writing) {
+  if (offset > limit || size > limit - offset)
+    fail("accesses shared byte %u, out of range", offset);
   if (offset % alignment) fail("makes a misaligned access of %u bytes of shared memory", size);
   const uint64_t now = machine.interval;
   const unsigned me = machine.thread;
   for (unsigned byte = offset; byte < offset + size; ++byte) {
     History& history = histories[byte];
-    if ((history.written == now && history.writer != me) || (writing && history.read == now && history.reader != me)) {
+    if ((history.written == now && history.writer != me) ||
+        (writing && history.read == now && history.reader != me)) {
       fail("races with another thread for shared byte %u: a barrier is missing", byte);
     }
     if (writing) {
       history.written = now, history.writer = me;
     } else {
-      if (history.written < machine.block_began) fail("reads shared byte %u before it is written", byte);
+      if (history.written < machine.block_began)
+        fail("reads shared byte %u before it is written", byte);
       history.reader = history.read == now && history.reader != me ? kSeveralThreads : me;
       history.read = now;
     }

@@ -19,7 +19,8 @@ constexpr size_t kStackBytes = (256 << 10) + 1088;  // The odd part staggers sta
 #if defined(__x86_64__) && defined(__ELF__)
 
 // swapcontext() makes a system call, which would be most of the emulator's time.
-extern "C" __attribute__((visibility("hidden"))) void cktune_switch_stack(void** save, void* resume);
+extern "C" __attribute__((visibility("hidden"))) void cktune_switch_stack(void** save,
+                                                                          void* resume);
 asm(R"(.pushsection .text
   .hidden cktune_switch_stack
   .globl cktune_switch_stack
@@ -87,7 +88,8 @@ inline void pause(Pause reason) {
 [[noreturn]] __attribute__((format(printf, 1, 2))) inline void fail(const char* format, ...) {
   va_list values;
   va_start(values, format);
-  const int used = snprintf(machine.fault, 64, "block %u, thread %u ", machine.block, machine.thread);
+  const int used =
+      snprintf(machine.fault, 64, "block %u, thread %u ", machine.block, machine.thread);
   vsnprintf(machine.fault + used, sizeof machine.fault - used, format, values);
   va_end(values);
   for (;;) pause(Pause::kFinished);
@@ -107,7 +109,8 @@ inline const char* run_wave(unsigned first) {
       machine.scheduler.switch_to(machine.threads[machine.thread]);
       if (machine.fault[0]) return machine.fault;
       if (machine.thread == first) leader = machine.pause;
-      if (machine.pause != leader) return "a wave's lanes diverged at a barrier or matrix instruction";
+      if (machine.pause != leader)
+        return "a wave's lanes diverged at a barrier or matrix instruction";
     }
   } while (machine.pause == Pause::kWaveInstruction);
   return nullptr;
@@ -115,7 +118,8 @@ inline const char* run_wave(unsigned first) {
 
 inline const char* run_block(char* stacks) {
   const unsigned threads = machine.launch->threads;
-  for (unsigned i = 0; i < threads; ++i) machine.threads[i].prepare(stacks + i * kStackBytes, run_thread);
+  for (unsigned i = 0; i < threads; ++i)
+    machine.threads[i].prepare(stacks + i * kStackBytes, run_thread);
   machine.block_began = machine.interval + 1;
   do {
     Pause leader{};
@@ -129,8 +133,10 @@ inline const char* run_block(char* stacks) {
   return nullptr;
 }
 
-inline const char* run_grid(const Launch* launch, void (*kernel)(void* const*), void* const* arguments) {
-  if (launch->threads % kLanes || launch->threads > kMostThreads) return "a block must be whole waves";
+inline const char* run_grid(const Launch* launch, void (*kernel)(void* const*),
+                            void* const* arguments) {
+  if (launch->threads % kLanes || launch->threads > kMostThreads)
+    return "a block must be whole waves";
   const size_t bytes = launch->threads * kStackBytes;
   void* stacks = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (stacks == MAP_FAILED) return "there is no memory for the threads' stacks";

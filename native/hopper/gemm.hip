@@ -231,10 +231,11 @@ CKTUNE_INLINE void consume(int warp, const Output& c, const TensorMap& output_ma
   if constexpr (kStagedStore) staged.drain();
 }
 
-CKTUNE_KERNEL_OF(kThreads) gemm(const __grid_constant__ TensorMap row_map, const __grid_constant__ TensorMap column_map,
-         const __grid_constant__ TensorMap output_map, Element* output, i64 ld, i64 batch_stride,
-         int rows, int columns, int depth, int batches, int last_row, int last_column,
-         u32 step_bytes, float alpha, float beta) {
+CKTUNE_KERNEL_OF(kThreads)
+gemm(const __grid_constant__ TensorMap row_map, const __grid_constant__ TensorMap column_map,
+     const __grid_constant__ TensorMap output_map, Element* output, i64 ld, i64 batch_stride,
+     int rows, int columns, int depth, int batches, int last_row, int last_column, u32 step_bytes,
+     float alpha, float beta) {
   // The swizzle acts on absolute addresses, and repeats every 1024 bytes.
   extern __shared__ __align__(1024) u8 shared[];
   const Ring ring{u32(__cvta_generic_to_shared(shared))};
@@ -285,7 +286,8 @@ constexpr reflect::Shape oriented(int rows, int columns, int depth) {
 CKTUNE_DATA reflect::Instance cktune_instance =
     reflect::Instance("hopper")
         .with("dtype", reflect::type_name<Element>())
-        .with_layout(kSwapped ? kColumnsKMajor : kRowsKMajor, !(kSwapped ? kRowsKMajor : kColumnsKMajor))
+        .with_layout(kSwapped ? kColumnsKMajor : kRowsKMajor,
+                     !(kSwapped ? kRowsKMajor : kColumnsKMajor))
         .with("pipeline", kPingPong ? "pingpong" : "tma")
         .with("tile", oriented(kRows, kColumns, kDepth))
         .with("swap", kSwapped)
@@ -296,7 +298,9 @@ CKTUNE_DATA reflect::Instance cktune_instance =
         .with("persistent", kPersistent)
         .with("cluster", oriented(kClusterRows, kClusterColumns, 1))
         .with("stages", kAllStages ? 0 : kStages)
-        .with("dependent_launch", !kDependentLaunch ? "off" : kReleaseEarly ? "early" : "late")
+        .with("dependent_launch", !kDependentLaunch ? "off"
+                                  : kReleaseEarly   ? "early"
+                                                    : "late")
         .with("prefetch", kPrefetchSteps);
 
 }  // namespace hopper

@@ -6,6 +6,7 @@
 #include <condition_variable>
 #include <cstdlib>
 #include <mutex>
+#include <system_error>
 #include <thread>
 
 #include "common/platform.h"
@@ -36,7 +37,11 @@ struct Scratch {
 class Pool {
  public:
   explicit Pool(i64 threads) {
-    for (i64 i = 1; i < threads; ++i) std::thread(&Pool::serve, this).detach();
+    try {
+      for (i64 i = 1; i < threads; ++i) std::thread(&Pool::serve, this).detach();
+    } catch (const std::system_error&) {
+      // A limit on processes. Those that started already use this pool, and can do the work.
+    }
   }
 
   bool run(const Grid& grid) {

@@ -26,8 +26,10 @@ CKTUNE_INLINE Sums matrix_instruction(Bits a, Bits b, Sums c) {
   if constexpr (kSame<E, fp8>) return CKTUNE_WMMA(f32_16x16x16_fp8_fp8)(as<int>(a), as<int>(b), c);
   if constexpr (kSame<E, bf8>) return CKTUNE_WMMA(f32_16x16x16_bf8_bf8)(as<int>(a), as<int>(b), c);
 #endif
-  if constexpr (kSame<E, fp16>) return CKTUNE_WMMA(f32_16x16x16_f16)(as<_Float16>(a), as<_Float16>(b), c);
-  if constexpr (kSame<E, bf16>) return CKTUNE_WMMA(f32_16x16x16_bf16)(as<short>(a), as<short>(b), c);
+  if constexpr (kSame<E, fp16>)
+    return CKTUNE_WMMA(f32_16x16x16_f16)(as<_Float16>(a), as<_Float16>(b), c);
+  if constexpr (kSame<E, bf16>)
+    return CKTUNE_WMMA(f32_16x16x16_bf16)(as<short>(a), as<short>(b), c);
   if constexpr (kSame<E, int8>) {  // Both are signed, and the sum wraps.
     return CKTUNE_WMMA(i32_16x16x16_iu8)(true, as<int>(a), true, as<int>(b), c, false);
   }
@@ -89,7 +91,8 @@ struct AmdInstruction {
 
   template <class Tile>
   CKTUNE_INLINE static AFragment read_a(Tile tile, u32 line, u32 byte, u32 lane) {
-    return tile.template read<kShareBytes>(line + lane % kWarpSide, byte + lane / kWarpSide % kShares * kShareBytes);
+    return tile.template read<kShareBytes>(line + lane % kWarpSide,
+                                           byte + lane / kWarpSide % kShares * kShareBytes);
   }
 
   template <class Tile>
@@ -102,7 +105,8 @@ struct AmdInstruction {
     const Steps a_steps = bit_cast<Steps>(a), b_steps = bit_cast<Steps>(b);
     CKTUNE_UNROLL
     for (int i = 0; i < kSteps; ++i) {
-      sums = matrix_instruction<E, kWarpSide, kInstructionDepth>(b_steps.at[i], a_steps.at[i], sums);
+      sums =
+          matrix_instruction<E, kWarpSide, kInstructionDepth>(b_steps.at[i], a_steps.at[i], sums);
     }
   }
 
@@ -115,7 +119,12 @@ struct AmdInstruction {
 template <class E>
 using MatrixInstruction = AmdInstruction<E>;
 
-// Barriers for pacing only: they order no memory.
+CKTUNE_INLINE void keep_order() {
+  asm volatile("" ::: "memory");
+  __builtin_amdgcn_sched_barrier(0);
+}
+
+// A barrier for pacing only: it orders no memory.
 CKTUNE_INLINE void align_waves() {
   __builtin_amdgcn_sched_barrier(0);
   __builtin_amdgcn_s_barrier();

@@ -71,7 +71,9 @@ CKTUNE_INLINE void store_shuffled(const Wave& wave, const Destination<T>& c) {
   static_assert(kColumnRepeats % kShuffleRepeats == 0);
   static_assert(!kShuffle || kWaveRows * kWaveColumns * kPatchBytes <= kSharedBytes);
   const u32 patch = thread_index() / kWaveSize * kPatchBytes;
-  const auto offset = [&](u32 row, u32 column) { return patch + row * kPitch + column * u32(sizeof(Sum)); };
+  const auto offset = [&](u32 row, u32 column) {
+    return patch + row * kPitch + column * u32(sizeof(Sum));
+  };
 
   CKTUNE_UNROLL
   for (int i = 0; i < kRowRepeats; ++i) {

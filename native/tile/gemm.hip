@@ -20,21 +20,24 @@ CKTUNE_INLINE Work locate(u32 index, u32 count, u32 tile_rows, u32 tile_columns)
   const u32 part = order / (tile_rows * tile_columns), in_part = order % (tile_rows * tile_columns);
   const u32 strip = in_part / (kStrip * tile_columns), in_strip = in_part % (kStrip * tile_columns);
   const u32 height = smaller(kStrip, tile_rows - strip * kStrip);
-  return {part / kSplitK, part % kSplitK, (strip * kStrip + in_strip % height) * kRows, in_strip / height * kColumns};
+  return {part / kSplitK, part % kSplitK, (strip * kStrip + in_strip % height) * kRows,
+          in_strip / height * kColumns};
 }
 
 CKTUNE_KERNEL_OF(kThreads)
-gemm(const Element* a, const Element* b, Output* c, Sum* partials, i64 lda, i64 ldb, i64 ldc, u32 m, u32 n, u32 k,
-     u32 batches, Sum alpha, Sum beta) {
+gemm(const Element* a, const Element* b, Output* c, Sum* partials, i64 lda, i64 ldb, i64 ldc, u32 m,
+     u32 n, u32 k, u32 batches, Sum alpha, Sum beta) {
   const u32 tile_rows = ceil_div<u32>(m, kRows), tile_columns = ceil_div<u32>(n, kColumns);
   const u32 count = tile_rows * tile_columns * kSplitK * batches;
   const u32 steps = ceil_div<u32>(k, kDepth), steps_each = ceil_div<u32>(steps, kSplitK);
-  const bool vectors = !kPadDepth || (OperandA::suits_vectors(a, lda, m) && OperandB::suits_vectors(b, ldb, n));
+  const bool vectors =
+      !kPadDepth || (OperandA::suits_vectors(a, lda, m) && OperandB::suits_vectors(b, ldb, n));
 
   for (u32 index = block_index(); index < count; index += block_count()) {
     const Work work = locate(index, count, tile_rows, tile_columns);
-    const Operands operands{{a + i64{work.batch} * (kARowMajor ? m : k) * lda, lda, m, work.row},
-                            {b + i64{work.batch} * (kBRowMajor ? k : n) * ldb, ldb, n, work.column}};
+    const Operands operands{
+        {a + i64{work.batch} * (kARowMajor ? m : k) * lda, lda, m, work.row},
+        {b + i64{work.batch} * (kBRowMajor ? k : n) * ldb, ldb, n, work.column}};
     const u32 begin = work.slice * steps_each, end = smaller(begin + steps_each, steps);
     const u32 vectors_end = vectors ? larger(begin, smaller(end, k / kDepth)) : begin;
 
@@ -56,15 +59,18 @@ gemm(const Element* a, const Element* b, Output* c, Sum* partials, i64 lda, i64 
       store(wave, Destination<Sum>{partials + line * n + work.column, n, rows, columns, 1, 0});
     } else {
       const i64 line = i64{work.batch} * m + work.row;
-      store(wave, Destination<Output>{c + line * ldc + work.column, ldc, rows, columns, alpha, beta});
+      store(wave,
+            Destination<Output>{c + line * ldc + work.column, ldc, rows, columns, alpha, beta});
     }
     if constexpr (!kPersistent) break;
   }
 }
 CKTUNE_EXPORT(gemm)
 
-// The second pass of split-K. It adds the slices in order and rounds once, so the sum is reproducible.
-CKTUNE_KERNEL add_slices(Output* c, const Sum* partials, i64 ldc, u32 m, u32 n, u32 batches, Sum alpha, Sum beta) {
+// The second pass of split-K. It adds the slices in order and rounds once, so the sum is
+// reproducible.
+CKTUNE_KERNEL add_slices(Output* c, const Sum* partials, i64 ldc, u32 m, u32 n, u32 batches,
+                         Sum alpha, Sum beta) {
   const u32 runs = ceil_div(n, block_size());
   for (u64 index = block_index(); index < u64{batches} * m * runs; index += block_count()) {
     const u64 line = index / runs;
@@ -72,7 +78,8 @@ CKTUNE_KERNEL add_slices(Output* c, const Sum* partials, i64 ldc, u32 m, u32 n, 
     if (column >= n) continue;
     const Sum* first = partials + (line / m * kSplitK * m + line % m) * n + column;
     Pack<Sum, 1> sum{};
-    for (int slice = 0; slice < kSplitK; ++slice) sum.at[0] += load_global<Sum>(first + i64{slice} * m * n);
+    for (int slice = 0; slice < kSplitK; ++slice)
+      sum.at[0] += load_global<Sum>(first + i64{slice} * m * n);
     Destination<Output>{c + line * ldc, ldc, 1, n, alpha, beta}.store(0, column, sum);
   }
 }
@@ -82,7 +89,9 @@ CKTUNE_DATA reflect::Instance cktune_instance =
     reflect::Instance("tile")
         .with("dtype", reflect::type_name<Element>())
         .with_layout(kARowMajor, kBRowMajor)
-        .with("pipeline", kCompV4 ? "compv4" : kCompV3 ? "compv3" : "mem")
+        .with("pipeline", kCompV4   ? "compv4"
+                          : kCompV3 ? "compv3"
+                                    : "mem")
         .with("tile", reflect::Shape{kRows, kColumns, kDepth})
         .with("warp", reflect::Shape{kWarpSide, kWarpSide, kWarpDepth})
         .with("wave", reflect::Shape{kWaveRows, kWaveColumns, 1})

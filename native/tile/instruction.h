@@ -1,9 +1,9 @@
 // The one part of the tile family that differs between GPUs. An instruction trait multiplies a
 // kWarpSide x kWarpSide x kWarpDepth tile across a wave, and has:
-//   AFragment, BFragment, Sums   what a lane holds: kSums sums, of which each kRun are adjacent in C
-//   read_a, read_b               a fragment from a shared tile, given its first line and byte of K
-//   multiply                     sums += a b
-//   row, column                  where a lane's sum lies in the tile
+//   AFragment, BFragment, Sums   what a lane holds: kSums sums, of which each kRun are adjacent in
+//   C read_a, read_b               a fragment from a shared tile, given its first line and byte of
+//   K multiply                     sums += a b row, column                  where a lane's sum lies
+//   in the tile
 #pragma once
 #include "tile/shared_tile.h"
 
@@ -37,7 +37,8 @@ struct FmaInstruction {
   CKTUNE_INLINE static BFragment read_b(Tile tile, u32 line, u32 byte, u32 lane) {
     BFragment columns;
     CKTUNE_UNROLL
-    for (int i = 0; i < 2; ++i) columns.at[i] = tile.template read<16>(line + column(lane, i), byte);
+    for (int i = 0; i < 2; ++i)
+      columns.at[i] = tile.template read<16>(line + column(lane, i), byte);
     return columns;
   }
 

@@ -25,11 +25,12 @@ CKTUNE_INLINE void mma_sync(T* d, const u32* a, const u32* b) {
 #define CKTUNE_MMA(Type, name, kind, emulated) \
   if constexpr (kSame<E, Type>) emulator::mma_sync<emulator::emulated>(d, a, b);
 #else
-#define CKTUNE_MMA(Type, name, kind, emulated)                                                   \
-  if constexpr (kSame<E, Type>) {                                                                \
-    asm("mma.sync.aligned." name " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-        : kind(d[0]), kind(d[1]), kind(d[2]), kind(d[3])                                         \
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));                     \
+#define CKTUNE_MMA(Type, name, kind, emulated)                               \
+  if constexpr (kSame<E, Type>) {                                            \
+    asm("mma.sync.aligned." name                                             \
+        " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"   \
+        : kind(d[0]), kind(d[1]), kind(d[2]), kind(d[3])                     \
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1])); \
   }
 #endif
   CKTUNE_MMA(fp16, "m16n8k16.row.col.f32.f16.f16.f32", "+f", F16)
@@ -64,8 +65,12 @@ struct MatrixInstruction {
   }
 
   CKTUNE_INLINE static u32 row(u32 lane, int sum) { return lane / 4 + sum / 2 % 2 * 8; }
-  CKTUNE_INLINE static u32 column(u32 lane, int sum) { return sum / 4 * 8 + lane % 4 * 2 + sum % 2; }
+  CKTUNE_INLINE static u32 column(u32 lane, int sum) {
+    return sum / 4 * 8 + lane % 4 * 2 + sum % 2;
+  }
 };
+
+CKTUNE_INLINE void keep_order() { asm volatile("" ::: "memory"); }
 
 CKTUNE_INLINE void align_waves() { __syncthreads(); }
 

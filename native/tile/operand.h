@@ -6,7 +6,9 @@ namespace tile {
 
 constexpr int kThreads = kWaveRows * kWaveColumns * kWaveSize;
 
-constexpr int power_of_two_below(int value) { return value < 2 ? 1 : 2 * power_of_two_below(value / 2); }
+constexpr int power_of_two_below(int value) {
+  return value < 2 ? 1 : 2 * power_of_two_below(value / 2);
+}
 
 // The tile has kExtent lines: A's rows or B's columns. A thread's unit of work is one 16-byte
 // vector or, where K is not contiguous, the vectors at kUnitDepth consecutive K, which it
@@ -18,7 +20,8 @@ struct Operand {
   static constexpr int kBytes = kExtent * kLineBytes;
   static constexpr int kVectors = kBytes / 16;
   static constexpr int kPerWord = 4 / sizeof(Element);
-  static constexpr int kUnitDepth = kKMajor ? 1 : smaller(kVector, larger(kPerWord, power_of_two_below(kVectors / kThreads)));
+  static constexpr int kUnitDepth =
+      kKMajor ? 1 : smaller(kVector, larger(kPerWord, power_of_two_below(kVectors / kThreads)));
   static constexpr int kAcross = (kKMajor ? kDepth : kExtent) / kVector;
   static constexpr int kUnits = kVectors / kUnitDepth;
   static constexpr int kPasses = ceil_div(kUnits, kThreads);
@@ -37,19 +40,24 @@ struct Operand {
   u32 lines;             // How many of its lines are inside the matrix.
   u32 offsets[kPasses];  // In bytes. One uniform base plus 32 bits saves a register for each load.
 
-  // Whether load() may be used: every vector is aligned, and either wholly inside or wholly outside.
+  // Whether load() may be used: every vector is aligned, and either wholly inside or wholly
+  // outside.
   CKTUNE_INLINE static bool suits_vectors(const Element* matrix, i64 ld, u32 size) {
-    return is_aligned(matrix, 16) && ld % kVector == 0 && ld < kLongestVectorLd && (kKMajor || size % kVector == 0);
+    return is_aligned(matrix, 16) && ld % kVector == 0 && ld < kLongestVectorLd &&
+           (kKMajor || size % kVector == 0);
   }
 
   CKTUNE_INLINE Operand(const Element* matrix, i64 ld, u32 size, u32 first)
-      : corner(matrix + (kKMajor ? first * ld : first)), ld(ld), lines(smaller<u32>(size - first, kExtent)) {
+      : corner(matrix + (kKMajor ? first * ld : first)),
+        ld(ld),
+        lines(smaller<u32>(size - first, kExtent)) {
     CKTUNE_UNROLL
     for (int pass = 0; pass < kPasses; ++pass) {
       Place at = place(smaller<u32>(thread_index() + pass * kThreads, kUnits - 1), kUnitDepth);
       // Lines past the edge repeat the last. They reach only sums that are never stored.
       if (kPadded) at.line = smaller<u32>(at.line, lines - (kKMajor ? 1 : kVector));
-      offsets[pass] = (kKMajor ? at.line * u32(ld) + at.k : at.k * u32(ld) + at.line) * sizeof(Element);
+      offsets[pass] =
+          (kKMajor ? at.line * u32(ld) + at.k : at.k * u32(ld) + at.line) * sizeof(Element);
     }
   }
 
@@ -61,9 +69,11 @@ struct Operand {
   CKTUNE_INLINE void load(Staged& staged, u32 step) const {
     CKTUNE_UNROLL
     for (int d = 0; d < kUnitDepth; ++d) {
-      const u8* base = reinterpret_cast<const u8*>(corner + (step * kDepth + d) * (kKMajor ? 1 : ld));
+      const u8* base =
+          reinterpret_cast<const u8*>(corner + (step * kDepth + d) * (kKMajor ? 1 : ld));
       CKTUNE_UNROLL
-      for (int pass = 0; pass < kPasses; ++pass) staged.at[pass][d] = load_global<Vector>(base + offsets[pass]);
+      for (int pass = 0; pass < kPasses; ++pass)
+        staged.at[pass][d] = load_global<Vector>(base + offsets[pass]);
     }
   }
 
@@ -72,13 +82,17 @@ struct Operand {
     for (int pass = 0; pass < kPasses; ++pass) {
       const u32 unit = thread_index() + pass * kThreads;
       if (kUnits % kThreads != 0 && unit >= kUnits) break;
-      const Place at = place(unit, kUnitDepth);
       if constexpr (kKMajor) {
-        store_shared(tile.offset(at.line, at.k * sizeof(Element)), staged.at[pass][0]);
+        static_assert(kThreads % kAcross == 0);
+        const Place first = place(thread_index(), 1);
+        const Tile part = tile.below(pass * kThreads / kAcross);
+        store_shared(part.offset(first.line, first.k * sizeof(Element)), staged.at[pass][0]);
       } else {
+        const Place at = place(unit, kUnitDepth);
         CKTUNE_UNROLL
         for (int i = 0; i < kVector; ++i) {
-          store_shared(tile.offset(at.line + i, at.k * sizeof(Element)), gather(staged.at[pass], i));
+          store_shared(tile.offset(at.line + i, at.k * sizeof(Element)),
+                       gather(staged.at[pass], i));
         }
       }
     }
@@ -90,7 +104,8 @@ struct Operand {
     Pack<u32, kUnitDepth / kPerWord> words{};
     CKTUNE_UNROLL
     for (int d = 0; d < kUnitDepth; ++d) {
-      const u32 element = vectors[d].at[i / kPerWord] >> (i % kPerWord * kBits) & ~0u >> (32 - kBits);
+      const u32 element =
+          vectors[d].at[i / kPerWord] >> (i % kPerWord * kBits) & ~0u >> (32 - kBits);
       words.at[d / kPerWord] |= element << (d % kPerWord * kBits);
     }
     return words;
@@ -118,7 +133,8 @@ struct Operand {
         store_shared(tile.offset(at.line, at.k * sizeof(Element)), bit_cast<Vector>(elements));
       } else {
         CKTUNE_UNROLL
-        for (int i = 0; i < kVector; ++i) store_shared(tile.offset(at.line + i, at.k * sizeof(Element)), elements.at[i]);
+        for (int i = 0; i < kVector; ++i)
+          store_shared(tile.offset(at.line + i, at.k * sizeof(Element)), elements.at[i]);
       }
     }
   }

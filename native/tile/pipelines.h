@@ -32,11 +32,13 @@ struct Wave {
     const u32 byte = slice * kWarpDepth * sizeof(Element);
     CKTUNE_UNROLL
     for (int i = 0; i < kRowRepeats; ++i) {
-      fragments.a[i] = Instruction::read_a(OperandA::Tile{buffer}, row + i * kWarpSide, byte, lane);
+      fragments.a[i] =
+          Instruction::read_a(OperandA::Tile{buffer}.below(i * kWarpSide), row, byte, lane);
     }
     CKTUNE_UNROLL
     for (int j = 0; j < kColumnRepeats; ++j) {
-      fragments.b[j] = Instruction::read_b(OperandB::Tile{buffer + OperandA::kBytes}, column + j * kWarpSide, byte, lane);
+      fragments.b[j] = Instruction::read_b(
+          OperandB::Tile{buffer + OperandA::kBytes}.below(j * kWarpSide), column, byte, lane);
     }
   }
 
@@ -44,7 +46,8 @@ struct Wave {
     CKTUNE_UNROLL
     for (int i = 0; i < kRowRepeats; ++i) {
       CKTUNE_UNROLL
-      for (int j = 0; j < kColumnRepeats; ++j) Instruction::multiply(sums[i][j], fragments.a[i], fragments.b[j]);
+      for (int j = 0; j < kColumnRepeats; ++j)
+        Instruction::multiply(sums[i][j], fragments.a[i], fragments.b[j]);
     }
   }
 
@@ -72,7 +75,13 @@ struct Operands {
     OperandB::Staged b;
   };
 
-  CKTUNE_INLINE void load(Staged& staged, u32 step) const { a.load(staged.a, step), b.load(staged.b, step); }
+  // Left alone, a compiler sinks the loads to their use, or lifts them over the writes that free
+  // their registers.
+  CKTUNE_INLINE void load(Staged& staged, u32 step) const {
+    keep_order();
+    a.load(staged.a, step), b.load(staged.b, step);
+    keep_order();
+  }
 
   CKTUNE_INLINE static void write(u32 buffer, const Staged& staged) {
     OperandA::write({buffer}, staged.a), OperandB::write({buffer + OperandA::kBytes}, staged.b);
@@ -152,7 +161,8 @@ CKTUNE_INLINE void run_compv4(Wave& wave, const Operands& operands, u32 first, u
 }
 
 // No overlap, but any address, leading dimension and remainder of K.
-CKTUNE_INLINE void run_checked(Wave& wave, const Operands& operands, u32 first, u32 last, u32 depth) {
+CKTUNE_INLINE void run_checked(Wave& wave, const Operands& operands, u32 first, u32 last,
+                               u32 depth) {
   CKTUNE_NO_UNROLL
   for (u32 step = first; step <= last; ++step) {
     block_sync();

@@ -15,11 +15,20 @@ static_assert(kLineBytes >= 16 && (kLineBytes & (kLineBytes - 1)) == 0);
 template <bool kTransposed>
 struct SharedTile {
   u32 start;
+  u32 first_line = 0;
+
+  // The tile from a later line on. Where the swizzle repeats, the step becomes an instruction's
+  // immediate offset, and every such line shares one address register.
+  CKTUNE_INLINE SharedTile below(u32 lines) const {
+    if (kTransposed || lines % 8) return {start, first_line + lines};
+    return {start + lines * kLineBytes, first_line};
+  }
 
   CKTUNE_INLINE u32 offset(u32 line, u32 byte) const {
     constexpr u32 kChunks = smaller(kLineBytes, 128) / 16;
+    line += first_line;
     const u32 key = line / (8 / kChunks) ^ (kTransposed ? line / larger(kVector, 8) : 0);
-    return start + line * kLineBytes + (byte ^ key % kChunks * 16);
+    return start + (line * kLineBytes + (byte ^ key % kChunks * 16));
   }
 
   template <int kBytes>

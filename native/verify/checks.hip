@@ -19,7 +19,8 @@ template <class Element>
 CKTUNE_INLINE void fill(Element* data, i64 lines, i64 length, i64 ld, i64 seed, i64 integers) {
   for_each_element(lines, length, [&](i64 index, i64 line, i64 position) {
     const u64 random = scramble(index + (seed << 48));
-    const float size = integers ? 1 + (random >> 1 & 1) : int(random >> 40) * (kIsInteger<Element> ? 0x1p-17f : 0x1p-24f);
+    const float size = integers ? 1 + (random >> 1 & 1)
+                                : int(random >> 40) * (kIsInteger<Element> ? 0x1p-17f : 0x1p-24f);
     encode(data[line * ld + position], size * (1 - 2 * int(random & 1)));
   });
 }

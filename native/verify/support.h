@@ -31,10 +31,13 @@ template <int kFraction>
 struct Minifloat {
   static constexpr int kBias = (64 >> kFraction) - 1 + kFnuz;
 
-  CKTUNE_INLINE static float power_of_two(int exponent) { return bit_cast<float>(u32(127 + exponent) << 23); }
+  CKTUNE_INLINE static float power_of_two(int exponent) {
+    return bit_cast<float>(u32(127 + exponent) << 23);
+  }
 
   CKTUNE_INLINE static float decode(u8 bits) {
-    const int size = bits & 127, exponent = size >> kFraction, fraction = size - (exponent << kFraction);
+    const int size = bits & 127, exponent = size >> kFraction,
+              fraction = size - (exponent << kFraction);
     const float sign = bits & 128 ? -1 : 1;
     if (kFnuz ? bits == 128 : size > (kFraction == 3 ? 126 : 124)) return bit_cast<float>(~0u);
     if (!kFnuz && kFraction == 2 && size == 124) return sign * power_of_two(128);
@@ -45,8 +48,9 @@ struct Minifloat {
   // Truncates. The 8-bit types are only ever inputs, so any nearby value will do.
   CKTUNE_INLINE static u8 encode(float value) {
     const float size = magnitude(value);
-    const u32 bits = size < power_of_two(1 - kBias) ? u32(size * power_of_two(kBias + kFraction - 1))
-                                                    : (bit_cast<u32>(size) - (u32(127 - kBias) << 23)) >> (23 - kFraction);
+    const u32 bits = size < power_of_two(1 - kBias)
+                         ? u32(size * power_of_two(kBias + kFraction - 1))
+                         : (bit_cast<u32>(size) - (u32(127 - kBias) << 23)) >> (23 - kFraction);
     return bits | (value < 0 && bits ? 128 : 0);
   }
 };

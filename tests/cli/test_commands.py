@@ -4,6 +4,7 @@ import pytest
 
 import cktune
 from cktune import Dispatcher, Problem, Ranking, Registry
+from cktune.runtime.discovery import open_device
 from cktune.tuning.records import read_records
 from tests.faulty import Faulty, use_kernels
 from tests.support import CPU, ROOT, assert_computes, cli, cpu_kernel, python
@@ -172,7 +173,7 @@ def test_a_missing_compiler_exits_3_with_the_fix():
 def test_doctor_version_help_and_completion(capsys):
     assert cli(capsys, "doctor", "--json").json["usable"]
     assert cli(capsys, "--version").out == f"cktune {cktune.__version__}\n"
-    for command in ("bench", "verify", "select", "list", "export-json", "doctor"):
+    for command in ("bench", "verify", "select", "list", "describe", "export-json", "doctor"):
         assert "Examples:" in cli(capsys, command, "--help").out
     completing = {
         "_CKTUNE_COMPLETE": "complete_bash",
@@ -198,3 +199,15 @@ def test_the_wheel_runs_outside_the_checkout(tmp_path, monkeypatch):
         str(tmp_path)
     )
     assert python("-m", "cktune", *BENCH, **site).code == 0
+
+
+def test_gfx942_lists_and_exports_with_no_gpu_and_no_compiler(tmp_path):
+    bare = {"PATH": "", "ROCM_PATH": str(tmp_path), "CKTUNE_CACHE_DIR": str(tmp_path / "cache")}
+    listed = python("-m", "cktune", "list", "--arch", "gfx942", "--json", **bare).json["kernels"]
+    unsaid = ["--arch", "gfx942"] if open_device().backend != "cpu" else []
+    assert (
+        python("-m", "cktune", "export-json", *unsaid, "-o", tmp_path / "r.json", **bare).code == 0
+    )
+    exported = Registry.from_json_file(tmp_path / "r.json")
+    assert {(k.arch, k.id) for k in exported} == {("gfx942", k["id"]) for k in listed}
+    assert not (tmp_path / "cache").exists()

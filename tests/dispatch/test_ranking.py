@@ -117,3 +117,15 @@ def test_the_published_rankings_follow_from_the_published_records(tmp_path):
         for stored in read_records(published.with_suffix(".records")):
             merge_into(rebuilt, stored)
         assert rebuilt.read_text() == published.read_text()
+
+
+def test_a_ranked_kernel_that_is_later_caught_out_leaves_the_ranking(path):
+    merge_into(path, record())
+    merge_into(path, replace(record(), measurements=(Measurement(KERNEL.id, Status.WRONG, "why"),)))
+    assert Ranking.load(path)(PROBLEM) == ["vendor"]
+
+
+def test_a_run_that_did_not_time_the_vendor_does_not_displace_it(path):
+    merge_into(path, record(vendor_us=1.0))
+    merge_into(path, replace(record(), vendor=()))
+    assert Ranking.load(path)(PROBLEM) == ["vendor", KERNEL.id]

@@ -5,10 +5,12 @@ import os
 import pytest
 
 from cktune import CompileError, DeviceError, Kernel, KernelKeyBuilder, KernelSet, Problem
+from cktune.kernels.reflection import instance_of, read_instance
 from cktune.measure.compiling import compile_all
 from cktune.runtime.compilers import compiler_for, judge_ptxas_log
 from cktune.verify.checks import checks_source
 from tests.kernels.hopper_sample import sample_keys
+from tests.kernels.tile_sample import tile_sample
 
 
 @pytest.fixture
@@ -39,13 +41,22 @@ def test_kernels_compile_with_no_spill_and_no_c75xx_message(nvrtc):
         code = results[kernel.source()]
         assert not isinstance(code, CompileError), f"{kernel.id}: {code}"
         assert code.resources.spills == 0, kernel.id
+        assert read_instance(code) == instance_of(kernel.key)
         threads = kernel.plan(Problem(512, 512, 512)).launches[0].threads
         assert code.resources.registers * threads <= 65536, kernel.id
         if threads == 384:  # With fewer, the consumers' claim would wait for ever.
             assert code.resources.registers == 168, kernel.id
 
 
-@pytest.mark.parametrize("dtype", ["fp16", "bf16", "fp32"])
+@pytest.mark.parametrize("arch", ["sm80", "sm86", "sm89", "sm90", "sm100", "sm120"])
+def test_the_tile_family_compiles_for_every_nvidia_architecture(nvrtc, arch):
+    for key in tile_sample(arch)[:2]:
+        assert read_instance(compiler_for(arch).compile(Kernel(key).source().text)) == instance_of(
+            key
+        )
+
+
+@pytest.mark.parametrize("dtype", ["fp16", "fp8", "int8"])
 def test_the_reference_compiles(nvrtc, dtype):
     assert nvrtc.compile(checks_source(Problem(1, 1, 1, dtype), "sm90").text).binary
 
@@ -57,7 +68,9 @@ def test_a_serialised_wgmma_fails_the_build(nvrtc):
 
 
 def test_a_spill_is_counted_and_a_silent_log_fails_the_build():
-    assert judge_ptxas_log("8 bytes spill stores, 8 bytes spill loads\nUsed 9 registers").spills == 2
+    assert (
+        judge_ptxas_log("8 bytes spill stores, 8 bytes spill loads\nUsed 9 registers").spills == 2
+    )
     with pytest.raises(CompileError, match="no kernel"):
         judge_ptxas_log("")
 

@@ -7,9 +7,9 @@ import pytest
 from cktune import Dispatcher, InputError, Kernel, KernelKeyBuilder, NoKernelError, Problem
 from cktune.measure.compiling import compile_all
 from tests.kernels.hopper_sample import sample_keys
-from tests.support import cli
+from tests.support import cli, python
 
-pytestmark = pytest.mark.gpu
+pytestmark = pytest.mark.gpu("sm90")
 
 
 @pytest.fixture
@@ -110,8 +110,8 @@ def test_a_dependent_launch_waits_for_the_kernel_that_writes_its_inputs(torch, w
     x, y, graph = start.clone(), torch.empty_like(start), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         for _ in range(50):
-            dispatcher.launch(shift, x, y, problem)
-            dispatcher.launch(shift, y, x, problem)
+            dispatcher.launch(shift, x.T, y, problem)
+            dispatcher.launch(shift, y.T, x, problem)
     graph.replay()
     expected = start
     for _ in range(100):
@@ -154,9 +154,42 @@ def test_operands_that_cannot_work_are_refused(torch):
         dispatcher.launch(a.cpu(), b, c, problem)
     shifted = torch.zeros(64 * 64 + 1, dtype=torch.half, device="cuda")[1:].view(64, 64)
     with pytest.raises(NoKernelError, match="aligned to 16 bytes"):
-        dispatcher.launch(shifted, b, c, problem)
+        dispatcher.select_kernel(problem).run(shifted, b, c, problem)
+    dispatcher.launch(shifted.copy_(a[0]), b, c, problem)
+    assert torch.equal(c, expected_product(problem, a, b, c))
 
 
 def test_a_problem_larger_than_the_card_is_refused(capsys):
     done = cli(capsys, "bench", "400000x400000x64", "--device", "cuda")
     assert (done.code, "GiB free" in done.err) == (2, True)
+
+
+_CAPTURE_THE_VENDOR = """
+import torch
+from cktune import Dispatcher, Problem
+a, b, c = (torch.ones(64, 64, dtype=torch.half, device="cuda") for _ in range(3))
+dispatcher, problem, graph = Dispatcher(), Problem(64, 64, 64), torch.cuda.CUDAGraph()
+dispatcher.set_heuristic(lambda _: ["vendor"])
+dispatcher.prepare(problem, stream := torch.cuda.Stream())
+with torch.cuda.graph(graph, stream=stream):
+    dispatcher.launch(a, b.T, c, problem)
+assert (c == 1).all()
+graph.replay()
+assert (c == 64).all()
+"""
+
+
+@pytest.mark.usefixtures("torch")
+def test_a_prepared_vendor_pick_can_be_captured_in_a_fresh_process():
+    done = python("-c", _CAPTURE_THE_VENDOR)
+    assert done.code == 0, done.err
+
+
+@pytest.mark.parametrize("k", [4096, 262144])
+def test_validate_allows_for_tensor_cores_on_terms_of_one_sign(torch, k):
+    dispatcher, problem = Dispatcher(device="cuda"), Problem(64, 64, k)
+    a, w = (torch.rand(64, k, device="cuda").half() / 4 for _ in range(2))
+    c = torch.empty(64, 64, device="cuda", dtype=torch.half)
+    dispatcher.run(a, w.T, c, problem)
+    assert dispatcher.validate(a, w.T, c, problem)
+    assert not dispatcher.validate(a, w.T, c * 1.02, problem)

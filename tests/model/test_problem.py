@@ -75,12 +75,15 @@ def test_from_ab_reads_the_types_and_strides_of_arrays():
         == Problem.from_ab(x, w, transpose_b=True, beta=1)
         == expected
     )
+    assert Problem.from_ab(x, w[:1].T).layout == "rcr"
     assert Problem.from_ab((4, 2, 5), (4, 5, 3)).batch == 4
 
 
 def test_from_ab_refuses_operands_that_do_not_multiply():
     with pytest.raises(InputError, match="A is 2x5 and B is 3x5"):
         Problem.from_ab((2, 5), (3, 5))
+    with pytest.raises(InputError, match="follow one another"):
+        Problem.from_ab(np.zeros((2, 8, 4), np.float32)[:, :4], (2, 4, 4))
     with pytest.raises(InputError, match="contiguous"):
         Problem.from_ab(np.zeros((4, 8), np.float32)[:, ::2], (4, 4))
 

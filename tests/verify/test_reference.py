@@ -89,3 +89,32 @@ def test_validate_result_holds_each_element_to_its_own_size():
     assert not any(validate_result([bad], [bad]) for bad in (np.nan, np.inf))
     with pytest.raises(InputError, match="shape"):
         validate_result([1, 1], [1])
+
+
+@pytest.mark.parametrize("arch", ["gfx942", "gfx950"])
+@pytest.mark.parametrize("dtype", ["fp8", "bf8"])
+def test_the_reference_reads_every_8_bit_float_as_ml_dtypes_does(arch, dtype):
+    problem = Problem(1, 256, 1, dtype, out_dtype="fp32")
+    a, b, c = operands(problem, arch=arch)
+    a[...], b.view(np.uint8)[...] = 1, np.arange(256)
+    c[...] = b
+    verdict = Dispatcher(device=f"emu:{arch}").validate(a, b, c, problem, tolerance=0)
+    assert verdict.wrong == (~np.isfinite(c)).sum() <= 8
+
+
+def test_integer_results_are_held_exactly_beyond_fp32():
+    problem = Problem(2, 2, 4096, "int8")
+    a, b, c = operands(problem)
+    a[...], b[...], c[...] = 127, 127, 127 * 127 * 4096
+    assert validate(a, b, c, problem)
+    c[1, 0] += 1
+    assert validate(a, b, c, problem).worst.index == (1, 0)
+
+
+def test_a_dropped_tail_of_a_deep_k_does_not_validate():
+    problem = Problem(16, 16, 16384, "fp32")
+    a, b, c = operands(problem, integers=False)
+    c[...] = a[:, :-16] @ b[:-16]
+    assert not validate(a, b, c, problem)
+    cpu_kernel().run(abs(a), abs(b), c, problem)
+    assert validate(abs(a), abs(b), c, problem)

@@ -66,6 +66,7 @@ def test_an_unknown_column_is_named(tmp_path):
         (CLEAN.replace("1024", ""), "k is empty"),
         ("m,n,k\n1,1,1\n", "--dtype"),
         ("m,n,k,m\n", "twice"),
+        ('m,n,k,name\n1,1,1,"a\n2,2,2,b\n', "quote"),
         ("m,n,k\n", "no problems"),
         ("", "no header"),
         ("m,n,k,dtype,bias\n1,1,1,fp16,True\n", "bias"),

@@ -70,8 +70,22 @@ class Hopper:
             return "it is too large for TMA's 32-bit coordinates"
         return None
 
-    def threads(self, key: KernelKey) -> int:
-        return Geometry(key).threads
+    def traits(self, key: KernelKey) -> Mapping[str, str]:
+        geometry, algorithm = Geometry(key), key.algorithm
+        sharing = "take tiles in turn" if geometry.pingpong else "share each tile"
+        store = (
+            "TMA stores from shared memory" if geometry.staged_store else "stores from registers"
+        )
+        return {
+            "Pipeline": f"{algorithm.pipeline}: TMA fills {geometry.stages} stages",
+            "Waves": f"one producer, and {geometry.consumers} warpgroup(s) that {sharing}",
+            "Instruction": f"wgmma 64x{geometry.columns}x16" + ", operands swapped" * geometry.swap,
+            "Epilogue": f"{algorithm.epilogue}: {store}",
+            "Multicast": f"{algorithm.cluster.m}x{algorithm.cluster.n} blocks",
+            "Grid": "persistent" if algorithm.persistent else "a block for each tile",
+            "Dependent launch": algorithm.dependent_launch,
+            "Steps prefetched": str(algorithm.prefetch),
+        }
 
     def source(self, key: KernelKey) -> Source:
         geometry, overlap = Geometry(key), key.algorithm.dependent_launch

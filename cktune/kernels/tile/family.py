@@ -1,14 +1,24 @@
 """The tile family's knobs, source and launch plan."""
 
 from collections.abc import Mapping
+from functools import cache, partial
 from itertools import product
 
 from cktune.kernels.family import Fields, Knob
-from cktune.kernels.tile.geometry import VECTOR_BYTES, Geometry, warp_tiles
-from cktune.model.arch import Architecture
-from cktune.model.key import Epilogue, KernelKey, Pipeline, Scheduler, Shape
+from cktune.kernels.tile.geometry import COMFORTABLE_LOAD, VECTOR_BYTES, Geometry, warp_tiles
+from cktune.model.arch import SIMDS, Architecture
+from cktune.model.key import UNIT, Epilogue, KernelKey, Pipeline, Scheduler, Shape
 from cktune.model.plan import (
-    Argument, Launch, LaunchPlan, Pointer, Slot, ceil_div, float32, int32, int64, uint32,
+    Argument,
+    Launch,
+    LaunchPlan,
+    Pointer,
+    Slot,
+    ceil_div,
+    float32,
+    int32,
+    int64,
+    uint32,
 )
 from cktune.model.problem import Problem
 from cktune.model.source import Source
@@ -19,8 +29,7 @@ _MOST_THREADS = 2**32 - 1  # HIP counts a grid in threads, in 32 bits.
 _AS_MANY_AS_FIT = 32
 _ADD_THREADS = 128
 _SIDES = (128, 16, 32, 64, 192, 256)
-_WAVES = ((2, 2), (1, 4), (4, 1), (2, 4), (4, 2), (1, 8), (8, 1), (4, 4), (1, 2), (2, 1), (1, 1))
-_SUMS_PREFERRED = 128  # More in one thread leave too few registers for the pipeline.
+_WAVES = [Shape(m, n, 1) for m, n in product((1, 2, 4, 8), repeat=2) if m * n <= 16]
 
 
 class Tile:
@@ -30,33 +39,13 @@ class Tile:
         return bool(arch.instructions)
 
     def knobs(self, arch: Architecture) -> Mapping[str, Knob]:
-        def tiles(fields: Fields) -> list[Shape]:
-            depths = [size // fields["dtype"].size for size in (64, 128, 256)]
-            return [Shape(*sides) for sides in product(_SIDES, _SIDES, depths)]
-
-        def warps(fields: Fields) -> list[Shape]:
-            tile = fields["tile"]
-            known = warp_tiles(arch.name, fields["dtype"]) or warp_tiles(arch.name, DataType.FP16)
-            return sorted(known, key=lambda w: (tile.m % w.m + tile.n % w.n + tile.k % w.k > 0, tile.m * tile.n < 4 * w.m * w.n))
-
-        def waves(fields: Fields) -> list[Shape]:
-            tile, warp = fields["tile"], fields["warp"]
-            most_sums = _SUMS_PREFERRED // (2 if fields["dtype"] not in arch.instructions else arch.operand_copies)
-
-            def unfitness(wave: Shape) -> tuple[bool, bool, bool, float]:
-                rows, columns = tile.m / wave.m, tile.n / wave.n
-                too_many_sums = rows * columns > most_sums * arch.wave_size
-                return bool(rows % warp.m or columns % warp.n), too_many_sums, wave.m * wave.n != 4, abs(wave.m * wave.n - 4) + (rows + columns) / 1024
-
-            return sorted((Shape(m, n, 1) for m, n in _WAVES), key=unfitness)
-
         return {
             "dtype": [dtype for dtype in DataType if warp_tiles(arch.name, dtype)],
             "layout": tuple(Layout),
             "pipeline": (Pipeline.COMPV3, Pipeline.COMPV4, Pipeline.MEM),
-            "tile": tiles,
-            "warp": warps,
-            "wave": waves,
+            "tile": _tiles,
+            "warp": partial(_warps, arch),
+            "wave": partial(_waves, arch),
             "scheduler": (Scheduler.INTRAWAVE, Scheduler.INTERWAVE),
             "epilogue": (Epilogue.CSHUFFLE, Epilogue.DEFAULT),
             "pad_m": (True, False),
@@ -79,16 +68,43 @@ class Tile:
             vector = VECTOR_BYTES // problem.dtype.size
             for matrix in problem.operands[:2]:
                 if matrix.ld % vector or matrix.inner % vector or matrix.ld >= _LONGEST_VECTOR_LD:
-                    return f"without pad_k, {matrix.name}'s lines must be whole 16-byte vectors, under 2^22 apart"
+                    return (
+                        f"without pad_k, {matrix.name}'s lines must be whole 16-byte vectors, "
+                        "and fewer than 2^22 elements apart"
+                    )
         scalars = problem.alpha, problem.beta
-        if problem.out_dtype is DataType.INT32 and not all(x.is_integer() and abs(x) < 2**24 for x in scalars):
+        if problem.out_dtype is DataType.INT32 and not all(
+            x.is_integer() and abs(x) < 2**24 for x in scalars
+        ):
             return "an integer GEMM needs whole alpha and beta, under 2^24"
-        if _tiles(key, problem) * self.threads(key) > _MOST_THREADS:
+        if _blocks(key, problem) * Geometry(key).threads > _MOST_THREADS:
             return "it has too many tiles for one grid"
         return None
 
-    def threads(self, key: KernelKey) -> int:
-        return Geometry(key).threads
+    def traits(self, key: KernelKey) -> Mapping[str, str]:
+        geometry, algorithm = Geometry(key), key.algorithm
+        pipelines = {
+            Pipeline.MEM: f"one shared buffer, {geometry.ring_steps} steps loading into registers",
+            Pipeline.COMPV3: "one shared buffer, two steps ahead",
+            Pipeline.COMPV4: "two shared buffers, filled and read in turn",
+        }
+        instruction = "plain FMA"
+        if step := geometry.instruction:
+            instruction = (
+                f"{algorithm.warp.k // step.k} x {geometry.arch.instruction_family} {step}"
+            )
+        shuffles = algorithm.epilogue is Epilogue.CSHUFFLE
+        store = "16-byte stores by way of shared memory" if shuffles else "stores from registers"
+        return {
+            "Pipeline": f"{algorithm.pipeline}: {pipelines[algorithm.pipeline]}",
+            "Waves": f"{algorithm.wave.m}x{algorithm.wave.n}, of {geometry.arch.wave_size} lanes",
+            "Instruction": f"{algorithm.warp}: {instruction}",
+            "Scheduler": algorithm.scheduler,
+            "Epilogue": f"{algorithm.epilogue}: {store}",
+            "Padding": ", ".join(axis.upper() for axis in "mnk" if key.fields[f"pad_{axis}"])
+            or "none",
+            "Grid": "persistent" if algorithm.persistent else "a block for each tile",
+        }
 
     def source(self, key: KernelKey) -> Source:
         geometry, signature, algorithm = Geometry(key), key.signature, key.algorithm
@@ -134,16 +150,89 @@ class Tile:
         integer = problem.out_dtype is DataType.INT32
         scalars = [int32(int(x)) if integer else float32(x) for x in (problem.alpha, problem.beta)]
         lds, sizes = (problem.lda, problem.ldb, problem.ldc), (m, n, problem.k, batch)
-        arguments: tuple[Argument, ...] = (a, b, c, partials, *map(int64, lds), *map(uint32, sizes), *scalars)
+        arguments: tuple[Argument, ...] = (
+            a,
+            b,
+            c,
+            partials,
+            *map(int64, lds),
+            *map(uint32, sizes),
+            *scalars,
+        )
         per_unit = _AS_MANY_AS_FIT if key.algorithm.persistent else 0
-        launches = [Launch("gemm", _tiles(key, problem), geometry.threads, arguments, geometry.dynamic_shared_bytes, blocks_per_unit=per_unit)]
+        launches = [
+            Launch(
+                "gemm",
+                _blocks(key, problem),
+                geometry.threads,
+                arguments,
+                geometry.dynamic_shared_bytes,
+                blocks_per_unit=per_unit,
+            )
+        ]
         if slices > 1:
             arguments = (c, partials, int64(problem.ldc), *map(uint32, (m, n, batch)), *scalars)
             runs = batch * m * ceil_div(n, _ADD_THREADS)
-            launches.append(Launch("add_slices", runs, _ADD_THREADS, arguments, blocks_per_unit=_AS_MANY_AS_FIT))
-        return LaunchPlan(tuple(launches), workspace_bytes, 1 if key.algorithm.pad_k else VECTOR_BYTES)
+            launches.append(
+                Launch("add_slices", runs, _ADD_THREADS, arguments, blocks_per_unit=_AS_MANY_AS_FIT)
+            )
+        return LaunchPlan(
+            tuple(launches), workspace_bytes, 1 if key.algorithm.pad_k else VECTOR_BYTES
+        )
 
 
-def _tiles(key: KernelKey, problem: Problem) -> int:
+def _tiles(fields: Fields) -> list[Shape]:
+    depths = [line_bytes // fields["dtype"].size for line_bytes in (64, 128, 256)]
+    return [Shape(*sides) for sides in product(_SIDES, _SIDES, depths)]
+
+
+def _warps(arch: Architecture, fields: Fields) -> list[Shape]:
+    """First the largest that divides the tile and leaves work for four waves."""
+    tile = fields["tile"]
+
+    def unfitness(warp: Shape) -> tuple[bool, bool]:
+        remainder = tile.m % warp.m + tile.n % warp.n + tile.k % warp.k
+        return remainder > 0, tile.m * tile.n < 4 * warp.m * warp.n
+
+    # A type that the chip lacks still needs some value, to be refused for the right reason.
+    return sorted(warp_tiles(arch.name, fields["dtype"]) or [UNIT], key=unfitness)
+
+
+def _waves(arch: Architecture, fields: Fields) -> list[Shape]:
+    return _ranked_waves(
+        arch.name, *(fields[name] for name in ("dtype", "pipeline", "tile", "warp"))
+    )
+
+
+@cache
+def _ranked_waves(
+    arch: str, dtype: DataType, pipeline: Pipeline, tile: Shape, warp: Shape
+) -> list[Shape]:
+    """First a wave for each SIMD, or more where a thread would be short of registers."""
+
+    def unfitness(wave: Shape) -> tuple[bool, float, int, float]:
+        rows, columns = tile.m / wave.m, tile.n / wave.n
+        if rows % warp.m or columns % warp.n or warp not in warp_tiles(arch, dtype):
+            return True, 0, abs(wave.m * wave.n - SIMDS), 0
+        fields = {
+            "dtype": dtype,
+            "layout": Layout.RCR,
+            "pipeline": pipeline,
+            "tile": tile,
+            "wave": wave,
+            "warp": warp,
+        }
+        load = Geometry(KernelKey.from_fields(fields, arch)).register_load()
+        return False, max(load, COMFORTABLE_LOAD), abs(wave.m * wave.n - SIMDS), rows + columns
+
+    return sorted(_WAVES, key=unfitness)
+
+
+def _blocks(key: KernelKey, problem: Problem) -> int:
     tile = key.algorithm.tile
-    return ceil_div(problem.m, tile.m) * ceil_div(problem.n, tile.n) * problem.batch * key.signature.split_k
+    return (
+        ceil_div(problem.m, tile.m)
+        * ceil_div(problem.n, tile.n)
+        * problem.batch
+        * key.signature.split_k
+    )

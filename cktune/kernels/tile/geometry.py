@@ -9,6 +9,8 @@ from cktune.model.plan import ceil_div
 from cktune.model.types import DataType
 
 VECTOR_BYTES = 16
+COMFORTABLE_LOAD = 0.7
+"""The share of its registers that a thread can need and still leave the compiler enough."""
 _FMA_TILE = Shape(16, 16, 4)
 _LARGEST_SPLIT = 64
 _BYTES_IN_FLIGHT = 32 << 10  # What the mem pipeline aims to keep loading on each compute unit.
@@ -26,7 +28,9 @@ def warp_tiles(arch_name: str, dtype: DataType) -> Mapping[Shape, Shape | None]:
         return {_FMA_TILE: None} if dtype is DataType.FP32 else {}
     tiles: dict[Shape, Shape | None] = {}
     for instruction in map(Shape.parse, arch.instructions[dtype]):
-        lane_bytes = instruction.m * instruction.k * dtype.size * arch.operand_copies // arch.wave_size
+        lane_bytes = (
+            instruction.m * instruction.k * dtype.size * arch.operand_copies // arch.wave_size
+        )
         for repeats in (4, 2, 1):
             if repeats == 1 or repeats * lane_bytes <= VECTOR_BYTES:
                 tiles.setdefault(instruction._replace(k=repeats * instruction.k), instruction)
@@ -44,12 +48,18 @@ class Geometry:
         self.ring_steps = 1
         if algorithm.pipeline is Pipeline.MEM:
             resident_blocks = max(1, 4 // self.waves)
-            self.ring_steps = max(2, min(8, ceil_div(_BYTES_IN_FLIGHT // resident_blocks, self.buffer_bytes)))
+            self.ring_steps = max(
+                2, min(8, ceil_div(_BYTES_IN_FLIGHT // resident_blocks, self.buffer_bytes))
+            )
 
         # The epilogue reuses the main loop's memory, and takes as many columns as fit in it.
         loop_bytes = self.buffer_bytes * (2 if algorithm.pipeline is Pipeline.COMPV4 else 1)
         repeats = max(1, self.tile.n // (self.wave.n * self.warp.n))
-        fitting = [n for n in range(1, repeats + 1) if repeats % n == 0 and self._shuffle_bytes(n) <= loop_bytes]
+        fitting = [
+            n
+            for n in range(1, repeats + 1)
+            if repeats % n == 0 and self._shuffle_bytes(n) <= loop_bytes
+        ]
         self.shuffle_repeats = max(fitting, default=1)
         shuffles = algorithm.epilogue is Epilogue.CSHUFFLE
         self.shared_bytes = max(loop_bytes, shuffles * self._shuffle_bytes(self.shuffle_repeats))
@@ -73,10 +83,21 @@ class Geometry:
         if self.instruction is None:
             one_slice = rows + columns // 2
         else:
-            slice_bytes = (rows + columns) * self.warp.k * self.element_bytes * self.arch.operand_copies
+            slice_bytes = (
+                (rows + columns) * self.warp.k * self.element_bytes * self.arch.operand_copies
+            )
             one_slice = slice_bytes // (4 * self.arch.wave_size)
         held = {Pipeline.COMPV3: self.tile.k // self.warp.k, Pipeline.COMPV4: 2}
-        return sums + staged + one_slice * held.get(self.key.algorithm.pipeline, 1) + _OTHER_REGISTERS
+        return (
+            sums + staged + one_slice * held.get(self.key.algorithm.pipeline, 1) + _OTHER_REGISTERS
+        )
+
+    @property
+    def register_budget(self) -> int:
+        return self.arch.unit.register_budget(self.waves) if self.arch.unit else 0
+
+    def register_load(self) -> float:
+        return self.least_registers() / self.register_budget
 
     def violation(self) -> str | None:
         return self._shape_violation() or self._schedule_violation() or self._resource_violation()
@@ -84,14 +105,15 @@ class Geometry:
     def _shape_violation(self) -> str | None:
         dtype, tile, wave, warp = self.key.signature.dtype, self.tile, self.wave, self.warp
         if warp not in (legal := warp_tiles(self.key.arch, dtype)):
-            return f"warp is the instruction tile, and for {dtype} must be {' or '.join(map(str, legal))}"
+            shapes = " or ".join(map(str, legal))
+            return f"warp is the instruction tile, and for {dtype} must be {shapes}"
         if wave.k != 1 or self.threads > 1024:
             return "wave counts a block's waves: its k must be 1, and their threads at most 1024"
         if tile.m % (wave.m * warp.m) or tile.n % (wave.n * warp.n) or tile.k % warp.k:
             whole = Shape(wave.m * warp.m, wave.n * warp.n, warp.k)
             return f"the tile must be a multiple of wave times warp, {whole}"
-        if tile.k & tile.k - 1 or tile.k * self.element_bytes < VECTOR_BYTES:
-            return "tile k must be a power of two and at least 16 bytes, for the swizzle"
+        if tile.k * self.element_bytes not in (16, 32, 64, 128, 256, 512):
+            return "tile k must be a power of two, and from 16 to 512 bytes, for the swizzle"
         if max(tile) > 256:
             return "no side of the tile may exceed 256"
         return None
@@ -101,15 +123,18 @@ class Geometry:
         if algorithm.scheduler is Scheduler.AUTO:
             return "the scheduler must be intrawave or interwave"
         if algorithm.scheduler is Scheduler.INTERWAVE and algorithm.pipeline is not Pipeline.MEM:
-            return f"{algorithm.pipeline} orders its own reads, so interwave is only for pipeline mem"
+            return (
+                f"{algorithm.pipeline} orders its own reads, so interwave is only for pipeline mem"
+            )
         if self.key.signature.split_k > _LARGEST_SPLIT:
             return f"split_k must be at most {_LARGEST_SPLIT}"
         return None
 
     def _resource_violation(self) -> str | None:
-        if self.shared_bytes > self.arch.shared_bytes:
-            return f"it needs {self.shared_bytes:,} bytes of shared memory, and has {self.arch.shared_bytes:,}"
-        budget = self.arch.unit.register_budget(self.waves) if self.arch.unit else 0
-        if (needed := self.least_registers()) > budget:
-            return f"a thread would need at least {needed} registers, and has {budget}"
+        if self.shared_bytes > (room := self.arch.shared_bytes):
+            return f"it needs {self.shared_bytes:,} bytes of shared memory, and has {room:,}"
+        if (needed := self.least_registers()) > self.register_budget:
+            return (
+                f"a thread would need at least {needed} registers, and has {self.register_budget}"
+            )
         return None

@@ -1,0 +1,80 @@
+"""`describe`."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from cktune.cli import options
+from cktune.cli.console import show, show_json
+from cktune.errors import InputError
+
+if TYPE_CHECKING:
+    from cktune.kernels.kernel import Kernel
+
+
+def describe(
+    name: Annotated[str, Argument(metavar="ID", help="A kernel's id, or its instance string.")],
+    arch: Annotated[
+        str | None,
+        Option(
+            metavar="ARCH", help="By default the best device's, or else one that has the kernel."
+        ),
+    ] = None,
+    diff: Annotated[
+        str | None, Option(metavar="ID", help="Show only how this other kernel differs.")
+    ] = None,
+    brief: Annotated[bool, Option("--brief", help="One line instead of the tree.")] = False,
+    source: Annotated[
+        bool, Option("--source", help="Print the complete source that is compiled.")
+    ] = False,
+    as_json: options.Json = False,
+) -> None:
+    """Show a kernel's parameters and compiled resources. It needs a compiler, but no GPU."""
+    from cktune.kernels import reflection
+    from cktune.report import description
+
+    if sum(map(bool, (diff, brief, source))) > 1:
+        raise InputError("--diff, --brief and --source each choose what is shown. Give only one.")
+    kernel = _find(name, arch)
+    if source and not as_json:
+        return print(kernel.source().text, end="")
+    described = reflection.describe(kernel)
+    other = reflection.describe(_find(diff, kernel.arch)) if diff else None
+    if as_json:
+        extra: dict[str, object] = {"source": kernel.source().text} if source else {}
+        if other:
+            extra = {
+                "other": description.document(other),
+                "differences": description.differences(described, other),
+            }
+        return show_json(description.document(described) | extra)
+    if other:
+        print(f"First:  {kernel.id}\nSecond: {other.kernel.id}\n")
+        return show(description.difference_table(described, other))
+    if brief:
+        return print(description.brief(described))
+    print(f"{kernel.id}\n{described.instance}\n")
+    return show(description.tree(described))
+
+
+def _find(name: str, arch: str | None) -> Kernel:
+    from cktune.kernels.families import served_archs, space_for
+    from cktune.kernels.kernel import Kernel
+    from cktune.kernels.reflection import parse_instance
+    from cktune.model.key import KernelKey
+    from cktune.runtime.discovery import resolve_arch
+
+    if name.startswith("cktune::"):
+        return Kernel(parse_instance(name))
+    archs = [resolve_arch(arch)] if arch else [resolve_arch(None), options.CK_ARCH, *served_archs()]
+    keys = [KernelKey.parse(name.removeprefix("gemm_"), candidate) for candidate in archs]
+
+    def unfitness(key: KernelKey) -> tuple[bool, bool]:
+        space = space_for(key.arch, key.algorithm.pipeline)
+        return key.algorithm.pipeline not in space.choices("pipeline", {}), bool(
+            space.violation(key)
+        )
+
+    return Kernel(min(keys, key=unfitness))

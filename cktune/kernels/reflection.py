@@ -1,0 +1,86 @@
+"""What a compiled kernel says about itself: its instance string, resources and occupancy."""
+
+import re
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from cktune.errors import CompileError, InputError
+from cktune.kernels.families import space_for
+from cktune.kernels.kernel import Kernel
+from cktune.model.arch import SIMDS, architecture
+from cktune.model.key import KernelKey, read_field
+from cktune.model.source import CodeObject, Resources
+from cktune.runtime import cache
+from cktune.runtime.compilers import compiler_for
+
+_INSTANCE = r"cktune::(\w+)<arch=(\w+)((?:,\w+=\w+)+)>"
+
+
+def instance_of(key: KernelKey) -> str:
+    """The string that the key's C++ must spell: every parameter of its family, by name."""
+    space, fields = space_for(key.arch, key.algorithm.pipeline), key.fields
+    parameters = "".join(f",{name}={fields[name]}" for name in space.knobs)
+    return f"cktune::{space.family.name}<arch={key.arch}{parameters}>"
+
+
+def read_instance(code: CodeObject) -> str:
+    """The string is constant data, so it stands in any code object as it is."""
+    if (found := re.search(_INSTANCE.encode() + b"\0", code.binary)) is None:
+        raise CompileError("The code object holds no instance string.")
+    return found[0][:-1].decode()
+
+
+def parse_instance(text: str) -> KernelKey:
+    try:
+        if (parts := re.fullmatch(_INSTANCE, text)) is None:
+            raise InputError("it must read cktune::FAMILY<arch=ARCH,NAME=VALUE,...>")
+        pairs = (pair.split("=") for pair in parts[3].split(",")[1:])
+        key = KernelKey.from_fields(
+            {name: read_field(name, value) for name, value in pairs}, parts[2]
+        )
+        if instance_of(key) != text:
+            raise InputError(f"it is spelled {instance_of(key)}")
+    except KeyError as error:
+        raise InputError(
+            f"{text!r} is not an instance string: {error} is missing or unknown."
+        ) from None
+    except InputError as error:
+        raise InputError(f"{text!r} is not an instance string: {str(error).rstrip('.')}.") from None
+    return key
+
+
+class Occupancy(NamedTuple):
+    blocks_per_unit: int
+    waves_per_simd: float
+    limited_by: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Description:
+    kernel: Kernel
+    instance: str
+    compiler: str
+    threads: int
+    shared_bytes: int
+    """Static and dynamic together. On a CPU, each thread's scratch memory."""
+    resources: Resources | None
+    occupancy: Occupancy | None
+
+
+def describe(kernel: Kernel) -> Description:
+    """Compiles the kernel, which needs no device."""
+    code, launch = cache.compiled(kernel.source()), kernel._nominal_launch()
+    arch, resources = architecture(kernel.arch), code.resources
+    shared_bytes = launch.shared_bytes + (resources.shared_bytes if resources else 0)
+    occupancy = None
+    if resources and arch.unit:
+        waves = launch.threads // arch.wave_size
+        limits = arch.unit.resident_blocks(waves, resources.registers, shared_bytes)
+        blocks = min(limits.values())
+        occupancy = Occupancy(
+            blocks, blocks * waves / SIMDS, tuple(name for name in limits if limits[name] == blocks)
+        )
+    version = compiler_for(kernel.arch).version
+    return Description(
+        kernel, read_instance(code), version, launch.threads, shared_bytes, resources, occupancy
+    )

@@ -1,0 +1,114 @@
+"""One kernel by meaning: as a line, a tree, a JSON document, or beside another."""
+
+from typing import Any
+
+from rich.table import Table
+from rich.text import Text
+from rich.tree import Tree
+
+from cktune.kernels.reflection import Description
+from cktune.model.arch import architecture
+from cktune.report.tables import table
+
+_STORAGE = {"r": "row-major", "c": "column-major"}
+
+Traits = dict[str, dict[str, str]]
+
+
+def traits(described: Description) -> Traits:
+    kernel, signature = described.kernel, described.kernel.key.signature
+    arch = architecture(kernel.arch)
+    types = signature.dtype, signature.b_dtype, signature.out_dtype
+    operands = zip("ABC", types, signature.layout, strict=True)
+    return {
+        "Signature": {
+            "Operation": "GEMM",
+            **{
+                name: f"{arch.array_name(dtype)}, {_STORAGE[order]}"
+                for name, dtype, order in operands
+            },
+            "Accumulator": signature.acc_dtype.array_name,
+            "Slices of K": str(signature.split_k),
+        },
+        "Algorithm": {
+            "Architecture": f"{arch.name} ({arch.description})",
+            "Block tile": str(kernel.key.algorithm.tile),
+            **kernel._family.traits(kernel.key),
+        },
+        "Resources": _resources(described),
+    }
+
+
+def _resources(described: Description) -> dict[str, str]:
+    memory = f"{described.shared_bytes:,} bytes"
+    if not (described.resources and described.occupancy):
+        return {"Compiler": described.compiler, "Scratch memory": f"{memory} for each thread"}
+    blocks, waves, limits = described.occupancy
+    return {
+        "Compiler": described.compiler,
+        "Threads": str(described.threads),
+        "Registers": str(described.resources.registers),
+        "Spilled registers": str(described.resources.spills),
+        "Shared memory (LDS)": memory,
+        "Occupancy": f"{blocks} block{'s' * (blocks != 1)} a compute unit, {waves:g} waves a SIMD",
+        "Limited by": " and ".join(limits),
+    }
+
+
+def brief(described: Description) -> str:
+    key, resources = described.kernel.key, described.resources
+    split = f", K in {key.signature.split_k} slices" if key.signature.split_k > 1 else ""
+    used = f", {resources.registers} registers, {resources.spills} spilled" if resources else ""
+    return (
+        f"{key.signature.dtype} {key.signature.layout} GEMM for {key.arch}: "
+        f"{key.algorithm.tile} tile, "
+        f"{key.algorithm.pipeline} pipeline{split}{used}, "
+        f"{described.shared_bytes / 1024:.3g} KiB shared"
+    )
+
+
+def tree(described: Description) -> Tree:
+    root = Tree(Text(brief(described), "bold"))
+    for group, facts in traits(described).items():
+        branch = root.add(Text(group, "bold"))
+        for name, fact in facts.items():
+            branch.add(Text(f"{name}: {fact}"))
+    return root
+
+
+def document(described: Description) -> dict[str, Any]:
+    resources, occupancy = described.resources, described.occupancy
+    return {
+        "id": described.kernel.id,
+        "arch": described.kernel.arch,
+        "instance": described.instance,
+        "brief": brief(described),
+        "traits": traits(described),
+        "resources": {
+            "registers": resources and resources.registers,
+            "shared_bytes": described.shared_bytes,
+            "spills": resources and resources.spills,
+            "threads": described.threads,
+            "occupancy": occupancy and occupancy._asdict(),
+        },
+    }
+
+
+def differences(first: Description, second: Description) -> dict[str, list[str | None]]:
+    left, right = (
+        {n: fact for group in traits(d).values() for n, fact in group.items()}
+        for d in (first, second)
+    )
+    return {
+        name: [left.get(name), right.get(name)]
+        for name in left | right
+        if left.get(name) != right.get(name)
+    }
+
+
+def difference_table(first: Description, second: Description) -> Table:
+    rows = [
+        (name, left or "-", right or "-")
+        for name, (left, right) in differences(first, second).items()
+    ]
+    return table("Differs in", "First", "Second", rows=rows)

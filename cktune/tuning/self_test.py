@@ -1,0 +1,37 @@
+"""The self-test: a sample of every family that the device has, on problems made to suit each."""
+
+from cktune.kernels.families import spaces
+from cktune.kernels.kernel import Kernel
+from cktune.kernels.sampling import covering_sample
+from cktune.model.key import KernelKey
+from cktune.model.problem import Problem
+from cktune.model.workload import NamedProblem
+from cktune.tuning.candidates import Field
+
+_KERNELS_PER_FAMILY = 16
+
+
+def self_test(arch: str) -> tuple[list[NamedProblem], Field]:
+    """Each problem is named after the family whose kernel runs it."""
+    fields: dict[Problem, list[Kernel]] = {}
+    workload = []
+    for space in spaces(arch):
+        for kernel in map(Kernel, covering_sample(space, _KERNELS_PER_FAMILY)):
+            for problem in filter(kernel.supports, problems_for(kernel.key)):
+                if problem not in fields:
+                    workload.append(NamedProblem(space.family.name, problem))
+                fields.setdefault(problem, []).append(kernel)
+    return workload, fields.__getitem__
+
+
+def problems_for(key: KernelKey) -> list[Problem]:
+    """Whole tiles; ragged but aligned; and odd in every way. Not every kernel takes all three."""
+    tile, signature = key.algorithm.tile, key.signature
+    pads = key.algorithm.pad_m, key.algorithm.pad_n, key.algorithm.pad_k
+    whole = 2 * tile.m, 2 * tile.n, (signature.split_k + 4) * tile.k
+
+    def problem(excess: int, **fields: int) -> Problem:
+        m, n, k = (size + excess * padded for size, padded in zip(whole, pads, strict=True))
+        return Problem(m, n, k, signature.dtype, signature.layout, **fields)
+
+    return [problem(0), problem(16, batch=2, alpha=2, beta=1), problem(-3)]

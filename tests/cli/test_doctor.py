@@ -1,0 +1,36 @@
+from cktune import Problem
+from cktune.model.workload import NamedProblem
+from cktune.tuning import self_test
+from tests.faulty import Faulty
+from tests.support import cli
+
+
+def test_the_self_test_passes_on_the_emulator(capsys, monkeypatch):
+    monkeypatch.setattr(self_test, "_KERNELS_PER_FAMILY", 3)
+    done = cli(capsys, "doctor", "--self-test", "--device", "emu:gfx1201", "--json")
+    assert (done.code, done.json["passed"], {row["name"] for row in done.json["results"]}) == (
+        0,
+        True,
+        {"tile"},
+    )
+
+
+def test_every_family_of_an_architecture_is_tried():
+    workload, field = self_test.self_test("sm90")
+    assert {item.name for item in workload} == {"hopper", "tile"}
+    assert len({kernel.id for item in workload for kernel in field(item.problem)}) == 32
+
+
+def test_a_failure_is_in_the_report(capsys, monkeypatch):
+    wrong = Faulty(each="sum += i == 1")
+    monkeypatch.setattr(
+        self_test,
+        "self_test",
+        lambda arch: ([NamedProblem("cpu", Problem(8, 8, 8, "fp32"))], lambda _: [wrong]),
+    )
+    done = cli(capsys, "doctor", "--self-test", "--device", "cpu")
+    assert done.code == 1
+    assert all(
+        text in done.out
+        for text in ("FAILED", "C++ compiler", f"`{wrong.id}` on 8x8x8 fp32 rcr: wrong")
+    )

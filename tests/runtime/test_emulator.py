@@ -1,0 +1,194 @@
+import json
+import re
+import subprocess
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from cktune import DeviceError, Kernel, KernelKeyBuilder, Problem
+from cktune.model.source import Source, prelude
+from tests.support import ROOT, assert_computes, cli
+
+LAYOUTS = ROOT.parent / "shared" / "data" / "amd_matrix_layouts.json"
+
+
+class Edited(Kernel):
+    """A real kernel, persistent so that one tile's last phase meets the next one's first."""
+
+    def __init__(self, pipeline, edit, arch="gfx942", epilogue="cshuffle"):
+        builder = (
+            KernelKeyBuilder().pipeline(pipeline).tile(64, 64, 32).epilogue(epilogue).persistent()
+        )
+        super().__init__(builder.build(arch))
+        self._edit = edit
+
+    def source(self):
+        text = super().source().text
+        assert self._edit(text) != text
+        return Source(self._edit(text), self.arch)
+
+    def emulate(self, problem):
+        assert_computes(lambda *arguments: self.run(*arguments, device=f"emu:{self.arch}"), problem)
+
+
+def without_barrier(function, occurrence):
+    def edit(text):
+        start = text.index(f"void {function}(")
+        at = [
+            found.start()
+            for found in re.finditer(r"block_sync\(\);", text)
+            if found.start() > start
+        ][occurrence]
+        return text[:at] + text[at + len("block_sync();") :]
+
+    return edit
+
+
+@pytest.mark.parametrize(
+    ("pipeline", "function", "occurrence"),
+    [
+        (pipeline, function, occurrence)
+        for pipeline, function, count in [
+            ("mem", "run_mem", 2),
+            ("compv3", "run_compv3", 3),
+            ("compv4", "run_compv4", 3),
+            ("mem", "run_checked", 2),
+            ("mem", "store_shuffled", 2),
+        ]
+        for occurrence in range(count)
+    ],
+)
+def test_a_kernel_fails_without_any_one_of_its_barriers(pipeline, function, occurrence):
+    with pytest.raises(DeviceError, match=r"a barrier is missing|before it is written"):
+        Edited(pipeline, without_barrier(function, occurrence)).emulate(Problem(192, 128, 168))
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "problem", "fault"),
+    [
+        ("if (kPadded) at.line", "if (false) at.line", Problem(65, 64, 64), "out of range"),
+        ("if (kPadRows && row >= rows) return;", "", Problem(65, 64, 64), "out of range"),
+        ("if (i < inside)", "if (i <= inside)", Problem(64, 64, 7), "2 bytes out of range"),
+        ("&& is_aligned(from, 16)", "", Problem(64, 64, 33), "misaligned"),
+        (
+            "const u32 patch = ",
+            "const u32 patch = 64 + ",
+            Problem(64, 64, 64),
+            "shared byte .* out of range",
+        ),
+        (
+            "Wave wave;",
+            "Wave wave; if (thread_index() == 70) return;",
+            Problem(64, 64, 64),
+            "diverged",
+        ),
+        (
+            "Wave wave;",
+            "Wave wave; if (thread_index() >= 192) return;",
+            Problem(64, 64, 64),
+            "a wave ended",
+        ),
+    ],
+)
+def test_a_fault_is_reported(old, new, problem, fault):
+    with pytest.raises(DeviceError, match=fault):
+        Edited("mem", lambda text: text.replace(old, new)).emulate(problem)
+
+
+def test_rdna3_needs_the_upper_lanes_to_repeat_the_lower():
+    kernel = Edited(
+        "mem",
+        lambda text: text.replace(
+            "(line + lane % kWarpSide,", "(line + (lane + lane / 16) % kWarpSide,"
+        ),
+        "gfx1100",
+    )
+    with pytest.raises(DeviceError, match="same operands"):
+        kernel.emulate(Problem(64, 64, 64))
+
+
+def run_beside_the_emulator(folder, body, *flags):
+    text = f"{prelude('emulator/matrix.h')}\nusing namespace emulator;\nint main() {{ {body} }}"
+    command = [
+        "c++",
+        "-std=c++17",
+        "-DCKTUNE_WAVE_SIZE=64",
+        *flags,
+        "-x",
+        "c++",
+        "-",
+        "-o",
+        folder / "probe",
+    ]
+    subprocess.run(command, input=text, text=True, check=True)
+    return subprocess.run(
+        [folder / "probe"], capture_output=True, text=True, check=True
+    ).stdout.split()
+
+
+@pytest.mark.skipif(
+    not LAYOUTS.exists(), reason="needs the output of AMD's Matrix Instruction Calculator"
+)
+def test_lane_layouts_are_those_of_amds_calculator(tmp_path):
+    body, expected = "", []
+    for name, table in json.loads(LAYOUTS.read_text())["instructions"].items():
+        layout = {
+            "cdna3": f"Mfma<{table['m']}, {table['k']}>",
+            "rdna3": "Rdna3Wmma",
+            "rdna4": "Rdna4Wmma<2>",
+        }[name[:5]]
+        for operand in "ABD":
+            body += f"""for (int lane = 0; lane < {table["wave"]}; ++lane)
+              for (int e = 0; e < {layout}::k{operand}; ++e) {{
+                const auto at = {layout}::{operand.lower()}(lane, e);
+                printf("%d,%d ", at.row, at.column); }}"""
+            expected += [f"{row},{column}" for lane in table[operand] for row, column in lane]
+    assert len(expected) > 10_000
+    assert run_beside_the_emulator(tmp_path, body) == expected
+
+
+@pytest.mark.parametrize(
+    ("flags", "names"),
+    [
+        ((), ("float8_e4m3fn", "float8_e5m2")),
+        (("-D__gfx942__",), ("float8_e4m3fnuz", "float8_e5m2fnuz")),
+    ],
+)
+def test_number_formats_are_those_of_ml_dtypes(tmp_path, flags, names):
+    formats = {"FP8": names[0], "BF8": names[1], "BF16": "bfloat16", "F16": "float16"}
+    body = "".join(
+        f'for (int i = 0; i < 1 << 8 * sizeof({f}::Bits); ++i) printf("%.17g ", {f}::value(i));'
+        for f in formats
+    )
+    dtypes = [np.dtype(getattr(ml_dtypes, name, name)) for name in formats.values()]
+    with np.errstate(invalid="ignore"):
+        expected = [
+            np.arange(256**d.itemsize, dtype=f"u{d.itemsize}").view(d).astype(float) for d in dtypes
+        ]
+    np.testing.assert_array_equal(
+        np.array(run_beside_the_emulator(tmp_path, body, *flags), float), np.concatenate(expected)
+    )
+
+
+@pytest.mark.parametrize("dtype", ["fp8", "int8"])
+def test_verify_runs_on_the_emulator_and_bench_does_not(capsys, dtype):
+    key = KernelKeyBuilder().dtype(dtype).tile(64, 64, 64).build("gfx942")
+    arguments = (
+        "70x50x200",
+        "--dtype",
+        dtype,
+        "--device",
+        "emu:gfx942",
+        "--kernel",
+        key.id,
+        "--json",
+    )
+    done = cli(capsys, "verify", *arguments)
+    assert (done.code, done.json["device"]["arch"], done.json["results"][0]["time_us"]) == (
+        0,
+        "gfx942",
+        None,
+    )
+    refused = cli(capsys, "bench", *arguments)
+    assert (refused.code, "cktune verify" in refused.err) == (2, True)
