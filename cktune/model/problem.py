@@ -192,6 +192,10 @@ class Problem:
                 raise InputError(f"only plain GEMMs are supported, but {name} is {value!r}.")
         return cls(**fields)
 
+    def __hash__(self) -> int:
+        """Every launch looks its problem up, and the sizes alone tell nearly all apart."""
+        return hash((self.m, self.n, self.k))
+
     def __str__(self) -> str:
         plain = vars(Problem(self.m, self.n, self.k, self.dtype, self.layout))
         unusual = [f"{name}={value}" for name, value in vars(self).items() if value != plain[name]]

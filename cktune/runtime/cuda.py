@@ -233,7 +233,8 @@ class _CudaLaunch:
         for cell, slot in arguments.pointers:
             cell.value = addresses[slot]
         for tensor_map, slot in self._maps:
-            _check(cu.cuTensorMapReplaceAddress(tensor_map, addresses[slot]))
+            if (answer := cu.cuTensorMapReplaceAddress(tensor_map, addresses[slot]))[0]:
+                _check(answer)
         if stream != self._stream:
             self._config.hStream = self._stream = stream
         _check(cu.cuLaunchKernelEx(self._config, self._function, arguments.table_address, 0))

@@ -81,10 +81,21 @@ class Call:
             self._workspaces.reserve(size, handle)
 
     def launch(self, a: Operand, b: Operand, c: Operand, stream: Stream) -> None:
-        self._enqueue(*self._resolve(a, b, c, stream))
+        handle = stream_handle(stream, self._device, (a, b, c))
+        addresses = self._reader.addresses(a, b, c, handle)
+        executable = self._usual
+        if (
+            executable.workspace_bytes
+            or (addresses[0] | addresses[1] | addresses[2]) % executable.alignment
+        ):
+            self._enqueue(self._executable_for(addresses), addresses, handle)
+        else:  # The usual case, in as few Python calls as it can take.
+            executable((*addresses, 0), handle)
 
     def run(self, a: Operand, b: Operand, c: Operand, stream: Stream) -> float:
-        executable, addresses, handle = self._resolve(a, b, c, stream)
+        handle = stream_handle(stream, self._device, (a, b, c))
+        addresses = self._reader.addresses(a, b, c, handle)
+        executable = self._executable_for(addresses)
         if executable.workspace_bytes:
             self._workspaces.reserve(executable.workspace_bytes, handle)
         timer = GpuTimer(self._device)
@@ -93,14 +104,10 @@ class Call:
         timer.stop()
         return timer.elapsed_ms()
 
-    def _resolve(
-        self, a: Operand, b: Operand, c: Operand, stream: Stream
-    ) -> tuple[Executable, tuple[int, int, int], int]:
-        handle = stream_handle(stream, self._device, (a, b, c))
-        addresses = self._reader.addresses(a, b, c, handle)
+    def _executable_for(self, addresses: tuple[int, int, int]) -> Executable:
         bits = addresses[0] | addresses[1] | addresses[2]
         if bits % self._usual.alignment == 0:
-            return self._usual, addresses, handle
+            return self._usual
         alignment = bits & -bits
         if alignment not in self._for_alignment:
             executable = self._choose(alignment)
@@ -110,7 +117,7 @@ class Call:
                     f"{executable.alignment} bytes, and one is aligned to {alignment}."
                 )
             self._for_alignment[alignment] = executable
-        return self._for_alignment[alignment], addresses, handle
+        return self._for_alignment[alignment]
 
     def _enqueue(
         self, executable: Executable, addresses: tuple[int, int, int], stream: int

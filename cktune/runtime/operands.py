@@ -1,6 +1,7 @@
 """From whatever the caller passes as A, B and C to three addresses that are safe to use."""
 
 import math
+import operator
 import sys
 import warnings
 from collections.abc import Iterable
@@ -20,6 +21,8 @@ Operand = Any
 """A GpuBuffer, a raw address, a PyTorch tensor, a NumPy array, or a DLPack producer."""
 Stream = Any
 """A raw stream handle or a PyTorch stream. None is the operands' current stream."""
+
+_TRAITS = operator.attrgetter("dtype", "shape", "device")
 
 
 def stream_handle(stream: Stream, device: Device, operands: Iterable[Operand] | None = None) -> int:
@@ -86,7 +89,10 @@ class _Slot:
         self._passed: tuple[Any, ...] = ()
 
     def read(self, operand: Operand, stream: int) -> int:
-        if type(operand) is self._tensor_type and _traits(operand) == self._passed:
+        if (
+            type(operand) is self._tensor_type
+            and (_TRAITS(operand), operand.stride()) == self._passed
+        ):
             address: int = operand.data_ptr()
         else:
             address = self._inspect(operand, stream)
@@ -113,7 +119,7 @@ class _Slot:
         if hasattr(operand, "data_ptr") and hasattr(operand, "stride"):
             if self._device.startswith(Backend.HIP):
                 host.check_one_hip_runtime()
-            dtype, shape, strides, device = traits = _traits(operand)
+            (dtype, shape, device), strides = traits = _TRAITS(operand), operand.stride()
             type_name = str(dtype).removeprefix("torch.")
             address = self._check(
                 View(operand.data_ptr(), str(device), type_name, tuple(shape), strides)
@@ -159,10 +165,6 @@ class _Slot:
                 "Problem.from_ab(a, b) makes the problem that fits."
             )
         return view.address
-
-
-def _traits(tensor: Any) -> tuple[Any, ...]:
-    return tensor.dtype, tensor.shape, tensor.stride(), tensor.device
 
 
 def _axes(shape: tuple[int, ...], strides: tuple[int, ...]) -> list[tuple[int, int]]:

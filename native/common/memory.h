@@ -65,6 +65,24 @@ CKTUNE_INLINE void store_shared(u32 offset, T value) {
   *shared_place<T>(offset, true) = value;
 }
 
+// 16 bytes from global to shared memory. They have arrived after finish_copies() and a barrier.
+CKTUNE_INLINE void copy_to_shared(u32 offset, const void* from) {
+#if defined(__CUDACC_RTC__)
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(
+                   u32(__cvta_generic_to_shared(shared_memory)) + offset),
+               "l"(from)
+               : "memory");
+#else
+  store_shared(offset, load_global<Words<16> >(from));
+#endif
+}
+
+CKTUNE_INLINE void finish_copies() {
+#if defined(__CUDACC_RTC__)
+  asm volatile("cp.async.wait_all;" ::: "memory");
+#endif
+}
+
 CKTUNE_INLINE bool is_aligned(const void* address, u32 bytes) {
   return reinterpret_cast<u64>(address) % bytes == 0;
 }

@@ -27,8 +27,13 @@ struct Operand {
   static constexpr int kPasses = ceil_div(kUnits, kThreads);
   static_assert(kExtent % kVector == 0);
 
+  // Where the chip can copy straight to shared memory, load() only notes the step and write() makes
+  // the copy. On NVIDIA a trip through registers costs the L1 cache three passes instead of one.
+  static constexpr bool kDirect = kDirectCopies && kKMajor;
+
   struct Staged {
     Vector at[kPasses][kUnitDepth];
+    u32 step;
   };
 
   struct Place {
@@ -66,18 +71,26 @@ struct Operand {
     return kKMajor ? Place{across, along} : Place{along, across};
   }
 
+  CKTUNE_INLINE const u8* address(u32 step, int pass, int d) const {
+    // With no edge to stay inside, every thread's passes are the same distance apart.
+    constexpr bool kEvenPasses = !kPadded && kUnits % kThreads == 0 && kThreads % kAcross == 0;
+    constexpr int kPassDistance = kEvenPasses ? kThreads / kAcross * kUnitDepth : 0;
+    const Element* base =
+        corner + (step * kDepth + d) * (kKMajor ? 1 : ld) + pass * kPassDistance * ld;
+    return reinterpret_cast<const u8*>(base) + offsets[kEvenPasses ? 0 : pass];
+  }
+
   CKTUNE_INLINE void load(Staged& staged, u32 step) const {
+    staged.step = step;
     CKTUNE_UNROLL
-    for (int d = 0; d < kUnitDepth; ++d) {
-      const u8* base =
-          reinterpret_cast<const u8*>(corner + (step * kDepth + d) * (kKMajor ? 1 : ld));
+    for (int pass = 0; pass < kPasses; ++pass) {
       CKTUNE_UNROLL
-      for (int pass = 0; pass < kPasses; ++pass)
-        staged.at[pass][d] = load_global<Vector>(base + offsets[pass]);
+      for (int d = 0; d < (kDirect ? 0 : kUnitDepth); ++d)
+        staged.at[pass][d] = load_global<Vector>(address(step, pass, d));
     }
   }
 
-  CKTUNE_INLINE static void write(Tile tile, const Staged& staged) {
+  CKTUNE_INLINE void write(Tile tile, const Staged& staged) const {
     CKTUNE_UNROLL
     for (int pass = 0; pass < kPasses; ++pass) {
       const u32 unit = thread_index() + pass * kThreads;
@@ -85,8 +98,10 @@ struct Operand {
       if constexpr (kKMajor) {
         static_assert(kThreads % kAcross == 0);
         const Place first = place(thread_index(), 1);
-        const Tile part = tile.below(pass * kThreads / kAcross);
-        store_shared(part.offset(first.line, first.k * sizeof(Element)), staged.at[pass][0]);
+        const u32 to =
+            tile.below(pass * kThreads / kAcross).offset(first.line, first.k * sizeof(Element));
+        kDirect ? copy_to_shared(to, address(staged.step, pass, 0))
+                : store_shared(to, staged.at[pass][0]);
       } else {
         const Place at = place(unit, kUnitDepth);
         CKTUNE_UNROLL

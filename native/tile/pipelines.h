@@ -13,6 +13,7 @@ constexpr int kBufferBytes = OperandA::kBytes + OperandB::kBytes;
 constexpr int kRowRepeats = kRows / (kWaveRows * kWarpSide);
 constexpr int kColumnRepeats = kColumns / (kWaveColumns * kWarpSide);
 constexpr int kSlices = kDepth / kWarpDepth;
+static_assert(kCompV4 || !kDirectCopies);
 static_assert((kCompV4 ? 2 : 1) * kBufferBytes <= kSharedBytes);
 
 // A wave's part of the tile.
@@ -55,13 +56,18 @@ struct Wave {
   // Interwave runs the multiplications as clusters at raised priority, so that waves fill each
   // other's gaps instead.
   CKTUNE_INLINE void multiply_buffer() {
-    CKTUNE_UNROLL
-    for (int slice = 0; slice < kSlices; ++slice) {
-      Fragments fragments;
-      read(fragments, 0, slice);
-      if constexpr (kInterwave) align_waves(), set_wave_priority<1>();
-      multiply(fragments);
-      if constexpr (kInterwave) set_wave_priority<0>();
+    // FMA's slices are so many and so small that unrolling them all would spill.
+    constexpr int kUnrolled = kPlainFma ? smaller(kSlices, 2) : kSlices;
+    CKTUNE_NO_UNROLL
+    for (int first = 0; first < kSlices; first += kUnrolled) {
+      CKTUNE_UNROLL
+      for (int slice = 0; slice < kUnrolled; ++slice) {
+        Fragments fragments;
+        read(fragments, 0, first + slice);
+        if constexpr (kInterwave) align_waves(), set_wave_priority<1>();
+        multiply(fragments);
+        if constexpr (kInterwave) set_wave_priority<0>();
+      }
     }
   }
 };
@@ -83,8 +89,8 @@ struct Operands {
     keep_order();
   }
 
-  CKTUNE_INLINE static void write(u32 buffer, const Staged& staged) {
-    OperandA::write({buffer}, staged.a), OperandB::write({buffer + OperandA::kBytes}, staged.b);
+  CKTUNE_INLINE void write(u32 buffer, const Staged& staged) const {
+    a.write({buffer}, staged.a), b.write({buffer + OperandA::kBytes}, staged.b);
   }
 };
 
@@ -98,7 +104,7 @@ CKTUNE_INLINE void run_mem(Wave& wave, const Operands& operands, u32 first, u32 
     CKTUNE_UNROLL
     for (int i = 0; i < kRingSteps; ++i) {
       block_sync();
-      Operands::write(0, ring[i]);
+      operands.write(0, ring[i]);
       operands.load(ring[i], smaller(lap + i + kRingSteps, last));
       block_sync();
       wave.multiply_buffer();
@@ -113,7 +119,7 @@ CKTUNE_INLINE void run_compv3(Wave& wave, const Operands& operands, u32 first, u
   Operands::Staged staged;
   operands.load(staged, first);
   block_sync();
-  Operands::write(0, staged);
+  operands.write(0, staged);
   operands.load(staged, smaller(first + 1, last));
   CKTUNE_NO_UNROLL
   for (u32 step = first; step <= last; ++step) {
@@ -122,7 +128,7 @@ CKTUNE_INLINE void run_compv3(Wave& wave, const Operands& operands, u32 first, u
     CKTUNE_UNROLL
     for (int slice = 0; slice < kSlices; ++slice) wave.read(fragments[slice], 0, slice);
     block_sync();
-    Operands::write(0, staged);
+    operands.write(0, staged);
     operands.load(staged, smaller(step + 2, last));
     CKTUNE_UNROLL
     for (int slice = 0; slice < kSlices; ++slice) wave.multiply(fragments[slice]);
@@ -131,33 +137,40 @@ CKTUNE_INLINE void run_compv3(Wave& wave, const Operands& operands, u32 first, u
 
 // Two buffers, so one barrier a step. Fragments are read a slice early, across the barrier too.
 CKTUNE_INLINE void run_compv4(Wave& wave, const Operands& operands, u32 first, u32 last) {
+  // A direct copy has only from its refill to the next barrier to arrive. Where a step is short,
+  // a buffer is therefore refilled the moment that it is free.
+  constexpr bool kRefillAtOnce = kDirectCopies && kSlices <= 4;
   Operands::Staged staged;
   Wave::Fragments next;
-  u32 buffer = 0;
+  u32 buffer = kBufferBytes;
+  const auto refill_other = [&] {
+    operands.write(kBufferBytes - buffer, staged);
+    operands.load(staged, smaller(staged.a.step + 1, last));
+  };
+  const auto change_buffer = [&] {
+    finish_copies();
+    block_sync();
+    buffer = kBufferBytes - buffer;
+    wave.read(next, buffer, 0);
+    if constexpr (kRefillAtOnce) refill_other();
+  };
+
   operands.load(staged, first);
   block_sync();
-  Operands::write(buffer, staged);
-  operands.load(staged, smaller(first + 1, last));
-  block_sync();
-  wave.read(next, buffer, 0);
+  refill_other();
+  change_buffer();
   CKTUNE_NO_UNROLL
   for (u32 step = first; step <= last; ++step) {
     CKTUNE_UNROLL
     for (int slice = 0; slice < kSlices; ++slice) {
       const Wave::Fragments current = next;
       if (slice + 1 < kSlices) wave.read(next, buffer, slice + 1);
-      if (slice == 0) {
-        Operands::write(kBufferBytes - buffer, staged);
-        operands.load(staged, smaller(step + 2, last));
-      }
-      if (slice + 1 == kSlices) {
-        block_sync();
-        buffer = kBufferBytes - buffer;
-        wave.read(next, buffer, 0);
-      }
+      if (slice == 0 && !kRefillAtOnce) refill_other();
+      if (slice + 1 == kSlices) change_buffer();
       wave.multiply(current);
     }
   }
+  finish_copies();
 }
 
 // No overlap, but any address, leading dimension and remainder of K.

@@ -52,7 +52,7 @@ def without_barrier(function, occurrence):
         for pipeline, function, count in [
             ("mem", "run_mem", 2),
             ("compv3", "run_compv3", 3),
-            ("compv4", "run_compv4", 3),
+            ("compv4", "run_compv4", 2),
             ("mem", "run_checked", 2),
             ("mem", "store_shuffled", 2),
         ]

@@ -86,7 +86,8 @@ class Tile:
         pipelines = {
             Pipeline.MEM: f"one shared buffer, {geometry.ring_steps} steps loading into registers",
             Pipeline.COMPV3: "one shared buffer, two steps ahead",
-            Pipeline.COMPV4: "two shared buffers, filled and read in turn",
+            Pipeline.COMPV4: "two shared buffers, filled and read in turn"
+            + ", K-major operands by cp.async" * geometry.direct_copies,
         }
         instruction = "plain FMA"
         if step := geometry.instruction:
@@ -126,6 +127,7 @@ class Tile:
             "kInstructionDepth": (geometry.instruction or algorithm.warp).k,
             "kCompV3": algorithm.pipeline is Pipeline.COMPV3,
             "kCompV4": algorithm.pipeline is Pipeline.COMPV4,
+            "kDirectCopies": geometry.direct_copies,
             "kRingSteps": geometry.ring_steps,
             "kInterwave": algorithm.scheduler is Scheduler.INTERWAVE,
             "kShuffle": algorithm.epilogue is Epilogue.CSHUFFLE,
@@ -208,7 +210,10 @@ def _waves(arch: Architecture, fields: Fields) -> list[Shape]:
 def _ranked_waves(
     arch: str, dtype: DataType, pipeline: Pipeline, tile: Shape, warp: Shape
 ) -> list[Shape]:
-    """First a wave for each SIMD, or more where a thread would be short of registers."""
+    """First a wave for each SIMD, or more where a thread would be short of registers.
+
+    It is judged in the layout that needs the most.
+    """
 
     def unfitness(wave: Shape) -> tuple[bool, float, int, float]:
         rows, columns = tile.m / wave.m, tile.n / wave.n
@@ -216,7 +221,7 @@ def _ranked_waves(
             return True, 0, abs(wave.m * wave.n - SIMDS), 0
         fields = {
             "dtype": dtype,
-            "layout": Layout.RCR,
+            "layout": Layout.CRR,
             "pipeline": pipeline,
             "tile": tile,
             "wave": wave,

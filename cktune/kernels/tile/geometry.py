@@ -45,6 +45,9 @@ class Geometry:
         self.waves = self.wave.m * self.wave.n
         self.threads = self.waves * self.arch.wave_size
         self.buffer_bytes = (self.tile.m + self.tile.n) * self.tile.k * self.element_bytes
+        self.direct_copies = (
+            algorithm.pipeline is Pipeline.COMPV4 and self.arch.backend is Backend.CUDA
+        )
         self.ring_steps = 1
         if algorithm.pipeline is Pipeline.MEM:
             resident_blocks = max(1, 4 // self.waves)
@@ -79,7 +82,16 @@ class Geometry:
         """What a thread must hold at once. The compiler needs somewhat more."""
         rows, columns = self.tile.m // self.wave.m, self.tile.n // self.wave.n
         sums = rows * columns // self.arch.wave_size
-        staged = self.ring_steps * 4 * ceil_div(self.buffer_bytes, VECTOR_BYTES * self.threads)
+        layout, staged = self.key.signature.layout, 0
+        for lines, k_major in (
+            (self.tile.m, layout.a_row_major),
+            (self.tile.n, not layout.b_row_major),
+        ):
+            vectors = ceil_div(
+                lines * self.tile.k * self.element_bytes, VECTOR_BYTES * self.threads
+            )
+            # A direct copy keeps only its offset.
+            staged += vectors * (1 if self.direct_copies and k_major else 4 * self.ring_steps)
         if self.instruction is None:
             one_slice = rows + columns // 2
         else:
@@ -87,10 +99,10 @@ class Geometry:
                 (rows + columns) * self.warp.k * self.element_bytes * self.arch.operand_copies
             )
             one_slice = slice_bytes // (4 * self.arch.wave_size)
-        held = {Pipeline.COMPV3: self.tile.k // self.warp.k, Pipeline.COMPV4: 2}
-        return (
-            sums + staged + one_slice * held.get(self.key.algorithm.pipeline, 1) + _OTHER_REGISTERS
-        )
+        # compv4 reads a slice early, into registers that the present one gives up as it goes.
+        held = {Pipeline.COMPV3: self.tile.k // self.warp.k, Pipeline.COMPV4: 1.5}
+        fragments = int(one_slice * held.get(self.key.algorithm.pipeline, 1))
+        return sums + staged + fragments + _OTHER_REGISTERS
 
     @property
     def register_budget(self) -> int:
