@@ -10,7 +10,8 @@ from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
-from cktune.model.key import KernelKey, Pipeline, Scheduler
+from cktune.kernels.families import space_for
+from cktune.model.key import KernelKey
 from cktune.model.records import Record, Status
 from cktune.report import results
 
@@ -34,15 +35,13 @@ def table(*columns: str, rows: Iterable[Sequence[str | Text]] = ()) -> Table:
 def short_name(identifier: str, arch: str) -> str:
     """What tells a problem's candidates apart, in a width that a table can hold."""
     key = KernelKey.parse(identifier, arch)
-    algorithm, words = key.algorithm, [str(key.algorithm.tile), key.algorithm.pipeline.value]
-    if algorithm.pipeline not in (Pipeline.TMA, Pipeline.PINGPONG):  # There the tile decides it.
-        words.append(f"warp{algorithm.warp}")
-    if algorithm.scheduler is not Scheduler.AUTO:
-        words += [
-            f"wave{algorithm.wave}",
-            *["interwave"] * (algorithm.scheduler is Scheduler.INTERWAVE),
-            *["persistent"] * algorithm.persistent,
-        ]
+    space, fields = space_for(arch, key.algorithm.pipeline), key.fields
+    words = [str(key.algorithm.tile), str(key.algorithm.pipeline)]
+    for name in ("warp", "wave", "scheduler", "epilogue", "persistent", "pad_m", "pad_n", "pad_k"):
+        if name in space.knobs and (value := fields[name]) != space.choices(name, fields)[0]:
+            words.append(
+                name if value is True else f"no-{name}" if value is False else f"{name}={value}"
+            )
     return " ".join([*words, *key.suffixes])
 
 

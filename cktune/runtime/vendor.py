@@ -2,6 +2,7 @@
 
 import ctypes
 import importlib.util
+import sys
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -51,11 +52,6 @@ def vendor_for(device: Device) -> Vendor | None:
     return _PyTorch(torch, device.index)
 
 
-def _viewers(problem: Problem, view: Callable[[Matrix, int], Any]) -> list[Callable[[int], Any]]:
-    """Views own no memory, and building one costs more than a small GEMM."""
-    return [lru_cache(_VIEWS_KEPT)(partial(view, matrix)) for matrix in problem.operands]
-
-
 class _NumPy:
     """NumPy has a BLAS for fp32 only, so the 16-bit types are set beside that."""
 
@@ -65,7 +61,7 @@ class _NumPy:
         return replace(problem, dtype=DataType.FP32, b_dtype=DataType.FP32, out_dtype=DataType.FP32)
 
     def bind(self, problem: Problem) -> BoundLaunch:
-        view_a, view_b, view_c = _viewers(problem, self._view)
+        view_a, view_b, view_c = map(self._viewer, problem.operands)
         alpha, beta = problem.alpha, problem.beta
 
         def call(addresses: Sequence[int], stream: int) -> None:
@@ -84,10 +80,11 @@ class _NumPy:
         """NumPy keeps nothing for a stream."""
 
     @staticmethod
-    def _view(matrix: Matrix, address: int) -> Any:
-        memory = (ctypes.c_char * matrix.span_bytes).from_address(address)
-        strides = [4 * stride for stride in matrix.strides]
-        return np.ndarray(matrix.shape, np.float32, memoryview(memory), strides=strides)
+    def _viewer(matrix: Matrix) -> Callable[[int], Any]:
+        """On a CPU making a view is timed too, so it is a single call, into all of memory."""
+        memory = memoryview((ctypes.c_char * (sys.maxsize // 2)).from_address(1))
+        shape, strides = matrix.shape, tuple(4 * stride for stride in matrix.strides)
+        return lambda address: np.ndarray(shape, np.float32, memory, address - 1, strides)
 
 
 class _PyTorch:
@@ -106,7 +103,10 @@ class _PyTorch:
 
     def bind(self, problem: Problem) -> BoundLaunch:
         torch, alpha, beta = self._torch, problem.alpha, problem.beta
-        view_a, view_b, view_c = _viewers(problem, self._view)
+        # Views own no memory, and building one costs more than a small GEMM.
+        view_a, view_b, view_c = (
+            lru_cache(_VIEWS_KEPT)(partial(self._view, matrix)) for matrix in problem.operands
+        )
         plain, scaled = (
             (torch.mm, torch.addmm) if problem.batch == 1 else (torch.bmm, torch.baddbmm)
         )
