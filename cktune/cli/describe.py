@@ -41,7 +41,11 @@ def describe(
     if source and not as_json:
         return print(kernel.source().text, end="")
     described = reflection.describe(kernel)
-    other = reflection.describe(_find(diff, kernel.arch)) if diff else None
+    other = (
+        reflection.describe(_find(diff, arch if diff.startswith("cktune::") else kernel.arch))
+        if diff
+        else None
+    )
     if as_json:
         extra: dict[str, object] = {"source": kernel.source().text} if source else {}
         if other:
@@ -67,7 +71,10 @@ def _find(name: str, arch: str | None) -> Kernel:
     from cktune.runtime.discovery import resolve_arch
 
     if name.startswith("cktune::"):
-        return Kernel(parse_instance(name))
+        key = parse_instance(name)
+        if arch and resolve_arch(arch) != key.arch:
+            raise InputError(f"That instance string is for {key.arch}, not {arch}.")
+        return Kernel(key)
     archs = [resolve_arch(arch)] if arch else [resolve_arch(None), options.CK_ARCH, *served_archs()]
     keys = [KernelKey.parse(name.removeprefix("gemm_"), candidate) for candidate in archs]
 

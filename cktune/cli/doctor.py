@@ -58,6 +58,8 @@ def _self_test(spec: str, findings: list[Finding], document: dict[str, Any] | No
     device = open_device(spec)
     workload, field = self_test(device.model.arch)
     records = run_with_progress(device, workload, field, Options(timed=False, vendor=False))
+    if device.target == device.model.arch:  # Graphs and events are used only in timing.
+        records += run_with_progress(device, workload[:1], field, Options(timed=True))
     passed = all(record.clean for record in records)
     if document:
         show_json(document | {"passed": passed} | results.document(device.model, records))

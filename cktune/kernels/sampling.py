@@ -6,7 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 from cktune.kernels.families import Space
-from cktune.model.key import KernelKey
+from cktune.model.key import KernelKey, Shape
+from cktune.model.types import DataType
 
 _ATTEMPTS = 60
 _UNCOUNTED = ("tile", "wave")  # Too many to cover, and they vary by chance anyway.
@@ -33,6 +34,18 @@ def covering_sample(
             )
             uses.update(choices_of(space, keys[-1]))
     return keys
+
+
+def instruction_tiles(space: Space) -> set[tuple[DataType, Shape]]:
+    """Each type with each warp tile that the family offers for its default key."""
+    fields: dict[str, Any] = {}
+    for name in space.knobs:
+        fields[name] = space.choices(name, fields)[0]
+    return {
+        (dtype, warp)
+        for dtype in space.choices("dtype", {})
+        for warp in space.choices("warp", fields | {"dtype": dtype})
+    }
 
 
 def choices_of(space: Space, key: KernelKey) -> list[tuple[str, Any]]:

@@ -138,7 +138,7 @@ def _read_json(path: Path) -> KernelSet:
         kernel_set = KernelSet(str(config.get("kernel_set_name", path.stem)))
         kernel_set._declare(
             tile_engine.read_pattern(config, path),
-            config.get("gpu_targets", ("hip", "cuda")),
+            tile_engine.read_targets(config, path),
             borrowed=True,
         )
     return kernel_set

@@ -6,15 +6,19 @@ Their "warp" is this project's wave, and their "warp tile" its warp.
 import itertools
 import math
 import warnings
+from collections.abc import Collection
 from typing import Any
 
-from cktune.errors import InputError
+from cktune.errors import InputError, unknown_name
 from cktune.kernels.patterns import Among, Pattern, read_alternatives
+from cktune.model.arch import Backend, architectures
+from cktune.model.key import Pipeline
 
 _SHAPES = {"tile": "tile", "wave": "warp", "warp": "warp_tile"}
 _TRAITS = ("pipeline", "scheduler", "epilogue", "pad_m", "pad_n", "pad_k", "persistent")
 _TYPES = {"a": "dtype", "b": "b_dtype", "c": "out_dtype", "acc": "acc_dtype"}
 _SECTIONS = {"tile_config", "trait_config", "datatype", "layout", "gpu_targets", "kernel_set_name"}
+_LEAF_KEYS = ("values", "min", "max", "step", "exclude")
 _MOST_SHAPES = 4096
 
 
@@ -23,6 +27,8 @@ def read_pattern(config: dict[str, Any], origin: object) -> Pattern:
     stated: dict[str, Any] = {
         name: _leaf(name, traits.pop(name)) for name in _TRAITS if name in traits
     }
+    if "pipeline" in stated:
+        stated["pipeline"] = _known("pipeline", stated["pipeline"], list(Pipeline), origin)
     types = config.get("datatype", {})
     stated |= (
         {_TYPES[name]: value for name, value in types.items()}
@@ -44,12 +50,36 @@ def read_pattern(config: dict[str, Any], origin: object) -> Pattern:
     return pattern | {"warp": (Among(pattern["warp"]),)} if len(pattern["warp"]) > 1 else pattern
 
 
+def read_targets(config: dict[str, Any], origin: object) -> list[str]:
+    if "gpu_targets" not in config:
+        return [Backend.HIP, Backend.CUDA]
+    return _known(
+        "gpu_targets", _leaf("gpu_targets", config["gpu_targets"]), architectures(), origin
+    )
+
+
+def _known(name: str, values: list[Any], ours: Collection[str], origin: object) -> list[Any]:
+    """CK has pipelines and targets that cktune lacks. They are refused only when alone."""
+    kept = [value for value in values if str(value).lower() in ours]
+    if kept and (lacking := [str(value) for value in values if value not in kept]):
+        warnings.warn(f"{origin}: cktune has no {name} {', '.join(lacking)}.", stacklevel=1)
+    return kept or values
+
+
 def _leaf(name: str, leaf: Any) -> list[Any]:
     """A bare list, {"values": [...]}, or a range whose "max" is included."""
-    if isinstance(leaf, dict) and "values" not in leaf:
-        values = range(leaf["min"], leaf["max"] + 1, leaf.get("step", 1))
-        if len(values) > _MOST_SHAPES:
-            raise InputError(f"{name} has over {_MOST_SHAPES} values. Use a larger step.")
-        return [value for value in values if value not in leaf.get("exclude", ())]
-    listed = leaf["values"] if isinstance(leaf, dict) else leaf
-    return listed if isinstance(listed, list) else [listed]
+    if not isinstance(leaf, dict):
+        return leaf if isinstance(leaf, list) else [leaf]
+    for key in leaf.keys() - _LEAF_KEYS:
+        raise unknown_name(f"key of {name}", key, _LEAF_KEYS)
+    values = _leaf(name, leaf["values"]) if "values" in leaf else _range(name, leaf)
+    return [value for value in values if value not in leaf.get("exclude", ())]
+
+
+def _range(name: str, leaf: dict[str, Any]) -> range:
+    low, high, step = leaf.get("min"), leaf.get("max"), leaf.get("step", 1)
+    if not (type(low) is int and type(high) is int and type(step) is int and step > 0):
+        raise InputError(f"{name} needs values, or whole numbers for min, max and step.")
+    if (high - low) // step >= _MOST_SHAPES:
+        raise InputError(f"{name} has over {_MOST_SHAPES} values. Use a larger step.")
+    return range(low, high + 1, step)

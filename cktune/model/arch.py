@@ -69,6 +69,8 @@ class Architecture:
     """How many dies, each with its own L2, take blocks in turn."""
     fnuz: bool = False
     """Whether fp8 and bf8 mean the FNUZ encodings here, rather than OCP's."""
+    inexact_sums: bool = False
+    """Whether the matrix instruction may round even a sum of small integers."""
     macros: tuple[str, ...] = ()
     """What the GPU's compiler defines besides the architecture's name, and so the emulator must."""
     machines: tuple[str, ...] = ()

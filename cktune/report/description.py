@@ -44,13 +44,15 @@ def _resources(described: Description) -> dict[str, str]:
     if not (described.resources and described.occupancy):
         return {"Compiler": described.compiler, "Scratch memory": f"{memory} for each thread"}
     blocks, waves, limits = described.occupancy
+    rdna = architecture(described.kernel.arch).instruction_family == "WMMA"
+    unit = "workgroup processor" if rdna else "compute unit"
     return {
         "Compiler": described.compiler,
         "Threads": str(described.threads),
         "Registers": str(described.resources.registers),
         "Spilled registers": str(described.resources.spills),
         "Shared memory (LDS)": memory,
-        "Occupancy": f"{blocks} block{'s' * (blocks != 1)} a compute unit, {waves:g} waves a SIMD",
+        "Occupancy": f"{blocks} block{'s' * (blocks != 1)} a {unit}, {waves:g} waves a SIMD",
         "Limited by": " and ".join(limits),
     }
 

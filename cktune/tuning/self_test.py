@@ -1,14 +1,14 @@
 """The self-test: a sample of every family that the device has, on problems made to suit each."""
 
-from cktune.kernels.families import spaces
+from cktune.kernels.families import Space, spaces
 from cktune.kernels.kernel import Kernel
-from cktune.kernels.sampling import covering_sample
+from cktune.kernels.sampling import covering_sample, instruction_tiles
 from cktune.model.key import KernelKey
 from cktune.model.problem import Problem
 from cktune.model.workload import NamedProblem
 from cktune.tuning.candidates import Field
 
-_KERNELS_PER_FAMILY = 16
+_FEWEST_KERNELS = 16
 
 
 def self_test(arch: str) -> tuple[list[NamedProblem], Field]:
@@ -16,12 +16,16 @@ def self_test(arch: str) -> tuple[list[NamedProblem], Field]:
     fields: dict[Problem, list[Kernel]] = {}
     workload = []
     for space in spaces(arch):
-        for kernel in map(Kernel, covering_sample(space, _KERNELS_PER_FAMILY)):
+        for kernel in map(Kernel, covering_sample(space, _sample_size(space))):
             for problem in filter(kernel.supports, problems_for(kernel.key)):
                 if problem not in fields:
                     workload.append(NamedProblem(space.family.name, problem))
                 fields.setdefault(problem, []).append(kernel)
     return workload, fields.__getitem__
+
+
+def _sample_size(space: Space) -> int:
+    return max(_FEWEST_KERNELS, len(instruction_tiles(space)) + 3)
 
 
 def problems_for(key: KernelKey) -> list[Problem]:

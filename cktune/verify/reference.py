@@ -8,6 +8,7 @@ import ml_dtypes
 import numpy as np
 import numpy.typing as npt
 
+from cktune.model.arch import Architecture
 from cktune.model.problem import Problem
 from cktune.model.types import DataType
 from cktune.runtime.buffers import GpuBuffer
@@ -62,10 +63,13 @@ class Bound(NamedTuple):
         return cls._after(2 * math.sqrt(problem.k), problem)
 
     @classmethod
-    def for_small_integers(cls, problem: Problem) -> Self:
+    def for_small_integers(cls, problem: Problem, arch: Architecture) -> Self:
         """The sum is exact, and so is the result unless alpha or beta has many digits."""
+        rounded = cls._after(0, problem)
+        if arch.inexact_sums and any(rounded):  # A lost term is four times this.
+            return rounded._replace(absolute=rounded.absolute + abs(problem.alpha) / 4)
         exact = all(abs(x) <= 16 and (16 * x).is_integer() for x in (problem.alpha, problem.beta))
-        return cls(0.0, 0.0, 0.0) if exact else cls._after(0, problem)
+        return cls(0.0, 0.0, 0.0) if exact else rounded
 
 
 class _Slab(NamedTuple):

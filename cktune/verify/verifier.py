@@ -3,6 +3,7 @@
 from functools import cached_property
 
 from cktune.errors import InputError
+from cktune.model.arch import architecture
 from cktune.model.problem import Problem
 from cktune.runtime.device import BoundLaunch, Device
 from cktune.runtime.operands import Operand, OperandReader, Stream, stream_handle
@@ -36,9 +37,12 @@ class Trial:
     def __init__(self, checks: Checks, integers: bool) -> None:
         self._name = "small integers" if integers else "random values"
         operands = self.operands = OperandCopies(checks, integers)
-        bound = Bound.for_small_integers if integers else Bound.for_random_data
+        problem, arch = checks.problem, architecture(checks.device.model.arch)
+        bound = (
+            Bound.for_small_integers(problem, arch) if integers else Bound.for_random_data(problem)
+        )
         inputs = [operands.a.address, operands.b.address, (operands.old_c or operands.c).address]
-        self._reference = Reference(checks, inputs, bound(checks.problem))
+        self._reference = Reference(checks, inputs, bound)
 
     def run(self, subject: Subject) -> str | None:
         if subject.workspace:

@@ -21,7 +21,8 @@ CKTUNE_INLINE void fill(Element* data, i64 lines, i64 length, i64 ld, i64 seed, 
     const u64 random = scramble(index + (seed << 48));
     const float size = integers ? 1 + (random >> 1 & 1)
                                 : int(random >> 40) * (kIsInteger<Element> ? 0x1p-17f : 0x1p-24f);
-    encode(data[line * ld + position], size * (1 - 2 * int(random & 1)));
+    // No fp16 subnormals, which gfx90a's matrix instructions flush to zero.
+    encode(data[line * ld + position], larger(size, 0x1p-14f) * (1 - 2 * int(random & 1)));
   });
 }
 

@@ -72,7 +72,7 @@ CKTUNE_INLINE void encode(bf16& to, float value) {
   to.bits = shift_rounding(bit_cast<u32>(value), 16);
 }
 
-// Subnormal results must be exact, as all of the test patterns' are.
+// Subnormal results are truncated. No test pattern or exact sum has any.
 CKTUNE_INLINE void encode(fp16& to, float value) {
   const float size = magnitude(value);
   const u32 bits = size < 0x1p-14f ? u32(size * 0x1p24f)

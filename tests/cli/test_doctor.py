@@ -1,12 +1,16 @@
+import pytest
+
 from cktune import Problem
+from cktune.kernels.tile.geometry import warp_tiles
 from cktune.model.workload import NamedProblem
 from cktune.tuning import self_test
 from tests.faulty import Faulty
+from tests.kernels.tile_sample import AMD_ARCHS, all_warps
 from tests.support import cli
 
 
 def test_the_self_test_passes_on_the_emulator(capsys, monkeypatch):
-    monkeypatch.setattr(self_test, "_KERNELS_PER_FAMILY", 3)
+    monkeypatch.setattr(self_test, "_sample_size", lambda space: 3)
     done = cli(capsys, "doctor", "--self-test", "--device", "emu:gfx1201", "--json")
     assert (done.code, done.json["passed"], {row["name"] for row in done.json["results"]}) == (
         0,
@@ -19,6 +23,17 @@ def test_every_family_of_an_architecture_is_tried():
     workload, field = self_test.self_test("sm90")
     assert {item.name for item in workload} == {"hopper", "tile"}
     assert len({kernel.id for item in workload for kernel in field(item.problem)}) == 32
+
+
+@pytest.mark.parametrize("arch", AMD_ARCHS)
+def test_every_matrix_instruction_of_the_chip_is_tried(arch):
+    def instruction(dtype, warp):
+        return dtype, warp_tiles(arch, dtype)[warp]
+
+    workload, field = self_test.self_test(arch)
+    keys = [kernel.key for item in workload for kernel in field(item.problem)]
+    tried = {instruction(key.signature.dtype, key.algorithm.warp) for key in keys}
+    assert tried == {instruction(*pair) for pair in all_warps(arch)}
 
 
 def test_a_failure_is_in_the_report(capsys, monkeypatch):

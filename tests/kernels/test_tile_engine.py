@@ -81,11 +81,22 @@ def test_what_is_not_used_is_named(tmp_path):
         load(tmp_path, config(k_block_per_cu=2))
 
 
+def test_targets_and_pipelines_that_only_ck_has_drop_out_with_a_warning(tmp_path):
+    with pytest.warns(UserWarning, match="has no (pipeline compv5|gpu_targets gfx908)"):
+        loaded = load(
+            tmp_path,
+            config(gpu_targets=["gfx908", "gfx942"], trait_config={"pipeline": ["compv5", "mem"]}),
+        )
+    assert {key.algorithm.pipeline for key in loaded.expand("gfx942")} == {"mem"}
+
+
 @pytest.mark.parametrize(
     ("document", "message"),
     [
         ({}, "lacks 'tile_config'"),
         ([], "not a valid"),
+        (config(tiles={"tile_m": {"min": 64, "max": "128"}}), "tile_m needs"),
+        (config(tiles={"tile_m": {"min": 64, "max": 64, "stpe": 1}}), "Did you mean step"),
         (config(tiles={"tile_m": {"min": 1, "max": 10**9}}), "larger step"),
         (config(tiles={"tile_k": [48]}), "nearest legal one has tile"),
         (config(tiles={"warp_tile_m": [4, 8]}), "No gfx942 kernel matches"),

@@ -3,18 +3,14 @@
 from functools import cache
 
 from cktune.kernels.families import space_for
-from cktune.kernels.sampling import covering_sample
-from cktune.kernels.tile.geometry import Geometry, warp_tiles
+from cktune.kernels.sampling import covering_sample, instruction_tiles
+from cktune.kernels.tile.geometry import Geometry
 
 AMD_ARCHS = ["gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1201"]
 
 
 def all_warps(arch):
-    return {
-        (dtype, warp)
-        for dtype in space_for(arch, "mem").knobs["dtype"]
-        for warp in warp_tiles(arch, dtype)
-    }
+    return instruction_tiles(space_for(arch, "mem"))
 
 
 @cache

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from cktune import Dispatcher, InputError, Problem, validate_result
+from cktune.model.arch import architecture
 from cktune.model.types import Layout
 from cktune.runtime.discovery import open_device
 from cktune.verify import reference
@@ -42,6 +43,7 @@ def test_the_patterns_are_what_the_method_needs(dtype):
         return values.astype(np.float64)
 
     assert set(pattern(True)) == {-2, -1, 1, 2}
+    assert abs(pattern(False)).min() >= 2**-14
     assert abs(pattern(True).mean()) < 0.03
     assert (pattern(False).mean(), pattern(False).std()) == pytest.approx((0, 3**-0.5), abs=0.01)
 
@@ -118,3 +120,15 @@ def test_a_dropped_tail_of_a_deep_k_does_not_validate():
     assert not validate(a, b, c, problem)
     cpu_kernel().run(abs(a), abs(b), c, problem)
     assert validate(abs(a), abs(b), c, problem)
+
+
+def test_rdnas_integer_pass_allows_a_residue_but_not_a_lost_term():
+    problem = Problem(4, 4, 4096, "fp32")
+    a, b, c = operands(problem)
+    bound = reference.Bound.for_small_integers(problem, architecture("gfx1100"))
+    made = reference.Reference(
+        Checks(open_device("cpu"), problem, 0), [x.ctypes.data for x in (a, b, c)], bound
+    )
+    for error, right in ((0.01, True), (1, False)):
+        c[...] = a @ b + error
+        assert bool(made.compare(c.ctypes.data)) == right

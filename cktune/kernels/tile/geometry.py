@@ -5,8 +5,8 @@ from functools import cache
 
 from cktune.model.arch import Backend, architecture
 from cktune.model.key import Epilogue, KernelKey, Pipeline, Scheduler, Shape
-from cktune.model.plan import ceil_div
-from cktune.model.types import DataType
+from cktune.model.plan import ceil_div, round_up
+from cktune.model.types import DataType, Layout
 
 VECTOR_BYTES = 16
 COMFORTABLE_LOAD = 0.7
@@ -54,6 +54,9 @@ class Geometry:
             self.ring_steps = max(
                 2, min(8, ceil_div(_BYTES_IN_FLIGHT // resident_blocks, self.buffer_bytes))
             )
+            # Compilers unpack the bytes of a transposed operand as soon as they are loaded.
+            if self.element_bytes == 1 and key.signature.layout is not Layout.RCR:
+                self.ring_steps = 2
 
         # The epilogue reuses the main loop's memory, and takes as many columns as fit in it.
         loop_bytes = self.buffer_bytes * (2 if algorithm.pipeline is Pipeline.COMPV4 else 1)
@@ -90,6 +93,8 @@ class Geometry:
             vectors = ceil_div(
                 lines * self.tile.k * self.element_bytes, VECTOR_BYTES * self.threads
             )
+            if not k_major:  # It is transposed a word of K at a time.
+                vectors = round_up(vectors, 4 // self.element_bytes)
             # A direct copy keeps only its offset.
             staged += vectors * (1 if self.direct_copies and k_major else 4 * self.ring_steps)
         if self.instruction is None:
