@@ -55,4 +55,4 @@ class Faulty(Kernel):
 
 def use_kernels(monkeypatch, *kernels):
     """Makes these the kernels of whatever set a command asks for."""
-    monkeypatch.setattr(candidates, "kernels_of_set", lambda *_: list(kernels))
+    monkeypatch.setattr(candidates, "kernels_of_sets", lambda *_: list(kernels))

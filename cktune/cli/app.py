@@ -7,10 +7,12 @@ from typing import Annotated
 
 import typer
 
-from cktune.cli import catalogue, measuring
+from cktune.cli import catalogue, gate
+from cktune.cli.bench import bench
 from cktune.cli.console import note
 from cktune.cli.describe import describe
 from cktune.cli.doctor import doctor
+from cktune.cli.verify import verify
 from cktune.errors import CktuneError
 from cktune.version import __version__
 
@@ -29,18 +31,32 @@ app = typer.Typer(
 )
 
 
+_gate = typer.Typer(help="Fail CI when a kernel gets slower.", no_args_is_help=True)
+app.add_typer(_gate, name="gate")
+
+
 def _add(name: str, command: Callable[..., None], *examples: str) -> None:
-    app.command(name, epilog=_examples(*(f"{name} {example}" for example in examples)))(command)
+    group = _gate if name.startswith("gate ") else app
+    epilog = _examples(*(f"{name} {example}" for example in examples))
+    group.command(name.removeprefix("gate "), epilog=epilog)(command)
 
 
 _add(
     "bench",
-    measuring.bench,
+    bench,
     "llm_decode -o ranking.json",
     "4096x4096x4096 --dtype bf16 --top 10",
     "shapes.csv --set my_kernels.toml --json",
 )
-_add("verify", measuring.verify, "quick", "130x70x64 --layout rrr --device cpu")
+_add("verify", verify, "quick", "130x70x64,layout=rrr --device cpu", "--edges --set mine.toml")
+_add(
+    "gate record",
+    gate.record,
+    "llm_decode --ranking ranking.json -o baseline.json",
+    "--static --arch gfx942 -o static.json",
+)
+_add("gate check", gate.check, "baseline.json", "baseline.json --threshold 5% --junit gate.xml")
+_add("compare", gate.compare, "old.json new.json", "monday.records tuesday.records --json")
 _add("select", catalogue.select, "llm_decode --ranking ranking.json", "16x4096x4096 --arch sm90")
 _add("list", catalogue.list_kernels, "--arch sm90 --dtype bf16", "--problem 64x64x7", "--sets")
 _add("describe", describe, "ID --arch gfx942", "ID --diff OTHER_ID", "ID --source")

@@ -7,13 +7,14 @@ from typer import Exit, Option
 
 from cktune.cli import options
 from cktune.cli.console import note, show, show_json
+from cktune.cli.running import kernel_choice
 from cktune.errors import InputError, unknown_name
 
 _PREVIEW_CHARACTERS = 500
 
 
 def list_kernels(
-    kernel_set: options.SetName = None,
+    set_names: options.SetNames = None,
     arch: options.Arch = None,
     op: Annotated[str, Option(metavar="OP", help="Only this operation.")] = "gemm",
     dtype: Annotated[str | None, Option(metavar="TYPE", help="Only this data type.")] = None,
@@ -25,22 +26,17 @@ def list_kernels(
     as_json: options.Json = False,
 ) -> None:
     """List a set's kernels, one id to a line, or the kernel sets."""
-    from cktune.kernels.sets import KernelSet
-    from cktune.model.types import DataType, Layout
     from cktune.runtime.discovery import resolve_arch
-    from cktune.tuning.candidates import kernels_of_set
+    from cktune.tuning.candidates import of_type
     from cktune.workloads.reader import read_workloads
 
     if op.lower() != "gemm":
         raise unknown_name("operation", op, ["gemm"])
     if sets:
-        return _list_sets(kernel_set, as_json)
+        return _list_sets(set_names, as_json)
     target = resolve_arch(arch)
-    kernels = kernels_of_set(KernelSet.load(kernel_set or "default"), target, dtype, layout)
-    if dtype is not None:
-        kernels = [k for k in kernels if k.key.signature.dtype is DataType(dtype)]
-    if layout is not None:
-        kernels = [k for k in kernels if k.key.signature.layout is Layout(layout)]
+    chosen = kernel_choice(target, set_names, None, None).kernels(dtype, layout)
+    kernels = of_type(chosen, dtype, layout)
     rows: list[dict[str, Any]] = [{"id": kernel.id, "name": kernel.name} for kernel in kernels]
     if problem is not None:
         first, *others = read_workloads([problem], dtype, layout)
@@ -56,19 +52,19 @@ def list_kernels(
     return note(f"{len(rows)} kernels for {target}.")
 
 
-def _describe_sets(source: str | None) -> list[dict[str, Any]]:
+def _describe_sets(sources: list[str] | None) -> list[dict[str, Any]]:
     from cktune.kernels.sets import KernelSet, shipped_sets
 
     return [
         {"name": s.name, "declarations": len(s), "archs": s.archs, "description": s.description}
-        for s in ([KernelSet.load(source)] if source else shipped_sets())
+        for s in (map(KernelSet.load, sources) if sources else shipped_sets())
     ]
 
 
-def _list_sets(source: str | None, as_json: bool) -> None:
+def _list_sets(sources: list[str] | None, as_json: bool) -> None:
     from cktune.report.tables import table
 
-    sets = _describe_sets(source)
+    sets = _describe_sets(sources)
     if as_json:
         return show_json({"sets": sets})
     rows = [
@@ -84,7 +80,7 @@ def export_json(
     arch: Annotated[
         str | None, Option(metavar="ARCH", help=f"By default the GPU's, or else {options.CK_ARCH}.")
     ] = None,
-    kernel_set: options.SetName = None,
+    set_names: options.SetNames = None,
     only_list: Annotated[
         bool, Option("--list", help="List the kernel sets, and write nothing.")
     ] = False,
@@ -93,22 +89,21 @@ def export_json(
     """Write a set's registry as JSON, in Composable Kernel's schema."""
     from cktune.files import replace_file
     from cktune.kernels.registry import Registry
-    from cktune.kernels.sets import KernelSet
     from cktune.model.arch import Backend, architecture
     from cktune.runtime.discovery import resolve_arch
-    from cktune.tuning.candidates import kernels_of_set
 
     if only_list:
-        return _list_sets(kernel_set, as_json)
-    chosen, target = KernelSet.load(kernel_set or "default"), resolve_arch(arch)
+        return _list_sets(set_names, as_json)
+    target = resolve_arch(arch)
     if arch is None and architecture(target).backend is Backend.CPU:
         target = options.CK_ARCH
-    registry = Registry(chosen.name)
-    for kernel in kernels_of_set(chosen, target):
+    choice = kernel_choice(target, set_names, None, None)
+    registry = Registry("+".join(kernel_set.name for kernel_set in choice.loaded_sets))
+    for kernel in choice.kernels():
         registry.register_kernel(kernel)
     text = registry.export_json()
     replace_file(output, data := text.encode())
-    sets = _describe_sets(kernel_set)
+    sets = _describe_sets(set_names)
     if as_json:
         facts = {"registry_name": registry.name, "arch": target, "total_kernels": len(registry)}
         return show_json(facts | {"path": str(output), "bytes": len(data), "sets": sets})
@@ -121,6 +116,7 @@ def export_json(
 def select(
     workloads: options.Workloads,
     ranking: options.RankingPath = None,
+    set_names: options.SetNames = None,
     arch: Annotated[
         str | None,
         Option(metavar="ARCH", help="By default the ranking's, or else the best device's."),
@@ -131,7 +127,6 @@ def select(
 ) -> None:
     """Show what the dispatcher picks for each problem, and why."""
     from cktune.dispatch.ranking import Ranking, check_arch
-    from cktune.dispatch.selection import Selector
     from cktune.report.tables import table
     from cktune.runtime.discovery import resolve_arch
     from cktune.workloads.reader import read_workloads
@@ -141,7 +136,7 @@ def select(
     target = ranked.device.arch if ranked and arch is None else resolve_arch(arch)
     if ranked:
         check_arch(ranked, target)
-    selector = Selector(None, target)
+    selector = kernel_choice(target, set_names, None, None).selector
     rows: list[dict[str, Any]] = []
     for item in workload:
         choice = selector.select(item.problem, ranked)

@@ -8,6 +8,7 @@ from typer import Argument, Option
 
 from cktune.cli import options
 from cktune.cli.console import show, show_json
+from cktune.cli.running import kernel_choice
 from cktune.errors import InputError
 
 if TYPE_CHECKING:
@@ -22,6 +23,7 @@ def describe(
             metavar="ARCH", help="By default the best device's, or else one that has the kernel."
         ),
     ] = None,
+    sets: options.SetNames = None,
     diff: Annotated[
         str | None, Option(metavar="ID", help="Show only how this other kernel differs.")
     ] = None,
@@ -37,12 +39,12 @@ def describe(
 
     if sum(map(bool, (diff, brief, source))) > 1:
         raise InputError("--diff, --brief and --source each choose what is shown. Give only one.")
-    kernel = _find(name, arch)
+    kernel = _find(name, arch, sets)
     if source and not as_json:
         return print(kernel.source().text, end="")
     described = reflection.describe(kernel)
     other = (
-        reflection.describe(_find(diff, arch if diff.startswith("cktune::") else kernel.arch))
+        reflection.describe(_find(diff, arch if diff.startswith("cktune::") else kernel.arch, sets))
         if diff
         else None
     )
@@ -63,10 +65,11 @@ def describe(
     return show(description.tree(described))
 
 
-def _find(name: str, arch: str | None) -> Kernel:
+def _find(name: str, arch: str | None, sets: list[str] | None) -> Kernel:
     from cktune.kernels.families import served_archs, space_for
     from cktune.kernels.kernel import Kernel
     from cktune.kernels.reflection import parse_instance
+    from cktune.kernels.user.key import USER_PREFIX
     from cktune.model.key import KernelKey
     from cktune.runtime.discovery import resolve_arch
 
@@ -76,6 +79,10 @@ def _find(name: str, arch: str | None) -> Kernel:
             raise InputError(f"That instance string is for {key.arch}, not {arch}.")
         return Kernel(key)
     archs = [resolve_arch(arch)] if arch else [resolve_arch(None), options.CK_ARCH, *served_archs()]
+    if name.removeprefix("gemm_").startswith(USER_PREFIX):
+        served = [one.archs for one in kernel_choice(archs[0], sets, None, None).loaded_sets]
+        first = next((a for a in archs if all(a in own for own in served)), archs[0])
+        return kernel_choice(first, sets, None, None).named(name)
     keys = [KernelKey.parse(name.removeprefix("gemm_"), candidate) for candidate in archs]
 
     def unfitness(key: KernelKey) -> tuple[bool, bool]:

@@ -49,13 +49,14 @@ def doctor(
 
 
 def _self_test(spec: str, findings: list[Finding], document: dict[str, Any] | None) -> None:
-    from cktune.cli.measuring import run_with_progress
+    from cktune.cli.running import announce, run_with_progress
+    from cktune.measure.messages import Options
     from cktune.report import results, tables
     from cktune.runtime.discovery import open_device
-    from cktune.tuning.bench import Options
     from cktune.tuning.self_test import self_test
 
     device = open_device(spec)
+    announce(device)
     workload, field = self_test(device.model.arch)
     records = run_with_progress(device, workload, field, Options(timed=False, vendor=False))
     if device.target == device.model.arch:  # Graphs and events are used only in timing.

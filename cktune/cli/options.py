@@ -19,21 +19,20 @@ def _set_names(incomplete: str) -> list[str]:
     return [name for name in shipped("sets") if name.startswith(incomplete)]
 
 
-Workloads = Annotated[
-    list[str],
-    Argument(
-        metavar="WORKLOAD...",
-        help=f"MxNxK, a CSV file, or a shipped name: {', '.join(shipped('workloads'))}.",
-        autocompletion=_workload_names,
-        show_default=False,
-    ),
-]
-SetName = Annotated[
-    str | None,
+_WORKLOADS = Argument(
+    metavar="WORKLOAD...",
+    help=f"MxNxK, a CSV file, or a shipped name: {', '.join(shipped('workloads'))}.",
+    autocompletion=_workload_names,
+    show_default=False,
+)
+Workloads = Annotated[list[str], _WORKLOADS]
+OptionalWorkloads = Annotated[list[str] | None, _WORKLOADS]
+SetNames = Annotated[
+    list[str] | None,
     Option(
         "--set",
         metavar="SET",
-        help="A shipped kernel set, or a TOML, JSON or Python file.",
+        help="A shipped kernel set, or a TOML, JSON or Python file. May be repeated.",
         autocompletion=_set_names,
     ),
 ]

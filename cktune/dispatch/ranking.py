@@ -50,7 +50,7 @@ class Ranking:
 
     def __init__(self, device: DeviceModel, entries: Iterable[Entry] = ()) -> None:
         self.device = device
-        self._entries = {entry.problem: entry for entry in entries}
+        self.entries = {entry.problem: entry for entry in entries}
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
@@ -64,10 +64,10 @@ class Ranking:
 
     @property
     def problems(self) -> list[Problem]:
-        return list(self._entries)
+        return list(self.entries)
 
     def __call__(self, problem: Problem) -> list[str]:
-        entry = self._entries.get(problem)
+        entry = self.entries.get(problem)
         return list(entry.times_us) if entry else []
 
 
@@ -105,10 +105,10 @@ def merge_into(path: Path, record: Record) -> None:
     target = path.resolve()
     with files.writing(path), FileLock(target.with_name(f".{target.name}.lock")):
         ranking = open_for_merging(path, record.environment.device)
-        entries = dict(ranking._entries)
+        entries = dict(ranking.entries)
         if entry := _updated(entries.pop(record.problem, None), record):
             entries[record.problem] = entry
-        if entries != ranking._entries:
+        if entries != ranking.entries:
             files.replace_file(path, _format(ranking.device, entries.values()).encode())
 
 

@@ -1,5 +1,6 @@
 """Choosing a kernel for a problem. It needs no device."""
 
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache
@@ -8,6 +9,7 @@ from cktune.dispatch.ranking import Ranking
 from cktune.errors import InputError
 from cktune.kernels.kernel import Kernel, Runnable, VendorKernel
 from cktune.kernels.registry import Priority, Registry
+from cktune.kernels.user.key import USER_PREFIX
 from cktune.model.key import KernelKey
 from cktune.model.problem import Problem
 from cktune.model.records import VENDOR
@@ -38,11 +40,18 @@ class Selector:
     """Chooses among a registry's kernels for one architecture.
 
     With no registry it takes the default one, and behind that every kernel that cktune ships.
+    Those also stand behind a registry that is not `closed`.
     """
 
-    def __init__(self, registry: Registry | None, arch: str, device: Device | None = None) -> None:
+    def __init__(
+        self,
+        registry: Registry | None,
+        arch: str,
+        device: Device | None = None,
+        closed: bool = True,
+    ) -> None:
         self.registry = Registry.default() if registry is None else registry
-        self._open_ended, self._arch = registry is None, arch
+        self._open_ended, self._arch = registry is None or not closed, arch
         self._vendor = VendorKernel(arch, device)
 
     def find(self, name: str) -> Runnable | None:
@@ -64,11 +73,13 @@ class Selector:
         skipped = []
         for name in _ranked(heuristic, problem):
             kernel = self.find(name)
-            if (
-                reason := _obstacle(kernel, problem, alignment)
-                if kernel
-                else "it is not registered"
-            ):
+            if kernel is None and name.startswith(USER_PREFIX):
+                warnings.warn(
+                    f"{name} is ranked for {problem}, but its kernel set is not loaded. "
+                    "Pass it with --set, or to Registry.register_set.",
+                    stacklevel=1,
+                )
+            if reason := _obstacle(kernel, problem, alignment):
                 skipped.append((name, reason))
             else:
                 source = "exact" if isinstance(heuristic, Ranking) else "heuristic"
@@ -113,7 +124,9 @@ def _ranked(heuristic: Heuristic | None, problem: Problem) -> Iterable[str]:
     return [names] if isinstance(names, str) else map(str, names or ())
 
 
-def _obstacle(kernel: Runnable, problem: Problem, alignment: int | None) -> str | None:
+def _obstacle(kernel: Runnable | None, problem: Problem, alignment: int | None) -> str | None:
+    if kernel is None:
+        return "it is not registered"
     reason = kernel.why_not(problem)
     if not reason and alignment and isinstance(kernel, Kernel):
         needed = kernel.plan(problem).alignment

@@ -14,9 +14,23 @@ Knob = Sequence[Any] | Callable[[Fields], Sequence[Any]]
 """The values that a wildcard stands for, the default first. They may depend on earlier fields."""
 
 
-class Family(Protocol):
+class Generator(Protocol):
+    """Turns a legal key into code and launches. Users' kernels need no more than this."""
+
     name: str
 
+    def why_not(self, key: KernelKey, problem: Problem) -> str | None:
+        """Why a legal key cannot run a valid problem of its own types and layout."""
+
+    def traits(self, key: KernelKey) -> Mapping[str, str]:
+        """What the key's fields mean in this family, for `describe`."""
+
+    def source(self, key: KernelKey) -> Source: ...
+
+    def plan(self, key: KernelKey, problem: Problem) -> LaunchPlan: ...
+
+
+class Family(Generator, Protocol):
     def serves(self, arch: Architecture) -> bool: ...
 
     def knobs(self, arch: Architecture) -> Mapping[str, Knob]:
@@ -28,13 +42,3 @@ class Family(Protocol):
 
     def violation(self, key: KernelKey) -> str | None:
         """The rule that a key breaks."""
-
-    def why_not(self, key: KernelKey, problem: Problem) -> str | None:
-        """Why a legal key cannot run a valid problem of its own types and layout."""
-
-    def traits(self, key: KernelKey) -> Mapping[str, str]:
-        """What the key's fields mean in this family, for `describe`."""
-
-    def source(self, key: KernelKey) -> Source: ...
-
-    def plan(self, key: KernelKey, problem: Problem) -> LaunchPlan: ...

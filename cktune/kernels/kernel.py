@@ -6,7 +6,10 @@ from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING
 
 from cktune.errors import NoKernelError
+from cktune.kernels.family import Generator
 from cktune.kernels.patterns import check_legal
+from cktune.kernels.user.family import User
+from cktune.kernels.user.key import UserKey
 from cktune.model.key import KernelKey
 from cktune.model.plan import Launch, LaunchPlan
 from cktune.model.problem import Problem
@@ -21,6 +24,8 @@ if TYPE_CHECKING:
     from cktune.runtime.executable import Executable
     from cktune.runtime.operands import Operand, Stream
     from cktune.verify.validation import Validation
+
+_NOMINAL_SIDE = 1024  # A user's kernel states no tile.
 
 
 class Runnable(ABC):
@@ -96,7 +101,8 @@ class Kernel(Runnable):
     """The kernel of a key, which must be legal. Nothing is compiled until it runs."""
 
     def __init__(self, key: KernelKey, name: str | None = None) -> None:
-        self._family = check_legal(key).family
+        self._is_users = isinstance(key, UserKey)
+        self._family: Generator = User() if self._is_users else check_legal(key).family
         self.key, self.id, self.arch = key, key.id, key.arch
         self.name = name or f"gemm_{key.id}"
         self._code: dict[str, CodeObject] = {}
@@ -124,9 +130,8 @@ class Kernel(Runnable):
     def _nominal_launch(self) -> Launch:
         """The main launch on one tile. Its block and shared memory are the same for any problem."""
         signature = self.key.signature
-        return self.plan(
-            Problem(*self.key.algorithm.tile, signature.dtype, signature.layout)
-        ).launches[0]
+        m, n, k = (side or _NOMINAL_SIDE for side in self.key.algorithm.tile)
+        return self.plan(Problem(m, n, k, signature.dtype, signature.layout)).launches[0]
 
     def _executable(self, problem: Problem, device: Device) -> Executable:
         from cktune.runtime.executable import Executable

@@ -7,11 +7,13 @@ from typing import NamedTuple
 from cktune.errors import CompileError, InputError
 from cktune.kernels.families import space_for
 from cktune.kernels.kernel import Kernel
+from cktune.kernels.user.family import entry_of
+from cktune.kernels.user.key import UserKey
 from cktune.model.arch import SIMDS, architecture
 from cktune.model.key import KernelKey, read_field
+from cktune.model.plan import ceil_div
 from cktune.model.source import CodeObject, Resources
 from cktune.runtime import cache
-from cktune.runtime.compilers import compiler_for
 
 _INSTANCE = r"cktune::(\w+)<arch=(\w+)((?:,\w+=\w+)+)>"
 
@@ -69,18 +71,22 @@ class Description:
 
 def describe(kernel: Kernel) -> Description:
     """Compiles the kernel, which needs no device."""
-    code, launch = cache.compiled(kernel.source()), kernel._nominal_launch()
-    arch, resources = architecture(kernel.arch), code.resources
+    return describe_code(kernel, cache.compiled(kernel.source()))
+
+
+def describe_code(kernel: Kernel, code: CodeObject) -> Description:
+    launch, arch, resources = kernel._nominal_launch(), architecture(kernel.arch), code.resources
     shared_bytes = launch.shared_bytes + (resources.shared_bytes if resources else 0)
     occupancy = None
     if resources and arch.unit:
-        waves = launch.threads // arch.wave_size
-        limits = arch.unit.resident_blocks(waves, resources.registers, shared_bytes)
+        waves = ceil_div(launch.block_size, arch.wave_size)
+        limits = arch.unit.resident_blocks(waves, max(resources.registers, 1), shared_bytes)
         blocks = min(limits.values())
         occupancy = Occupancy(
             blocks, blocks * waves / SIMDS, tuple(name for name in limits if limits[name] == blocks)
         )
-    version = compiler_for(kernel.arch).version
+    instance = entry_of(kernel.key) if isinstance(kernel.key, UserKey) else read_instance(code)
+    version = cache.compiler_of(kernel.source()).version
     return Description(
-        kernel, read_instance(code), version, launch.threads, shared_bytes, resources, occupancy
+        kernel, instance, version, launch.block_size, shared_bytes, resources, occupancy
     )

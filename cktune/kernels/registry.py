@@ -45,10 +45,15 @@ class Registry:
     def default(cls) -> "Registry":
         return cls.named("default")
 
-    def register_kernel(self, kernel: Kernel, priority: Priority = Priority.NORMAL) -> bool:
-        """False, and no change, when the id is already there at this priority or a higher one."""
+    def register_kernel(self, kernel: Kernel, priority: Priority | None = None) -> bool:
+        """False, and no change, when the id is already there at this priority or a higher one.
+
+        The default is High for a kernel from the user's own source, and otherwise Normal.
+        """
         if not isinstance(kernel, Kernel):
             raise InputError(f"register_kernel takes a Kernel, not {kernel!r}. Use Kernel(key).")
+        if priority is None:
+            priority = Priority.HIGH if kernel._is_users else Priority.NORMAL
         with self._lock:
             present = self._entries.get((kernel.arch, kernel.id))
             if present and present[1] >= priority:
@@ -61,7 +66,7 @@ class Registry:
         self,
         kernel_set: KernelSet | str | os.PathLike[str],
         arch: str | None = None,
-        priority: Priority = Priority.NORMAL,
+        priority: Priority | None = None,
     ) -> int:
         """Registers a set's kernels for one architecture, and returns how many were taken."""
         loaded = kernel_set if isinstance(kernel_set, KernelSet) else KernelSet.load(kernel_set)
@@ -141,5 +146,5 @@ def _first_fit_order(entry: tuple[Kernel, Priority]) -> tuple[int, int, int, int
     """Within a family, plain kernels with large tiles come first: they suit the most work."""
     kernel, priority = entry
     tile = kernel.key.algorithm.tile
-    family = FAMILIES.index(kernel._family)
+    family = -1 if kernel._is_users else FAMILIES.index(kernel._family)
     return -priority, family, kernel.key.signature.split_k, -tile.m * tile.n, kernel.arch, kernel.id

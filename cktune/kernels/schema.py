@@ -1,13 +1,17 @@
 """The JSON schema of CK's registry export."""
 
+import json
 from collections import Counter
 from collections.abc import Callable, Sequence
 from datetime import datetime
+from pathlib import Path
 from typing import Any
 
 from cktune.errors import InputError
 from cktune.files import check_format
 from cktune.kernels.kernel import Kernel
+from cktune.kernels.user.key import UserKey, keys_of
+from cktune.kernels.user.recipe import Recipe
 from cktune.model.key import KernelKey, Pipeline
 
 _FORMAT, _VERSION = "cktune-registry", 1
@@ -38,7 +42,7 @@ def read(document: Any) -> tuple[str, Entries]:
     check_format(document.get("cktune"), _FORMAT, _VERSION)
     entries = []
     for stored in document["kernels"]:
-        kernel = Kernel(KernelKey.parse(stored["identifier"], stored["gfx_arch"]), stored["name"])
+        kernel = Kernel(_read_key(stored), stored["name"])
         priority = stored["cktune"]["priority"]
         expected = _describe(kernel, priority)
         for group in ("signature", "algorithm", "cktune"):
@@ -49,12 +53,25 @@ def read(document: Any) -> tuple[str, Entries]:
     return document["metadata"]["registry_name"], entries
 
 
+def _read_key(stored: dict[str, Any]) -> KernelKey:
+    identifier, arch = stored["identifier"], stored["gfx_arch"]
+    if "recipe" not in stored["cktune"]:
+        return KernelKey.parse(identifier, arch)
+    keys = keys_of(Recipe.read(stored["cktune"]["recipe"], Path()), arch)
+    if [key.id for key in keys] != [identifier]:
+        raise InputError(f"the recipe of {identifier} contradicts that id.")
+    return keys[0]
+
+
 def _describe(kernel: Kernel, priority: str) -> dict[str, Any]:
     key = kernel.key
     signature, algorithm = key.signature, key.algorithm
     own = {name: key.fields[name] for name in _OWN_FIELDS} | {
         "cluster": algorithm.cluster._asdict()
     }
+    if isinstance(key, UserKey):
+        constants = {name: [value] for name, value in key.constants}
+        own["recipe"] = json.loads(json.dumps({**key.recipe.table, "constants": constants}))
     return {
         "name": kernel.name,
         "identifier": kernel.id,
@@ -82,7 +99,7 @@ def _describe(kernel: Kernel, priority: str) -> dict[str, Any]:
             "pipeline": algorithm.pipeline,
             "scheduler": algorithm.scheduler,
             "epilogue": algorithm.epilogue,
-            "block_size": kernel._nominal_launch().threads,
+            "block_size": kernel._nominal_launch().block_size,
             "double_buffer": algorithm.pipeline is Pipeline.COMPV4,
             "persistent": algorithm.persistent,
             "preshuffle": False,

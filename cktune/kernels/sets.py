@@ -7,7 +7,7 @@ import runpy
 import sys
 import tomllib
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -17,6 +17,8 @@ from cktune.files import parsing, read_text, shipped
 from cktune.kernels import tile_engine
 from cktune.kernels.builders import Algorithm, Signature, pattern_of
 from cktune.kernels.patterns import ANY, Pattern, expand, read_alternatives
+from cktune.kernels.user.key import keys_of
+from cktune.kernels.user.recipe import Recipe
 from cktune.model.arch import Backend, architecture, architectures
 from cktune.model.key import KernelKey
 from cktune.runtime.discovery import resolve_arch
@@ -26,11 +28,18 @@ _VERSION = 1
 
 @dataclass(frozen=True)
 class _Declaration:
-    pattern: Pattern
+    pattern: Pattern | Recipe
     archs: frozenset[str]
     origin: str
     borrowed: bool = False
     """From tile_engine, which drops illegal values and takes type and layout as build options."""
+
+    def keys(self, arch: str, options: Pattern) -> list[KernelKey]:
+        if isinstance(self.pattern, Recipe):
+            return keys_of(self.pattern, arch)
+        if self.borrowed:
+            return expand({**options, **self.pattern}, arch, strict=False)
+        return expand(self.pattern, arch)
 
 
 class KernelSet:
@@ -47,7 +56,20 @@ class KernelSet:
         self._declare(pattern_of(signature, algorithm), arch)
         return self
 
-    def _declare(self, pattern: Pattern, arch: str | Sequence[str], borrowed: bool = False) -> None:
+    def add_source(
+        self,
+        source: str | os.PathLike[str],
+        arch: str | Sequence[str] | None = None,
+        **fields: Any,
+    ) -> Self:
+        """The user's own kernel. The fields are those of a TOML table that has a `source`."""
+        recipe = Recipe.read({"source": source, **fields}, Path())
+        self._declare(recipe, arch or recipe.backend)
+        return self
+
+    def _declare(
+        self, pattern: Pattern | Recipe, arch: str | Sequence[str], borrowed: bool = False
+    ) -> None:
         archs: set[str] = set()
         for name in [arch] if isinstance(arch, str) else arch:
             group = [a.name for a in architectures().values() if name in (ANY, a.backend)]
@@ -80,16 +102,11 @@ class KernelSet:
         }
         for declaration in self._declarations:
             if target in declaration.archs:
-                pattern = (
-                    {**options, **declaration.pattern}
-                    if declaration.borrowed
-                    else declaration.pattern
-                )
                 try:
-                    keys += expand(pattern, target, strict=not declaration.borrowed)
+                    keys += declaration.keys(target, options)
                 except InputError as error:
                     raise InputError(f"{declaration.origin}: {error}") from None
-        return list(dict.fromkeys(keys))
+        return distinct(keys)
 
     @classmethod
     def load(cls, source: str | os.PathLike[str]) -> "KernelSet":
@@ -103,6 +120,15 @@ class KernelSet:
         if path.suffix or os.path.isfile(path):  # noqa: PTH113 (Path raises on an overlong name)
             return _read_toml(path)
         raise unknown_name("kernel set", os.fspath(source), [*known, "a .toml, .json or .py file"])
+
+
+def distinct(keys: Iterable[KernelKey]) -> list[KernelKey]:
+    """Without repeats. Results are stored by id, so two kernels must never share one."""
+    found: dict[str, KernelKey] = {}
+    for key in keys:
+        if found.setdefault(key.id, key) != key:
+            raise InputError(f"Two different kernels are called {key.id}. Give each a `name`.")
+    return list(found.values())
 
 
 def shipped_sets() -> list[KernelSet]:
@@ -124,10 +150,13 @@ def _read_toml(path: Path) -> KernelSet:
             raise InputError("it declares no kernels. Add a [[kernels]] table.")
         for table in tables:
             fields = shared | _normalised(table)
-            arch = fields.pop("arch", ANY)
-            kernel_set._declare(
-                {name: read_alternatives(name, v) for name, v in fields.items()}, arch
-            )
+            arch = fields.pop("arch", None)
+            if {"source", "entry"} & set(fields):
+                recipe = Recipe.read(fields, path.parent)
+                kernel_set._declare(recipe, arch or recipe.backend)
+            else:
+                pattern = {name: read_alternatives(name, v) for name, v in fields.items()}
+                kernel_set._declare(pattern, ANY if arch is None else arch)
     return kernel_set
 
 

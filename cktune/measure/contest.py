@@ -16,7 +16,7 @@ from cktune.measure.supervisor import Supervisor
 from cktune.measure.worker import WorkerLostError
 from cktune.model.problem import Problem
 from cktune.model.records import VENDOR, Clocks, Measurement, Stage, Status
-from cktune.model.statistics import paired_times
+from cktune.model.statistics import brief, paired_times
 
 FINALISTS = 4
 _HEAT_SIZE = 24
@@ -94,7 +94,7 @@ class Contest:
         ):
             timed = Measurement(candidate.id, Status.OK, stage=stage, launches=count)
             self._note(
-                candidate, replace(timed, samples_us=tuple(map(_brief, own)), time_us=_brief(time))
+                candidate, replace(timed, samples_us=tuple(map(brief, own)), time_us=brief(time))
             )
 
     def _survives(self, candidate: Candidate, trial: Callable[[Candidate], str | None]) -> bool:
@@ -162,7 +162,3 @@ class Contest:
         for i, time in zip(order, timings.times_us, strict=True):
             samples[i].append(time)
         self._note_times(field, stage, launches, [own[warm_up:] for own in samples])
-
-
-def _brief(time: float) -> float:
-    return float(f"{time:.5g}")

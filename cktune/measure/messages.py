@@ -1,13 +1,23 @@
 """What passes between a run and its worker. It is plain data: the worker knows no kernel family."""
 
 import hashlib
-from dataclasses import dataclass
+import json
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from cktune.model.arch import Roofline
 from cktune.model.plan import LaunchPlan
 from cktune.model.records import Clocks
 from cktune.model.source import CodeObject
+from cktune.model.workload import Conditions
+
+
+@dataclass(frozen=True)
+class Options:
+    timed: bool = True
+    vendor: bool = True
+    timeout: float | None = None
+    conditions: Conditions = field(default_factory=Conditions)
 
 
 @dataclass(frozen=True)
@@ -15,13 +25,15 @@ class Candidate:
     id: str
     program: tuple[CodeObject, LaunchPlan] | None = None
     """None for the vendor library."""
+    foreign: bool = False
+    """Not cktune's own code, so all test data is audited after it has run."""
 
     @property
     def digest(self) -> str | None:
         if self.program is None:
             return None
         code, plan = self.program
-        return hashlib.sha256(f"{code.digest} {plan}".encode()).hexdigest()[:16]
+        return hashlib.sha256(json.dumps([code.digest, plan.to_json()]).encode()).hexdigest()[:16]
 
 
 class Setup(NamedTuple):

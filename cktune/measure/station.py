@@ -6,7 +6,7 @@ from functools import cache, cached_property
 from typing import Any
 
 from cktune.errors import DeviceError, InputError
-from cktune.measure.messages import Candidate, Setup, Timings
+from cktune.measure.messages import Candidate, Options, Setup, Timings
 from cktune.measure.rotation import copies_needed, launches_per_sample, rotation_bytes
 from cktune.measure.timing import Arena, time_samples
 from cktune.model.problem import Problem
@@ -43,6 +43,12 @@ class _Rig:
             return Arena(self.verifier.random.operands)
         return Arena(OperandCopies(self.checks, integers=False, copies=self.copies))
 
+    def intact(self) -> bool:
+        """A write that leaps a guard band may have landed in any other test data."""
+        trials = self.verifier.integers, self.verifier.random
+        timing = vars(self).get("arena")
+        return all(t.intact() for t in trials) and not (timing and timing.operands.misuse(0))
+
 
 class Station:
     def __init__(self, spec: str) -> None:
@@ -56,13 +62,13 @@ class Station:
     def _vendor(self) -> Vendor | None:
         return vendor_for(self._device)
 
-    def check_room(self, problems: Sequence[Problem], timed: bool, with_vendor: bool) -> None:
+    def check_room(self, problems: Sequence[Problem], options: Options) -> None:
         """Refuses a problem that would not fit, before any time is spent on the others."""
         available = self._device.available_bytes()
         for problem in problems:
             needed = 0
-            for held in {problem, self._vendor_problem(problem, with_vendor) or problem}:
-                copies = copies_needed(held, self._rotation) if timed else 1
+            for held in {problem, self._vendor_problem(problem, options.vendor) or problem}:
+                copies = copies_needed(held, self._rotation) if options.timed else 1
                 needed += verification_bytes(held) + (copies > 1) * copies * operand_bytes(held)
             if needed > available:
                 raise InputError(
@@ -74,16 +80,16 @@ class Station:
     def _vendor_problem(self, problem: Problem, wanted: bool) -> Problem | None:
         return self._vendor.equivalent(problem) if wanted and self._vendor else None
 
-    def load(self, problem: Problem, timed: bool, with_vendor: bool) -> Setup:
+    def load(self, problem: Problem, options: Options) -> Setup:
         self._entrants.clear()
         self._rigs.clear()
         gc.collect(1)
-        self._problem = problem
+        self._problem, self._conditions, timed = problem, options.conditions, options.timed
         rig = self._rig(problem)
         self._probe(rig.checks)
         # Made now, so that their cost is not held against the first candidate.
         _ = rig.verifier.integers, rig.verifier.random, timed and rig.arena
-        theirs = self._vendor_problem(problem, with_vendor)
+        theirs = self._vendor_problem(problem, options.vendor)
         return Setup(
             copies=rig.copies,
             rotation_bytes=self._rotation,
@@ -94,7 +100,7 @@ class Station:
 
     def _rig(self, problem: Problem) -> _Rig:
         if problem not in self._rigs:
-            checks = Checks(self._device, problem, self._stream)
+            checks = Checks(self._device, problem, self._stream, self._conditions.offset)
             self._rigs[problem] = _Rig(checks, copies_needed(problem, self._rotation))
         return self._rigs[problem]
 
@@ -126,7 +132,11 @@ class Station:
 
     def verify(self, name: str) -> str | None:
         subject, rig = self._entrants[name]
-        return rig.verifier.fault(subject)
+        return rig.verifier.fault(subject, self._conditions.repeats)
+
+    def audit(self) -> str | None:
+        intact = all(rig.intact() for rig in self._rigs.values())
+        return None if intact else "it wrote far outside its operands"
 
     def screen(self, name: str, hopeless_us: float) -> Timings:
         """A rough time, alone. Single launches are enough to dismiss a hopeless candidate."""

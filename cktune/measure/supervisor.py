@@ -5,7 +5,7 @@ from typing import Any
 
 from cktune.errors import DeviceError
 from cktune.measure import station
-from cktune.measure.messages import Candidate, Setup, Timings
+from cktune.measure.messages import Candidate, Options, Setup, Timings
 from cktune.measure.worker import Worker, WorkerLostError
 from cktune.model.arch import Backend
 from cktune.model.problem import Problem
@@ -19,13 +19,12 @@ _SLOWEST_CPU_RATE, _SLOWEST_GPU_RATE = 1e8, 1e11
 class Supervisor:
     """Methods that run a candidate raise WorkerLostError when it crashes or hangs."""
 
-    def __init__(
-        self, device: Device, timed: bool, with_vendor: bool, timeout: float | None
-    ) -> None:
-        self._device, self._options, self._fixed_timeout = device, (timed, with_vendor), timeout
+    def __init__(self, device: Device, options: Options) -> None:
+        self._device, self._options = device, options
         self._worker: Worker | None = None
         self._problem: Problem | None = None
         self._entered: set[str] = set()
+        self._suspect = False
 
     def _start(self) -> Worker:
         threads = str(self._device.model.compute_units)
@@ -55,26 +54,28 @@ class Supervisor:
 
     def check_room(self, problems: Sequence[Problem]) -> None:
         self._call_trusted(
-            "check_room", problems, *self._options, timeout=10 * _BASE_TIMEOUT_SECONDS
+            "check_room", problems, self._options, timeout=10 * _BASE_TIMEOUT_SECONDS
         )
 
     def load(self, problem: Problem) -> Setup:
-        self._problem, self._entered = problem, set()
+        self._problem, self._entered, self._suspect = problem, set(), False
         slowest = _SLOWEST_CPU_RATE if self._device.backend is Backend.CPU else _SLOWEST_GPU_RATE
         self._allowance = _BASE_TIMEOUT_SECONDS + problem.flops / slowest
         setup: Setup = self._call_trusted(
-            "load", problem, *self._options, timeout=10 * self._allowance
+            "load", problem, self._options, timeout=10 * self._allowance
         )
         return setup
 
     def _run(
         self, candidates: Sequence[Candidate], method: str, *arguments: Any, seconds: float = 0
     ) -> Any:
-        if self._worker is None and self._problem:
+        if (self._worker is None or self._suspect) and self._problem:
             self.load(self._problem)
         # The vendor's first call may load hundreds of megabytes of its own kernels.
         limit = (
-            self._fixed_timeout if all(c.program for c in candidates) or method == "time" else None
+            self._options.timeout
+            if all(c.program for c in candidates) or method == "time"
+            else None
         )
         for candidate in candidates:
             if candidate.id not in self._entered:
@@ -83,7 +84,16 @@ class Supervisor:
         return self._call(method, *arguments, timeout=(limit or self._allowance) + 20 * seconds)
 
     def verify(self, candidate: Candidate) -> str | None:
-        fault: str | None = self._run([candidate], "verify", candidate.id)
+        return self._judge(candidate, "verify")
+
+    def _judge(self, candidate: Candidate, method: str, *arguments: Any) -> str | None:
+        """The next candidate must not inherit what a faulty one has damaged."""
+        fault: str | None = self._run([candidate], method, candidate.id, *arguments)
+        if candidate.foreign and not fault:
+            fault = self._call("audit", timeout=self._allowance)
+        self._suspect = bool(fault)
+        if fault and candidate.foreign and self._device.backend is Backend.CPU:
+            self.close()  # There the damage may be in the worker's own memory.
         return fault
 
     def screen(self, candidate: Candidate, hopeless_us: float) -> Timings:
@@ -98,8 +108,7 @@ class Supervisor:
         return timings
 
     def recheck(self, candidate: Candidate, launches: int) -> str | None:
-        fault: str | None = self._run([candidate], "recheck", candidate.id, launches)
-        return fault
+        return self._judge(candidate, "recheck", launches)
 
     def dismiss(self, candidate: Candidate) -> None:
         if self._worker and candidate.id in self._entered:
@@ -109,3 +118,4 @@ class Supervisor:
     def close(self) -> None:
         if self._worker:
             self._worker.close()
+            self._worker = None

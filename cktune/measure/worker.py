@@ -32,6 +32,7 @@ class WorkerLostError(DeviceError):
 class Worker:
     def __init__(self, environment: dict[str, str] | None = None) -> None:
         self._connection, theirs = Pipe()
+        self._killed = False
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the worker)
         search_path = os.pathsep.join(entry or str(Path.cwd()) for entry in sys.path)
         with theirs:
@@ -89,7 +90,8 @@ class Worker:
 
     def kill(self) -> None:
         """Safe from any thread: a call in progress then fails."""
-        if self._process.poll() is None:
+        if not self._killed:  # Even a dead worker may have left children in its group.
+            self._killed = True
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._process.pid, signal.SIGKILL)
 

@@ -34,6 +34,7 @@ class Pipeline(Choice):
     MEM = "mem"
     COMPV3 = "compv3"
     COMPV4 = "compv4"
+    USER = "user"
 
 
 class Scheduler(Choice):

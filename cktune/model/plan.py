@@ -1,7 +1,10 @@
 """Launch plans: all that a device needs to run compiled code on a problem, as plain data."""
 
+import dataclasses
+from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import IntEnum
+from typing import Any, Self
 
 
 class Slot(IntEnum):
@@ -56,6 +59,13 @@ class Launch:
     most this many blocks for each compute unit, and no more than can be resident together."""
     dependent: bool = False
     """The kernel itself waits for its predecessor, so it may start before that one ends."""
+    blocks_yz: tuple[int, int] = (1, 1)
+    threads_yz: tuple[int, int] = (1, 1)
+    """`blocks` and `threads` lie along x. Only users' kernels have more dimensions."""
+
+    @property
+    def block_size(self) -> int:
+        return self.threads * self.threads_yz[0] * self.threads_yz[1]
 
 
 @dataclass(frozen=True)
@@ -64,6 +74,43 @@ class LaunchPlan:
     workspace_bytes: int = 0
     alignment: int = 1
     """What every operand's address must be a multiple of, beyond its element size."""
+
+    def to_json(self) -> dict[str, Any]:
+        """Defaults are left out, so a field added later changes no stored plan or digest."""
+        document: dict[str, Any] = _written(self)
+        return document
+
+    @classmethod
+    def from_json(cls, document: Mapping[str, Any]) -> Self:
+        return cls(**_read(document))
+
+
+_PARTS: Mapping[str, type] = {
+    "launch": Launch,
+    "scalar": Scalar,
+    "pointer": Pointer,
+    "tensor_map": TensorMap,
+}
+_KINDS = {part: name for name, part in _PARTS.items()}
+
+
+def _written(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return list(map(_written, value))
+    if not dataclasses.is_dataclass(value):
+        return value
+    fields = [f.name for f in dataclasses.fields(value) if getattr(value, f.name) != f.default]
+    kind = {"kind": _KINDS[type(value)]} if type(value) in _KINDS else {}
+    return kind | {name: _written(getattr(value, name)) for name in fields}
+
+
+def _read(value: Any) -> Any:
+    if isinstance(value, list):
+        return tuple(map(_read, value))
+    if not isinstance(value, Mapping):
+        return value
+    fields = {name: _read(item) for name, item in value.items() if name != "kind"}
+    return _PARTS[value["kind"]](**fields) if "kind" in value else fields
 
 
 def uint32(value: int) -> Scalar:

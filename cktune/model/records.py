@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from typing import Any, Self
 
 from cktune.files import check_format
@@ -48,6 +49,10 @@ class Environment:
     compiler: str
     vendor: str | None
     cktune: str
+
+    @classmethod
+    def from_json(cls, document: Mapping[str, Any]) -> Self:
+        return cls(**{**document, "device": DeviceModel(**document["device"])})
 
 
 @dataclass(frozen=True)
@@ -136,18 +141,19 @@ class Record:
     def from_json(cls, document: Mapping[str, Any]) -> Self:
         check_format(document, _FORMAT, _VERSION)
         fields = {field.name: document[field.name] for field in dataclasses.fields(cls)}
-        environment = fields["environment"]
         fields.update(
             problem=Problem.from_json(fields["problem"]),
-            environment=Environment(
-                **environment | {"device": DeviceModel(**environment["device"])}
-            ),
+            environment=Environment.from_json(fields["environment"]),
             measurements=tuple(map(_read_measurement, fields["measurements"])),
             vendor=tuple(map(_read_measurement, fields["vendor"])),
             clocks=fields["clocks"] and Clocks(**fields["clocks"]),
             roofline=fields["roofline"] and Roofline(**fields["roofline"]),
         )
         return cls(**fields)
+
+
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="milliseconds")
 
 
 def _read_measurement(fields: dict[str, Any]) -> Measurement:

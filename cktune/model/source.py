@@ -1,9 +1,9 @@
-"""Self-contained source for one compilation, and the code that comes of it."""
+"""The source for one compilation, and the code that comes of it."""
 
 import hashlib
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, cached_property
 from typing import Self
 
@@ -12,15 +12,20 @@ from cktune.model.types import DataType
 
 _INCLUDE = re.compile(r'#include "(.+?)"')
 
+MATRIX_INSTRUCTIONS = ("MFMA", "WMMA", "tcgen05.mma", "wgmma", "mma.sync")
+"""Each maker's kinds, the fastest first."""
+
 
 @dataclass(frozen=True)
 class Source:
     text: str
     arch: str
     """What to compile it for: an architecture, or `emu:ARCH`."""
+    user_flags: tuple[str, ...] | None = None
+    """Set when the text includes a user's file, which takes the vendor's offline compiler."""
 
     def retargeted(self, target: str) -> "Source":
-        return Source(self.text, target)
+        return Source(self.text, target, self.user_flags)
 
     @classmethod
     def assemble(
@@ -47,12 +52,18 @@ class Resources:
     """Registers spilled to memory."""
     shared_bytes: int = 0
     """Static shared memory (LDS). A launch may add to it."""
+    matrix_instruction: str | None = None
+    """The fastest kind that the code holds, such as wgmma or MFMA."""
 
 
 @dataclass(frozen=True)
 class CodeObject:
     binary: bytes
     resources: Resources | None = None
+    symbol: str | None = None
+    """The mangled name of a user's GPU kernel, which stands for the plan's entry."""
+    inputs: tuple[str, ...] = field(default=(), compare=False)
+    """The files that the compiler read."""
 
     @cached_property
     def digest(self) -> str:

@@ -11,3 +11,13 @@ class NamedProblem:
     problem: Problem
     count: int = 1
     """How often the user's program runs it."""
+
+
+@dataclass(frozen=True)
+class Conditions:
+    """How a problem is verified, beyond what the problem itself says."""
+
+    offset: int = 0
+    """Elements between an aligned address and the start of each operand."""
+    repeats: int = 1
+    """Launches on one workspace, each of them checked."""

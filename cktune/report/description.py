@@ -32,7 +32,7 @@ def traits(described: Description) -> Traits:
         },
         "Algorithm": {
             "Architecture": f"{arch.name} ({arch.description})",
-            "Block tile": str(kernel.key.algorithm.tile),
+            **({} if kernel._is_users else {"Block tile": str(kernel.key.algorithm.tile)}),
             **kernel._family.traits(kernel.key),
         },
         "Resources": _resources(described),
@@ -51,6 +51,7 @@ def _resources(described: Description) -> dict[str, str]:
         "Threads": str(described.threads),
         "Registers": str(described.resources.registers),
         "Spilled registers": str(described.resources.spills),
+        "Matrix instruction": described.resources.matrix_instruction or "none",
         "Shared memory (LDS)": memory,
         "Occupancy": f"{blocks} block{'s' * (blocks != 1)} a {unit}, {waves:g} waves a SIMD",
         "Limited by": " and ".join(limits),
@@ -61,10 +62,10 @@ def brief(described: Description) -> str:
     key, resources = described.kernel.key, described.resources
     split = f", K in {key.signature.split_k} slices" if key.signature.split_k > 1 else ""
     used = f", {resources.registers} registers, {resources.spills} spilled" if resources else ""
+    how = f"{key.algorithm.tile} tile, {key.algorithm.pipeline} pipeline"
     return (
         f"{key.signature.dtype} {key.signature.layout} GEMM for {key.arch}: "
-        f"{key.algorithm.tile} tile, "
-        f"{key.algorithm.pipeline} pipeline{split}{used}, "
+        f"{described.instance if described.kernel._is_users else how}{split}{used}, "
         f"{described.shared_bytes / 1024:.3g} KiB shared"
     )
 
@@ -90,6 +91,7 @@ def document(described: Description) -> dict[str, Any]:
             "registers": resources and resources.registers,
             "shared_bytes": described.shared_bytes,
             "spills": resources and resources.spills,
+            "matrix_instruction": resources and resources.matrix_instruction,
             "threads": described.threads,
             "occupancy": occupancy and occupancy._asdict(),
         },

@@ -13,6 +13,8 @@ from rich.progress import (
     TimeRemainingColumn,
 )
 
+from cktune.report.escaping import printable
+
 
 class ProgressDisplay:
     def __init__(self, console: Console) -> None:
@@ -46,7 +48,11 @@ class ProgressDisplay:
         self._measuring_since = self._measuring_since or time.monotonic()
         left = done and (time.monotonic() - self._measuring_since) * (total - done) / done
         self._show(
-            "measure", f"Running {name}", done, total, f", about {left:.0f} s left" if done else ""
+            "measure",
+            f"Running {printable(name)}",
+            done,
+            total,
+            f", about {left:.0f} s left" if done else "",
         )
 
     def _show(self, task: str, description: str, done: int, total: int, remaining: str) -> None:

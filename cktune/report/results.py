@@ -54,6 +54,7 @@ def document(device: DeviceModel, records: Sequence[Record]) -> dict[str, Any]:
     return {
         "device": vars(device),
         "vendor": vendor_label(records),
+        "method": next(filter(None, (record.method for record in records)), None),
         "vendor_ratio_geomean": statistics.geometric_mean(ratios) if ratios else None,
         "results": [row for record in records for row in rows(record)],
     }

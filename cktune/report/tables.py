@@ -10,10 +10,12 @@ from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
+from cktune.errors import InputError
 from cktune.kernels.families import space_for
 from cktune.model.key import KernelKey
 from cktune.model.records import Record, Status
 from cktune.report import results
+from cktune.report.escaping import printable
 
 
 def table(*columns: str, rows: Iterable[Sequence[str | Text]] = ()) -> Table:
@@ -28,13 +30,20 @@ def table(*columns: str, rows: Iterable[Sequence[str | Text]] = ()) -> Table:
             overflow="fold",
         )
     for row in rows:
-        made.add_row(*(cell if isinstance(cell, Text) else Text(cell) for cell in row))
+        made.add_row(*(cell if isinstance(cell, Text) else Text(printable(cell)) for cell in row))
     return made
+
+
+def microseconds(time: float) -> str:
+    return f"{time:,.{2 if time < 100 else 1 if time < 1000 else 0}f}"
 
 
 def short_name(identifier: str, arch: str) -> str:
     """What tells a problem's candidates apart, in a width that a table can hold."""
-    key = KernelKey.parse(identifier, arch)
+    try:
+        key = KernelKey.parse(identifier, arch)
+    except InputError:  # Not one of cktune's own.
+        return identifier
     space, fields = space_for(arch, key.algorithm.pipeline), key.fields
     words = [str(key.algorithm.tile), str(key.algorithm.pipeline)]
     for name in ("warp", "wave", "scheduler", "epilogue", "persistent", "pad_m", "pad_n", "pad_k"):
@@ -62,7 +71,7 @@ def bench_table(records: Sequence[Record], top: int) -> Group:
 def _figures(row: dict[str, Any]) -> list[str | Text]:
     time, interval, ratio = row["time_us"], row["interval_us"], row["vendor_ratio"]
     return [
-        f"{time:,.{2 if time < 100 else 1 if time < 1000 else 0}f}" + "*" * bool(row["throttled"]),
+        microseconds(time) + "*" * bool(row["throttled"]),
         f"{50 * (interval[1] - interval[0]) / time:.1f}" if interval else "",
         f"{row['tflops']:.{3 if row['tflops'] < 1 else 1}f}",
         f"{row['gb_per_s']:,.{1 if row['gb_per_s'] < 100 else 0}f}",
@@ -84,12 +93,16 @@ def _summary(records: Sequence[Record]) -> list[str]:
     return lines
 
 
-def verify_table(records: Sequence[Record]) -> Group:
+def verify_table(records: Sequence[Record], declining_is_fine: bool) -> Group:
+    declined = "dim" if declining_is_fine else "red"
     lines: list[list[str | Text]] = [
         [
             record.name,
             str(record.problem),
-            Text(_counts([record]) or "no kernel", "green" if record.clean else "red"),
+            Text(
+                _counts([record]) or "no kernel",
+                "red" if record.failures else "green" if record.best else declined,
+            ),
         ]
         for record in records
     ]

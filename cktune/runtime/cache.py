@@ -4,13 +4,18 @@ import dataclasses
 import hashlib
 import json
 import os
+import time
 import warnings
+from collections.abc import Iterable
 from pathlib import Path
 
 from cktune.errors import InputError
 from cktune.files import replace_file, writing
 from cktune.model.source import CodeObject, Resources, Source
-from cktune.runtime.compilers import compiler_for
+from cktune.runtime.compilers import Compiler, compiler_for
+
+_LAYOUT = 2
+"""Raise it when an entry's header gains a fact."""
 
 
 def cache_folder() -> Path:
@@ -19,14 +24,27 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "cktune")
 
 
+def compiler_of(source: Source) -> Compiler:
+    if source.user_flags is None:
+        return compiler_for(source.arch)
+    from cktune.runtime.toolchains import toolchain_for
+
+    return toolchain_for(source.arch, source.user_flags)
+
+
 def lookup(source: Source) -> CodeObject | None:
-    """An entry is a line of JSON and then the code. A damaged one counts as absent."""
+    """An entry is a line of JSON and then the code.
+
+    A damaged one counts as absent, and so does one whose included files have changed.
+    """
     path = _entry(source)
     try:
         header, binary = path.read_bytes().split(b"\n", 1)
         facts = json.loads(header)
-        code = CodeObject(binary, facts["resources"] and Resources(**facts["resources"]))
-        return code if code.digest == facts["sha256"] else None
+        resources = facts["resources"] and Resources(**facts["resources"])
+        code = CodeObject(binary, resources, facts["symbol"], tuple(facts["inputs"]))
+        current = code.digest == facts["sha256"] and facts["inputs"] == _digests(code.inputs)
+        return code if current else None
     except (OSError, ValueError, KeyError, TypeError):
         return None
 
@@ -35,9 +53,14 @@ def compiled(source: Source) -> CodeObject:
     """The source's code, from the cache or else compiled in this process."""
     if code := lookup(source):
         return code
-    code = compiler_for(source.arch).compile(source.text)
+    began = time.time_ns()
+    code = compiler_of(source).compile(source.text)
+    inputs = _digests(code.inputs)
+    if any(Path(name).stat().st_ctime_ns > began for name in inputs):
+        return code  # Saved during the compilation, so it may not be what was compiled.
     resources = code.resources and dataclasses.asdict(code.resources)
-    header = json.dumps({"sha256": code.digest, "resources": resources}).encode()
+    facts = {"sha256": code.digest, "resources": resources, "symbol": code.symbol, "inputs": inputs}
+    header = json.dumps(facts).encode()
     path = _entry(source)
     try:
         with writing(path):
@@ -52,7 +75,11 @@ def compiled(source: Source) -> CodeObject:
     return code
 
 
+def _digests(names: Iterable[str]) -> dict[str, str]:
+    return {name: hashlib.sha256(Path(name).read_bytes()).hexdigest() for name in names}
+
+
 def _entry(source: Source) -> Path:
-    compiler = compiler_for(source.arch)
-    key = json.dumps([compiler.version, compiler.flags, source.arch, source.text])
+    compiler = compiler_of(source)
+    key = json.dumps([_LAYOUT, compiler.version, compiler.flags, source.arch, source.text])
     return cache_folder() / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.code"

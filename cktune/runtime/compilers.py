@@ -19,6 +19,12 @@ from cktune.runtime import host
 EMULATED = "emu:"
 NVIDIA_EXTRA = 'Install the NVIDIA extra: in a clone of cktune, run pip install ".[nvidia]".'
 
+_PTX_MATRIX = {
+    "tcgen05.mma": r"\btcgen05\.mma\.",
+    "wgmma": r"\bwgmma\.mma_async\.",
+    "mma.sync": r"\bmma\.(sp\S*\.)?sync\.",
+}
+
 
 class Compiler(Protocol):
     version: str
@@ -31,21 +37,23 @@ class HostCompiler:
     """The C++ compiler that $CXX names, or the first on the PATH."""
 
     def __init__(self, arch: Architecture) -> None:
-        self._command = _find_host_compiler()
+        self.program, *options = _find_host_compiler()
         self.flags: tuple[str, ...] = (
-            *self._command[1:],
+            *options,
             *("-std=c++17", "-O2", "-ftree-vectorize", "-ffp-contract=fast", "-Wno-psabi"),
             *("-shared", "-fPIC", "-fvisibility=hidden", "-pthread", *arch.compiler_flags),
         )
-        answer = subprocess.run([*self._command, "--version"], capture_output=True, text=True)
+        answer = subprocess.run(
+            [self.program, *options, "--version"], capture_output=True, text=True
+        )
         if answer.returncode or not answer.stdout:
-            raise DeviceError(f"{self._command[0]} does not run. Set CXX to g++ or clang++.")
+            raise DeviceError(f"{self.program} does not run. Set CXX to g++ or clang++.")
         self.version = answer.stdout.splitlines()[0]
 
     def compile(self, text: str) -> CodeObject:
         with tempfile.TemporaryDirectory(prefix="cktune-") as folder:
             Path(folder, "kernel.cpp").write_text(text, encoding="utf-8")
-            command = [self._command[0], *self.flags, "kernel.cpp", "-o", "kernel.so"]
+            command = [self.program, *self.flags, "kernel.cpp", "-o", "kernel.so"]
             answer = subprocess.run(command, cwd=folder, capture_output=True, text=True)
             if answer.returncode:
                 raise CompileError(first_error(answer.stderr))
@@ -106,14 +114,16 @@ class Nvrtc:
                 raise CompileError(first_error(messages or status.name))
             binary = bytearray(nvrtc.nvrtcGetCUBINSize(program)[1])
             nvrtc.nvrtcGetCUBIN(program, binary)
+            assembly = bytearray(nvrtc.nvrtcGetPTXSize(program)[1])
+            nvrtc.nvrtcGetPTX(program, assembly)
         finally:
             nvrtc.nvrtcDestroyProgram(program)
-        return CodeObject(bytes(binary), judge_ptxas_log(messages))
+        return CodeObject(bytes(binary), judge_ptxas_log(messages, assembly.decode()))
 
 
-def judge_ptxas_log(log: str) -> Resources:
+def judge_ptxas_log(log: str, assembly: str = "", strict: bool = True) -> Resources:
     """ptxas reports a serialised wgmma as mere information, though it costs most of the speed."""
-    if warning := re.search(r"\(C75\d\d\).*", log):
+    if strict and (warning := re.search(r"\(C75\d\d\).*", log)):
         raise CompileError(f"ptxas: {warning[0]}")
     registers, spilled, shared = (
         max(map(int, re.findall(pattern, log)), default=0)
@@ -121,7 +131,8 @@ def judge_ptxas_log(log: str) -> Resources:
     )
     if not registers:
         raise CompileError("ptxas reported no kernel")
-    return Resources(registers, -(-spilled // 4), shared)
+    kinds = (kind for kind, pattern in _PTX_MATRIX.items() if re.search(pattern, assembly))
+    return Resources(registers, -(-spilled // 4), shared, next(kinds, None))
 
 
 @cache
@@ -155,4 +166,5 @@ def _find_host_compiler() -> list[str]:
 
 def first_error(log: str) -> str:
     lines = log.strip().splitlines() or ["the compiler failed without a message"]
-    return next((line for line in lines if "error" in line), lines[0]).strip()
+    errors = (line for line in lines if re.search(r"\b(error|fatal) *[:#]|undefined ref", line))
+    return next(errors, lines[0]).strip()

@@ -125,7 +125,8 @@ class CudaDevice:
     def bind(self, code: CodeObject, launch: Launch) -> "_CudaLaunch":
         if code.digest not in self._modules:
             self._modules[code.digest] = _check(cu.cuModuleLoadData(code.binary))
-        function = _check(cu.cuModuleGetFunction(self._modules[code.digest], launch.entry.encode()))
+        name = (code.symbol or launch.entry).encode()
+        function = _check(cu.cuModuleGetFunction(self._modules[code.digest], name))
         return _CudaLaunch(self, function, launch)
 
     @_in_context
@@ -243,8 +244,8 @@ class _CudaLaunch:
 
 def _configure(launch: Launch) -> Any:
     config = cu.CUlaunchConfig()
-    config.gridDimX, config.gridDimY, config.gridDimZ = launch.blocks, 1, 1
-    config.blockDimX, config.blockDimY, config.blockDimZ = launch.threads, 1, 1
+    config.gridDimX, config.gridDimY, config.gridDimZ = launch.blocks, *launch.blocks_yz
+    config.blockDimX, config.blockDimY, config.blockDimZ = launch.threads, *launch.threads_yz
     config.sharedMemBytes = launch.shared_bytes
     attributes = []
     if launch.cluster > 1:

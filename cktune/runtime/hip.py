@@ -163,7 +163,7 @@ class HipDevice:
         if code.digest not in self._modules:
             self._modules[code.digest] = _check(hip.hipModuleLoadData(code.binary)), code.binary
         module, _ = self._modules[code.digest]
-        function = _check(hip.hipModuleGetFunction(module, launch.entry.encode()))
+        function = _check(hip.hipModuleGetFunction(module, (code.symbol or launch.entry).encode()))
         return _HipLaunch(self, function, launch)
 
     @_on_device
@@ -264,7 +264,8 @@ class _HipLaunch:
             blocks = min(blocks, max(min(per_unit, resident), 1) * device.model.compute_units)
         self._launch = functools.partial(
             hip.hipModuleLaunchKernel,
-            *(function, blocks, 1, 1, launch.threads, 1, 1, launch.shared_bytes),
+            *(function, blocks, *launch.blocks_yz, launch.threads, *launch.threads_yz),
+            launch.shared_bytes,
         )
 
     def __call__(self, addresses: Sequence[int], stream: int) -> None:

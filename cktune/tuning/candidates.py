@@ -1,65 +1,145 @@
 """Which kernels a run tries on each problem."""
 
+import warnings
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from dataclasses import dataclass
+from functools import cache, cached_property
 
 from cktune.dispatch.ranking import Ranking, check_arch
 from cktune.dispatch.selection import Selector
 from cktune.errors import InputError
 from cktune.kernels.kernel import Kernel
-from cktune.kernels.sets import KernelSet
+from cktune.kernels.registry import Registry
+from cktune.kernels.sets import KernelSet, distinct
+from cktune.kernels.user.key import USER_PREFIX
 from cktune.model.key import DependentLaunch, KernelKey
 from cktune.model.problem import Problem
 from cktune.model.records import VENDOR
+from cktune.model.types import DataType, Layout
 
 Field = Callable[[Problem], Sequence[Kernel]]
 
 
-def kernels_of_set(
-    kernel_set: KernelSet, arch: str, dtype: str | None = None, layout: str | None = None
+def kernels_of_sets(
+    sets: Sequence[KernelSet], arch: str, dtype: str | None = None, layout: str | None = None
 ) -> list[Kernel]:
-    if not (keys := kernel_set.expand(arch, dtype=dtype, layout=layout)):
-        raise InputError(
-            f"The kernel set {kernel_set.name} has nothing for {arch}, only for "
-            f"{', '.join(kernel_set.archs)}. Choose another set or device."
-        )
-    return [Kernel(key) for key in keys]
+    keys = []
+    for kernel_set in sets:
+        if not (found := kernel_set.expand(arch, dtype=dtype, layout=layout)):
+            raise InputError(
+                f"The kernel set {kernel_set.name} has nothing for {arch}, only for "
+                f"{', '.join(kernel_set.archs)}. Choose another set or device."
+            )
+        keys += found
+    return [Kernel(key) for key in distinct(keys)]
 
 
-def from_set(source: str, arch: str) -> Field:
-    """A set's kernels of other types and layouts are not candidates, so they are not reported."""
-    kernels = cache(partial(kernels_of_set, KernelSet.load(source), arch))
-    return lambda problem: [
-        k for k in kernels(problem.dtype, problem.layout) if k.computes(problem)
+def of_type(kernels: Sequence[Kernel], dtype: str | None, layout: str | None) -> list[Kernel]:
+    """None keeps all."""
+    return [
+        kernel
+        for kernel in kernels
+        if (dtype is None or kernel.key.signature.dtype is DataType(dtype))
+        and (layout is None or kernel.key.signature.layout is Layout(layout))
     ]
 
 
-def from_ids(identifiers: Sequence[str], arch: str) -> Field:
-    kernels = [Kernel(KernelKey.parse(name.removeprefix("gemm_"), arch)) for name in identifiers]
-    return lambda problem: kernels
+@dataclass(frozen=True)
+class KernelChoice:
+    """What `--set`, `--kernel` and `--ranking` say.
 
+    Beside ids or a ranking, the sets only lend their users' kernels, whose ids do not parse.
+    """
 
-def from_ranking(ranking: Ranking, arch: str) -> Field:
-    """The dispatcher's pick among cktune's own kernels. The vendor is timed beside it anyway."""
-    check_arch(ranking, arch)
-    selector = Selector(None, arch)
+    arch: str
+    sets: tuple[str, ...] = ()
+    ids: tuple[str, ...] = ()
+    ranking: str | None = None
 
-    def pick(problem: Problem) -> list[Kernel]:
-        kernel = selector.select(problem, lambda p: [k for k in ranking(p) if k != VENDOR]).kernel
+    def __post_init__(self) -> None:
+        if self.ids and self.ranking:
+            raise InputError("--kernel and --ranking each choose the kernels. Give only one.")
+
+    @cached_property
+    def loaded_sets(self) -> list[KernelSet]:
+        return [KernelSet.load(source) for source in self.sets or ["default"]]
+
+    @cached_property
+    def selector(self) -> Selector:
+        registry = Registry()
+        for kernel in kernels_of_sets(self.loaded_sets, self.arch) if self.sets else ():
+            if kernel._is_users:
+                registry.register_kernel(kernel)
+        return Selector(registry, self.arch, closed=False)
+
+    def named(self, name: str) -> Kernel:
+        identifier = name.removeprefix("gemm_")
+        if not identifier.startswith(USER_PREFIX):
+            return Kernel(KernelKey.parse(identifier, self.arch))
+        if kernel := self.selector.registry.lookup(identifier, self.arch):
+            return kernel
+        raise InputError(
+            f"No kernel set here has {identifier} for {self.arch}. Name its set with --set; "
+            "`cktune list --set SET` prints the ids."
+        )
+
+    def kernels(self, dtype: str | None = None, layout: str | None = None) -> list[Kernel]:
+        """Every kernel that the options name, whatever the problem."""
+        if self.ids:
+            return [self.named(name) for name in dict.fromkeys(self.ids)]
+        if self.ranking:
+            problems = self.loaded_ranking.problems
+            return list({k.id: k for problem in problems for k in self._pick(problem)}.values())
+        return kernels_of_sets(self.loaded_sets, self.arch, dtype, layout)
+
+    def field(self, lenient: bool = False) -> Field:
+        """A set's kernels of other types and layouts are not candidates, and go unreported.
+
+        If `lenient`, an id that names no kernel is left out instead of refused.
+        """
+        if self.ranking:
+            _ = self.loaded_ranking
+            return self._pick
+        if self.ids:
+            found = map(self.selector.find, (name.removeprefix("gemm_") for name in self.ids))
+            named = [k for k in found if isinstance(k, Kernel)] if lenient else self.kernels()
+            return lambda problem: named
+        _ = self.loaded_sets
+        kernels = cache(self.kernels)
+        return lambda problem: [
+            k for k in kernels(problem.dtype, problem.layout) if k.computes(problem)
+        ]
+
+    @cached_property
+    def loaded_ranking(self) -> Ranking:
+        ranking = Ranking.load(str(self.ranking))
+        check_arch(ranking, self.arch)
+        return ranking
+
+    def ranks(self, problem: Problem) -> bool:
+        return bool(self.ranking) and problem in self.loaded_ranking.entries
+
+    def _pick(self, problem: Problem) -> list[Kernel]:
+        """The dispatcher's pick, short of the vendor library, which is timed beside it anyway."""
+        ranked = [name for name in self.loaded_ranking(problem) if name != VENDOR]
+        kernel = self.selector.select(problem, lambda _: ranked).kernel
         return [kernel] if isinstance(kernel, Kernel) else []
 
-    return pick
 
-
-def with_incumbent(field: Field, ranking: Ranking) -> Field:
+def with_incumbent(field: Field, ranking: Ranking, selector: Selector) -> Field:
     """The kernel that a ranking already holds races too, so a narrower run cannot displace it."""
-    selector = Selector(None, ranking.device.arch)
 
     def joined(problem: Problem) -> list[Kernel]:
-        ranked = [
-            kernel for kernel in map(selector.find, ranking(problem)) if isinstance(kernel, Kernel)
-        ]
-        return [*field(problem), *ranked[:1]]
+        name = next((name for name in ranking(problem) if name != VENDOR), "")
+        if isinstance(kernel := selector.find(name), Kernel):
+            return [*field(problem), kernel]
+        if name.startswith(USER_PREFIX):
+            warnings.warn(
+                f"{name} is ranked first for {problem}, and loses its place unless --set "
+                "names its kernel set.",
+                stacklevel=1,
+            )
+        return list(field(problem))
 
     return joined
 

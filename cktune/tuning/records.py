@@ -4,11 +4,13 @@ import gzip
 import json
 import os
 import secrets
+import zlib
 from collections.abc import Iterator
 from datetime import UTC, datetime
 from pathlib import Path
 
 from cktune import files
+from cktune.errors import InputError
 from cktune.model.records import Record
 
 
@@ -29,13 +31,29 @@ class RecordWriter:
                 file.write(files.to_json(record.to_json(), indent=None) + "\n")
 
 
-def read_records(folder: Path) -> Iterator[Record]:
-    """Every finished record, from plain or gzipped files."""
-    for path in sorted([*folder.glob("*.jsonl"), *folder.glob("*.jsonl.gz")]):
-        opener = gzip.open if path.suffix == ".gz" else open
-        with opener(path, "rt", encoding="utf-8") as file:
-            for number, line in enumerate(file, start=1):
-                if line.endswith("\n"):
-                    with files.parsing(f"{path}, line {number}", "record"):
-                        record = Record.from_json(json.loads(line))
-                    yield record
+def records_beside(ranking: Path) -> Path:
+    return ranking.with_name(f"{ranking.stem}.records")
+
+
+def is_record_file(path: Path) -> bool:
+    return path.name.endswith((".jsonl", ".jsonl.gz"))
+
+
+def read_records(source: Path) -> Iterator[Record]:
+    """Every finished record of a folder or of one file, plain or gzipped."""
+    for path in filter(is_record_file, sorted(source.iterdir())) if source.is_dir() else [source]:
+        for number, line in enumerate(_lines(path), start=1):
+            if line.endswith(b"\n") and line.strip():
+                with files.parsing(f"{path}, line {number}", "record"):
+                    record = Record.from_json(json.loads(line))
+                yield record
+
+
+def _lines(path: Path) -> Iterator[bytes]:
+    try:
+        with gzip.open(path) if path.suffix == ".gz" else path.open("rb") as file:
+            yield from file
+    except (OSError, EOFError, zlib.error) as error:
+        raise InputError(
+            f"Cannot read {path}: {getattr(error, 'strerror', None) or error}."
+        ) from None

@@ -25,8 +25,9 @@ def checks_source(problem: Problem, arch: str) -> Source:
 class Checks:
     """The checking kernels for one problem's types, on one stream."""
 
-    def __init__(self, device: Device, problem: Problem, stream: int) -> None:
-        self.device, self.problem, self.stream = device, problem, stream
+    def __init__(self, device: Device, problem: Problem, stream: int, offset: int = 0) -> None:
+        """`offset` misaligns the test operands by so many elements."""
+        self.device, self.problem, self.stream, self.offset = device, problem, stream, offset
         self._code = cache.compiled(checks_source(problem, device.target))
         self._tally = GpuBuffer(16, device)
 
@@ -44,6 +45,10 @@ class Checks:
         self.device.fill(self._tally.address, 0, self._tally.nbytes, self.stream)
         self.run(entry, work, [*addresses, self._tally.address], *scalars)
         return list(map(int, self._tally.copy_to_host(np.empty(2, np.uint64), self.stream)))
+
+    def checksum(self, buffer: GpuBuffer) -> int:
+        words = buffer.nbytes // 8
+        return self.tally("checksum", words, [buffer.address], words)[0]
 
     def touched(self, address: int, length: int, lines: int = 1, pitch: int = 0) -> int:
         """How many bytes have lost their poison."""

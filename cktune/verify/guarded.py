@@ -13,10 +13,11 @@ _POISON = 0xFF  # All ones is a NaN in nearly every float type, so a stray read 
 class Guarded:
     """`size` bytes with a guard band on each side."""
 
-    def __init__(self, checks: Checks, size: int) -> None:
+    def __init__(self, checks: Checks, size: int, shift: int = 0) -> None:
         self._checks, self._size = checks, size
-        self._buffer = GpuBuffer(round_up(size, COPY_ALIGNMENT) + 2 * GUARD_BYTES, checks.device)
-        self.address = self._buffer.address + GUARD_BYTES
+        padded = round_up(size + shift, COPY_ALIGNMENT) + 2 * GUARD_BYTES
+        self._buffer = GpuBuffer(padded, checks.device)
+        self.address = self._buffer.address + GUARD_BYTES + shift
         self.poison()
 
     def poison(self) -> None:
@@ -25,12 +26,11 @@ class Guarded:
         )
 
     def overrun(self) -> bool:
-        bands = self._buffer.address, GUARD_BYTES, 2, GUARD_BYTES + self._size
+        bands = self.address - GUARD_BYTES, GUARD_BYTES, 2, GUARD_BYTES + self._size
         return self._checks.touched(*bands) > 0
 
     def checksum(self) -> int:
-        words = self._buffer.nbytes // 8
-        return self._checks.tally("checksum", words, [self._buffer.address], words)[0]
+        return self._checks.checksum(self._buffer)
 
 
 class MatrixCopies(Guarded):
@@ -39,7 +39,7 @@ class MatrixCopies(Guarded):
     def __init__(self, checks: Checks, matrix: Matrix, copies: int) -> None:
         self.matrix, self._copies = matrix, copies
         self.pitch = round_up(matrix.span_bytes, COPY_ALIGNMENT)
-        super().__init__(checks, (copies - 1) * self.pitch + matrix.span_bytes)
+        super().__init__(checks, self._extent(copies), checks.offset * matrix.dtype.size)
 
     def at(self, copy: int) -> int:
         return self.address + copy * self.pitch
@@ -85,18 +85,14 @@ class OperandCopies:
     """Sets of A, B and C for one problem, with the means to tell whether a kernel misused them."""
 
     def __init__(self, checks: Checks, integers: bool, copies: int = 1) -> None:
-        self.copies, self._integers = copies, integers
+        self.copies = copies
         matrices = checks.problem.operands
         self.a, self.b, self.c = (MatrixCopies(checks, matrix, copies) for matrix in matrices)
         self.old_c = MatrixCopies(checks, matrices[2], copies) if checks.problem.beta else None
-        self.renew()
-
-    def renew(self) -> None:
-        for operand in filter(None, (self.a, self.b, self.c, self.old_c)):
-            operand.poison()
-            if operand is not self.c or self.old_c:
-                operand.fill(self._integers)
-        self._checksums = self.a.checksum(), self.b.checksum()
+        inputs = list(filter(None, (self.a, self.b, self.old_c)))
+        for operand in [*inputs, self.c] if self.old_c else inputs:
+            operand.fill(integers)
+        self._checksums = {operand: operand.checksum() for operand in inputs}
 
     def addresses(self, copy: int) -> list[int]:
         return [self.a.at(copy), self.b.at(copy), self.c.at(copy)]
@@ -113,7 +109,7 @@ class OperandCopies:
             return "it wrote outside C"
         if self.c.padding_touched(copy):
             return "it wrote into the padding between C's rows"
-        for operand, checksum in zip((self.a, self.b), self._checksums, strict=True):
+        for operand, checksum in self._checksums.items():
             if operand.checksum() != checksum:
                 return f"it wrote into or beside its input {operand.matrix.name}"
         return None

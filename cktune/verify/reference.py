@@ -94,6 +94,11 @@ class Reference:
         self._held: _Slab | None = None
         self._compute(self._slabs[0])
 
+    def checksum(self) -> int:
+        """Of the first slab, which is the only one that can be left over from before a launch."""
+        self._compute(self._slabs[0])
+        return self._checks.checksum(self._expected)
+
     def compare(self, c: int, slack: float = 1.0) -> Validation:
         problem = self._problem
         largest = (

@@ -43,14 +43,20 @@ class Trial:
         )
         inputs = [operands.a.address, operands.b.address, (operands.old_c or operands.c).address]
         self._reference = Reference(checks, inputs, bound)
+        self._checksum = self._reference.checksum()
 
-    def run(self, subject: Subject) -> str | None:
+    def run(self, subject: Subject, repeats: int) -> str | None:
         if subject.workspace:
             subject.workspace.poison()
-        self.operands.reset_output(0)
-        subject.launch(self.operands, 0)
-        fault = self.inspect(subject, self.operands, 0)
-        return fault and f"on {self._name}, {fault}"
+        for launch in range(1, repeats + 1):
+            self.operands.reset_output(0)
+            subject.launch(self.operands, 0)
+            if fault := self.inspect(subject, self.operands, 0):
+                return f"on {self._name}{f', in launch {launch}' * (launch > 1)}, {fault}"
+        return None
+
+    def intact(self) -> bool:
+        return not self.operands.misuse(0) and self._reference.checksum() == self._checksum
 
     def inspect(self, subject: Subject, operands: OperandCopies, copy: int) -> str | None:
         """Judges a finished launch on any operands that hold this trial's values."""
@@ -61,8 +67,6 @@ class Trial:
             slack = _VENDOR_SLACK if subject.is_vendor else 1
             verdict = self._reference.compare(operands.c.at(copy), slack)
             fault = None if verdict else str(verdict)
-        if fault:
-            operands.renew()  # The next candidate must not inherit the damage.
         return fault
 
 
@@ -84,9 +88,10 @@ class Verifier:
     def random(self) -> Trial:
         return Trial(self.checks, integers=False)
 
-    def fault(self, subject: Subject) -> str | None:
-        exact_fault = None if subject.is_vendor else self.integers.run(subject)
-        return exact_fault or self.random.run(subject)
+    def fault(self, subject: Subject, repeats: int = 1) -> str | None:
+        """After a fault anything here may be damaged, so it must not judge another kernel."""
+        exact_fault = None if subject.is_vendor else self.integers.run(subject, repeats)
+        return exact_fault or self.random.run(subject, repeats)
 
 
 def operand_bytes(problem: Problem) -> int:

@@ -15,7 +15,7 @@ from cktune.model.types import DataType, Layout
 from cktune.model.workload import NamedProblem
 from cktune.workloads import table
 
-_SIZES = re.compile(r"(-?\d{1,18})x(-?\d{1,18})x(-?\d{1,18})", re.IGNORECASE)
+_SIZES = re.compile(r"(-?\d{1,18})x(-?\d{1,18})x(-?\d{1,18})((?:,[^,]*)*)", re.IGNORECASE)
 
 
 def read_workloads(
@@ -32,9 +32,26 @@ def read_workloads(
     return list(found.values())
 
 
+def inline(problem: Problem) -> str:
+    """The WORKLOAD argument that stands for the problem."""
+    sizes, dtype, layout, *unusual = str(problem).split()
+    return ",".join([sizes, f"dtype={dtype}", f"layout={layout}", *unusual])
+
+
+def _read_inline(parts: re.Match[str]) -> dict[str, Any]:
+    fields: dict[str, Any] = dict(zip("mnk", map(int, parts.groups()[:3]), strict=True))
+    for setting in parts[4].split(",")[1:]:
+        name, _, value = setting.partition("=")
+        if name in fields or name not in table.COLUMNS or not value:
+            others = ", ".join(name for name in table.COLUMNS if name not in fields)
+            raise InputError(f"{parts[0]}: after MxNxK come NAME=VALUE pairs, from {others}.")
+        fields[name] = table.typed(name, value)
+    return fields
+
+
 def _read(argument: str, defaults: dict[str, Any]) -> list[NamedProblem]:
     if sizes := _SIZES.fullmatch(argument):
-        return [_named(defaults | dict(zip("mnk", map(int, sizes.groups()), strict=True)))]
+        return [_named(defaults | _read_inline(sizes))]
     known = shipped("workloads")
     path = known.get(argument, Path(argument))
     if not (path.suffix or os.path.exists(path)):  # noqa: PTH110 (Path raises on an overlong name)

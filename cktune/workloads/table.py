@@ -12,6 +12,7 @@ from cktune.errors import InputError
 _WHOLE = ("m", "n", "k", "batch", "lda", "ldb", "ldc", "count")
 _REAL = ("alpha", "beta")
 _TEXT = ("name", "dtype", "b_dtype", "out_dtype", "layout", "op", "activation", "bias")
+COLUMNS = (*_WHOLE, *_REAL, *_TEXT)
 _CONVOLUTION = {"n", "c", "k", "input", "filter"}
 _DELIMITERS = ",;\t|"
 
@@ -19,7 +20,7 @@ _DELIMITERS = ",;\t|"
 def read_rows(text: str, origin: str) -> Iterator[tuple[int, dict[str, str]]]:
     """Each row's line number and its filled cells. Whatever stands above the header is a title."""
     rows, header = _find_header(text)
-    known = [name for name in header if name in (*_WHOLE, *_REAL, *_TEXT)]
+    known = [name for name in header if name in COLUMNS]
     if repeated := {name for name in known if known.count(name) > 1}:
         raise InputError(f"the column {repeated.pop()} appears twice.")
     if unknown := [name for name in header if name and name not in known]:

@@ -73,7 +73,7 @@ from tests.faulty import Faulty
 hang = 'if (m == 2) { symlink(std::to_string(getpid()).c_str(), "%s"); for (;;) pause(); }'
 kernel = Faulty(before=hang % sys.argv[1])
 kernel._body = "#include <string>\\n" + kernel._body
-candidates.kernels_of_set = lambda *_: [kernel]
+candidates.kernels_of_sets = lambda *_: [kernel]
 main(sys.argv[2:])
 """
 

@@ -1,0 +1,90 @@
+"""`bench`."""
+
+from __future__ import annotations
+
+import warnings
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Exit, Option
+
+from cktune.cli import options
+from cktune.cli.console import note, show, show_json
+from cktune.cli.running import announce, kernel_choice, open_for_timing, run_with_progress
+
+if TYPE_CHECKING:
+    from cktune.model.records import Record
+
+
+def bench(
+    workloads: options.Workloads,
+    sets: options.SetNames = None,
+    kernels: options.KernelIds = None,
+    ranking: options.RankingPath = None,
+    output: Annotated[
+        Path | None,
+        Option("--output", "-o", metavar="RANKING", help="Merge the winners into this ranking."),
+    ] = None,
+    records: Annotated[
+        Path | None,
+        Option(metavar="DIR", help="Where raw samples go; by default beside the ranking."),
+    ] = None,
+    device: options.DeviceName = "auto",
+    dtype: options.Dtype = None,
+    layout: options.LayoutName = None,
+    vendor: Annotated[bool, Option(help="Time the vendor library in the same rounds.")] = True,
+    dependent_launch: Annotated[
+        bool, Option(help="Let a kernel's start overlap its predecessor's end.")
+    ] = True,
+    top: Annotated[
+        int | None,
+        Option(
+            min=1,
+            metavar="N",
+            help="Kernels to show for each problem; by default 1, or 4 for one problem.",
+        ),
+    ] = None,
+    timeout: options.Timeout = None,
+    as_json: options.Json = False,
+) -> None:
+    """Verify and time kernels beside the vendor library, and rank them."""
+    from cktune.dispatch.ranking import merge_into, open_for_merging
+    from cktune.measure.contest import FINALISTS
+    from cktune.measure.messages import Options
+    from cktune.report import results, tables
+    from cktune.tuning import candidates
+    from cktune.tuning.records import RecordWriter, records_beside
+    from cktune.workloads.reader import read_workloads
+
+    workload = read_workloads(workloads, dtype, layout)
+    target = open_for_timing(device)
+    choice = kernel_choice(target.model.arch, sets, kernels, ranking)
+    field = choice.field()
+    if output:
+        existing = open_for_merging(output, target.model)
+        field = candidates.with_incumbent(field, existing, choice.selector)
+        if held := sum(bool(existing(item.problem)) for item in workload):
+            note(f"{output} already ranks {held} of these problems, so its winners race too.")
+    if not dependent_launch:
+        field = candidates.without_dependent_launch(field)
+    folder = records or (output and records_beside(output))
+    writer = folder and RecordWriter(folder)
+
+    def save(record: Record) -> None:
+        if writer:
+            writer.append(record)
+        if output:
+            merge_into(output, record)
+
+    announce(target)
+    finished = run_with_progress(target, workload, field, Options(True, vendor, timeout), save)
+    if as_json:
+        show_json(results.document(target.model, finished))
+    else:
+        show(tables.bench_table(finished, top or (FINALISTS if len(finished) == 1 else 1)))
+    solved = [record for record in finished if record.best]
+    if vendor and solved and not results.vendor_label(finished):
+        warnings.warn("There is no vendor baseline: install PyTorch for this GPU.", stacklevel=1)
+    if output and solved:
+        note(f"Ranked {len(solved)} problem(s) in {output}. The records are in {folder}.")
+    raise Exit(0 if len(solved) == len(finished) else 1)

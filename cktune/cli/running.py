@@ -1,0 +1,69 @@
+"""What the commands that run kernels have in common."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from cktune.cli.console import console, note
+from cktune.errors import InputError
+
+if TYPE_CHECKING:
+    from cktune.measure.messages import Options
+    from cktune.model.records import Record
+    from cktune.model.workload import NamedProblem
+    from cktune.runtime.device import Device
+    from cktune.tuning.candidates import Field, KernelChoice
+
+
+def kernel_choice(
+    arch: str, sets: list[str] | None, ids: list[str] | None, ranking: Path | None
+) -> KernelChoice:
+    from cktune.tuning.candidates import KernelChoice
+
+    return KernelChoice(
+        arch, tuple(sets or ()), tuple(ids or ()), str(ranking) if ranking else None
+    )
+
+
+def open_for_timing(spec: str) -> Device:
+    from cktune.runtime.discovery import open_device
+
+    device = open_device(spec)
+    if device.target != device.model.arch:
+        raise InputError(
+            f"{device.spec} checks kernels, but its times mean nothing. Use `cktune verify`."
+        )
+    return device
+
+
+def announce(device: Device) -> None:
+    note(f"Using {device.spec}: {device.model}")
+
+
+def run_with_progress(
+    device: Device,
+    workload: Sequence[NamedProblem],
+    field: Field,
+    settings: Options,
+    save: Callable[[Record], None] = lambda _: None,
+    declining_is_fine: bool = False,
+) -> list[Record]:
+    from cktune.report import tables
+    from cktune.report.escaping import printable
+    from cktune.report.progress import ProgressDisplay
+    from cktune.tuning.bench import Run
+
+    log, finished = console(stderr=True), []
+    with ProgressDisplay(log) as progress:
+        run = Run(device, workload, field, settings, progress)
+        with closing(run.records()) as records:
+            for record in records:
+                save(record)
+                finished.append(record)
+                if record.failures or not declining_is_fine:
+                    for line in tables.faults(record):
+                        log.print(printable(line), style="bold red")
+    return finished

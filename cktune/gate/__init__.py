@@ -1,0 +1,1 @@
+"""Regression gates: baselines, and the verdicts on today's kernels."""

@@ -1,0 +1,101 @@
+"""Reading a stored run of any kind as records: the latest for each problem."""
+
+import json
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from cktune import files
+from cktune.dispatch.ranking import Entry, Ranking
+from cktune.errors import InputError
+from cktune.gate import baseline
+from cktune.model.arch import DeviceModel
+from cktune.model.problem import Problem
+from cktune.model.records import VENDOR, Environment, Measurement, Record, Stage, Status
+from cktune.tuning.records import is_record_file, read_records, records_beside
+
+
+def read_run(path: Path) -> dict[Problem, Record]:
+    """A folder or file of records, a ranking, a baseline, or the output of `bench --json`."""
+    records = sorted(_records(path), key=lambda record: record.timestamp)
+    if not any(record.best and record.best.time_us for record in records):
+        raise InputError(f"{path} holds no timings.")
+    if len(devices := {str(record.environment.device) for record in records}) > 1:
+        raise InputError(f"{path} mixes {' and '.join(sorted(devices))}. Name one device's file.")
+    return {record.problem: record for record in records}
+
+
+def _records(path: Path) -> Iterable[Record]:
+    if path.is_dir() or is_record_file(path):
+        return read_records(path)
+    text = files.read_text(path)
+    with files.parsing(path, "ranking, baseline or run"):
+        document = json.loads(text)
+        if "results" in document:
+            return list(_of_results(document))
+        is_baseline = document.get("format") == baseline.FORMAT
+    return _of_baseline(baseline.Baseline.load(path)) if is_baseline else _of_ranking(path)
+
+
+def _of_baseline(stored: baseline.Baseline) -> Iterator[Record]:
+    for entry in stored.entries:
+        assert stored.environment
+        item, samples = entry.item, entry.samples_us
+        timed = Measurement(
+            entry.kernel, Status.OK, stage=Stage.FINAL, samples_us=samples, time_us=entry.time_us
+        )
+        head = item.name, item.count, item.problem, stored.environment, stored.timestamp
+        yield Record(*head, (timed,), method=stored.method)
+
+
+def _of_ranking(path: Path) -> Iterator[Record]:
+    """With the raw samples, where the records that made an entry lie beside it."""
+    ranking, folder = Ranking.load(path), records_beside(path)
+    sources = {
+        record.problem: record
+        for record in (read_records(folder) if folder.is_dir() else ())
+        if Entry.of(record) == ranking.entries.get(record.problem)
+    }
+    for problem, entry in ranking.entries.items():
+        times = [_timed(kernel, time) for kernel, time in entry.times_us.items()]
+        bare = _bare(entry.name, problem, ranking.device, None, entry.method, times)
+        yield sources.get(problem, bare)
+
+
+def _of_results(document: dict[str, Any]) -> Iterator[Record]:
+    rows: dict[Problem, list[dict[str, Any]]] = {}
+    for row in document["results"]:
+        fields = {name: value for name, value in row["problem"].items() if name != "count"}
+        rows.setdefault(Problem.from_json(fields), []).append(row)
+    device = DeviceModel(**document["device"])
+    for problem, (best, *others) in rows.items():
+        measurements = [
+            _timed(row["kernel"], row["time_us"])
+            if row["time_us"]
+            else Measurement(row["kernel"] or "", Status(row["status"]), row["reason"])
+            for row in (best, *others)
+        ]
+        if best["vendor_time_us"]:
+            measurements.append(_timed(VENDOR, best["vendor_time_us"]))
+        vendor, method = document["vendor"], document["method"]
+        yield _bare(str(best["name"]), problem, device, vendor, method, measurements)
+
+
+def _timed(kernel: str, time_us: float) -> Measurement:
+    if not 0 < time_us < 1e15:
+        raise InputError(f"{time_us} is not a time.")
+    return Measurement(kernel, Status.OK, stage=Stage.FINAL, time_us=time_us)
+
+
+def _bare(
+    name: str,
+    problem: Problem,
+    device: DeviceModel,
+    vendor: str | None,
+    method: str | None,
+    measurements: list[Measurement],
+) -> Record:
+    own = tuple(m for m in measurements if m.kernel != VENDOR)
+    theirs = tuple(m for m in measurements if m.kernel == VENDOR)
+    environment = Environment(device, "", "", vendor, "")
+    return Record(name, 1, problem, environment, "", own, theirs, method=method)

@@ -1,0 +1,207 @@
+"""The gate that measures: the baseline's own code, in the same rounds as today's."""
+
+import statistics
+import warnings
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from dataclasses import replace
+
+from cktune.errors import NoKernelError, NotComparableError
+from cktune.gate import static
+from cktune.gate.baseline import Baseline, Entry
+from cktune.gate.evidence import gather
+from cktune.gate.verdicts import Finding, Outcome, Verdict
+from cktune.kernels.kernel import Kernel
+from cktune.measure.duel import OLD, Duel, ForfeitError
+from cktune.measure.messages import Candidate, Options
+from cktune.measure.supervisor import Supervisor
+from cktune.measure.timing import METHOD
+from cktune.model.problem import Problem
+from cktune.model.records import Measurement, Status, now
+from cktune.model.statistics import brief
+from cktune.model.workload import NamedProblem
+from cktune.runtime.device import Device
+from cktune.tuning.bench import Run
+from cktune.tuning.candidates import Field, KernelChoice
+from cktune.tuning.programs import Programs, Progress
+
+_FIRST_LOOK_SECONDS, _SECOND_LOOK_SECONDS = 0.25, 3.0
+_RECORDED_ROUNDS = 16
+_SUSPECT = Verdict.UNSURE, Verdict.SLOWER
+
+
+class TimedGate:
+    def __init__(self, device: Device, timeout: float | None, progress: Progress) -> None:
+        self._device, self._progress = device, progress
+        self._options = Options(vendor=False, timeout=timeout)
+        self._programs = Programs(device, progress)
+
+    def record(self, workload: Sequence[NamedProblem], choice: KernelChoice) -> Baseline:
+        """Each kernel duels itself, so that its stored times are taken as a check's will be."""
+        kernels, entries = self._choose(workload, choice.field(), {}), []
+        with closing(Supervisor(self._device, self._options)) as supervisor:
+            candidates = self._candidates(supervisor, kernels)
+            for done, item in enumerate(workload):
+                self._progress.measuring(item.name, done, len(workload))
+                entry = _first_entry(supervisor, item, candidates[item.problem])
+                entries.append(replace(entry, ranked=choice.ranks(item.problem)))
+        chosen = {kernel.id: kernel for kernel in kernels.values() if isinstance(kernel, Kernel)}
+        return Baseline(
+            *(choice, static.compilers(list(chosen.values())), now()),
+            {e.kernel: static.footprint(chosen[e.kernel], e.code) for e in entries},
+            *(self._programs.environment(), METHOD, tuple(entries)),
+        )
+
+    def check(self, baseline: Baseline, choice: KernelChoice, threshold: float) -> Outcome:
+        entries, field = baseline.entries, choice.field(lenient=choice.ids == baseline.choice.ids)
+        recorded = {entry.item.problem: entry.kernel for entry in entries}
+        kernels = self._choose([entry.item for entry in entries], field, recorded)
+        for entry in entries:
+            if entry.ranked and choice.ranking and not choice.ranks(entry.item.problem):
+                kernels[entry.item.problem] = _absent(f"{choice.ranking} no longer ranks it")
+        with closing(Supervisor(self._device, self._options)) as supervisor:
+            today = self._candidates(supervisor, kernels)
+            findings = judge(supervisor, entries, today, threshold, self._progress)
+        drifts = [f.drift for f in findings if f.drift and baseline.method == METHOD]
+        drift = statistics.median(drifts) if drifts else None
+        built = static.compilers([k for k in kernels.values() if isinstance(k, Kernel)])
+        notes = self._changes(baseline, built)
+        if drift and abs(drift - 1) > threshold:
+            notes.append(
+                f"The baseline's own kernels take {drift:.2f} times as long as when recorded. "
+                "That is the machine, which affects both sides alike, and no verdict rests on it."
+            )
+        title = f"Gate on {self._device.model}"
+        return Outcome(title, choice.arch, tuple(findings), threshold, tuple(notes), drift)
+
+    def _changes(self, baseline: Baseline, compiler: str) -> list[str]:
+        then, today = baseline.environment, self._programs.environment()
+        assert then
+        pairs = {
+            "The driver": (then.driver, today.driver),
+            "The compiler": (baseline.compiler, compiler or baseline.compiler),
+            "cktune": (then.cktune, today.cktune),
+        }
+        return [f"{what} was {a}, and is now {b}." for what, (a, b) in pairs.items() if a != b]
+
+    def _choose(
+        self, workload: Sequence[NamedProblem], field: Field, recorded: Mapping[Problem, str]
+    ) -> dict[Problem, Kernel | Measurement]:
+        """Each problem's kernel, or why it has none.
+
+        The recorded one is kept while it is on offer: a new race would add its luck to the ratio.
+        """
+        chosen: dict[Problem, Kernel | Measurement] = {}
+        for problem in (item.problem for item in workload):
+            offered = field(problem)
+            able = [kernel for kernel in offered if kernel.supports(problem)]
+            if kept := [k for k in able if len(able) == 1 or k.id == recorded.get(problem)]:
+                chosen[problem] = kept[0]
+            elif not able:
+                reason = offered[0].why_not(problem) if offered else "none has its type and layout"
+                chosen[problem] = _absent(f"no kernel runs it: {reason}")
+        if contested := [item for item in workload if item.problem not in chosen]:
+            run = Run(self._device, contested, field, self._options, self._progress)
+            with closing(run.records()) as records:
+                for record in records:
+                    for m in record.failures:
+                        message = f"{m.status}: {m.kernel} on {record.name}: {m.reason}"
+                        warnings.warn(message, stacklevel=1)
+                    winner = record.best and record.best.kernel
+                    found = (k for k in field(record.problem) if k.id == winner)
+                    chosen[record.problem] = next(found, record.measurements[0])
+        return chosen
+
+    def _candidates(
+        self, supervisor: Supervisor, kernels: Mapping[Problem, Kernel | Measurement]
+    ) -> dict[Problem, Candidate | Measurement]:
+        served = {p: kernel for p, kernel in kernels.items() if isinstance(kernel, Kernel)}
+        supervisor.check_room(list(served))
+        self._programs.compile(served.values(), served)
+        return {
+            problem: self._programs.candidate(k, problem) if isinstance(k, Kernel) else k
+            for problem, k in kernels.items()
+        }
+
+
+def _absent(reason: str) -> Measurement:
+    return Measurement("", Status.UNSUPPORTED, reason)
+
+
+def _first_entry(supervisor: Supervisor, item: NamedProblem, own: Candidate | Measurement) -> Entry:
+    try:
+        if isinstance(own, Measurement):
+            raise ForfeitError(OLD, own.status, str(own.reason))
+        duel = Duel(supervisor, item.problem, supervisor.load(item.problem), own, own)
+        duel.rounds(_RECORDED_ROUNDS)
+        duel.finish()
+    except ForfeitError as fault:
+        raise NoKernelError(
+            f"Nothing was recorded, since {item.name} has no working kernel "
+            f"({fault.status}: {fault})."
+        ) from None
+    assert own.program
+    return Entry(item, own.id, *own.program, tuple(map(brief, duel.samples_us[OLD])))
+
+
+def judge(
+    supervisor: Supervisor,
+    entries: Sequence[Entry],
+    today: Mapping[Problem, Candidate | Measurement],
+    threshold: float,
+    progress: Progress,
+) -> list[Finding]:
+    """A brief look at every problem, then a longer one at each that it did not clear.
+
+    The second look stands alone, later and in a new process. So neither a passing disturbance
+    nor an unlucky placement in memory can fail a check.
+    """
+
+    def look(entry: Entry, seconds: float) -> Finding:
+        return _look(supervisor, entry, today[entry.item.problem], seconds, threshold, len(entries))
+
+    findings = []
+    for done, entry in enumerate(entries):
+        progress.measuring(entry.item.name, done, len(entries))
+        findings.append(look(entry, _FIRST_LOOK_SECONDS))
+    suspects = [index for index, finding in enumerate(findings) if finding.verdict in _SUSPECT]
+    supervisor.close()
+    for done, index in enumerate(suspects, start=len(entries)):
+        progress.measuring(f"{findings[index].name} again", done, len(entries) + len(suspects))
+        findings[index] = look(entries[index], _SECOND_LOOK_SECONDS)
+    return findings
+
+
+def _look(
+    supervisor: Supervisor,
+    entry: Entry,
+    today: Candidate | Measurement,
+    seconds: float,
+    threshold: float,
+    problems: int,
+) -> Finding:
+    name, problem = entry.item.name, entry.item.problem
+    kernel = today.id if isinstance(today, Candidate) else today.kernel or None
+    blank = Finding(name, Verdict.UNSURE, problem, kernel=kernel, baseline_kernel=entry.kernel)
+    if isinstance(today, Measurement):
+        return replace(blank, verdict=Verdict.of_failure(today.status), reason=today.reason)
+    try:
+        duel = Duel(supervisor, problem, supervisor.load(problem), entry.candidate, today)
+        evidence = gather(duel.rounds, seconds / duel.round_seconds, threshold, problems)
+        duel.finish()
+    except ForfeitError as fault:
+        if fault.side == OLD:
+            raise NotComparableError(
+                f"The baseline's kernel for {name} does not work here ({fault.status}: {fault}). "
+                "Record the baseline again on this machine."
+            ) from None
+        return replace(blank, verdict=Verdict.of_failure(fault.status), reason=str(fault))
+    old_us = statistics.median(duel.samples_us[OLD])
+    return replace(
+        blank,
+        **evidence._asdict(),
+        time_us=old_us * evidence.ratio,
+        baseline_time_us=old_us,
+        drift=old_us / entry.time_us,
+        throttled=bool(duel.clocks and duel.clocks.throttled),
+    )

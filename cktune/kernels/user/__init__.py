@@ -1,0 +1,1 @@
+"""Kernels from the user's own HIP, CUDA or host source."""

@@ -1,0 +1,144 @@
+"""Source and launch plans for users' kernels. See native/user/."""
+
+import math
+import re
+import struct
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from cktune.errors import InputError
+from cktune.kernels.user.key import UserKey, spelled
+from cktune.kernels.user.recipe import SCALAR_FORMATS, ScalarArgument
+from cktune.model.arch import Backend, architecture
+from cktune.model.expressions import Expression
+from cktune.model.key import KernelKey
+from cktune.model.plan import Argument, Launch, LaunchPlan, Pointer, Scalar, Slot
+from cktune.model.problem import Problem
+from cktune.model.source import Source, prelude
+
+_MOST_BLOCKS = (2**31 - 1, 65535, 65535)
+_MOST_THREADS = 1024
+_PARAMETER_TESTS = {"fp16": "kHalf<{}>", "fp32": "kReal<{}, 4>", "fp64": "kReal<{}, 8>"}
+
+
+class User:
+    name = "user"
+
+    def why_not(self, key: KernelKey, problem: Problem) -> str | None:
+        recipe, values = _own(key).recipe, _values(key, problem)
+        plain = Problem(problem.m, problem.n, problem.k, layout=problem.layout)
+        for name in ("batch", "alpha", "beta", "lda", "ldb", "ldc"):
+            if name not in recipe.mentioned and values[name] != (only := getattr(plain, name)):
+                return f"it is not given {name}, so that must be {int(only)}"
+        try:
+            if broken := next((rule for rule in recipe.constraints if not rule(values)), None):
+                return f"it needs {broken.text}"
+            self.plan(key, problem)
+        except InputError as error:
+            return str(error)
+        return None
+
+    def traits(self, key: KernelKey) -> Mapping[str, str]:
+        own = _own(key)
+        constants = ", ".join(f"{name} = {spelled(value)}" for name, value in own.constants)
+        return {
+            "Source": str(own.recipe.source),
+            "Entry": entry_of(own),
+            "Constants": constants or "none",
+            "Constraints": "; ".join(rule.text for rule in own.recipe.constraints) or "none",
+        }
+
+    def source(self, key: KernelKey) -> Source:
+        """The user's file, unedited, between its constants and checks of the recipe against it."""
+        own = _own(key)
+        recipe, entry = own.recipe, entry_of(own)
+        # A macro would also replace the template parameter of the same name.
+        macros = [(n, v) for n, v in own.constants if n not in re.findall(r"\w+", recipe.entry)]
+        lines = [
+            prelude("user/entry.h"),
+            '#line 1 "generated"',
+            *(f"#define {name} {spelled(value)}" for name, value in macros),
+            f'#include "{recipe.source}"',
+            *(
+                f'static_assert({name} == {value:d}, "the source redefines {name}. '
+                f'Put #ifndef {name} round its own value");'
+                for name, value in macros
+                if isinstance(value, int)
+            ),
+            f"using cktune_function = decltype(cktune_user::parameters_of({entry}));",
+            f"static_assert(cktune_function::kCount == {len(recipe.arguments)}, "
+            f'"the kernel does not take {len(recipe.arguments)} arguments");',
+            *map(_parameter_check, range(len(recipe.arguments)), recipe.arguments),
+            f"CKTUNE_ENTRY({entry})",
+        ]
+        return Source("\n".join([*lines, ""]), key.arch, recipe.flags)
+
+    def plan(self, key: KernelKey, problem: Problem) -> LaunchPlan:
+        recipe, values, arch = _own(key).recipe, _values(key, problem), architecture(key.arch)
+        grid, block = _dimensions(recipe.grid, values), _dimensions(recipe.block, values)
+        if not all(0 < size <= most for size, most in zip(grid, _MOST_BLOCKS, strict=True)):
+            raise InputError(f"its grid would be {'x'.join(map(str, grid))}")
+        if min(block) < 1 or math.prod(block) > _MOST_THREADS:
+            raise InputError(f"its block would be {'x'.join(map(str, block))}")
+        shared = _whole(recipe.shared_bytes, values)
+        if arch.backend is not Backend.CPU and shared > arch.shared_bytes:
+            raise InputError(
+                f"it needs {shared:,} bytes of shared memory, of {arch.shared_bytes:,}"
+            )
+        arguments = tuple(_argument(argument, values) for argument in recipe.arguments)
+        launch = Launch(
+            "entry", grid[0], block[0], arguments, shared, blocks_yz=grid[1:], threads_yz=block[1:]
+        )
+        return LaunchPlan((launch,), _whole(recipe.workspace_bytes, values), recipe.alignment)
+
+
+def entry_of(key: UserKey) -> str:
+    """The function, with the constants' values as its template arguments."""
+    values = {name: spelled(value) for name, value in key.constants}
+    return re.sub(r"\w+", lambda word: values.get(word[0], word[0]), key.recipe.entry)
+
+
+def _own(key: KernelKey) -> UserKey:
+    assert isinstance(key, UserKey)
+    return key
+
+
+def _values(key: KernelKey, problem: Problem) -> dict[str, Any]:
+    strides = {f"stride_{matrix.name.lower()}": matrix.strides[0] for matrix in problem.operands}
+    return vars(problem) | strides | dict(_own(key).constants)
+
+
+def _whole(expression: Expression, values: Mapping[str, Any]) -> int:
+    if not isinstance(value := expression(values), int) or value < 0:
+        raise InputError(f"{expression.text} is {value!r}, which is not a size")
+    return int(value)
+
+
+def _dimensions(sizes: Sequence[Expression], values: Mapping[str, Any]) -> tuple[int, int, int]:
+    x, y, z, *_ = *(_whole(size, values) for size in sizes), 1, 1, 1
+    return x, y, z
+
+
+def _argument(argument: Slot | ScalarArgument, values: Mapping[str, Any]) -> Argument:
+    if isinstance(argument, Slot):
+        return Pointer(argument)
+    code, value = SCALAR_FORMATS[argument.kind], argument.value(values)
+    if isinstance(value, float) and value.is_integer() and "int" in argument.kind:
+        value = int(value)
+    try:
+        struct.pack(f"={code}", value)
+    except (struct.error, OverflowError):
+        raise InputError(f"{argument.value.text} is {value}, which is no {argument.kind}") from None
+    return Scalar(code, value)
+
+
+def _parameter_check(index: int, argument: Slot | ScalarArgument) -> str:
+    """A launch copies bytes, so an int given for a size_t would silently shift what follows."""
+    if isinstance(argument, Slot):
+        test, given = "kPointer<{}>", f"the pointer {argument.name.lower()}"
+    else:
+        size = struct.calcsize(SCALAR_FORMATS[argument.kind])
+        test = _PARAMETER_TESTS.get(argument.kind, f"kInteger<{{}}, {size}>")
+        given = f"{argument.kind}, so cast it to the parameter's type, as in int64(...)"
+    condition = "cktune_user::" + test.format(f"cktune_function::At<{index}>")
+    return f'static_assert({condition}, "argument {index + 1} does not fit: it is {given}");'
