@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from cktune.errors import NotComparableError
-from cktune.gate.evidence import RISK
 from cktune.gate.verdicts import Finding, Outcome, Verdict
 from cktune.model.problem import Problem
 from cktune.model.records import Record, Status
@@ -14,6 +13,7 @@ from cktune.model.statistics import median_interval
 
 # The least that two runs of one kernel are allowed to differ by, which no one run's samples show.
 _CONTROLLED_MARGIN, _UNCONTROLLED_MARGIN = 0.02, 0.15
+_RISK = 0.01  # Less than the gate's, since there can be no second look.
 _ENOUGH_FOR_SCATTER = 8
 _MAD_TO_DEVIATION = 1.4826
 
@@ -23,7 +23,7 @@ Run = Mapping[Problem, Record]
 def compare(old: Run, new: Run, threshold: float) -> Outcome:
     _check_comparable(old, new)
     pairs = [(record, new.get(problem)) for problem, record in old.items() if _time(record)]
-    findings = [_measure(a, b, RISK / len(pairs)) for a, b in pairs]
+    findings = [_measure(a, b, _RISK / len(pairs)) for a, b in pairs]
     drifts = [finding.drift for finding in findings if finding.drift]
     # Real changes scatter the ratios too. The control has none, but has noise that ratios lose.
     spreads = _scatter([f.ratio for f in findings if f.ratio]), math.sqrt(2) * _scatter(drifts)
@@ -112,7 +112,7 @@ def _scatter(ratios: Sequence[float]) -> float:
         return 0.0
     middle = statistics.median(log_ratios)
     deviation = _MAD_TO_DEVIATION * statistics.median(abs(x - middle) for x in log_ratios)
-    return deviation * statistics.NormalDist().inv_cdf(1 - RISK / 2 / len(log_ratios))
+    return deviation * statistics.NormalDist().inv_cdf(1 - _RISK / 2 / len(log_ratios))
 
 
 def _widened(finding: Finding, scatter: float, threshold: float) -> Finding:

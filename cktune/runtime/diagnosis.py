@@ -14,6 +14,7 @@ from cktune.model.source import Source
 from cktune.runtime import cache
 from cktune.runtime.compilers import compiler_for
 from cktune.runtime.discovery import gpu_present, open_device, resolve_arch
+from cktune.runtime.toolchains import toolchain_for
 from cktune.runtime.vendor import vendor_for
 
 
@@ -33,6 +34,8 @@ def diagnose(spec: str) -> list[Finding]:
         _attempt("C++ compiler", _host_compiler),
         _attempt("AMD compiler", lambda: compiler_for("gfx942").version),
         _attempt("NVIDIA compiler", lambda: compiler_for("sm90").version),
+        _attempt("compiler of your HIP", lambda: toolchain_for("gfx942").version),
+        _attempt("compiler of your CUDA", lambda: toolchain_for("sm90").version),
         _attempt("vendor baseline", partial(_vendor, spec)),
         _attempt("kernel cache", _cache),
         _attempt(f"--device {spec}", partial(_usable, spec), DeviceError),

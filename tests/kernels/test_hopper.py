@@ -40,7 +40,9 @@ def test_kernels_compile_with_no_spill_and_no_c75xx_message(nvrtc):
     for kernel in kernels:
         code = results[kernel.source()]
         assert not isinstance(code, CompileError), f"{kernel.id}: {code}"
-        assert code.resources.spills == 0, kernel.id
+        assert (code.resources.spills, bool(code.resources.matrix_instruction)) == (0, True), (
+            kernel.id
+        )
         assert read_instance(code) == instance_of(kernel.key)
         threads = kernel.plan(Problem(512, 512, 512)).launches[0].threads
         assert code.resources.registers * threads <= 65536, kernel.id

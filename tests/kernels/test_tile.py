@@ -72,6 +72,7 @@ def test_the_sample_compiles_to_its_matrix_instruction_without_spills(arch):
     for (_, key), code in zip(jobs, codes, strict=True):
         assembly = disassemble(code.binary, arch)
         found = set(re.findall(r"v_(?:mfma|wmma)\w+", assembly))
+        assert {name[2:6].upper() for name in found} == {code.resources.matrix_instruction} - {None}
         if expected := mnemonic(key):
             assert [bool(re.fullmatch(expected, name)) for name in found] == [True], (key.id, found)
         else:

@@ -1,6 +1,7 @@
 """The contest's decisions, on a scripted device."""
 
 import random
+from itertools import product
 
 from cktune import Problem
 from cktune.measure.contest import Contest
@@ -57,8 +58,10 @@ def test_the_winners_time_is_measured_afresh_so_it_carries_no_luck():
 
 def test_a_clock_that_starts_slow_does_not_favour_whoever_comes_last():
     true_us = {f"k{i}": 100 + i for i in range(20)}
-    results = race(Script(true_us, clock=lambda elapsed_us: 0.7 if elapsed_us < 10_000 else 1))
-    assert results[0].kernel == "k0"
+    for ends_us, order in product((10_000, 200_000), (1, -1)):
+        script = Script(dict(list(true_us.items())[::order]))
+        script.clock = lambda elapsed_us, ends_us=ends_us: 0.7 if elapsed_us < ends_us else 1
+        assert race(script)[0].kernel == "k0"
 
 
 def test_a_crash_in_shared_rounds_is_pinned_on_its_kernel():

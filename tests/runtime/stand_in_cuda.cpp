@@ -32,6 +32,7 @@ int give(int* out) {
 
 int give_handle(uint64_t* out) { return *out = 1, 0; }
 int driver_version(int* out) { return *out = atoi(getenv("STAND_IN_DRIVER_VERSION")), 0; }
+int function(char** out, void*, const char* name) { return *out = strdup(name), 0; }
 int device_name(char* out) { return strcpy(out, "Stand-in H100"), 0; }
 int error_string(int, const char** out) { return *out = "the stand-in refused", 0; }
 int push_context() { return ++context_depth, 0; }
@@ -53,10 +54,11 @@ int encode(uint64_t* map, int, unsigned, uint64_t, const uint64_t* sizes) {
   return map[1] = sizes[0], map[2] = sizes[1], 0;
 }
 
-int launch(const Config* config, void*, uint64_t** arguments) {
+int launch(const Config* config, const char* function, uint64_t** arguments) {
   if (!context_depth) return 201;
   printf("{\"grid\": %u, \"threads\": %u, \"stream\": %lu", config->grid[0], config->block[0],
          config->stream);
+  printf(", \"rows\": [%u, %u], \"function\": \"%s\"", config->grid[1], config->block[1], function);
   for (unsigned i = 0; i < config->count; ++i) {
     printf(", \"attribute%d\": %u", config->attributes[i].id, config->attributes[i].value[0]);
   }
@@ -88,6 +90,7 @@ extern "C" int cuGetProcAddress_v2(const char* name, void** out) {
       {"cuOccupancyMaxActiveClusters", (void*)give<30>},
       {"cuTensorMapEncodeTiled", (void*)encode},
       {"cuTensorMapReplaceAddress", (void*)replace_address},
+      {"cuModuleGetFunction", (void*)function},
       {"cuLaunchKernelEx", (void*)launch},
   };
   const auto found = kFunctions.find(name);

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import python
+from tests.own_kernels import need_toolchain
+from tests.support import ROOT, python
 
 _LAUNCHES = """
 import threading
@@ -44,6 +45,16 @@ def test_each_launch_carries_its_own_addresses_and_stream(driver):
     assert (first["map0"], first["map1"]) == ([1 << 30, 64, 4096], [2 << 30, 64, 8192])
     assert (second["map0"][0], second["map2"][0], second["output"]) == (4 << 30, 6 << 30, 6 << 30)
     assert (first["stream"], second["stream"]) == (0, 77)
+
+
+def test_a_users_kernel_is_found_by_its_mangled_name_and_gets_its_own_grid(driver):
+    need_toolchain("sm90")
+    script = f"""from cktune import *
+Registry.default().register_set("{ROOT}/examples/tiled_gemm.toml", "sm90")
+Dispatcher().launch(1 << 30, 2 << 30, 3 << 30, Problem(100, 40, 8))"""
+    launch = python("-c", script, **driver).json
+    assert (launch["grid"], launch["threads"], launch["rows"]) == (3, 16, [7, 16])
+    assert launch["function"].startswith("_Z10tiled_gemmILi16EE")
 
 
 @pytest.mark.parametrize(

@@ -16,8 +16,8 @@ from tests.support import cli, cpu_kernel
 
 def faults(problem, *kernels):
     device = open_device("cpu")
-    verifier = Verifier(Checks(device, problem, 0))
     for kernel in kernels:
+        verifier = Verifier(Checks(device, problem, 0))
         executable = Executable.of_plan(
             device, cache.compiled(kernel.source()), kernel.plan(problem)
         )
@@ -41,12 +41,15 @@ def faults(problem, *kernels):
         ({"after": "workspace[256] = 0"}, "outside its workspace"),
     ],
 )
-def test_a_fault_is_caught_and_does_not_spread(fault, message):
-    before, found, after = faults(
-        Problem(30, 40, 50, "fp32", ldc=44), Faulty(), Faulty(**fault), Faulty()
-    )
-    assert (before, after) == (None, None)
-    assert message in found
+def test_a_fault_is_caught(fault, message):
+    sound, found = faults(Problem(30, 40, 50, "fp32", ldc=44), Faulty(), Faulty(**fault))
+    assert (sound, message in found) == (None, True)
+
+
+def test_damage_does_not_spread_to_the_next_kernel(capsys, monkeypatch):
+    use_kernels(monkeypatch, Faulty(2, after="b[5] = 9, c[-1] = 0"), Faulty())
+    done = cli(capsys, "verify", "30x40x50,dtype=fp32", "--device=cpu", "--json")
+    assert [row["status"] for row in done.json["results"]] == ["ok", "wrong"]
 
 
 def test_one_dropped_term_of_half_a_million_is_caught():

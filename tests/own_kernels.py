@@ -1,0 +1,59 @@
+"""Kernel sets over small source files, as a user would write them."""
+
+import json
+
+from cktune import DeviceError
+from cktune.runtime.toolchains import toolchain_for
+from tests.amd import unavailable
+
+_HOST = """
+#include <cstdlib>
+#include <unistd.h>
+static int calls = 0;
+void multiply(long m, int n, int k, const float* a, const float* b, float* c) {{
+  ++calls;
+  {before};
+  for (long i = 0; i < m; ++i) {{
+    for (int j = 0; j < n; ++j) {{
+      volatile float sum = 0;
+      for (int p = 0; p < {depth}; ++p) sum = sum + a[i * k + p] * b[j * k + p];
+      c[i * n + j] = sum;
+    }}
+  }}
+  {after};
+}}
+int main() {{}}
+"""
+
+
+def host_source(before="", depth="k", after=""):
+    return _HOST.format(before=before, depth=depth, after=after)
+
+
+def write_set(folder, text=None, file="mine.cpp", **fields):
+    """Writes the source, and a set of it beside it. A field of None is left out."""
+    (folder / file).write_text(text or host_source())
+    table = {
+        "source": file,
+        "entry": "multiply",
+        "dtype": "fp32",
+        "layout": "rcr",
+        "arguments": ["long(m)", "n", "k", "a", "b", "c"],
+    }
+    lines = [f"{name} = {_toml(v)}" for name, v in (table | fields).items() if v is not None]
+    path = (folder / file).with_suffix(".toml")
+    path.write_text("\n".join(["[[kernels]]", *lines, ""]))
+    return path
+
+
+def _toml(value):
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{name} = {_toml(v)}" for name, v in value.items()) + "}"
+    return json.dumps(value)
+
+
+def need_toolchain(arch):
+    try:
+        toolchain_for(arch)
+    except DeviceError as error:
+        unavailable(str(error))
