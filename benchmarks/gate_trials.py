@@ -59,7 +59,7 @@ def delayed(kernel: Kernel, ticks: int) -> Source:
     source = kernel.source()
     head, marker, body = source.text.partition('#line 1 "generated"')
     body, found = re.subn(r"(\sgemm\([^{]*\{)", r"\1 Delay delay;", body)
-    assert found == 1, kernel.id
+    assert found == 1, f"{kernel.id} is not one of cktune's own kernels"
     return replace(source, text=head + _DELAY % ticks + marker + body)
 
 
@@ -159,7 +159,9 @@ def main(
         own = results.pop(name)
         caught += code == 1 and own["verdict"] == "slower"
         blamed += sum(result["verdict"] == "slower" for result in results.values())
-        print(f"{name} slowed to {ratio:.3f}: {own['verdict']}, {own['ratio']:.3f}", flush=True)
+        print(
+            f"{name} slowed to {ratio:.3f}: {own['verdict']}, {own['ratio'] or 0:.3f}", flush=True
+        )
     print(f"Caught {caught} of {slowed} slowdowns, and blamed {blamed} unchanged problem(s)")
 
 

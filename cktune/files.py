@@ -53,6 +53,8 @@ def check_format(document: Any, name: str, version: int) -> None:
     """Refuses a document of another kind, or one written by a later release."""
     if not isinstance(document, dict) or document.get("format") != name:
         raise InputError(f'this is not a {name} document (it lacks "format": "{name}").')
+    if type(document["version"]) is not int:
+        raise InputError(f"its version is {document['version']!r}, which is not a whole number.")
     if document["version"] > version:
         raise InputError(
             f"this is version {document['version']} of the {name} format, and this cktune reads "

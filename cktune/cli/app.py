@@ -1,5 +1,6 @@
 """The command line. Commands import what they need when they run, so that it starts quickly."""
 
+import io
 import sys
 import warnings
 from collections.abc import Callable, Sequence
@@ -81,6 +82,8 @@ def _root(
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # An ASCII locale has no µ.
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: note(f"Warning: {message}", "yellow")
         try:

@@ -15,7 +15,7 @@ from cktune.cli import options
 from cktune.cli.console import console, note, show, show_json
 from cktune.cli.running import announce, kernel_choice, open_for_timing
 from cktune.errors import InputError, NotComparableError
-from cktune.files import check_writable, replace_file
+from cktune.files import check_writable, replace_file, shipped
 
 if TYPE_CHECKING:
     from cktune.gate.baseline import Baseline
@@ -152,11 +152,17 @@ def check(
     given = kernel_choice(baseline.choice.arch, sets, kernels, ranking)
     with ProgressDisplay(console(stderr=True)) as progress:
         if static or not baseline.entries:
+            if kernels or ranking:
+                raise InputError(
+                    "A static check rebuilds the recorded ids, so it takes only --set."
+                )
             choice = replace(given, sets=given.sets or baseline.choice.sets)
+            _name_sources(choice, given, path)
             outcome = check_static(baseline, choice, progress)
         else:
             target = _like_device(device, baseline, path)
             choice = _todays_choice(baseline.choice, given)
+            _name_sources(choice, given, path)
             announce(target)
             outcome = TimedGate(target, timeout, progress).check(baseline, choice, share)
     _conclude(outcome.under(accept or [], strict), markdown, junit, as_json)
@@ -196,11 +202,19 @@ def _share(text: str) -> float:
     return share
 
 
+def _name_sources(choice: KernelChoice, given: KernelChoice, baseline: Path) -> None:
+    """The files that only the baseline names, lest they be those of another checkout."""
+    for name in (*choice.sets, choice.ranking):
+        if name and name not in (*given.sets, given.ranking, *shipped("sets")):
+            note(f"Reading {Path(name).absolute()}, which {baseline} was recorded with.")
+
+
 def _check_outputs(outputs: list[Path | None], inputs: list[Path]) -> None:
     taken = set(map(os.path.realpath, inputs))
     for output in filter(None, outputs):
-        if (real := os.path.realpath(output)) in taken:
-            raise InputError(f"{output} is named twice, and would be written over.")
+        precious = output.suffix.lower() not in ("", ".md", ".markdown", ".txt", ".xml")
+        if (real := os.path.realpath(output)) in taken or (precious and output.is_file()):
+            raise InputError(f"{output} is not a report, and would be written over.")
         check_writable(output)
         taken.add(real)
 
@@ -232,13 +246,13 @@ def _conclude(outcome: Outcome, markdown: Path | None, junit: Path | None, as_js
     from cktune.gate.verdicts import Verdict
     from cktune.report import gate
 
+    for path, render in ((markdown, gate.as_markdown), (junit, gate.as_junit)):
+        if path:
+            replace_file(path, render(outcome).encode())
     if as_json:
         show_json(gate.document(outcome))
     else:
         show(gate.terminal(outcome))
-    for path, render in ((markdown, gate.as_markdown), (junit, gate.as_junit)):
-        if path:
-            replace_file(path, render(outcome).encode())
     unsure = sum(f.verdict is Verdict.UNSURE and not f.accepted for f in outcome.findings)
     if unsure and not outcome.strict:
         warnings.warn(

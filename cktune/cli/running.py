@@ -49,7 +49,7 @@ def run_with_progress(
     field: Field,
     settings: Options,
     save: Callable[[Record], None] = lambda _: None,
-    declining_is_fine: bool = False,
+    quiet: bool = False,
 ) -> list[Record]:
     from cktune.report import tables
     from cktune.report.escaping import printable
@@ -63,7 +63,6 @@ def run_with_progress(
             for record in records:
                 save(record)
                 finished.append(record)
-                if record.failures or not declining_is_fine:
-                    for line in tables.faults(record):
-                        log.print(printable(line), style="bold red")
+                for line in () if quiet else tables.faults(record):
+                    log.print(printable(line), style="bold red")
     return finished

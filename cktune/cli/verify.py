@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import shlex
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Exit, Option
 
@@ -74,7 +74,7 @@ def verify(
     ]
     for conditions, items in cases.items():
         settings = Options(False, False, timeout, conditions)
-        for record in run_with_progress(target, items, field, settings, declining_is_fine=edges):
+        for record in run_with_progress(target, items, field, settings, quiet=edges):
             finished.append(record)
             commands = dict(_reproductions(record, conditions, shared))
             extra = {"offset": conditions.offset, "repeat": conditions.repeats}
@@ -86,14 +86,26 @@ def verify(
         show_json(results.document(target.model, finished) | {"results": rows})
     else:
         show(tables.verify_table(finished, edges))
-        for row in (row for row in rows if row["reproduce"] and edges):
-            print(f"\n{row['name']}: {row['status']}: {row['reason']}\n  {row['reproduce']}")
+        _show_failures(rows if edges else [])
+    idle = {row["kernel"] for row in rows} - {
+        r["kernel"] for r in rows if r["status"] != "unsupported"
+    }
+    for kernel in sorted(filter(None, idle)) if edges else ():
+        note(f"Every case was declined by {kernel}. Name a workload that it takes.")
     ran = (any if edges else all)(record.best for record in finished)
-    if edges and not ran and not any(record.failures for record in finished):
-        note(
-            f"Every case was declined: {rows[0]['reason']}. Name a workload that the kernel takes."
-        )
-    raise Exit(0 if ran and not any(record.failures for record in finished) else 1)
+    unproven = edges and bool(idle - {None})
+    raise Exit(0 if ran and not unproven and not any(r.failures for r in finished) else 1)
+
+
+def _show_failures(rows: list[dict[str, Any]]) -> None:
+    """A kernel that does not compile fails every case alike, and is shown once."""
+    failures = {
+        (row["kernel"], row["status"] == "compile_error" or row["reproduce"]): row
+        for row in rows
+        if row["reproduce"]
+    }
+    for row in failures.values():
+        print(f"\n{row['name']}: {row['status']}: {row['reason']}\n  {row['reproduce']}")
 
 
 def _reproductions(

@@ -145,8 +145,9 @@ def _block(opening: str, lines: list[str], closing: str) -> str:
 
 def _relative(name: str) -> str:
     """A path inside the working folder must also serve in another checkout."""
-    path = Path(name)
-    return str(path.relative_to(Path.cwd())) if path.is_relative_to(Path.cwd()) else name
+    folder = Path(name).parent.resolve()
+    inside = Path(name).is_absolute() and folder.is_relative_to(Path.cwd())
+    return str(folder.relative_to(Path.cwd()) / Path(name).name) if inside else name
 
 
 def _seal(stored: Mapping[str, Any]) -> str:

@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from cktune.errors import NotComparableError
+from cktune.errors import InputError, NotComparableError
 from cktune.gate.verdicts import Finding, Outcome, Verdict
 from cktune.model.problem import Problem
 from cktune.model.records import Record, Status
@@ -23,6 +23,8 @@ Run = Mapping[Problem, Record]
 def compare(old: Run, new: Run, threshold: float) -> Outcome:
     _check_comparable(old, new)
     pairs = [(record, new.get(problem)) for problem, record in old.items() if _time(record)]
+    if not pairs:
+        raise InputError("The first run holds no timings.")
     findings = [_measure(a, b, _RISK / len(pairs)) for a, b in pairs]
     drifts = [finding.drift for finding in findings if finding.drift]
     # Real changes scatter the ratios too. The control has none, but has noise that ratios lose.
@@ -30,6 +32,13 @@ def compare(old: Run, new: Run, threshold: float) -> Outcome:
     scatter = min(spreads) if len(drifts) >= _ENOUGH_FOR_SCATTER else spreads[0]
     findings = [_widened(finding, scatter, threshold) for finding in findings]
     drift = statistics.median(drifts) if drifts else None
+    findings += [
+        Finding(record.name, Verdict.WRONG, problem, m.reason, kernel=m.kernel)
+        for problem, record in new.items()
+        if problem not in old or not _time(old[problem])
+        for m in record.failures[:1]
+        if m.status is Status.WRONG
+    ]
     notes = ["Advisory only: these runs were not interleaved. The gate's evidence is firm."]
     if bare := sum(bool(f.ratio and not f.drift) for f in findings):
         notes.append(
@@ -39,7 +48,9 @@ def compare(old: Run, new: Run, threshold: float) -> Outcome:
     if drift and abs(drift - 1) > threshold:
         notes.append(f"The vendor library took {drift:.2f} times as long, which is divided out.")
     if added := len(new.keys() - {a.problem for a, _ in pairs}):
-        notes.append(f"{added} problem(s) have no time in the first run, and are not judged.")
+        notes.append(
+            f"{added} problem(s) have no time in the first run, so their speed is not judged."
+        )
     device = pairs[0][0].environment.device
     title = f"Comparison on {device}"
     return Outcome(

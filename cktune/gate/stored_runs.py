@@ -18,7 +18,7 @@ from cktune.tuning.records import is_record_file, read_records, records_beside
 def read_run(path: Path) -> dict[Problem, Record]:
     """A folder or file of records, a ranking, a baseline, or the output of `bench --json`."""
     records = sorted(_records(path), key=lambda record: record.timestamp)
-    if not any(record.best and record.best.time_us for record in records):
+    if not any(record.failures or (record.best and record.best.time_us) for record in records):
         raise InputError(f"{path} holds no timings.")
     if len(devices := {str(record.environment.device) for record in records}) > 1:
         raise InputError(f"{path} mixes {' and '.join(sorted(devices))}. Name one device's file.")
@@ -66,13 +66,13 @@ def _of_results(document: dict[str, Any]) -> Iterator[Record]:
     rows: dict[Problem, list[dict[str, Any]]] = {}
     for row in document["results"]:
         fields = {name: value for name, value in row["problem"].items() if name != "count"}
-        rows.setdefault(Problem.from_json(fields), []).append(row)
+        rows.setdefault(Problem.from_json(fields).checked(), []).append(row)
     device = DeviceModel(**document["device"])
     for problem, (best, *others) in rows.items():
         measurements = [
-            _timed(row["kernel"], row["time_us"])
+            _timed(str(row["kernel"]), row["time_us"])
             if row["time_us"]
-            else Measurement(row["kernel"] or "", Status(row["status"]), row["reason"])
+            else Measurement(str(row["kernel"] or ""), Status(row["status"]), str(row["reason"]))
             for row in (best, *others)
         ]
         if best["vendor_time_us"]:

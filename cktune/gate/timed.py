@@ -12,6 +12,7 @@ from cktune.gate.baseline import Baseline, Entry
 from cktune.gate.evidence import gather
 from cktune.gate.verdicts import Finding, Outcome, Verdict
 from cktune.kernels.kernel import Kernel
+from cktune.kernels.user.key import UserKey
 from cktune.measure.duel import OLD, Duel, ForfeitError
 from cktune.measure.messages import Candidate, Options
 from cktune.measure.supervisor import Supervisor
@@ -46,6 +47,13 @@ class TimedGate:
                 entry = _first_entry(supervisor, item, candidates[item.problem])
                 entries.append(replace(entry, ranked=choice.ranks(item.problem)))
         chosen = {kernel.id: kernel for kernel in kernels.values() if isinstance(kernel, Kernel)}
+        for key in (kernel.key for kernel in chosen.values()):
+            if isinstance(key, UserKey) and key.recipe.links_libraries:
+                warnings.warn(
+                    f"{key.id} may link a shared library, which a baseline does not hold: a "
+                    "change in it would affect both sides. Link it statically.",
+                    stacklevel=1,
+                )
         return Baseline(
             *(choice, static.compilers(list(chosen.values())), now()),
             {e.kernel: static.footprint(chosen[e.kernel], e.code) for e in entries},
@@ -58,7 +66,9 @@ class TimedGate:
         kernels = self._choose([entry.item for entry in entries], field, recorded)
         for entry in entries:
             if entry.ranked and choice.ranking and not choice.ranks(entry.item.problem):
-                kernels[entry.item.problem] = _absent(f"{choice.ranking} no longer ranks it")
+                kernels[entry.item.problem] = _absent(
+                    f"{choice.ranking} ranks no kernel that can run it"
+                )
         with closing(Supervisor(self._device, self._options)) as supervisor:
             today = self._candidates(supervisor, kernels)
             findings = judge(supervisor, entries, today, threshold, self._progress)
@@ -107,6 +117,10 @@ class TimedGate:
                     for m in record.failures:
                         message = f"{m.status}: {m.kernel} on {record.name}: {m.reason}"
                         warnings.warn(message, stacklevel=1)
+                    wrong = [m for m in record.failures if m.status is Status.WRONG]
+                    if recorded and wrong:  # A check does not pass over a wrong result.
+                        chosen[record.problem] = wrong[0]
+                        continue
                     winner = record.best and record.best.kernel
                     found = (k for k in field(record.problem) if k.id == winner)
                     chosen[record.problem] = next(found, record.measurements[0])

@@ -1,5 +1,6 @@
 """What a gate concludes, and the rule that turns an interval into a verdict."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
@@ -83,11 +84,14 @@ class Outcome:
     def under(self, accept: Sequence[str], strict: bool) -> Self:
         """`accept` are names or patterns whose slowdown is allowed. No fault ever is."""
 
-        def allowed(finding: Finding) -> bool:
-            named = any(finding.name == p or fnmatchcase(finding.name, p) for p in accept)
-            return named and finding.verdict in _ACCEPTABLE
-
-        findings = tuple(replace(f, accepted=allowed(f)) for f in self.findings)
+        names, named = [finding.name for finding in self.findings], set()
+        for pattern in accept:
+            if not (matches := [n for n in names if n == pattern or fnmatchcase(n, pattern)]):
+                warnings.warn(f"--accept {pattern} matches nothing.", stacklevel=1)
+            named.update(matches)
+        findings = tuple(
+            replace(f, accepted=f.name in named and f.verdict in _ACCEPTABLE) for f in self.findings
+        )
         return replace(self, findings=findings, strict=strict)
 
     def fails(self, finding: Finding) -> bool:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from itertools import product
 
-from cktune.kernels.family import Fields, Knob
+from cktune.kernels.family import Fields, Habits, Knob
 from cktune.model.arch import Architecture, Backend, architecture
 from cktune.model.key import UNIT, KernelKey, Pipeline, Shape
 from cktune.model.plan import Argument, Launch, LaunchPlan, Pointer, Slot, ceil_div, float32, int64
@@ -38,6 +38,11 @@ class Cpu:
             "warp": dividing_first,
             "split_k": (1, 2, 4, 8),
         }
+
+    def habits(self, key: KernelKey) -> Habits:
+        """Each vector of sums is one multiply-add for so many loads."""
+        rows, vectors = key.algorithm.warp.m, key.algorithm.warp.n / _lanes(architecture(key.arch))
+        return Habits(rows * vectors / (rows * vectors + (rows + vectors) / 2))
 
     def violation(self, key: KernelKey) -> str | None:
         arch, tile, warp = architecture(key.arch), key.algorithm.tile, key.algorithm.warp

@@ -1,7 +1,7 @@
 """What a kernel family must answer."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from cktune.model.arch import Architecture
 from cktune.model.key import KernelKey
@@ -12,6 +12,17 @@ from cktune.model.source import Source
 Fields = Mapping[str, Any]
 Knob = Sequence[Any] | Callable[[Fields], Sequence[Any]]
 """The values that a wildcard stands for, the default first. They may depend on earlier fields."""
+
+
+class Habits(NamedTuple):
+    """What the heuristic cannot read from a key."""
+
+    pace: float = 0.85
+    """About what share of the architecture's peak rate the main loop reaches on a large tile."""
+    cluster: int = 1
+    """How many blocks must be placed together."""
+    resident: int = 1
+    """How many blocks surely fit on a compute unit."""
 
 
 class Generator(Protocol):
@@ -39,6 +50,8 @@ class Family(Generator, Protocol):
         `dtype`, `layout` and `pipeline` come first, and list every value that is legal. The
         kernel's instance string names the knobs in this order.
         """
+
+    def habits(self, key: KernelKey) -> Habits: ...
 
     def violation(self, key: KernelKey) -> str | None:
         """The rule that a key breaks."""

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from cktune.errors import NoKernelError
+from cktune.errors import InputError, NoKernelError
 from cktune.kernels.family import Generator
 from cktune.kernels.patterns import check_legal
 from cktune.kernels.user.family import User
 from cktune.kernels.user.key import UserKey
-from cktune.model.key import KernelKey
+from cktune.model.key import KernelKey, Shape
 from cktune.model.plan import Launch, LaunchPlan
 from cktune.model.problem import Problem
 from cktune.model.records import VENDOR
@@ -24,8 +25,6 @@ if TYPE_CHECKING:
     from cktune.runtime.executable import Executable
     from cktune.runtime.operands import Operand, Stream
     from cktune.verify.validation import Validation
-
-_NOMINAL_SIDE = 1024  # A user's kernel states no tile.
 
 
 class Runnable(ABC):
@@ -110,8 +109,7 @@ class Kernel(Runnable):
     def computes(self, problem: Problem) -> bool:
         """Whether the types and the layout agree, whatever the sizes."""
         mine = self.key.signature
-        wanted = problem.dtype, problem.b_dtype, problem.out_dtype, problem.layout
-        return (mine.dtype, mine.b_dtype, mine.out_dtype, mine.layout) == wanted
+        return (mine.dtype, mine.b_dtype, mine.out_dtype, mine.layout) == problem.operation
 
     def why_not(self, problem: Problem) -> str | None:
         if reason := problem.why_invalid():
@@ -128,10 +126,17 @@ class Kernel(Runnable):
         return self._family.plan(self.key, problem)
 
     def _nominal_launch(self) -> Launch:
-        """The main launch on one tile. Its block and shared memory are the same for any problem."""
+        """The main launch on one tile. Its block and shared memory are the same for any problem.
+
+        A user's kernel states no tile, and gets the largest small cube that it can launch.
+        """
         signature = self.key.signature
-        m, n, k = (side or _NOMINAL_SIDE for side in self.key.algorithm.tile)
-        return self.plan(Problem(m, n, k, signature.dtype, signature.layout)).launches[0]
+        cubes = [Shape(side, side, side) for side in (1024, 256, 64, 32, 16, 8, 1)]
+        *trials, last = cubes if self._is_users else [self.key.algorithm.tile]
+        for sizes in trials:
+            with suppress(InputError):
+                return self.plan(Problem(*sizes, signature.dtype, signature.layout)).launches[0]
+        return self.plan(Problem(*last, signature.dtype, signature.layout)).launches[0]
 
     def _executable(self, problem: Problem, device: Device) -> Executable:
         from cktune.runtime.executable import Executable

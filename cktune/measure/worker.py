@@ -75,14 +75,14 @@ class Worker:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(5)
         code = self._process.returncode or 0
-        cause = (
-            f"killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
-        )
+        names = {known.value: known.name for known in signal.Signals}
+        killer = names.get(-code, f"signal {-code}")
+        cause = f"killed by {killer}" if code < 0 else f"exited with code {code}"
         last_words = []
         if not self._log.closed:
             self._log.seek(0)
             last_words = self._log.read().decode(errors="replace").strip().splitlines()[-1:]
-        return ": ".join([cause, *last_words])
+        return ": ".join([cause, *map(str.strip, last_words)])
 
     def _lose(self, status: Status, reason: str) -> WorkerLostError:
         self.close()

@@ -48,6 +48,14 @@ class ComputeUnit:
         }
 
 
+class TypicalDevice(NamedTuple):
+    """Round figures, for estimates only. The defaults are a small processor's."""
+
+    compute_units: int = 8
+    clock_mhz: int = 2500
+    gb_per_s: int = 50
+
+
 @dataclass(frozen=True)
 class Architecture:
     name: str
@@ -65,6 +73,7 @@ class Architecture:
     operand_copies: int = 1
     """How many lanes must each hold the same element of a matrix instruction's operand."""
     unit: ComputeUnit | None = None
+    typical: TypicalDevice = TypicalDevice()  # noqa: RUF009 (a tuple cannot change)
     dies: int = 1
     """How many dies, each with its own L2, take blocks in turn."""
     fnuz: bool = False
@@ -99,6 +108,7 @@ def architectures() -> Mapping[str, Architecture]:
         table |= {key: tuple(value) for key, value in table.items() if isinstance(value, list)}
         table["backend"] = Backend(table["backend"])
         table["unit"] = ComputeUnit(**table["unit"]) if "unit" in table else None
+        table["typical"] = TypicalDevice(**table.get("typical", {}))
         found[name] = Architecture(name, **table)
     return found
 

@@ -84,7 +84,9 @@ def _evaluate(node: ast.expr, values: Mapping[str, Any]) -> Any:
         case ast.UnaryOp(sign, operand):
             return _OPERATORS[type(sign)](number(operand))
         case ast.BoolOp(connective, terms):
-            return (all if isinstance(connective, ast.And) else any)(map(number, terms))
+            decisive = isinstance(connective, ast.Or)
+            found = (value for value in map(number, terms[:-1]) if bool(value) is decisive)
+            return number(terms[-1]) if (first_found := next(found, None)) is None else first_found
         case ast.IfExp(condition, if_true, if_false):
             return _evaluate(if_true if number(condition) else if_false, values)
         case ast.Call(ast.Name(function), arguments):

@@ -4,9 +4,9 @@ import math
 import operator
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
-from cktune.errors import InputError
+from cktune.errors import InputError, unknown_name
 from cktune.model.types import DataType, Layout
 
 _LARGEST_SIZE = 2**31 - 1
@@ -53,6 +53,15 @@ class Matrix:
     @property
     def payload_bytes(self) -> int:
         return self.batch * self.rows * self.columns * self.dtype.size
+
+
+class Operation(NamedTuple):
+    """What a problem asks of a kernel, whatever its sizes."""
+
+    dtype: DataType
+    b_dtype: DataType
+    out_dtype: DataType
+    layout: Layout
 
 
 @dataclass(frozen=True, init=False)
@@ -137,6 +146,10 @@ class Problem:
         return cls(left.rows, right.columns, left.columns, layout=layout, **found | fields)
 
     @property
+    def operation(self) -> Operation:
+        return Operation(self.dtype, self.b_dtype, self.out_dtype, self.layout)
+
+    @property
     def operands(self) -> tuple[Matrix, Matrix, Matrix]:
         layout, batch = self.layout, self.batch
         return (
@@ -190,6 +203,8 @@ class Problem:
         for name, only in {"op": "gemm", **_PLAIN_EPILOGUE}.items():
             if (value := fields.pop(name, only)) != only:
                 raise InputError(f"only plain GEMMs are supported, but {name} is {value!r}.")
+        if unknown := fields.keys() - cls.__dataclass_fields__.keys():
+            raise unknown_name("problem field", min(unknown), cls.__dataclass_fields__)
         return cls(**fields)
 
     def __hash__(self) -> int:

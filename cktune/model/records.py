@@ -69,6 +69,8 @@ class Measurement:
     """Raw, one for each round."""
     time_us: float | None = None
     """Their median, corrected for what the whole round had in common."""
+    screen_us: float | None = None
+    """Its time in the screening, if it went further. That is the stage which all kernels share."""
 
     def sort_key(self) -> tuple[int, int, float, str]:
         stage = list(Stage).index(self.stage) if self.stage else len(Stage)
@@ -142,7 +144,7 @@ class Record:
         check_format(document, _FORMAT, _VERSION)
         fields = {field.name: document[field.name] for field in dataclasses.fields(cls)}
         fields.update(
-            problem=Problem.from_json(fields["problem"]),
+            problem=Problem.from_json(fields["problem"]).checked(),
             environment=Environment.from_json(fields["environment"]),
             measurements=tuple(map(_read_measurement, fields["measurements"])),
             vendor=tuple(map(_read_measurement, fields["vendor"])),

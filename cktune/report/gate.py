@@ -93,9 +93,10 @@ def _headline(outcome: Outcome, quote: Callable[[str], str]) -> str:
 def _remarks(outcome: Outcome) -> list[str]:
     remarks = []
     if outcome.threshold is not None:
+        control = ", less the vendor library's change" * outcome.advisory
         remarks.append(
-            "Ratio is the time now over the baseline's. A problem is slower when its whole "
-            f"interval is above {1 + outcome.threshold:.4g}."
+            f"Ratio is the time now over the time before{control}. A problem is slower when "
+            f"its whole interval is above {1 + outcome.threshold:.4g}."
         )
     if throttled := sum(finding.throttled for finding in outcome.findings):
         remarks.append(f"The device was throttling on {throttled} problem(s), for both sides.")

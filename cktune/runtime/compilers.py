@@ -125,10 +125,11 @@ def judge_ptxas_log(log: str, assembly: str = "", strict: bool = True) -> Resour
     """ptxas reports a serialised wgmma as mere information, though it costs most of the speed."""
     if strict and (warning := re.search(r"\(C75\d\d\).*", log)):
         raise CompileError(f"ptxas: {warning[0]}")
-    registers, spilled, shared = (
-        max(map(int, re.findall(pattern, log)), default=0)
-        for pattern in (r"Used (\d+) registers", r"(\d+) bytes spill stores", r"(\d+) bytes smem")
+    registers, spilled, stack, shared = (
+        max(map(int, re.findall(rf"(\d+) {what}", log)), default=0)
+        for what in ("registers", "bytes spill stores", "bytes stack frame", "bytes smem")
     )
+    spilled = spilled or stack  # An array that never reached registers costs as much.
     if not registers:
         raise CompileError("ptxas reported no kernel")
     kinds = (kind for kind, pattern in _PTX_MATRIX.items() if re.search(pattern, assembly))

@@ -78,6 +78,7 @@ class CudaDevice:
         self.driver = f"CUDA {version // 1000}.{version % 1000 // 10}"
         self.reported_cache_bytes = self._attribute("L2_CACHE_SIZE")
         self._modules: dict[str, Any] = {}
+        self.shared_limits: dict[int, int] = {}
 
     @functools.cached_property
     def context(self) -> Any:
@@ -205,9 +206,11 @@ class _CudaLaunch:
         self._maps = [
             (_encode(at, recipe), recipe.slot) for at, recipe in self._arguments.tensor_maps
         ]
-        if launch.shared_bytes:
+        # Only ever raised, since launches of the same function share it.
+        if launch.shared_bytes > device.shared_limits.get(int(function), 0):
             limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             _check(cu.cuFuncSetAttribute(function, limit, launch.shared_bytes))
+            device.shared_limits[int(function)] = launch.shared_bytes
         self._config = config = _configure(launch)
         self._stream = 0
         if per_unit := launch.blocks_per_unit:

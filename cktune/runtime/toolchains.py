@@ -51,15 +51,17 @@ class _Toolchain(ABC):
             folder = Path(name)
             (folder / _SOURCE).write_text(text, encoding="utf-8")
             code = self._build(folder)
-            return replace(code, inputs=_read_dependencies(folder / _DEPENDENCIES))
+            named = [flag for flag in self.flags if flag.startswith("/") and Path(flag).is_file()]
+            inputs = dict.fromkeys([*_read_dependencies(folder / _DEPENDENCIES), *named])
+            return replace(code, inputs=tuple(inputs))
 
-    def _run(self, folder: Path | None, *arguments: str) -> str:
+    def _run(self, folder: Path | None, *arguments: str, only_output: bool = False) -> str:
         answer = subprocess.run(
             [self._program, *arguments],
             cwd=folder,
             env=self._environment,
             stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
+            stderr=subprocess.DEVNULL if only_output else subprocess.STDOUT,
             text=True,
             errors="replace",
         )
@@ -84,7 +86,10 @@ class _Host(_Toolchain):
 
     def _build(self, folder: Path) -> CodeObject:
         # Libraries among the flags must follow the source that needs them.
-        self._run(folder, _SOURCE, *self.flags, *_LIST_DEPENDENCIES, "-o", "kernel.so")
+        self._run(folder, _SOURCE, *self.flags, "-o", "kernel.so")
+        # Flags may name more sources, and a file of rules would keep only the last one's.
+        rules = self._run(folder, _SOURCE, *self.flags, "-MM", only_output=True)
+        (folder / _DEPENDENCIES).write_bytes(os.fsencode(rules))
         return CodeObject((folder / "kernel.so").read_bytes())
 
 
@@ -112,7 +117,7 @@ class _Nvcc(_Toolchain):
         (folder / "k.ptx").write_text(assembly.replace(marker[0], ""))
         only = f"-Xptxas=-v,--entry={marker[1]}"
         log = self._run(folder, *self.flags, only, "-cubin", "k.ptx", "-o=k.cubin")
-        resources = judge_ptxas_log(log, _without_other_kernels(assembly, marker[1]), strict=False)
+        resources = judge_ptxas_log(log, _reachable(assembly, marker[1]), strict=False)
         return CodeObject((folder / "k.cubin").read_bytes(), resources, marker[1])
 
 
@@ -155,14 +160,20 @@ def _find(program: str, named: Sequence[str | None], usual: Sequence[str]) -> st
     return found and str(Path(found).absolute())
 
 
-def _without_other_kernels(assembly: str, symbol: str) -> str:
-    functions = re.split(r"^(?=(?:\.\w+ )?\.(?:entry|func) )", assembly, flags=re.MULTILINE)
-    return "".join(f for f in functions if ".entry " not in f or f".entry {symbol}(" in f)
+def _reachable(assembly: str, symbol: str) -> str:
+    """The PTX of a kernel and of the functions that it calls."""
+    bodies: dict[str, str] = {}
+    for body in re.split(r"^(?=(?:\.\w+ )?\.(?:entry|func) )", assembly, flags=re.MULTILINE)[1:]:
+        if name := re.search(r"\.(?:entry|func)\s+(?:\(.*?\)\s*)?([\w$]+)", body):
+            bodies[name[1]] = bodies.get(name[1], "") + body
+    reached = [bodies.pop(symbol)]
+    for body in reached:
+        reached += [bodies.pop(word) for word in set(re.findall(r"[\w$]+", body)) & set(bodies)]
+    return "".join(reached)
 
 
-def _read_dependencies(path: Path) -> tuple[str, ...]:
-    """The prerequisites of a make rule. Relative ones were in the temporary folder."""
-    rule = os.fsdecode(path.read_bytes()).replace("\\\n", " ").partition(":")[2]
-    words = re.findall(r"(?:\\.|\S)+", rule)
+def _read_dependencies(path: Path) -> list[str]:
+    """The prerequisites of make rules. Relative ones were in the temporary folder."""
+    words = re.findall(r"(?:\\.|\S)+", os.fsdecode(path.read_bytes()).replace("\\\n", " "))
     names = (re.sub(r"\\(.)", r"\1", word).replace("$$", "$") for word in words)
-    return tuple(dict.fromkeys(name for name in names if name.startswith("/")))
+    return [name for name in names if name.startswith("/")]

@@ -117,7 +117,10 @@ class KernelChoice:
         return ranking
 
     def ranks(self, problem: Problem) -> bool:
-        return bool(self.ranking) and problem in self.loaded_ranking.entries
+        """Whether the ranking has an entry for the problem, with a kernel that can run it."""
+        entry = self.loaded_ranking.entries.get(problem) if self.ranking else None
+        found = map(self.selector.find, entry.times_us if entry else ())
+        return any(isinstance(kernel, Kernel) and kernel.supports(problem) for kernel in found)
 
     def _pick(self, problem: Problem) -> list[Kernel]:
         """The dispatcher's pick, short of the vendor library, which is timed beside it anyway."""

@@ -36,22 +36,29 @@ def records_beside(ranking: Path) -> Path:
 
 
 def is_record_file(path: Path) -> bool:
-    return path.name.endswith((".jsonl", ".jsonl.gz"))
+    return path.name.lower().endswith((".jsonl", ".jsonl.gz"))
 
 
 def read_records(source: Path) -> Iterator[Record]:
     """Every finished record of a folder or of one file, plain or gzipped."""
     for path in filter(is_record_file, sorted(source.iterdir())) if source.is_dir() else [source]:
         for number, line in enumerate(_lines(path), start=1):
-            if line.endswith(b"\n") and line.strip():
+            if line.strip() and not _is_torn(line):
                 with files.parsing(f"{path}, line {number}", "record"):
                     record = Record.from_json(json.loads(line))
                 yield record
 
 
+def _is_torn(line: bytes) -> bool:
+    try:
+        return not (line.endswith(b"\n") or json.loads(line))
+    except ValueError:
+        return True
+
+
 def _lines(path: Path) -> Iterator[bytes]:
     try:
-        with gzip.open(path) if path.suffix == ".gz" else path.open("rb") as file:
+        with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
             yield from file
     except (OSError, EOFError, zlib.error) as error:
         raise InputError(

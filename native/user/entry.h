@@ -38,8 +38,9 @@ void call(Result (*function)(Types...), void* const* arguments, std::index_seque
   function(*static_cast<Types*>(arguments[kIndices])...);
 }
 
+// An exception ends the worker, with its message.
 template <class Result, class... Types>
-void call(Result (*function)(Types...), void* const* arguments) {
+void call(Result (*function)(Types...), void* const* arguments) noexcept {
   call(function, arguments, std::index_sequence_for<Types...>{});
 }
 

@@ -95,6 +95,11 @@ def test_a_kernel_that_no_longer_compiles_fails_with_or_without_a_device(
     assert verdicts(check(capsys, baseline, "--static")) == (1, ["broken"])
 
 
+def test_a_wrong_kernel_among_the_replacements_fails(recorded, baseline, capsys):
+    write_set(recorded, host_source(depth="k - SHORT"), constants={"SHORT": [0, 1]})
+    assert verdicts(check(capsys, baseline)) == (1, ["wrong", "wrong"])
+
+
 def test_a_check_follows_todays_ranking(tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
     first, second = cpu_kernel().id, cpu_kernel(tile=(48, 64, 64)).id

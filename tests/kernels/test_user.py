@@ -130,6 +130,7 @@ def test_a_recipe_that_contradicts_the_source_does_not_compile(tmp_path, fields,
         ({"constants": {"T": 1}, "constraints": "T > 1"}, "leave no value"),
         ({"arguments": ["a", "b"]}, 'lacks "c"'),
         ({"grid": 4, "block": 4}, "called once"),
+        ({"flags": "-O3 -gencode arch=compute_90,code=sm_90"}, "cktune sets the target"),
         ({"alignment": 24}, "power of two"),
         ({"name": "my kernel"}, "letters, digits"),
     ],
@@ -163,6 +164,11 @@ _PROGRAM = """
 #include <mma.h>
 #include <iostream>
 using namespace nvcuda::wmma;
+__device__ __noinline__ void step(fragment<accumulator, 16, 16, 16, float>& z,
+                                  const fragment<matrix_a, 16, 16, 16, half, row_major>& x,
+                                  const fragment<matrix_b, 16, 16, 16, half, col_major>& y) {
+  mma_sync(z, x, y, z);
+}
 template <bool kMatrix>
 static __global__ void multiply(const half* a, const half* b, float* c, half scale) {
   if (!kMatrix) { *c = __half2float(*a * *b * scale); return; }
@@ -170,7 +176,7 @@ static __global__ void multiply(const half* a, const half* b, float* c, half sca
   fragment<matrix_b, 16, 16, 16, half, col_major> y;
   fragment<accumulator, 16, 16, 16, float> z;
   fill_fragment(z, 0), load_matrix_sync(x, a, 16), load_matrix_sync(y, b, 16);
-  mma_sync(z, x, y, z), store_matrix_sync(c, z, 16, mem_row_major);
+  step(z, x, y), store_matrix_sync(c, z, 16, mem_row_major);
 }
 int main() {
   multiply<true><<<1, 32>>>(nullptr, nullptr, nullptr, 1);
@@ -193,5 +199,19 @@ def test_a_whole_cuda_program_serves_unedited_and_only_its_entry_counts(tmp_path
         grid=1,
         block=32,
     )
-    found = [describe(kernel).resources.matrix_instruction for kernel in kernels(path, "sm90")]
-    assert found == [None, "mma.sync"]
+    found = [describe(kernel).resources for kernel in kernels(path, "sm90")]
+    # The call passes its fragments through local memory.
+    assert [(r.matrix_instruction, r.spills > 0) for r in found] == [
+        (None, False),
+        ("mma.sync", True),
+    ]
+
+
+def test_every_source_of_a_host_kernel_is_watched(tmp_path):
+    (helper := tmp_path / "helper.cpp").write_text("int helper() { return 1; }")
+    (kernel,) = kernels(write_set(tmp_path, flags=[str(helper)]))
+    for edited in (helper, tmp_path / "mine.cpp"):
+        cache.compiled(kernel.source())
+        assert cache.lookup(kernel.source())
+        edited.write_text(edited.read_text() + "\n")
+        assert cache.lookup(kernel.source()) is None

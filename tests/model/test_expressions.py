@@ -19,6 +19,7 @@ VALUES = {"m": 130, "TILE": 32, "T": "half"}
         ("16 <= TILE < 32 or m == 0", False),
         ("2 if T == 'half' else 4", 2),
         ("min(m, TILE, 64) + max(1, 2)", 34),
+        ("m // 64 or 1", 2),
         (256, 256),
     ],
 )
@@ -51,8 +52,8 @@ def test_what_cannot_be_computed_is_an_input_error(text):
         Expression.parse(text, VALUES)(VALUES)
 
 
-@given(st.lists(st.sampled_from([*"mT03+*%(),<-", "//", "not", "if", "else", "min"])))
+@given(st.lists(st.sampled_from([*"mT03+*%(),<-", "//", "not", "or", "and", "if", "else", "min"])))
 def test_whatever_parses_means_what_it_does_in_python(words):
     text = " ".join(words)
     with contextlib.suppress(InputError):
-        assert bool(Expression.parse(text, VALUES)(VALUES)) == bool(eval(text, dict(VALUES)))
+        assert Expression.parse(text, VALUES)(VALUES) == eval(text, dict(VALUES))

@@ -5,9 +5,9 @@ from functools import cache
 from itertools import product
 from typing import NamedTuple
 
-from cktune.kernels.family import Fields, Knob
+from cktune.kernels.family import Fields, Habits, Knob
 from cktune.kernels.hopper.geometry import ELEMENT_BYTES, LINE, Geometry, oriented
-from cktune.model.arch import Architecture
+from cktune.model.arch import Architecture, architecture
 from cktune.model.key import UNIT, DependentLaunch, Epilogue, KernelKey, Pipeline, Shape
 from cktune.model.plan import (
     Launch,
@@ -48,10 +48,16 @@ class Hopper:
             "epilogue": _epilogues,
             "persistent": lambda fields: (True, False) if fields["split_k"] == 1 else (False,),
             "cluster": (UNIT, Shape(2, 1, 1), Shape(1, 2, 1), Shape(2, 2, 1)),
-            "stages": (0, 2, 3, 4, 6, 8),
+            "stages": (0, 2, 3, 4, 5, 6, 8),
             "dependent_launch": (DependentLaunch.LATE, DependentLaunch.EARLY, DependentLaunch.OFF),
-            "prefetch": (0, 4, 8, 16),
+            "prefetch": (0, 2, 3, 4, 6, 8, 16),
         }
+
+    def habits(self, key: KernelKey) -> Habits:
+        geometry = Geometry(key)
+        fitting = architecture(key.arch).shared_bytes // geometry.shared_bytes
+        alone = key.algorithm.persistent or geometry.consumers > 1
+        return Habits(1.0, geometry.cluster_blocks, 1 if alone else min(fitting, 2))
 
     def violation(self, key: KernelKey) -> str | None:
         return Geometry(key).violation()
@@ -195,7 +201,7 @@ class _Side(NamedTuple):
 
 @cache
 def _tiles() -> tuple[Shape, ...]:
-    sides = product((64, 128, 192, 256), (8, *range(16, 257, 16)), (64, 128))
+    sides = product((64, 128, 192, 256), (8, *range(16, 257, 16)), (64, 128, 256))
     both_ways = (oriented(Shape(*side), swap) for side in sides for swap in (False, True))
     return tuple(dict.fromkeys([Shape(128, 128, 64), *both_ways]))
 

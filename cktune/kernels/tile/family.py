@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from functools import cache, partial
 from itertools import product
 
-from cktune.kernels.family import Fields, Knob
+from cktune.kernels.family import Fields, Habits, Knob
 from cktune.kernels.tile.geometry import COMFORTABLE_LOAD, VECTOR_BYTES, Geometry, warp_tiles
 from cktune.model.arch import SIMDS, Architecture
 from cktune.model.key import UNIT, Epilogue, KernelKey, Pipeline, Scheduler, Shape
@@ -54,6 +54,12 @@ class Tile:
             "split_k": (1, 2, 4, 8, 16),
             "persistent": (False, True),
         }
+
+    def habits(self, key: KernelKey) -> Habits:
+        """From Hopper on, mma.sync is not the fastest instruction. Tight registers mean spills."""
+        outdated = key.arch in ("sm90", "sm100") and key.signature.dtype is not DataType.FP32
+        crowded = Geometry(key).register_load() > COMFORTABLE_LOAD
+        return Habits((0.55 if outdated else 0.85) * (0.85 if crowded else 1))
 
     def violation(self, key: KernelKey) -> str | None:
         return Geometry(key).violation()

@@ -37,6 +37,13 @@ _OPTIONAL = (
     *("name", "b_dtype", "out_dtype", "constants", "constraints", "grid", "block"),
     *("shared_bytes", "workspace_bytes", "alignment", "include_dirs", "flags"),
 )
+_REFUSED_FLAGS = {
+    r"--?(arch|gencode|generate-code|code|gpu-architecture|gpu-code|offload-arch)(=.*)?": (
+        "cktune sets the target, from the device or --arch"
+    ),
+    r"-dc|-rdc(=true)?|--relocatable-device-code(=true)?|-fgpu-rdc": "device code is not linked",
+    r"--?std=(c|gnu)\+\+(98|03|11|14)": "the file is compiled as C++17 or later",
+}
 _MOST_COMBINATIONS = 100_000
 
 
@@ -85,7 +92,6 @@ class Recipe:
             raise InputError(f"name is {name!r}. Use up to 64 letters, digits, _ and -.")
         known = (*PROBLEM_NAMES, *dict(constants))
         dtype = DataType.of(table["dtype"])
-        flags = table.get("flags", ())
         return cls(
             name=name,
             source=source,
@@ -104,10 +110,7 @@ class Recipe:
             workspace_bytes=Expression.parse(table.get("workspace_bytes", 0), known),
             arguments=_arguments(table, known),
             alignment=_alignment(table.get("alignment", 1)),
-            flags=(
-                *(f"-I{path}" for path in includes),
-                *(shlex.split(flags) if isinstance(flags, str) else map(str, flags)),
-            ),
+            flags=(*(f"-I{path}" for path in includes), *_flags(table.get("flags", ()))),
             table=_portable(table, source, includes),
         )
 
@@ -122,6 +125,11 @@ class Recipe:
         scalars = [a.value for a in self.arguments if isinstance(a, ScalarArgument)]
         fixed = {name for rule in self.constraints for name in rule.names & {"alpha", "beta"}}
         return fixed.union(*(expression.names for expression in (*scalars, *self.grid)))
+
+    @property
+    def links_libraries(self) -> bool:
+        """Of the user's own, which the compiled code then needs at run time."""
+        return any(re.match(r"-L|-Wl,.*rpath|.*\.so[.\d]*$", flag) for flag in self.flags)
 
     def combinations(self) -> Iterator[Constants]:
         """The constants' values that pass every constraint on constants alone."""
@@ -195,6 +203,14 @@ def _argument(text: str, known: Collection[str]) -> Slot | ScalarArgument:
         return ScalarArgument(kind, Expression.parse(cast[2], known))
     value = Expression.parse(text, known)
     return ScalarArgument("fp32" if value.names & {"alpha", "beta"} else "int32", value)
+
+
+def _flags(value: Any) -> list[str]:
+    flags = shlex.split(value) if isinstance(value, str) else list(map(str, value))
+    for pattern, cause in _REFUSED_FLAGS.items():
+        if flag := next((flag for flag in flags if re.fullmatch(pattern, flag)), None):
+            raise InputError(f"remove the flag {flag}: {cause}.")
+    return flags
 
 
 def _alignment(value: Any) -> int:
