@@ -12,11 +12,13 @@ from typing import Any
 
 from cktune.errors import InputError
 
-# A wheel carries native/ and profiles/ inside the package; a checkout has them beside it.
+# A wheel carries native/, profiles/ and the shipped rankings inside the package, and a checkout
+# has them beside it.
 _PACKAGE = Path(__file__).resolve().parent
 _DATA = _PACKAGE / "data" if (_PACKAGE / "data").is_dir() else _PACKAGE.parent
 NATIVE = _DATA / "native"
 PROFILES = _DATA / "profiles"
+RESULTS = _DATA / "results"
 
 
 def shipped(folder: str) -> dict[str, Path]:

@@ -8,11 +8,12 @@ from typing import Annotated
 
 import typer
 
-from cktune.cli import catalogue, gate
+from cktune.cli import catalogue, gate, rankings
 from cktune.cli.bench import bench
 from cktune.cli.console import note
 from cktune.cli.describe import describe
 from cktune.cli.doctor import doctor
+from cktune.cli.tune import tune
 from cktune.cli.verify import verify
 from cktune.errors import CktuneError
 from cktune.version import __version__
@@ -49,6 +50,17 @@ _add(
     "4096x4096x4096 --dtype bf16 --top 10",
     "shapes.csv --set my_kernels.toml --json",
 )
+_add(
+    "tune",
+    tune,
+    "llm_decode -o ranking.json --budget 2m",
+    "shapes.csv -o ranking.json --device all",
+    "shapes.csv -o part3.json --shard 3/8",
+)
+_add("fit", rankings.fit, "ranking.records -o ranking.json", "a.records -o b.json --max-kernels 16")
+_add("merge", rankings.merge, "part*.json -o ranking.json")
+_add("export", rankings.export, "ranking.json -o times.csv", "ranking.json -o heuristic.hpp")
+_add("import", rankings.import_files, "gemm.csv -o ck.json", "times.csv --arch gfx942 -o r.json")
 _add("verify", verify, "quick", "130x70x64,layout=rrr --device cpu", "--edges --set mine.toml")
 _add(
     "gate record",

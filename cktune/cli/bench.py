@@ -25,14 +25,11 @@ def bench(
         Path | None,
         Option("--output", "-o", metavar="RANKING", help="Merge the winners into this ranking."),
     ] = None,
-    records: Annotated[
-        Path | None,
-        Option(metavar="DIR", help="Where raw samples go; by default beside the ranking."),
-    ] = None,
+    records: options.RecordFolder = None,
     device: options.DeviceName = "auto",
     dtype: options.Dtype = None,
     layout: options.LayoutName = None,
-    vendor: Annotated[bool, Option(help="Time the vendor library in the same rounds.")] = True,
+    vendor: options.Vendor = True,
     dependent_launch: Annotated[
         bool, Option(help="Let a kernel's start overlap its predecessor's end.")
     ] = True,
@@ -63,7 +60,7 @@ def bench(
     if output:
         existing = open_for_merging(output, target.model)
         field = candidates.with_incumbent(field, existing, choice.selector)
-        if held := sum(bool(existing(item.problem)) for item in workload):
+        if held := sum(item.problem in existing.entries for item in workload):
             note(f"{output} already ranks {held} of these problems, so its winners race too.")
     if not dependent_launch:
         field = candidates.without_dependent_launch(field)

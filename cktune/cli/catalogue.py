@@ -11,6 +11,7 @@ from cktune.cli.running import kernel_choice
 from cktune.errors import InputError, unknown_name
 
 _PREVIEW_CHARACTERS = 500
+_RIVALS = 5
 
 
 def list_kernels(
@@ -117,6 +118,7 @@ def select(
     workloads: options.Workloads,
     ranking: options.RankingPath = None,
     set_names: options.SetNames = None,
+    explain: Annotated[bool, Option("--explain", help="Say why the next kernels lost.")] = False,
     arch: Annotated[
         str | None,
         Option(metavar="ARCH", help="By default the ranking's, or else the best device's."),
@@ -127,7 +129,8 @@ def select(
 ) -> None:
     """Show what the dispatcher picks for each problem, and why."""
     from cktune.dispatch.ranking import Ranking, check_arch
-    from cktune.report.tables import table
+    from cktune.report.escaping import printable
+    from cktune.report.tables import short_name, table
     from cktune.runtime.discovery import resolve_arch
     from cktune.workloads.reader import read_workloads
 
@@ -147,13 +150,27 @@ def select(
                 "kernel": choice.kernel and choice.kernel.id,
                 "source": choice.source,
                 "reason": choice.reason,
+                "shipped": choice.shipped,
                 "skipped": [{"kernel": name, "reason": reason} for name, reason in choice.skipped],
             }
         )
-        for name, reason in choice.skipped:
+        if explain:
+            rivals = selector.rivals(item.problem, ranked, _RIVALS).items()
+            rows[-1]["rivals"] = [{"kernel": name, "reason": reason} for name, reason in rivals]
+        for name, reason in choice.skipped[: not explain]:
             note(f"{item.name}: passing over {name}: {reason}.")
     if as_json:
         show_json({"arch": target, "selections": rows})
+    elif explain:
+        for row in rows:
+            origin = ", from cktune's own knowledge" * row["shipped"]
+            print(
+                printable(
+                    f"{row['name']}: {row['kernel'] or row['reason']} ({row['source']}{origin})"
+                )
+            )
+            for rival in row["rivals"]:
+                print(printable(f"  not {short_name(rival['kernel'], target)}: {rival['reason']}"))
     else:
         lines = [(r["name"], r["source"] or "none", r["kernel"] or r["reason"]) for r in rows]
         show(table("Problem", "Source", "Kernel", rows=lines))

@@ -68,4 +68,9 @@ Timeout = Annotated[
         help="When a kernel counts as hung; by default 30 and more for large problems.",
     ),
 ]
+RecordFolder = Annotated[
+    Path | None,
+    Option("--records", metavar="DIR", help="Where raw samples go; by default beside the ranking."),
+]
+Vendor = Annotated[bool, Option(help="Time the vendor library in the same rounds.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON document instead of tables.")]

@@ -14,6 +14,7 @@ from cktune.errors import DeviceError, InputError, NoKernelError
 from cktune.kernels.kernel import Runnable, bind
 from cktune.kernels.registry import Registry
 from cktune.model.problem import Problem
+from cktune.model.records import IMPORTED, TILE_ENGINE
 from cktune.runtime.device import Device
 from cktune.runtime.discovery import device_for, open_device
 from cktune.runtime.executable import Call, Executable, Workspaces
@@ -30,7 +31,8 @@ class SelectionStrategy(Enum):
 class Dispatcher:
     """Safe to share between threads.
 
-    With no registry it chooses from the default one, and then from the kernels that cktune ships.
+    With no registry it chooses from the default one, and then from the kernels that cktune ships,
+    by the shipped ranking or else the analytic model.
     With no device it takes the one that the registry's kernels are for, or else the best here,
     and keeps to it from its first use on.
     """
@@ -39,7 +41,7 @@ class Dispatcher:
         self._given_registry = registry
         self._registry = Registry.default() if registry is None else registry
         self._named_device = None if device is None else open_device(device)
-        self._strategy = SelectionStrategy.FIRST_FIT
+        self._strategy = SelectionStrategy.HEURISTIC  # With none set, the shipped one.
         self._heuristic: Heuristic | None = None
         self._lock = threading.RLock()
         self._executables: dict[tuple[str, Problem], Executable] = {}
@@ -53,7 +55,7 @@ class Dispatcher:
         *,
         device: str | None = None,
     ) -> Self:
-        """Dispatches what `cktune bench -o` found, by default on the same kind of device."""
+        """Dispatches what `cktune tune` or `bench` found, by default on the same kind of device."""
         ranking = Ranking.load(path)
         if device is None:
             try:
@@ -82,6 +84,12 @@ class Dispatcher:
             raise InputError("A heuristic must be callable. For a file, use Ranking.load(path).")
         if isinstance(heuristic, Ranking):
             check_arch(heuristic, self._arch)
+            if heuristic.methods & {TILE_ENGINE, IMPORTED}:
+                warnings.warn(
+                    "The ranking's times were imported. cktune's kernels are other code, even "
+                    "under the same names, so its choices may not be the fastest.",
+                    stacklevel=2,
+                )
             if (here := self._reachable_device) and here.model != heuristic.device:
                 warnings.warn(
                     f"The ranking was measured on {heuristic.device}, and this is {here.model}: "
@@ -96,7 +104,14 @@ class Dispatcher:
 
     def explain(self, problem: Problem) -> Selection:
         """The choice, where it came from, and what was passed over."""
-        return self._select(problem, None)
+        selection = self._selections.get(problem)
+        if selection and self._revision == self._registry._revision:
+            return selection
+        with self._lock:
+            if self._revision != self._registry._revision:
+                self._forget_choices()
+            selection = self._selections[problem] = self._select(problem, None)
+            return selection
 
     def select_kernel(self, problem: Problem) -> Runnable | None:
         """None for an invalid or unserved problem."""
@@ -185,6 +200,7 @@ class Dispatcher:
     def _forget_choices(self) -> None:
         self._revision = self._registry._revision
         self._calls: dict[Problem, Call] = {}
+        self._selections: dict[Problem, Selection] = {}
 
     def _call(self, problem: Problem) -> Call:
         call = self._calls.get(problem)
@@ -202,11 +218,14 @@ class Dispatcher:
 
     def _select(self, problem: Problem, alignment: int | None) -> Selection:
         guided = self._strategy is SelectionStrategy.HEURISTIC
-        selection = self._selector.select(problem, self._heuristic if guided else None, alignment)
-        if guided and selection.source in ("first_fit", "priority"):
+        heuristic = self._heuristic if guided else None
+        selection = self._selector.select(problem, heuristic, alignment, guided=guided)
+        unranked = selection.source in ("first_fit", "priority")
+        if heuristic and (unranked or selection.shipped):
+            fallback = "the first fit" if unranked else "cktune's own choice"
             causes = "".join(f" {name}: {reason}." for name, reason in selection.skipped[:1])
             warnings.warn(
-                f"Nothing is ranked that can run {problem}, so it gets the first fit.{causes}",
+                f"Nothing is ranked that can run {problem}, so it gets {fallback}.{causes}",
                 stacklevel=3,
             )
         return selection

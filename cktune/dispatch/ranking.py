@@ -1,20 +1,24 @@
-"""Ranking files: for each problem, the kernels in order of measured speed."""
+"""Ranking files: measured problems' kernels in order of speed, and a heuristic for the others."""
 
 import dataclasses
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any, Self
 
 from cktune import files
+from cktune.dispatch.heuristic import Model
 from cktune.errors import InputError, NotComparableError
 from cktune.model.arch import DeviceModel, architecture
 from cktune.model.problem import Problem
 from cktune.model.records import VENDOR, Record, Stage, Status
 
 _FORMAT, _VERSION = "cktune-ranking", 1
+_MOST_KERNELS = 8
 
 
 @dataclass(frozen=True)
@@ -23,33 +27,35 @@ class Entry:
     problem: Problem
     method: str
     times_us: dict[str, float]
-    """By kernel id, fastest first."""
+    """By kernel id, best first."""
+    partial: bool = False
+    """From a search that its budget cut short."""
 
     @classmethod
     def of(cls, record: Record) -> Self | None:
-        """The finalists. The vendor goes ahead of every one that did not beat it."""
+        """The finalists. The vendor goes ahead of the first that did not beat it."""
         times = [
-            (m.time_us, 1, m.kernel)
+            (m.kernel, m.time_us)
             for m in record.measurements
             if m.stage is Stage.FINAL and m.time_us
-        ]
+        ][:_MOST_KERNELS]
         if not times or not record.method:
             return None
         if record.vendor_is_exact and (vendor := record.vendor_time_us(Stage.FINAL)):
-            times.append((vendor, 0, VENDOR))
-        return cls(
-            record.name,
-            record.problem,
-            record.method,
-            {name: round(time, 3) for time, _, name in sorted(times)},
-        )
+            place = next((i for i, (_, time) in enumerate(times) if time >= vendor), len(times))
+            times.insert(place, (VENDOR, vendor))
+        rounded = {name: round(time, 3) for name, time in times}
+        partial = bool(record.search and record.search.partial)
+        return cls(record.name, record.problem, record.method, rounded, partial)
 
 
 class Ranking:
     """A ranking file. Called with a problem it returns ranked ids, so it is a heuristic."""
 
-    def __init__(self, device: DeviceModel, entries: Iterable[Entry] = ()) -> None:
-        self.device = device
+    def __init__(
+        self, device: DeviceModel, entries: Iterable[Entry] = (), model: Model | None = None
+    ) -> None:
+        self.device, self.model = device, model
         self.entries = {entry.problem: entry for entry in entries}
 
     @classmethod
@@ -60,34 +66,65 @@ class Ranking:
             files.check_format(document, _FORMAT, _VERSION)
             device = DeviceModel(**document["device"])
             architecture(device.arch)
-            return cls(device, map(_read_entry, document["entries"]))
+            model = Model.from_json(document["heuristic"]) if "heuristic" in document else None
+            return cls(device, map(_read_entry, document["entries"]), model)
 
     @property
     def problems(self) -> list[Problem]:
         return list(self.entries)
 
-    def __call__(self, problem: Problem) -> list[str]:
+    @property
+    def methods(self) -> set[str]:
+        """How its kernels were timed, which also says whose kernels they were."""
+        fitted = [self.model.method] if self.model and self.model.method else []
+        return {*fitted, *(entry.method for entry in self.entries.values())}
+
+    def measured(self, problem: Problem) -> list[str]:
         entry = self.entries.get(problem)
         return list(entry.times_us) if entry else []
+
+    def __call__(self, problem: Problem) -> list[str]:
+        predicted = self.model.ranked(problem) if self.model and problem.is_valid() else ()
+        return list(dict.fromkeys([*self.measured(problem), *(name for name, _ in predicted)]))
+
+    def absorb(self, record: Record) -> None:
+        """Replaces the entry of the record's problem."""
+        if entry := _updated(self.entries.pop(record.problem, None), record):
+            self.entries[record.problem] = entry
+
+    def text(self) -> str:
+        """Sorted, with a line for each problem and each kernel, so that a diff reads well."""
+        ordered = sorted(self.entries.values(), key=lambda e: tuple(vars(e.problem).values()))
+        header = json.dumps({"format": _FORMAT, "version": _VERSION, "device": vars(self.device)})
+        blocks = ",\n".join(map(_format_entry, ordered))
+        model = (
+            f',\n "heuristic": {files.to_json(self.model.to_json(), None)}' if self.model else ""
+        )
+        return f'{header[:-1]},\n "entries": [\n{blocks}\n]{model}}}\n'
+
+
+@cache
+def shipped_ranking(arch: str) -> Ranking | None:
+    return next(map(Ranking.load, sorted(files.RESULTS.glob(f"*/shipped-{arch}.json"))), None)
 
 
 def check_arch(ranking: Ranking, arch: str) -> None:
     if ranking.device.arch != arch:
         raise NotComparableError(
             f"The ranking was measured on {ranking.device}, and cannot serve {arch}. "
-            "Run `cktune bench` for this device."
+            "Run `cktune tune` for this device."
         )
+
+
+def ranked_device(path: Path) -> DeviceModel | None:
+    """The device that results must come from, to join this file."""
+    existing = _existing(path)
+    return existing.device if existing else None
 
 
 def open_for_merging(path: Path, device: DeviceModel) -> Ranking:
     """The ranking that new results from this device would join."""
-    files.check_writable(path)
-    if not path.exists() or path.stat().st_size == 0:
-        return Ranking(device)
-    try:
-        ranking = Ranking.load(path)
-    except InputError as error:
-        raise InputError(f"{error} It is left as it is; name another file with -o.") from None
+    ranking = _existing(path) or Ranking(device)
     if ranking.device != device:
         raise NotComparableError(
             f"{path} holds results from {ranking.device}, and this is {device}. "
@@ -96,20 +133,34 @@ def open_for_merging(path: Path, device: DeviceModel) -> Ranking:
     return ranking
 
 
-def merge_into(path: Path, record: Record) -> None:
-    """Replaces one problem's entry and keeps every other, whoever else is writing."""
+@contextmanager
+def editing(path: Path, device: DeviceModel) -> Iterator[Ranking]:
+    """Whatever is not changed is kept, whoever else is writing."""
     from filelock import FileLock  # It imports asyncio, which is slow to load.
 
-    if not (record.best or record.failures):
-        return
     target = path.resolve()
     with files.writing(path), FileLock(target.with_name(f".{target.name}.lock")):
-        ranking = open_for_merging(path, record.environment.device)
-        entries = dict(ranking.entries)
-        if entry := _updated(entries.pop(record.problem, None), record):
-            entries[record.problem] = entry
-        if entries != ranking.entries:
-            files.replace_file(path, _format(ranking.device, entries.values()).encode())
+        ranking = open_for_merging(path, device)
+        before = dict(ranking.entries), ranking.model
+        yield ranking
+        if (ranking.entries, ranking.model) != before:
+            files.replace_file(path, ranking.text().encode())
+
+
+def merge_into(path: Path, record: Record) -> None:
+    if record.best or record.failures:
+        with editing(path, record.environment.device) as ranking:
+            ranking.absorb(record)
+
+
+def _existing(path: Path) -> Ranking | None:
+    files.check_writable(path)
+    if not path.exists() or path.stat().st_size == 0:
+        return None
+    try:
+        return Ranking.load(path)
+    except InputError as error:
+        raise InputError(f"{error} It is left as it is; name another file with -o.") from None
 
 
 def _updated(old: Entry | None, record: Record) -> Entry | None:
@@ -128,21 +179,17 @@ def _updated(old: Entry | None, record: Record) -> Entry | None:
 
 def _read_entry(stored: dict[str, Any]) -> Entry:
     times = {str(kernel["id"]): float(kernel["time_us"]) for kernel in stored["kernels"]}
+    if not all(0 <= time < 1e15 for time in times.values()):
+        raise InputError(f"{stored['name']!r} has a time that is negative or not finite.")
+    problem = Problem.from_json(stored["problem"]).checked()
     return Entry(
-        stored["name"], Problem.from_json(stored["problem"]).checked(), stored["method"], times
+        str(stored["name"]), problem, str(stored["method"]), times, bool(stored.get("partial"))
     )
 
 
-def _format(device: DeviceModel, entries: Iterable[Entry]) -> str:
-    """Sorted, with a line for each problem and each kernel, so that a diff reads well."""
-    ordered = sorted(entries, key=lambda entry: dataclasses.astuple(entry.problem))
-    header = json.dumps({"format": _FORMAT, "version": _VERSION, "device": vars(device)})
-    blocks = ",\n".join(map(_format_entry, ordered))
-    return f'{header[:-1]},\n "entries": [\n{blocks}\n]}}\n'
-
-
 def _format_entry(entry: Entry) -> str:
-    head = json.dumps({"name": entry.name, "method": entry.method})
+    partial = {"partial": True} if entry.partial else {}
+    head = json.dumps({"name": entry.name, "method": entry.method, **partial})
     problem = json.dumps(entry.problem.to_json())
     kernels = ",\n".join(
         f"    {json.dumps({'id': name, 'time_us': time})}" for name, time in entry.times_us.items()

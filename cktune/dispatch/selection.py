@@ -4,36 +4,62 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache
+from typing import NamedTuple
 
-from cktune.dispatch.ranking import Ranking
+from cktune.dispatch.heuristic import Library, Model
+from cktune.dispatch.ranking import Ranking, shipped_ranking
+from cktune.dispatch.terms import Machine, Traits
 from cktune.errors import InputError
 from cktune.kernels.kernel import Kernel, Runnable, VendorKernel
 from cktune.kernels.registry import Priority, Registry
+from cktune.kernels.sets import KernelSet
 from cktune.kernels.user.key import USER_PREFIX
 from cktune.model.key import KernelKey
-from cktune.model.problem import Problem
+from cktune.model.problem import Operation, Problem
 from cktune.model.records import VENDOR
 from cktune.runtime.device import Device
 
 Heuristic = Callable[[Problem], Iterable[str]]
+
+_MOST_SKIPPED = 8
+_UNRANKED = "priority", "first_fit"
 
 
 @dataclass(frozen=True)
 class Selection:
     kernel: Runnable | None
     source: str | None
-    """`exact` from a ranking, `heuristic` from another callable, `priority` or `first_fit`."""
+    """`exact`, `transferred`, `model`, `analytic`, `heuristic`, `priority` or `first_fit`."""
     skipped: tuple[tuple[str, str], ...] = ()
-    """The ranked ids that were passed over, each with the reason."""
+    """The first ranked ids that were passed over, each with the reason."""
     reason: str | None = None
     """Why there is no kernel."""
+    shipped: bool = False
+    """Whether cktune's own knowledge chose, rather than the caller's ranking or registry."""
+
+
+class _Offer(NamedTuple):
+    source: str
+    name: str
+    time: float | None = None
+    """Microseconds where it was measured, and where predicted a multiple of the best's."""
+    shipped: bool = False
 
 
 @cache
-def _shipped(arch: str) -> Registry:
+def _default_kernels(arch: str, operation: Operation) -> Registry:
     registry = Registry("shipped")
-    registry.register_set("default", arch, Priority.LOW)
+    for key in KernelSet.load("default").narrowed(arch, operation.dtype, operation.layout):
+        if (kernel := Kernel(key)).operation == operation:
+            registry.register_kernel(kernel, Priority.LOW)
     return registry
+
+
+@cache
+def _analytic(arch: str, operation: Operation, units: int | None) -> Model:
+    traits = {kernel.id: Traits.of_key(kernel.key) for kernel in _default_kernels(arch, operation)}
+    library = Library.of(Machine.of(arch, operation.dtype, units), traits)
+    return Model({operation: library} if traits else {})
 
 
 class Selector:
@@ -52,61 +78,106 @@ class Selector:
     ) -> None:
         self.registry = Registry.default() if registry is None else registry
         self._open_ended, self._arch = registry is None or not closed, arch
-        self._vendor = VendorKernel(arch, device)
+        self._vendor, self._device = VendorKernel(arch, device), device.model if device else None
+        self._parsed: dict[str, Kernel | None] = {}
 
     def find(self, name: str) -> Runnable | None:
         if name == VENDOR:
             return self._vendor
         if (kernel := self.registry.lookup(name, self._arch)) or not self._open_ended:
             return kernel
-        try:
-            return Kernel(KernelKey.parse(name, self._arch))
-        except InputError:
-            return None
+        if name not in self._parsed:
+            try:
+                self._parsed[name] = Kernel(KernelKey.parse(name, self._arch))
+            except InputError:
+                self._parsed[name] = None
+        return self._parsed[name]
 
     def select(
-        self, problem: Problem, heuristic: Heuristic | None, alignment: int | None = None
+        self,
+        problem: Problem,
+        heuristic: Heuristic | None,
+        alignment: int | None = None,
+        *,
+        guided: bool = True,
+        vendor: bool = True,
     ) -> Selection:
-        """`alignment`, where it is known, is the most that all three addresses share."""
+        """`alignment`, where it is known, is the most that all three addresses share.
+
+        Unless `guided`, it is first fit even among the shipped kernels.
+        """
         if reason := problem.why_invalid():
             return Selection(None, None, reason=reason)
-        skipped = []
-        for name in _ranked(heuristic, problem):
+        skipped: dict[str, str] = {}
+        last_reason = None
+        for source, name, _, shipped in self._offers(problem, heuristic, guided):
+            if name == VENDOR and not vendor:
+                continue
             kernel = self.find(name)
+            if not (reason := _obstacle(kernel, problem, alignment)):
+                return Selection(kernel, source, tuple(skipped.items()), shipped=shipped)
             if kernel is None and name.startswith(USER_PREFIX):
                 warnings.warn(
                     f"{name} is ranked for {problem}, but its kernel set is not loaded. "
                     "Pass it with --set, or to Registry.register_set.",
                     stacklevel=1,
                 )
-            if reason := _obstacle(kernel, problem, alignment):
-                skipped.append((name, reason))
-            else:
-                source = "exact" if isinstance(heuristic, Ranking) else "heuristic"
-                return Selection(kernel, source, tuple(skipped))
-        reasons = []
-        for fitting, priority in self._first_fit(problem):
-            if (reason := _obstacle(fitting, problem, alignment)) is None:
-                return Selection(
-                    fitting,
-                    "priority" if priority is Priority.HIGH else "first_fit",
-                    tuple(skipped),
-                )
-            reasons.append(reason)
-        return Selection(
-            None, None, tuple(skipped), reasons[0] if reasons else unserved(problem, self._arch)
-        )
+            if source in _UNRANKED:
+                last_reason = last_reason or reason
+            elif len(skipped) < _MOST_SKIPPED:
+                skipped[name] = reason
+        reason = last_reason or unserved(problem, self._arch)
+        return Selection(None, None, tuple(skipped.items()), reason)
 
-    def _first_fit(self, problem: Problem) -> Iterator[tuple[Kernel, Priority]]:
-        """The shipped set is expanded only if the registry has nothing."""
-        yield from self._computing(self.registry, problem)
-        if self._open_ended:
-            yield from self._computing(_shipped(self._arch), problem)
+    def rivals(self, problem: Problem, heuristic: Heuristic | None, count: int) -> dict[str, str]:
+        """The kernels that stood nearest to the choice, each with why it lost."""
+        lost: dict[str, str] = {}
+        winner: _Offer | None = None
+        for offer in self._offers(problem, heuristic, True):
+            reason = _obstacle(self.find(offer.name), problem, None)
+            if not (winner or reason):
+                winner = offer
+            elif winner is None or offer.name != winner.name:
+                if len(lost) == count:
+                    break
+                lost.setdefault(offer.name, reason or _defeat(offer, winner))
+        return lost
 
-    def _computing(self, registry: Registry, problem: Problem) -> list[tuple[Kernel, Priority]]:
-        return [
-            (k, p) for k, p in registry.entries() if k.arch == self._arch and k.computes(problem)
-        ]
+    def _offers(
+        self, problem: Problem, heuristic: Heuristic | None, guided: bool
+    ) -> Iterator[_Offer]:
+        """In order of preference, and lazily: most calls need only the first."""
+        if isinstance(heuristic, Ranking):
+            yield from self._ranked(heuristic, problem, shipped=False)
+        elif heuristic:
+            names = heuristic(problem) or ()
+            yield from (
+                _Offer("heuristic", str(n)) for n in ([names] if isinstance(names, str) else names)
+            )
+        for kernel, priority in self.registry.entries():
+            if kernel.arch == self._arch and kernel.computes(problem):
+                yield _Offer("priority" if priority is Priority.HIGH else "first_fit", kernel.id)
+        if not self._open_ended:
+            return
+        if guided and (heuristic is None or isinstance(heuristic, Ranking)):
+            if ranking := shipped_ranking(self._arch):
+                yield from self._ranked(ranking, problem, shipped=True)
+            units = self._device.compute_units if self._device else None
+            for name, time in _analytic(self._arch, problem.operation, units).ranked(problem):
+                yield _Offer("analytic", name, time, shipped=True)
+        for kernel in _default_kernels(self._arch, problem.operation):
+            yield _Offer("first_fit", kernel.id, shipped=True)
+
+    def _ranked(self, ranking: Ranking, problem: Problem, shipped: bool) -> Iterator[_Offer]:
+        source = "exact" if self._device in (None, ranking.device) else "transferred"
+        if entry := ranking.entries.get(problem):
+            yield from (
+                _Offer(source, name, time, shipped) for name, time in entry.times_us.items()
+            )
+        if ranking.model:
+            units = self._device.compute_units if self._device else None
+            for name, time in ranking.model.ranked(problem, units):
+                yield _Offer("model", name, time, shipped)
 
 
 def unserved(problem: Problem, arch: str) -> str:
@@ -119,9 +190,15 @@ def unserved(problem: Problem, arch: str) -> str:
     return f"none of the {arch} kernels computes {wanted}"
 
 
-def _ranked(heuristic: Heuristic | None, problem: Problem) -> Iterable[str]:
-    names = heuristic(problem) if heuristic else None
-    return [names] if isinstance(names, str) else map(str, names or ())
+def _defeat(offer: _Offer, winner: _Offer | None) -> str:
+    assert winner
+    if (offer.source, offer.shipped) != (winner.source, winner.shipped):
+        return f"it is only a choice by {offer.source}, which comes after {winner.source}"
+    if offer.time is None or not winner.time:
+        return "it comes later in the order"
+    if offer.source in ("exact", "transferred"):
+        return f"it took {offer.time:g} µs, against {winner.time:g}"
+    return f"it is predicted to take {offer.time / winner.time:.3f} times as long"
 
 
 def _obstacle(kernel: Runnable | None, problem: Problem, alignment: int | None) -> str | None:

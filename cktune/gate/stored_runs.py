@@ -12,7 +12,8 @@ from cktune.gate import baseline
 from cktune.model.arch import DeviceModel
 from cktune.model.problem import Problem
 from cktune.model.records import VENDOR, Environment, Measurement, Record, Stage, Status
-from cktune.tuning.records import is_record_file, read_records, records_beside
+from cktune.tuning.merging import holds_records
+from cktune.tuning.records import read_records, records_beside
 
 
 def read_run(path: Path) -> dict[Problem, Record]:
@@ -26,7 +27,7 @@ def read_run(path: Path) -> dict[Problem, Record]:
 
 
 def _records(path: Path) -> Iterable[Record]:
-    if path.is_dir() or is_record_file(path):
+    if holds_records(path):
         return read_records(path)
     text = files.read_text(path)
     with files.parsing(path, "ranking, baseline or run"):

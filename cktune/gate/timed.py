@@ -16,15 +16,14 @@ from cktune.kernels.user.key import UserKey
 from cktune.measure.duel import OLD, Duel, ForfeitError
 from cktune.measure.messages import Candidate, Options
 from cktune.measure.supervisor import Supervisor
-from cktune.measure.timing import METHOD
 from cktune.model.problem import Problem
-from cktune.model.records import Measurement, Status, now
+from cktune.model.records import METHOD, Measurement, Status, now
 from cktune.model.statistics import brief
 from cktune.model.workload import NamedProblem
 from cktune.runtime.device import Device
 from cktune.tuning.bench import Run
 from cktune.tuning.candidates import Field, KernelChoice
-from cktune.tuning.programs import Programs, Progress
+from cktune.tuning.programs import Programs, Progress, environment_of
 
 _FIRST_LOOK_SECONDS, _SECOND_LOOK_SECONDS = 0.25, 3.0
 _RECORDED_ROUNDS = 16
@@ -57,7 +56,7 @@ class TimedGate:
         return Baseline(
             *(choice, static.compilers(list(chosen.values())), now()),
             {e.kernel: static.footprint(chosen[e.kernel], e.code) for e in entries},
-            *(self._programs.environment(), METHOD, tuple(entries)),
+            *(environment_of(self._device), METHOD, tuple(entries)),
         )
 
     def check(self, baseline: Baseline, choice: KernelChoice, threshold: float) -> Outcome:
@@ -85,7 +84,7 @@ class TimedGate:
         return Outcome(title, choice.arch, tuple(findings), threshold, tuple(notes), drift)
 
     def _changes(self, baseline: Baseline, compiler: str) -> list[str]:
-        then, today = baseline.environment, self._programs.environment()
+        then, today = baseline.environment, environment_of(self._device)
         assert then
         pairs = {
             "The driver": (then.driver, today.driver),

@@ -13,7 +13,7 @@ from cktune.kernels.user.family import User
 from cktune.kernels.user.key import UserKey
 from cktune.model.key import KernelKey, Shape
 from cktune.model.plan import Launch, LaunchPlan
-from cktune.model.problem import Problem
+from cktune.model.problem import Operation, Problem
 from cktune.model.records import VENDOR
 from cktune.model.source import CodeObject, Source
 from cktune.runtime import cache
@@ -104,18 +104,19 @@ class Kernel(Runnable):
         self._family: Generator = User() if self._is_users else check_legal(key).family
         self.key, self.id, self.arch = key, key.id, key.arch
         self.name = name or f"gemm_{key.id}"
+        mine = key.signature
+        self.operation = Operation(mine.dtype, mine.b_dtype, mine.out_dtype, mine.layout)
         self._code: dict[str, CodeObject] = {}
 
     def computes(self, problem: Problem) -> bool:
         """Whether the types and the layout agree, whatever the sizes."""
-        mine = self.key.signature
-        return (mine.dtype, mine.b_dtype, mine.out_dtype, mine.layout) == problem.operation
+        return self.operation == problem.operation
 
     def why_not(self, problem: Problem) -> str | None:
         if reason := problem.why_invalid():
             return reason
         if not self.computes(problem):
-            mine = self.key.signature
+            mine = self.operation
             return f"it computes {mine.dtype} {mine.layout} with {mine.out_dtype} output"
         return self._family.why_not(self.key, problem)
 

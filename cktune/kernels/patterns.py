@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import operator
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -107,12 +108,7 @@ def _values(space: Space, pattern: Pattern, name: str, earlier: Fields) -> Seque
     return values
 
 
-def expand(pattern: Pattern, arch: str, strict: bool = True) -> list[KernelKey]:
-    """The legal keys of a pattern.
-
-    Combinations that break a rule drop out, but a value that is in no legal key is an error.
-    Unless `strict`, only having no legal key at all is.
-    """
+def legal_keys(pattern: Pattern, arch: str) -> dict[KernelKey, Fields]:
     pipelines = pattern.get("pipeline", (None,))
     chosen = spaces(arch) if ANY in pipelines else [space_for(arch, name) for name in pipelines]
     legal: dict[KernelKey, Fields] = {}
@@ -121,6 +117,37 @@ def expand(pattern: Pattern, arch: str, strict: bool = True) -> list[KernelKey]:
             KernelKey.from_fields(fields, space.arch) for fields in _combinations(space, pattern)
         )
         legal.update((key, key.fields) for key in keys if not space.violation(key))
+    return legal
+
+
+def neighbours(key: KernelKey) -> list[KernelKey]:
+    """The legal keys that differ in one choice, or in one side of the tile.
+
+    Where that alone is illegal, the choices that follow from it return to the family's defaults.
+    """
+    space, fields, found = space_for(key.arch, key.algorithm.pipeline), key.fields, []
+    names = [name for name in space.knobs if name not in ("dtype", "layout")]
+    for place, name in enumerate(names):
+        derived = [later for later in names[place + 1 :] if callable(space.knobs[later])]
+        kept = {knob: (fields[knob],) for knob in space.knobs if knob not in derived}
+        for value in space.choices(name, fields):
+            sides = sum(map(operator.ne, value, fields[name])) if name == "tile" else 1
+            if value == fields[name] or sides > 1:
+                continue
+            if not space.violation(plain := key.replace(**{name: value})):
+                found.append(plain)
+            else:
+                found += legal_keys(kept | {name: (value,)}, key.arch)
+    return found
+
+
+def expand(pattern: Pattern, arch: str, strict: bool = True) -> list[KernelKey]:
+    """The legal keys of a pattern.
+
+    Combinations that break a rule drop out, but a value that is in no legal key is an error.
+    Unless `strict`, only having no legal key at all is.
+    """
+    legal = legal_keys(pattern, arch)
     if not legal:
         raise _refusal(pattern, arch)
     for name, alternatives in pattern.items() if strict else ():

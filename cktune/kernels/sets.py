@@ -16,7 +16,7 @@ from cktune.errors import InputError, unknown_name
 from cktune.files import parsing, read_text, shipped
 from cktune.kernels import tile_engine
 from cktune.kernels.builders import Algorithm, Signature, pattern_of
-from cktune.kernels.patterns import ANY, Pattern, expand, read_alternatives
+from cktune.kernels.patterns import ANY, Pattern, expand, legal_keys, read_alternatives
 from cktune.kernels.user.key import keys_of
 from cktune.kernels.user.recipe import Recipe
 from cktune.model.arch import Backend, architecture, architectures
@@ -106,6 +106,21 @@ class KernelSet:
                     keys += declaration.keys(target, options)
                 except InputError as error:
                     raise InputError(f"{declaration.origin}: {error}") from None
+        return distinct(keys)
+
+    def narrowed(self, arch: str, dtype: str, layout: str) -> list[KernelKey]:
+        """Only the keys of one type and layout, which are quicker to find. Nothing is refused."""
+        wanted = {
+            "dtype": read_alternatives("dtype", dtype),
+            "layout": read_alternatives("layout", layout),
+        }
+        keys: list[KernelKey] = []
+        for declaration in self._declarations:
+            pattern = declaration.pattern
+            if arch not in declaration.archs or isinstance(pattern, Recipe):
+                continue
+            if all({ANY, *value} & set(pattern.get(name, ())) for name, value in wanted.items()):
+                keys += legal_keys({**pattern, **wanted}, arch)
         return distinct(keys)
 
     @classmethod

@@ -1,8 +1,10 @@
 """Compiling many sources at once, each in a worker, since a compiler can crash too."""
 
 import queue
+import threading
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from concurrent.futures import Future, ThreadPoolExecutor, as_completed
+from contextlib import closing
 
 from cktune.errors import CompileError
 from cktune.measure.worker import Worker, WorkerLostError
@@ -11,47 +13,67 @@ from cktune.runtime import cache, host
 
 _TIMEOUT_SECONDS = 300
 
-Compiled = dict[Source, CodeObject | CompileError]
+Outcome = CodeObject | CompileError
+Compiled = dict[Source, Outcome]
 
 
-def compile_all(sources: Iterable[Source], progress: Callable[[int, int], None]) -> Compiled:
-    """`progress(done, total)` counts only what the cache lacks, so may never be called."""
-    cached = {source: cache.lookup(source) for source in dict.fromkeys(sources)}
-    results: Compiled = {source: code for source, code in cached.items() if code}
-    missing = [source for source in cached if source not in results]
-    if not missing:
-        return results
-    progress(0, len(missing))
-    started: list[Worker] = []
-    idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
+class CompilerPool:
+    """Compiles in the background, each source once. Safe to share between threads."""
 
-    def compile_one(source: Source) -> CodeObject | CompileError:
+    def __init__(self) -> None:
+        self.width = host.threads()
+        self._threads = ThreadPoolExecutor(self.width)
+        self._futures: dict[Source, Future[Outcome]] = {}
+        self._started: list[Worker] = []
+        self._idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
+        self._lock, self._closed = threading.Lock(), False
+
+    def submit(self, source: Source) -> Future[Outcome]:
+        """What the cache holds is finished at once."""
+        with self._lock:
+            if source not in self._futures:
+                if code := cache.lookup(source):
+                    self._futures[source] = Future()
+                    self._futures[source].set_result(code)
+                else:
+                    self._futures[source] = self._threads.submit(self._compile, source)
+            return self._futures[source]
+
+    def _compile(self, source: Source) -> Outcome:
         try:
-            worker = idle.get_nowait()
+            worker = self._idle.get_nowait()
         except queue.Empty:
-            started.append(worker := Worker())
+            with self._lock:
+                if self._closed:
+                    return CompileError("the run has ended")
+                self._started.append(worker := Worker())
         try:
-            outcome: CodeObject | CompileError = worker.call(
-                cache.compiled, source, timeout=_TIMEOUT_SECONDS
-            )
+            outcome: Outcome = worker.call(cache.compiled, source, timeout=_TIMEOUT_SECONDS)
         except CompileError as error:
             outcome = error
         except WorkerLostError as error:
             return CompileError(f"the compiler failed: {error}")
-        idle.put(worker)
+        self._idle.put(worker)
         return outcome
 
-    pool = ThreadPoolExecutor(host.threads())
-    try:
-        futures = {pool.submit(compile_one, source): source for source in missing}
-        for done, future in enumerate(as_completed(futures), start=1):
-            results[futures[future]] = future.result()
-            progress(done, len(missing))
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
-        for worker in started:
+    def close(self) -> None:
+        """Abandons whatever is unfinished."""
+        with self._lock:
+            self._closed = True
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        for worker in self._started:
             worker.kill()
-        pool.shutdown()
-        for worker in started:
+        self._threads.shutdown()
+        for worker in self._started:
             worker.close()
-    return results
+
+
+def compile_all(sources: Iterable[Source], progress: Callable[[int, int], None]) -> Compiled:
+    """`progress(done, total)` counts only what the cache lacks, so may never be called."""
+    with closing(CompilerPool()) as pool:
+        futures = {source: pool.submit(source) for source in sources}
+        if missing := [future for future in futures.values() if not future.done()]:
+            progress(0, len(missing))
+        for done, _ in enumerate(as_completed(missing), start=1):
+            progress(done, len(missing))
+        return {source: future.result() for source, future in futures.items()}

@@ -5,6 +5,7 @@ heats, and the best of those are timed afresh in a final: the fastest of many no
 mostly luck, and a fresh measurement does not inherit it.
 """
 
+import heapq
 import math
 import random
 from collections.abc import Callable, Sequence
@@ -16,7 +17,7 @@ from cktune.measure.supervisor import Supervisor
 from cktune.measure.worker import WorkerLostError
 from cktune.model.problem import Problem
 from cktune.model.records import VENDOR, Clocks, Measurement, Stage, Status
-from cktune.model.statistics import brief, paired_times
+from cktune.model.statistics import brief, median_interval, paired_times
 
 FINALISTS = 4
 _HEAT_SIZE = 24
@@ -25,19 +26,27 @@ _HOPELESS = 2.0
 _LONE_LAUNCH_US = 20.0  # What events and an idle device can add to a single launch.
 _ROUNDS = {Stage.HEAT: (3, 7), Stage.FINAL: (7, 31)}
 _STAGE_SECONDS = 2.0
+_UPSET_RISK, _WORTH_CHANGING = 0.005, 0.002
 # A GPU runs at its boost clock for about 0.15 s before its power limit sets in.
 _WARM_UP_SECONDS = {Stage.HEAT: 0.02, Stage.FINAL: 0.2}
 
 
 class Contest:
     def __init__(
-        self, supervisor: Supervisor, problem: Problem, setup: Setup, step: Callable[[], None]
+        self,
+        supervisor: Supervisor,
+        problem: Problem,
+        setup: Setup,
+        step: Callable[[], None] = lambda: None,
     ) -> None:
         """`step` is called as each candidate is dealt with alone."""
-        self._supervisor, self._problem, self._setup, self._step = supervisor, problem, setup, step
+        self._supervisor, self._problem, self.setup, self._step = supervisor, problem, setup, step
         self._latest: dict[str, Measurement] = {}
         self._vendor: dict[Stage | None, Measurement] = {}
+        self._stage_seconds = _STAGE_SECONDS
         self.clocks: Clocks | None = None
+        self.holder: str | None = None
+        """The defender, if no finalist clearly beat it."""
 
     @property
     def measurements(self) -> list[Measurement]:
@@ -52,20 +61,73 @@ class Contest:
             self._alone(candidate, self._verify)
 
     def race(self, candidates: Sequence[Candidate]) -> None:
-        vendor = [Candidate(VENDOR)] if self._setup.vendor else []
-        for candidate in [*vendor, *candidates]:
-            self._alone(candidate, self._screen)
+        for candidate in candidates:
+            self.screen(candidate)
+        self.decide(candidates)
+
+    def screen(self, entrant: Candidate | Measurement) -> float | None:
+        """Verifies and roughly times one, and returns the time. A Measurement is only noted."""
+        if isinstance(entrant, Measurement):
+            return self.recall(entrant)
+        if self.setup.vendor and VENDOR not in self._latest:
+            self._alone(Candidate(VENDOR), self._screen)
+        self._alone(entrant, self._screen)
+        return self._latest[entrant.id].time_us
+
+    def recall(self, earlier: Measurement) -> float | None:
+        """Takes an earlier run's measurement in place of a screening."""
+        if earlier.time_us and earlier.stage is not Stage.SCREEN:
+            time = earlier.screen_us or earlier.time_us
+            earlier = replace(
+                earlier, stage=Stage.SCREEN, samples_us=(), time_us=time, screen_us=None
+            )
+        self._latest[earlier.kernel] = earlier
+        return earlier.time_us
+
+    def seconds_to_decide(self, finalists: int = 2) -> float:
+        """The least that a final of so many, and the vendor, would take."""
+        own = heapq.nsmallest(finalists, (m.time_us for m in self.measurements if m.time_us))
+        times = [*own, *(m.time_us for m in self.vendor[:1] if m.time_us)]
+        samples = _ROUNDS[Stage.FINAL][0] + 2  # One to warm up, and one to check.
+        return _WARM_UP_SECONDS[Stage.FINAL] + samples * sum(max(t / 1e6, 1e-3) for t in times)
+
+    def decide(
+        self,
+        candidates: Sequence[Candidate],
+        seconds: float = math.inf,
+        defender: str | None = None,
+        finalists: int = FINALISTS,
+    ) -> None:
+        """Heats and a final among screened candidates, smaller if `seconds` is short.
+
+        The defender has a place in the final, whatever its luck so far.
+        """
+        if self.setup.vendor and VENDOR not in self._latest:
+            self._alone(Candidate(VENDOR), self._screen)
+        vendor = [Candidate(VENDOR)] if self.setup.vendor else []
+        while finalists > 2 and self.seconds_to_decide(finalists) > seconds:
+            finalists -= 1
+        self._stage_seconds = min(_STAGE_SECONDS, max(seconds, 0) / 3)
         ranked = self._fastest(candidates)
-        if len(ranked) > FINALISTS:
+        if len(ranked) > finalists and self.seconds_to_decide(_HEAT_SIZE) < seconds:
             cut = _HEAT_CUT * self._time(ranked[0])
-            close = [c for c in ranked[FINALISTS:_HEAT_SIZE] if self._time(c) <= cut]
-            if close:
-                self._stage(Stage.HEAT, [*vendor, *ranked[:FINALISTS], *close])
+            if close := [c for c in ranked[finalists:_HEAT_SIZE] if self._time(c) <= cut]:
+                self._stage(Stage.HEAT, [*vendor, *ranked[:finalists], *close])
         # A finalist can still fail. The winner must have come through a final, so the next step up.
-        while finalists := self._fastest(candidates)[:FINALISTS]:
-            self._stage(Stage.FINAL, [*vendor, *finalists])
-            if self._fastest(finalists):
+        while ranked := self._fastest(candidates):
+            field = [c for place, c in enumerate(ranked) if place < finalists or c.id == defender]
+            self._stage(Stage.FINAL, [*vendor, *field])
+            if survivors := self._fastest(field):
+                held = any(c.id == defender and self._holds(c, survivors[0]) for c in survivors)
+                self.holder = defender if held else None
                 break
+
+    def _holds(self, defender: Candidate, challenger: Candidate) -> bool:
+        """Among equals one is always a little ahead, and a ranking should not churn for that."""
+        theirs, ours = (self._latest[c.id].samples_us for c in (defender, challenger))
+        ratios = [old / new for old, new in zip(theirs, ours, strict=True)]
+        low, _ = median_interval(ratios, _UPSET_RISK) or (min(ratios), max(ratios))
+        return low <= 1 + _WORTH_CHANGING
 
     def _fastest(self, candidates: Sequence[Candidate]) -> list[Candidate]:
         sound = [c for c in candidates if self._latest[c.id].status is Status.OK]
@@ -92,7 +154,11 @@ class Contest:
         for candidate, count, own, time in zip(
             field, launches, samples, paired_times(samples), strict=True
         ):
-            timed = Measurement(candidate.id, Status.OK, stage=stage, launches=count)
+            before = self._latest[candidate.id]
+            screened = before.time_us if before.stage is Stage.SCREEN else before.screen_us
+            timed = Measurement(
+                candidate.id, Status.OK, stage=stage, launches=count, screen_us=screened
+            )
             self._note(
                 candidate, replace(timed, samples_us=tuple(map(brief, own)), time_us=brief(time))
             )
@@ -146,12 +212,12 @@ class Contest:
     def _rounds(self, stage: Stage, field: Sequence[Candidate]) -> None:
         """Everyone takes one sample a round, in a new order each time."""
         launches = [
-            launches_per_sample(self._problem, self._setup.copies, self._time(c)) for c in field
+            launches_per_sample(self._problem, self.setup.copies, self._time(c)) for c in field
         ]
         round_seconds = sum(n * self._time(c) for c, n in zip(field, launches, strict=True)) / 1e6
         fewest, most = _ROUNDS[stage]
         warm_up = math.ceil(_WARM_UP_SECONDS[stage] / max(round_seconds, 1e-3))
-        rounds = warm_up + max(fewest, min(most, int(_STAGE_SECONDS / round_seconds)))
+        rounds = warm_up + max(fewest, min(most, int(self._stage_seconds / round_seconds)))
         shuffler = random.Random(stage.value)
         order = [i for _ in range(rounds) for i in shuffler.sample(range(len(field)), len(field))]
         timings = self._supervisor.time(

@@ -24,9 +24,11 @@ class Supervisor:
         self._worker: Worker | None = None
         self._problem: Problem | None = None
         self._entered: set[str] = set()
-        self._suspect = False
+        self._suspect = self._abandoned = False
 
     def _start(self) -> Worker:
+        if self._abandoned:
+            raise DeviceError("The run has ended.")
         threads = str(self._device.model.compute_units)
         names = ("OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
         return Worker(
@@ -114,6 +116,12 @@ class Supervisor:
         if self._worker and candidate.id in self._entered:
             self._entered.remove(candidate.id)
             self._call_trusted("dismiss", candidate.id, timeout=self._allowance)
+
+    def abandon(self) -> None:
+        """Ends it for good. Safe from any thread: a call in progress then fails."""
+        self._abandoned = True
+        if worker := self._worker:
+            worker.close()
 
     def close(self) -> None:
         if self._worker:

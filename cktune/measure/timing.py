@@ -9,9 +9,6 @@ from cktune.runtime.device import Device, Graph
 from cktune.verify.guarded import OperandCopies
 from cktune.verify.verifier import Subject
 
-METHOD = "graph-rotating-1"
-"""Names the timing method in what is stored. Times from different methods are never compared."""
-
 _SHORTEST_US = 1e-3  # A timer that reads zero has only run out of resolution.
 
 

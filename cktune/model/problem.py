@@ -103,7 +103,7 @@ class Problem:
         ldb: int | None = None,
         ldc: int | None = None,
     ) -> None:
-        a_type, order = DataType.of(dtype), Layout(layout)
+        a_type, order = DataType.of(dtype), Layout.of(layout)
         vars(self).update(
             m=_whole("m", m),
             n=_whole("n", n),
@@ -172,11 +172,15 @@ class Problem:
         for name in ("m", "n", "k", "batch"):
             if not 0 < (size := getattr(self, name)) <= _LARGEST_SIZE:
                 return f"{name} is {size}, but sizes must be between 1 and {_LARGEST_SIZE}"
-        for matrix in self.operands:
-            if not matrix.inner <= matrix.ld <= _LARGEST_SIZE:
+        for name, ld, inner in (
+            ("lda", self.lda, self.k if self.layout.a_row_major else self.m),
+            ("ldb", self.ldb, self.n if self.layout.b_row_major else self.k),
+            ("ldc", self.ldc, self.n),
+        ):
+            if not inner <= ld <= _LARGEST_SIZE:
                 return (
-                    f"ld{matrix.name.lower()} is {matrix.ld}, but in layout {self.layout} it "
-                    f"must be between {matrix.inner} and {_LARGEST_SIZE}"
+                    f"{name} is {ld}, but in layout {self.layout} it "
+                    f"must be between {inner} and {_LARGEST_SIZE}"
                 )
         if not (abs(self.alpha) <= _LARGEST_SCALAR and abs(self.beta) <= _LARGEST_SCALAR):
             return "alpha and beta must be finite in fp32"
@@ -200,11 +204,11 @@ class Problem:
     @classmethod
     def from_json(cls, document: Mapping[str, Any]) -> Self:
         fields = dict(document)
-        for name, only in {"op": "gemm", **_PLAIN_EPILOGUE}.items():
+        for name, only in _PLAIN_GEMM.items():
             if (value := fields.pop(name, only)) != only:
                 raise InputError(f"only plain GEMMs are supported, but {name} is {value!r}.")
-        if unknown := fields.keys() - cls.__dataclass_fields__.keys():
-            raise unknown_name("problem field", min(unknown), cls.__dataclass_fields__)
+        if not fields.keys() <= (known := cls.__dataclass_fields__).keys():
+            raise unknown_name("problem field", min(fields.keys() - known.keys()), known)
         return cls(**fields)
 
     def __hash__(self) -> int:
@@ -218,6 +222,7 @@ class Problem:
 
 
 _PLAIN_EPILOGUE = {"bias": False, "activation": "none"}
+_PLAIN_GEMM = {"op": "gemm", **_PLAIN_EPILOGUE}
 
 
 def calculate_tflops(m: int, n: int, k: int, time_ms: float, batch: int = 1) -> float:

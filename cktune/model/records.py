@@ -4,16 +4,23 @@ import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Any, Self
+from functools import lru_cache
+from typing import Any, NamedTuple, Self
 
+from cktune.errors import InputError
 from cktune.files import check_format
-from cktune.model.arch import DeviceModel, Roofline
+from cktune.model.arch import DeviceModel, Roofline, architecture
 from cktune.model.problem import Problem
 from cktune.model.statistics import median_interval
 from cktune.model.types import Choice
 
 VENDOR = "vendor"
 """The id of the vendor library, in records and rankings."""
+
+METHOD = "graph-rotating-1"
+"""Names cktune's timing method in what is stored. Times from two methods are never compared."""
+TILE_ENGINE, IMPORTED = "tile_engine", "imported"
+"""The methods of times from elsewhere, whose kernels are not cktune's."""
 
 _FORMAT, _VERSION = "cktune-record", 1
 
@@ -35,6 +42,9 @@ class Stage(Choice):
     SCREEN = "screen"
 
 
+_ORDER = {member: place for place, member in enumerate([*Status, *Stage, None])}
+
+
 @dataclass(frozen=True)
 class Clocks:
     core_mhz: int
@@ -51,8 +61,16 @@ class Environment:
     cktune: str
 
     @classmethod
-    def from_json(cls, document: Mapping[str, Any]) -> Self:
-        return cls(**{**document, "device": DeviceModel(**document["device"])})
+    def from_json(cls, document: Mapping[str, Any]) -> "Environment":
+        device = document["device"]
+        versions = (document[name] for name in ("driver", "compiler", "vendor", "cktune"))
+        return _environment(device["name"], device["arch"], device["compute_units"], *versions)
+
+
+@lru_cache(64)
+def _environment(name: str, arch: str, units: int, *versions: Any) -> Environment:
+    """Records share theirs, which saves time and memory."""
+    return Environment(DeviceModel(name, architecture(arch).name, units), *versions)
 
 
 @dataclass(frozen=True)
@@ -73,8 +91,17 @@ class Measurement:
     """Its time in the screening, if it went further. That is the stage which all kernels share."""
 
     def sort_key(self) -> tuple[int, int, float, str]:
-        stage = list(Stage).index(self.stage) if self.stage else len(Stage)
-        return list(Status).index(self.status), stage, self.time_us or 0.0, self.kernel
+        return _ORDER[self.status], _ORDER[self.stage], self.time_us or 0.0, self.kernel
+
+
+class SearchState(NamedTuple):
+    """Where `tune` stood, so that it can resume."""
+
+    space: str
+    with_vendor: bool
+    partial: bool = False
+    stalled: int = 0
+    """How many kernels in a row had brought no gain."""
 
 
 @dataclass(frozen=True)
@@ -94,6 +121,7 @@ class Record:
     rotation_bytes: int = 0
     clocks: Clocks | None = None
     roofline: Roofline | None = None
+    search: SearchState | None = None
 
     @property
     def best(self) -> Measurement | None:
@@ -135,6 +163,7 @@ class Record:
         document = {"format": _FORMAT, "version": _VERSION, **dataclasses.asdict(self)}
         document["problem"] = self.problem.to_json()
         document["roofline"] = self.roofline and self.roofline._asdict()
+        document["search"] = self.search and self.search._asdict()
         for group in ("measurements", "vendor"):
             document[group] = [{k: v for k, v in m.items() if v} for m in document[group]]
         return document
@@ -142,16 +171,22 @@ class Record:
     @classmethod
     def from_json(cls, document: Mapping[str, Any]) -> Self:
         check_format(document, _FORMAT, _VERSION)
-        fields = {field.name: document[field.name] for field in dataclasses.fields(cls)}
-        fields.update(
-            problem=Problem.from_json(fields["problem"]).checked(),
-            environment=Environment.from_json(fields["environment"]),
-            measurements=tuple(map(_read_measurement, fields["measurements"])),
-            vendor=tuple(map(_read_measurement, fields["vendor"])),
-            clocks=fields["clocks"] and Clocks(**fields["clocks"]),
-            roofline=fields["roofline"] and Roofline(**fields["roofline"]),
+        clocks, roofline, search = document["clocks"], document["roofline"], document.get("search")
+        return cls(
+            str(document["name"]),
+            document["count"],
+            Problem.from_json(document["problem"]).checked(),
+            Environment.from_json(document["environment"]),
+            str(document["timestamp"]),
+            tuple(map(_read_measurement, document["measurements"])),
+            tuple(map(_read_measurement, document["vendor"])),
+            document["vendor_is_exact"],
+            document["method"],
+            document["rotation_bytes"],
+            clocks and Clocks(**clocks),
+            roofline and Roofline(**roofline),
+            search and SearchState(**search),
         )
-        return cls(**fields)
 
 
 def now() -> str:
@@ -159,9 +194,18 @@ def now() -> str:
 
 
 def _read_measurement(fields: dict[str, Any]) -> Measurement:
-    typed: dict[str, Any] = {
-        "status": Status(fields["status"]),
-        "stage": Stage(fields["stage"]) if "stage" in fields else None,
-        "samples_us": tuple(fields.get("samples_us", ())),
-    }
-    return Measurement(**fields | typed)
+    get, stage = fields.get, fields.get("stage")
+    time, screened = get("time_us"), get("screen_us")
+    if not (0 < (1 if time is None else time) < 1e15 and 0 < (screened or 1) < 1e15):
+        raise InputError(f"{get('kernel')} has a time that is not positive and finite.")
+    return Measurement(
+        str(fields["kernel"]),
+        Status.of(fields["status"]),
+        get("reason"),
+        get("digest"),
+        stage and Stage.of(stage),
+        get("launches", 0),
+        tuple(get("samples_us", ())),
+        time,
+        screened,
+    )

@@ -1,9 +1,16 @@
 """Element types and storage layouts."""
 
+from collections.abc import Hashable
 from enum import StrEnum
+from functools import lru_cache
 from typing import Any, NoReturn, Self
 
 from cktune.errors import unknown_name
+
+
+@lru_cache(256)
+def _member(kind: Any, value: Hashable) -> Any:
+    return kind(value)
 
 
 class Choice(StrEnum):
@@ -12,7 +19,11 @@ class Choice(StrEnum):
     @classmethod
     def of(cls, value: Any) -> Self:
         """The member that a name, or another library's object, stands for."""
-        return value if isinstance(value, cls) else cls(value)
+        try:  # Calling an enum is slow enough to matter to a reader of many records.
+            member: Self = _member(cls, value)
+        except TypeError:
+            return cls(value)
+        return member
 
     @classmethod
     def _missing_(cls, value: object) -> Self:

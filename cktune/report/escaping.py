@@ -18,3 +18,20 @@ def markdown_code(text: str) -> str:
     line = printable(text)
     plain = line.strip() and not re.search(r"[`|\\<]", line)
     return f"`{line}`" if plain else f"<code>{markdown(line)}</code>"
+
+
+def spreadsheet_text(text: str) -> str:
+    """A cell that starts with one of these would be run as a formula."""
+    line = printable(text)
+    return f"'{line}" if line.lstrip().startswith(("=", "+", "-", "@")) else line
+
+
+def cpp_string(text: str) -> str:
+    """Octal escapes have a fixed length, so the next character cannot join one."""
+    plain = b" _-=.,()"
+    data = text.encode(errors="replace")
+    return (
+        '"'
+        + "".join(chr(b) if bytes([b]).isalnum() or b in plain else f"\\{b:03o}" for b in data)
+        + '"'
+    )

@@ -44,6 +44,9 @@ class ProgressDisplay:
     def compiling(self, done: int, total: int) -> None:
         self._show("compile", f"Compiling {total} kernels", done, total, "")
 
+    def fitting(self, done: int, total: int) -> None:
+        self._show("fit", "Fitting", done, total, "")
+
     def measuring(self, name: str, done: int, total: int) -> None:
         self._measuring_since = self._measuring_since or time.monotonic()
         left = done and (time.monotonic() - self._measuring_since) * (total - done) / done

@@ -36,6 +36,7 @@ def _row(record: Record, measurement: Measurement) -> dict[str, Any]:
         "tflops": time and problem.flops / time / 1e6,
         "gb_per_s": time and problem.bytes_moved / time / 1e3,
         "roofline_share": floor / time if floor and time else None,
+        "partial": bool(record.search and record.search.partial),
         "throttled": record.clocks.throttled if record.clocks and time else None,
     }
 

@@ -61,6 +61,7 @@ def bench_table(records: Sequence[Record], top: int) -> Group:
         sound = [row for row in results.rows(record) if row["status"] is Status.OK]
         for place, row in enumerate(sound[:top]):
             kernel = short_name(row["kernel"], record.environment.device.arch)
+            kernel += " (partial)" * row["partial"]
             lines.append(["" if place else record.name, *_figures(row), kernel])
         if not sound:
             lines.append([record.name, *[""] * 6, Text("no kernel ran it", "red")])

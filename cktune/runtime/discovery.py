@@ -1,5 +1,6 @@
 """Opening devices by name, and finding the best one."""
 
+import importlib
 import re
 import threading
 import warnings
@@ -34,6 +35,14 @@ def open_device(spec: str = "auto") -> Device:
     raise InputError(
         f"Unknown device {spec!r}. Use auto, hip:N, cuda:N, cpu, cpu:ARCH or emu:ARCH."
     )
+
+
+def every_device() -> list[Device]:
+    """Each GPU of the best kind here, or else the CPU."""
+    if (best := open_device()).backend is Backend.CPU:
+        return [best]
+    count = importlib.import_module(type(best).__module__).device_count()
+    return [open_device(f"{best.backend}:{index}") for index in range(count)]
 
 
 def device_for(arch_name: str) -> Device:

@@ -2,16 +2,16 @@
 
 from collections.abc import Generator, Sequence
 from contextlib import closing
+from dataclasses import replace
 
 from cktune.measure.contest import Contest
-from cktune.measure.messages import Candidate, Options, Setup
+from cktune.measure.messages import Candidate, Options
 from cktune.measure.supervisor import Supervisor
-from cktune.measure.timing import METHOD
-from cktune.model.records import Measurement, Record, now
+from cktune.model.records import METHOD, Environment, Measurement, Record, now
 from cktune.model.workload import NamedProblem
 from cktune.runtime.device import Device
 from cktune.tuning.candidates import Field
-from cktune.tuning.programs import Programs, Progress
+from cktune.tuning.programs import Programs, Progress, environment_of
 
 
 class Run:
@@ -52,31 +52,33 @@ class Run:
         candidates = [entry for entry in entries if isinstance(entry, Candidate)]
         absent = [entry for entry in entries if isinstance(entry, Measurement)]
         step(len(self._runnable[problem]) - len(candidates))
+        environment = environment_of(self._device)
         if not candidates:
-            return record_of(item, self._programs, absent)
-        setup = supervisor.load(problem)
-        contest = Contest(supervisor, problem, setup, step)
+            return record_of(item, environment, absent)
+        contest = Contest(supervisor, problem, supervisor.load(problem), step)
         (contest.race if self._options.timed else contest.verify)(candidates)
-        timed = (contest, setup) if self._options.timed else None
-        return record_of(item, self._programs, contest.measurements + absent, timed)
+        timed = contest if self._options.timed else None
+        return record_of(item, environment, contest.measurements + absent, timed)
 
 
 def record_of(
     item: NamedProblem,
-    programs: Programs,
+    environment: Environment,
     measurements: Sequence[Measurement],
-    timed: tuple[Contest, Setup] | None = None,
+    timed: Contest | None = None,
 ) -> Record:
-    ordered = tuple(sorted(measurements, key=Measurement.sort_key))
+    holder = timed and timed.holder
+    ordered = tuple(sorted(measurements, key=lambda m: (m.kernel != holder, m.sort_key())))
+    record = Record(item.name, item.count, item.problem, environment, now(), ordered)
     if timed is None:
-        return Record(item.name, item.count, item.problem, programs.environment(), now(), ordered)
-    contest, setup = timed
-    return Record(
-        *(item.name, item.count, item.problem, programs.environment(setup.vendor), now(), ordered),
-        vendor=tuple(contest.vendor),
-        vendor_is_exact=setup.vendor_is_exact,
+        return record
+    return replace(
+        record,
+        environment=replace(environment, vendor=timed.setup.vendor),
+        vendor=tuple(timed.vendor),
+        vendor_is_exact=timed.setup.vendor_is_exact,
         method=METHOD,
-        rotation_bytes=setup.rotation_bytes,
-        clocks=contest.clocks,
-        roofline=setup.roofline,
+        rotation_bytes=timed.setup.rotation_bytes,
+        clocks=timed.clocks,
+        roofline=timed.setup.roofline,
     )

@@ -1,12 +1,13 @@
 """Which kernels a run tries on each problem."""
 
+from __future__ import annotations
+
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
+from typing import TYPE_CHECKING
 
-from cktune.dispatch.ranking import Ranking, check_arch
-from cktune.dispatch.selection import Selector
 from cktune.errors import InputError
 from cktune.kernels.kernel import Kernel
 from cktune.kernels.registry import Registry
@@ -16,6 +17,11 @@ from cktune.model.key import DependentLaunch, KernelKey
 from cktune.model.problem import Problem
 from cktune.model.records import VENDOR
 from cktune.model.types import DataType, Layout
+
+# NumPy comes with these, and listing kernels should not wait for it.
+if TYPE_CHECKING:
+    from cktune.dispatch.ranking import Ranking
+    from cktune.dispatch.selection import Selector
 
 Field = Callable[[Problem], Sequence[Kernel]]
 
@@ -66,6 +72,8 @@ class KernelChoice:
 
     @cached_property
     def selector(self) -> Selector:
+        from cktune.dispatch.selection import Selector
+
         registry = Registry()
         for kernel in kernels_of_sets(self.loaded_sets, self.arch) if self.sets else ():
             if kernel._is_users:
@@ -112,6 +120,8 @@ class KernelChoice:
 
     @cached_property
     def loaded_ranking(self) -> Ranking:
+        from cktune.dispatch.ranking import Ranking, check_arch
+
         ranking = Ranking.load(str(self.ranking))
         check_arch(ranking, self.arch)
         return ranking
@@ -124,8 +134,7 @@ class KernelChoice:
 
     def _pick(self, problem: Problem) -> list[Kernel]:
         """The dispatcher's pick, short of the vendor library, which is timed beside it anyway."""
-        ranked = [name for name in self.loaded_ranking(problem) if name != VENDOR]
-        kernel = self.selector.select(problem, lambda _: ranked).kernel
+        kernel = self.selector.select(problem, self.loaded_ranking, vendor=False).kernel
         return [kernel] if isinstance(kernel, Kernel) else []
 
 
@@ -133,7 +142,7 @@ def with_incumbent(field: Field, ranking: Ranking, selector: Selector) -> Field:
     """The kernel that a ranking already holds races too, so a narrower run cannot displace it."""
 
     def joined(problem: Problem) -> list[Kernel]:
-        name = next((name for name in ranking(problem) if name != VENDOR), "")
+        name = next((name for name in ranking.measured(problem) if name != VENDOR), "")
         if isinstance(kernel := selector.find(name), Kernel):
             return [*field(problem), kernel]
         if name.startswith(USER_PREFIX):

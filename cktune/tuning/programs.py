@@ -5,7 +5,7 @@ from typing import Protocol
 
 from cktune.errors import CompileError, DeviceError
 from cktune.kernels.kernel import Kernel
-from cktune.measure.compiling import Compiled, compile_all
+from cktune.measure.compiling import Compiled, Outcome, compile_all
 from cktune.measure.messages import Candidate
 from cktune.model.problem import Problem
 from cktune.model.records import Environment, Measurement, Status
@@ -29,10 +29,6 @@ class Programs:
         self._sources: dict[str, Source] = {}
         self._compiled: Compiled = {}
 
-    def environment(self, vendor: str | None = None) -> Environment:
-        device = self._device
-        return Environment(device.model, device.driver, self._compiler, vendor, __version__)
-
     def compile(self, kernels: Iterable[Kernel], problems: Iterable[Problem]) -> None:
         """The kernels, and the checks that the problems need."""
         target = self._device.target
@@ -53,11 +49,23 @@ class Programs:
         """Or why there is none. `offset` is how many elements the operands are misaligned by."""
         if reason := kernel.why_not(problem):
             return Measurement(kernel.id, Status.UNSUPPORTED, reason)
-        code = self._compiled[self._sources[kernel.id]]
-        if isinstance(code, CompileError):
-            return Measurement(kernel.id, Status.COMPILE_ERROR, str(code))
-        plan = kernel.plan(problem)
-        if any(offset * matrix.dtype.size % plan.alignment for matrix in problem.operands):
-            reason = f"it needs operands aligned to {plan.alignment} bytes"
-            return Measurement(kernel.id, Status.UNSUPPORTED, reason)
-        return Candidate(kernel.id, (code, plan), kernel._is_users)
+        return candidate_of(kernel, self._compiled[self._sources[kernel.id]], problem, offset)
+
+
+def candidate_of(
+    kernel: Kernel, code: Outcome, problem: Problem, offset: int = 0
+) -> Candidate | Measurement:
+    if reason := kernel.why_not(problem):
+        return Measurement(kernel.id, Status.UNSUPPORTED, reason)
+    if isinstance(code, CompileError):
+        return Measurement(kernel.id, Status.COMPILE_ERROR, str(code))
+    plan = kernel.plan(problem)
+    if any(offset * matrix.dtype.size % plan.alignment for matrix in problem.operands):
+        reason = f"it needs operands aligned to {plan.alignment} bytes"
+        return Measurement(kernel.id, Status.UNSUPPORTED, reason)
+    return Candidate(kernel.id, (code, plan), kernel._is_users)
+
+
+def environment_of(device: Device) -> Environment:
+    compiler = compiler_for(device.target).version
+    return Environment(device.model, device.driver, compiler, None, __version__)

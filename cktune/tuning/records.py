@@ -11,7 +11,8 @@ from pathlib import Path
 
 from cktune import files
 from cktune.errors import InputError
-from cktune.model.records import Record
+from cktune.model.arch import DeviceModel
+from cktune.model.records import METHOD, Record
 
 
 class RecordWriter:
@@ -42,11 +43,22 @@ def is_record_file(path: Path) -> bool:
 def read_records(source: Path) -> Iterator[Record]:
     """Every finished record of a folder or of one file, plain or gzipped."""
     for path in filter(is_record_file, sorted(source.iterdir())) if source.is_dir() else [source]:
-        for number, line in enumerate(_lines(path), start=1):
-            if line.strip() and not _is_torn(line):
-                with files.parsing(f"{path}, line {number}", "record"):
-                    record = Record.from_json(json.loads(line))
-                yield record
+        number = 0
+        try:
+            for number, line in enumerate(_lines(path), start=1):
+                if not (line.isspace() or _is_torn(line)):
+                    yield Record.from_json(
+                        json.loads(line.decode("utf-8-sig" if number == 1 else "utf-8"))
+                    )
+        except Exception:
+            with files.parsing(f"{path}, line {number}" if number else path, "record"):
+                raise
+
+
+def read_like(folder: Path, device: DeviceModel) -> list[Record]:
+    """What a run on this device can build on. The folder need not exist."""
+    records = read_records(folder) if folder.is_dir() else ()
+    return [r for r in records if r.environment.device == device and r.method == METHOD]
 
 
 def _is_torn(line: bytes) -> bool:
@@ -62,5 +74,5 @@ def _lines(path: Path) -> Iterator[bytes]:
             yield from file
     except (OSError, EOFError, zlib.error) as error:
         raise InputError(
-            f"Cannot read {path}: {getattr(error, 'strerror', None) or error}."
+            f"it cannot be read: {getattr(error, 'strerror', None) or error}."
         ) from None

@@ -3,7 +3,7 @@
 import csv
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -22,14 +22,28 @@ def read_workloads(
     arguments: Iterable[str], dtype: str | None = None, layout: str | None = None
 ) -> list[NamedProblem]:
     """`dtype` and `layout` fill in what is left unsaid. A repeated problem adds to its count."""
-    defaults: dict[str, Any] = {"dtype": DataType(dtype)} if dtype is not None else {}
-    defaults |= {"layout": Layout(layout)} if layout is not None else {}
+    defaults = defaults_of(dtype, layout)
     found: dict[Problem, NamedProblem] = {}
     for argument in arguments:
         for item in _read(argument, defaults):
             first = found.get(item.problem)
             found[item.problem] = replace(first, count=first.count + item.count) if first else item
     return list(found.values())
+
+
+def defaults_of(dtype: str | None, layout: str | None) -> dict[str, Any]:
+    defaults: dict[str, Any] = {"dtype": DataType(dtype)} if dtype is not None else {}
+    return defaults | ({"layout": Layout(layout)} if layout is not None else {})
+
+
+def named_problem(cells: Mapping[str, str], defaults: Mapping[str, Any]) -> NamedProblem:
+    """From the filled cells of one row."""
+    fields = {**defaults, **{name: table.typed(name, cell) for name, cell in cells.items()}}
+    if absent := [name for name in "mnk" if name not in fields]:
+        raise InputError(f"{absent[0]} is empty.")
+    if "dtype" not in fields:
+        raise InputError("it states no data type. Add a dtype column, or pass --dtype.")
+    return _named(fields)
 
 
 def inline(problem: Problem) -> str:
@@ -69,12 +83,7 @@ def _read(argument: str, defaults: dict[str, Any]) -> list[NamedProblem]:
 def _read_table(text: str, origin: str, defaults: dict[str, Any]) -> Iterator[NamedProblem]:
     for line, cells in table.read_rows(text, origin):
         try:
-            fields = defaults | {name: table.typed(name, cell) for name, cell in cells.items()}
-            if absent := [name for name in "mnk" if name not in fields]:
-                raise InputError(f"{absent[0]} is empty.")
-            if "dtype" not in fields:
-                raise InputError("it states no data type. Add a dtype column, or pass --dtype.")
-            yield _named(fields)
+            yield named_problem(cells, defaults)
         except InputError as error:
             raise InputError(f"line {line}: {error}") from None
 

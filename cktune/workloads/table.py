@@ -4,7 +4,7 @@ import csv
 import io
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from cktune.errors import InputError
@@ -17,13 +17,15 @@ _CONVOLUTION = {"n", "c", "k", "input", "filter"}
 _DELIMITERS = ",;\t|"
 
 
-def read_rows(text: str, origin: str) -> Iterator[tuple[int, dict[str, str]]]:
+def read_rows(
+    text: str, origin: str, columns: Collection[str] = COLUMNS
+) -> Iterator[tuple[int, dict[str, str]]]:
     """Each row's line number and its filled cells. Whatever stands above the header is a title."""
     rows, header = _find_header(text)
-    known = [name for name in header if name in COLUMNS]
+    known = [name for name in header if name in columns]
     if repeated := {name for name in known if known.count(name) > 1}:
         raise InputError(f"the column {repeated.pop()} appears twice.")
-    if unknown := [name for name in header if name and name not in known]:
+    if unknown := [name for name in header if name not in (*known, "", "rank")]:
         warnings.warn(
             f"{origin}: ignoring the unknown column(s) {', '.join(unknown)}.", stacklevel=1
         )
@@ -47,6 +49,10 @@ def read_rows(text: str, origin: str) -> Iterator[tuple[int, dict[str, str]]]:
         )
 
 
+def header_of(text: str) -> list[str]:
+    return _find_header(text)[1]
+
+
 def _names(cells: list[str]) -> list[str]:
     return [re.sub(r"[\s-]+", "_", cell.strip().lower()) for cell in cells]
 
@@ -66,12 +72,16 @@ def _find_header(text: str) -> tuple[Any, list[str]]:
     raise InputError("no header row names the columns m, n and k.")
 
 
+def whole(name: str, cell: str) -> int:
+    # 4.096, 4,096 and 4.000 are thousands to some spreadsheets and fractions to others.
+    if not re.fullmatch(r"[+-]?\d{1,18}([.,]0{1,2})?", cell):
+        raise InputError(f"{name} is {cell!r}. Write a whole number, without separators.")
+    return int(re.split("[.,]", cell)[0])
+
+
 def typed(name: str, cell: str) -> Any:
     if name in _WHOLE:
-        # 4.096, 4,096 and 4.000 are thousands to some spreadsheets and fractions to others.
-        if not re.fullmatch(r"[+-]?\d{1,18}([.,]0{1,2})?", cell):
-            raise InputError(f"{name} is {cell!r}. Write a whole number, without separators.")
-        return int(re.split("[.,]", cell)[0])
+        return whole(name, cell)
     if name == "bias":
         return cell.lower() not in ("false", "0", "no")
     return cell.lower() if name in ("op", "activation") else cell

@@ -82,3 +82,18 @@ def test_when_every_finalist_fails_the_next_ones_get_a_final():
 def test_a_crash_that_no_one_repeats_alone_still_ends():
     results = race(Script({"a": 1, "b": 2}, crashes=lambda names: len(names) > 1))
     assert all(m.status == "crashed" and "no kernel fails alone" in m.reason for m in results)
+
+
+def test_among_500_equal_kernels_the_incumbent_stays_but_yields_to_a_faster_one():
+    def holder(seed, **others):
+        script = Script({f"k{i}": 100 for i in range(500)} | others, noise=0.05)
+        script.random.seed(seed)
+        contest = Contest(script, Problem(8, 8, 8), Setup(5, 0, None, None, False))
+        candidates = [Candidate(name) for name in script.true_us]
+        for candidate in candidates:
+            contest.screen(candidate)
+        contest.decide(candidates, defender="k250")
+        return contest.holder
+
+    assert [holder(seed) for seed in range(10)] == ["k250"] * 10
+    assert holder(0, faster=88) is None

@@ -1,0 +1,243 @@
+"""`tune`."""
+
+from __future__ import annotations
+
+import re
+import time
+import warnings
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Exit, Option
+
+from cktune.cli import options
+from cktune.cli.console import console, note, show, show_json
+from cktune.cli.running import open_for_timing
+from cktune.errors import InputError
+
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+
+    from cktune.dispatch.ranking import Ranking
+    from cktune.model.arch import DeviceModel
+    from cktune.model.problem import Problem
+    from cktune.model.records import Record
+    from cktune.model.workload import NamedProblem
+    from cktune.tuning.fleet import Member
+    from cktune.tuning.records import RecordWriter
+    from cktune.tuning.schedule import Schedule
+
+_SECONDS = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600}
+
+
+def tune(
+    workloads: options.Workloads,
+    output: Annotated[
+        Path, Option("--output", "-o", metavar="RANKING", help="Merge the winners into this.")
+    ],
+    budget: Annotated[
+        str, Option(metavar="TIME", help="When to stop, compiling included: 90s, 10m or 2h.")
+    ] = "10m",
+    sets: options.SetNames = None,
+    model: Annotated[
+        Path | None,
+        Option(metavar="RANKING", help="Whose heuristic guides; by default -o's, or the shipped."),
+    ] = None,
+    records: options.RecordFolder = None,
+    device: Annotated[
+        str, Option(metavar="DEVICE", help="As for bench, or `all` for every GPU here.")
+    ] = "auto",
+    shard: Annotated[
+        str | None, Option(metavar="I/N", help="Take part I of N, counting from 0.")
+    ] = None,
+    scheduler: Annotated[
+        str | None, Option(metavar="ADDRESS", help="Tune on the workers of this Dask scheduler.")
+    ] = None,
+    dry_run: Annotated[bool, Option("--dry-run", help="Show the plan, and run nothing.")] = False,
+    dtype: options.Dtype = None,
+    layout: options.LayoutName = None,
+    vendor: options.Vendor = True,
+    timeout: options.Timeout = None,
+    as_json: options.Json = False,
+) -> None:
+    """Search every legal kernel, or only those of --set. The same command resumes."""
+    from cktune.dispatch.ranking import open_for_merging, ranked_device
+    from cktune.measure.compiling import CompilerPool
+    from cktune.measure.messages import Options
+    from cktune.runtime.discovery import every_device
+    from cktune.tuning import fleet
+    from cktune.tuning.cluster import Cluster, Settings
+    from cktune.tuning.records import RecordWriter, read_like, records_beside
+    from cktune.tuning.schedule import Schedule, shard_of
+    from cktune.tuning.space import SearchSpace, guiding_model
+    from cktune.tuning.tuner import Tuner
+    from cktune.workloads.reader import read_workloads
+
+    deadline, seconds = time.monotonic() + _seconds(budget), _seconds(budget)
+    workload = shard_of(read_workloads(workloads, dtype, layout), *_shard(shard))
+    wanted, settings = ranked_device(output), Options(True, vendor, timeout)
+    writer = RecordWriter(folder := records or records_beside(output))
+    with ExitStack() as cleanup:
+        if scheduler:
+            cluster = cleanup.enter_context(closing(Cluster(scheduler)))
+            devices = fleet.alike(cluster.devices(device), wanted)
+        else:
+            local = every_device() if device.lower() == "all" else [open_for_timing(device)]
+            devices = fleet.alike({one.spec: one.model for one in local}, wanted)
+        ranking = open_for_merging(output, kind := next(iter(devices.values())))
+        guide, names = guiding_model(model, ranking), tuple(map(_from_anywhere, sets or ()))
+        space = SearchSpace(names, kind, guide)
+        schedule = Schedule(workload, ranking, read_like(folder, kind), deadline)
+        note(f"Using {', '.join(devices)}: {kind}")
+        if dry_run:
+            counts = [
+                sum(space.usable(space.start(i.problem.operation), i.problem))
+                for i in schedule.waiting
+            ]
+            return _show_plan(schedule, counts, seconds * len(devices), kind, as_json)
+        members: list[Member]
+        if scheduler:
+            members = [cluster.member(w, Settings(device, names, guide, settings)) for w in devices]
+        else:
+            pool = cleanup.enter_context(closing(CompilerPool()))
+            members = [
+                Tuner(one, names, guide, settings, pool) for one in local if one.spec in devices
+            ]
+        finished, kept = _run(members, schedule, ranking, writer, output)
+    _show_results(workload, finished, kept, schedule, kind, as_json)
+    return None
+
+
+def _seconds(text: str) -> float:
+    parts = re.fullmatch(r"(\d{1,9}\.?\d*|\.\d+)\s*(s|m|min|h|)", text.strip().lower())
+    if not parts or not float(parts[1]):
+        raise InputError(f"--budget is {text!r}. Write a time above zero, such as 90s, 10m or 2h.")
+    return float(parts[1]) * _SECONDS[parts[2]]
+
+
+def _shard(text: str | None) -> tuple[int, int]:
+    parts = re.fullmatch(r"(\d{1,9})/(\d{1,9})", "0/1" if text is None else text.strip())
+    if not parts or int(parts[1]) >= int(parts[2]):
+        raise InputError(f"--shard is {text!r}. Write I/N, with I from 0 to N - 1.")
+    return int(parts[1]), int(parts[2])
+
+
+def _from_anywhere(kernel_set: str) -> str:
+    """A cluster's workers have other working folders."""
+    from cktune.files import shipped
+
+    is_file = kernel_set not in shipped("sets") and Path(kernel_set).suffix
+    return str(Path(kernel_set).absolute()) if is_file else kernel_set
+
+
+def _run(
+    members: Sequence[Member],
+    schedule: Schedule,
+    ranking: Ranking,
+    writer: RecordWriter,
+    output: Path,
+) -> tuple[dict[Problem, Record], set[Problem]]:
+    """The records, and the problems among them that needed no work."""
+    from cktune.dispatch.ranking import Entry, merge_into
+    from cktune.report import tables
+    from cktune.report.escaping import printable
+    from cktune.report.progress import ProgressDisplay
+    from cktune.tuning.fleet import tune_all
+
+    log, total = console(stderr=True), len(schedule.waiting)
+    finished: dict[Problem, Record] = {}
+    kept: set[Problem] = set()
+    with ProgressDisplay(log) as progress:
+        results = tune_all(
+            members, schedule, lambda job: progress.measuring(job.item.name, len(finished), total)
+        )
+        with closing(results):
+            for job, record in results:
+                finished[record.problem] = replace(record, name=job.item.name, count=job.item.count)
+                if record == job.previous:
+                    kept.add(record.problem)
+                else:
+                    writer.append(record)
+                    for line in tables.faults(record):
+                        log.print(printable(line), style="bold red")
+                # A kill may have fallen between a record and its entry.
+                if record != job.previous or Entry.of(record) != ranking.entries.get(
+                    record.problem
+                ):
+                    merge_into(output, record)
+    return finished, kept
+
+
+def _show_plan(
+    schedule: Schedule, counts: list[int], seconds: float, device: DeviceModel, as_json: bool
+) -> None:
+    from cktune.report.tables import microseconds, table
+
+    unfinished = [item for item in schedule.waiting if not schedule.is_finished(item)]
+    shares = dict(zip(unfinished, schedule.shares(unfinished), strict=True))
+    plan = [
+        {
+            "name": item.name,
+            "problem": item.problem.to_json() | {"count": item.count},
+            "state": ("partial" if item.problem in schedule.previous else "new")
+            if item in shares
+            else "finished",
+            "candidates": count,
+            "estimate_us": schedule.times_us[item.problem],
+            "budget_s": seconds * shares.get(item, 0),
+        }
+        for item, count in zip(schedule.waiting, counts, strict=True)
+    ]
+    if as_json:
+        return show_json({"device": vars(device), "results": [], "plan": plan})
+    rows = [
+        (
+            item.name,
+            str(row["state"]),
+            f"{item.count:,}",
+            microseconds(schedule.times_us[item.problem]),
+            f"{row['candidates']:,}",
+            f"{row['budget_s']:.1f}",
+        )
+        for item, row in zip(schedule.waiting, plan, strict=True)
+    ]
+    return show(
+        table("Problem", "State", ">Count", ">About µs", ">Candidates", ">Up to s", rows=rows)
+    )
+
+
+def _show_results(
+    workload: Sequence[NamedProblem],
+    finished: dict[Problem, Record],
+    kept: set[Problem],
+    schedule: Schedule,
+    device: DeviceModel,
+    as_json: bool,
+) -> None:
+    from cktune.model.records import Environment, Measurement, Record, SearchState, Status
+    from cktune.report import results, tables
+
+    def untouched(item: NamedProblem) -> Record:
+        reason = "the budget ran out first" if item in schedule.waiting else "it ended its devices"
+        nothing = (Measurement("", Status.TIMEOUT, reason),)
+        environment, state = Environment(device, "", "", None, ""), SearchState("", False, True)
+        blank = Record(item.name, item.count, item.problem, environment, "", nothing, search=state)
+        return schedule.previous.get(item.problem, blank)
+
+    records = [finished.get(item.problem) or untouched(item) for item in workload]
+    partial = sum(r.problem not in finished or bool(r.search and r.search.partial) for r in records)
+    if as_json:
+        facts = {"partial": bool(partial), "unchanged": len(kept)}
+        show_json(results.document(device, records) | facts)
+    elif records:
+        show(tables.bench_table(records, 1))
+    if kept:
+        note(f"{len(kept)} problem(s) were already tuned, and nothing of theirs is stale.")
+    if partial:
+        warnings.warn(
+            f"{partial} problem(s) are only partly tuned. The same command goes on with them.",
+            stacklevel=1,
+        )
+    raise Exit(0 if all(record.best for record in records) else 1)

@@ -1,0 +1,212 @@
+"""Ranking a library of kernels for any problem: the analytic model, and a learned correction."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache, lru_cache
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import numpy.typing as npt
+
+from cktune.dispatch.terms import TERMS, Machine, Sizes, Traits, estimate
+from cktune.errors import InputError
+from cktune.model.problem import Operation, Problem
+from cktune.model.types import DataType, Layout
+
+Array = npt.NDArray[np.float64]
+Layer = tuple[Array, Array]
+"""Weights, inputs by outputs, and biases."""
+
+LARGEST_CORRECTION = 1.5
+"""As a logarithm. Far from its measurements a network may say anything."""
+
+_TYPE_NAMES = frozenset(DataType)
+_TWINS = {DataType.FP16: DataType.BF16, DataType.BF16: DataType.FP16}
+
+
+@cache
+def words_of(name: str) -> frozenset[str]:
+    """A name's parts stand for the kernel's choices. Bare values count by their position."""
+    parts = enumerate(name.split("_"))
+    return frozenset(
+        f"{index}:{part}" if part[:1].isdigit() or part in ("True", "False") else part
+        for index, part in parts
+        if part not in _TYPE_NAMES
+    )
+
+
+@dataclass(frozen=True, eq=False)
+class Library:
+    """Kernels that compute one operation."""
+
+    machine: Machine
+    ids: tuple[str, ...]
+    traits: Array
+    """A row for each of the fields of Traits, and a column for each kernel."""
+
+    @classmethod
+    def of(cls, machine: Machine, kernels: Mapping[str, Traits]) -> Self:
+        table = np.array(list(kernels.values()), float).reshape(len(kernels), len(Traits._fields))
+        return cls(machine, tuple(kernels), np.ascontiguousarray(table.T))
+
+    def terms(self, problem: Problem, units: int | None = None) -> tuple[Array, Array]:
+        """Analytic log times, and a row of terms for each kernel."""
+        machine = self.machine._replace(units=units) if units else self.machine
+        times, terms = estimate(Sizes.of(problem), Traits(*self.traits), machine)
+        return times, np.array(terms).T
+
+    def words(self, vocabulary: Sequence[str]) -> Array:
+        places = {word: place for place, word in enumerate(vocabulary)}
+        table = np.zeros((len(self.ids), len(vocabulary)))
+        for row, name in zip(table, self.ids, strict=True):
+            row[[places[word] for word in words_of(name) if word in places]] = 1
+        return table
+
+
+@dataclass(frozen=True, eq=False)
+class Correction:
+    """The mean of a few small ReLU networks, whose inputs are the terms and then the words."""
+
+    vocabulary: tuple[str, ...]
+    lowest: Array
+    highest: Array
+    """Terms are held within what was measured."""
+    networks: tuple[tuple[Layer, ...], ...]
+
+    def __call__(self, terms: Array, offsets: Sequence[Array]) -> Array:
+        held, total = np.clip(terms, self.lowest, self.highest), np.zeros(len(terms))
+        for (first, *later), offset in zip(self.networks, offsets, strict=True):
+            values = held @ first[0][: len(self.lowest)] + offset
+            for weights, biases in later:
+                values = np.maximum(values, 0) @ weights + biases
+            total += values[:, 0]
+        return np.clip(total / len(self.networks), -LARGEST_CORRECTION, LARGEST_CORRECTION)
+
+
+@lru_cache(64)
+def _offsets(correction: Correction, library: Library) -> list[Array]:
+    """The part of each first layer that is the same for every problem."""
+    words, count = library.words(correction.vocabulary), len(correction.lowest)
+    return [words @ first[0][count:] + first[1] for first, *_ in correction.networks]
+
+
+class Quality(NamedTuple):
+    """The top pick's speed over the best measured, on shapes whose (N, K) were held out."""
+
+    shapes: int
+    mean: float
+    tenth_percentile: float
+    worst: float
+
+    @classmethod
+    def of(cls, efficiencies: Sequence[float]) -> Self:
+        figures = np.mean(efficiencies), np.quantile(efficiencies, 0.1), min(efficiencies)
+        return cls(len(efficiencies), *(round(float(figure), 4) for figure in figures))
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    """With no correction it is the analytic model alone."""
+
+    libraries: Mapping[Operation, Library] = field(default_factory=dict)
+    correction: Correction | None = None
+    method: str | None = None
+    """How its measurements were made."""
+    quality: Quality | None = None
+
+    def log_times(self, problem: Problem, library: Library, units: int | None = None) -> Array:
+        """Good for ordering one problem's kernels, and only rough as times."""
+        times, terms = library.terms(problem, units)
+        if self.correction is None:
+            return times
+        return times + self.correction(terms, _offsets(self.correction, library))
+
+    def ranked(self, problem: Problem, units: int | None = None) -> Iterator[tuple[str, float]]:
+        """Ids, best first, each with its predicted time over the best's. Some may not fit.
+
+        `units` are the compute units of the device, if it is not the one that was measured.
+        """
+        library, rename = self.library_for(problem.operation)
+        if library is None:
+            return
+        # Rounded, so that another machine's last digit seldom reorders equals.
+        times = np.round(self.log_times(problem, library, units), 9)
+        order = np.argsort(times, kind="stable")
+        for index in order:
+            yield library.ids[index].replace(*rename, 1), math.exp(times[index] - times[order[0]])
+
+    def library_for(self, operation: Operation) -> tuple[Library | None, tuple[str, str]]:
+        """And how to rename its ids: fp16 and bf16 kernels differ by one instruction's name."""
+        dtype, twin = operation.dtype, _TWINS.get(operation.dtype)
+        if operation in self.libraries or not twin or set(operation[:3]) != {dtype}:
+            return self.libraries.get(operation), ("", "")
+        return self.libraries.get(Operation(twin, twin, twin, operation.layout)), (twin, dtype)
+
+    def to_json(self) -> dict[str, Any]:
+        correction = self.correction
+        return {
+            "terms": TERMS,
+            "method": self.method,
+            "held_out": self.quality and self.quality._asdict(),
+            "libraries": [
+                {
+                    **operation._asdict(),
+                    "machine": list(library.machine),
+                    "kernels": dict(zip(library.ids, _plain(library.traits.T), strict=True)),
+                }
+                for operation, library in sorted(self.libraries.items())
+            ],
+            "correction": correction
+            and {
+                "vocabulary": correction.vocabulary,
+                "lowest": _plain(correction.lowest),
+                "highest": _plain(correction.highest),
+                "networks": [
+                    [list(map(_plain, layer)) for layer in n] for n in correction.networks
+                ],
+            },
+        }
+
+    @classmethod
+    def from_json(cls, document: Mapping[str, Any]) -> Self:
+        if document["terms"] != TERMS:
+            raise InputError(f"its heuristic has the terms {document['terms']!r}. Upgrade cktune.")
+        stored, quality = document["correction"], document["held_out"]
+        correction = stored and Correction(
+            tuple(map(str, stored["vocabulary"])),
+            *(_array(stored["lowest"]), _array(stored["highest"])),
+            tuple(tuple((_array(w), _array(b)) for w, b in net) for net in stored["networks"]),
+        )
+        libraries = dict(map(_read_library, document["libraries"]))
+        model = cls(libraries, correction, document["method"], quality and Quality(**quality))
+        for library in list(libraries.values())[
+            :1
+        ]:  # Shapes that do not fit raise here, not later.
+            with np.errstate(all="raise", under="ignore"):
+                model.log_times(Problem(1, 1, 1), library)
+        return model
+
+
+def _plain(values: Array) -> Any:
+    if values.ndim > 1:
+        return list(map(_plain, values))
+    return [int(value) if value.is_integer() else value for value in values.tolist()]
+
+
+def _array(values: Any) -> Array:
+    if not np.isfinite(array := np.array(values, float)).all():
+        raise InputError("its heuristic holds a number that is not finite.")
+    return array
+
+
+def _read_library(stored: Mapping[str, Any]) -> tuple[Operation, Library]:
+    dtype, b_dtype, out_dtype = (DataType(stored[name]) for name in Operation._fields[:3])
+    kernels = {str(name): Traits(*_array(row)) for name, row in stored["kernels"].items()}
+    library = Library.of(Machine(*_array(stored["machine"]).tolist()), kernels)
+    sizes = np.delete(library.traits, Traits._fields.index("overlap"), axis=0)
+    if not kernels or min(library.machine) <= 0 or sizes.min() <= 0:
+        raise InputError(
+            "its heuristic has a library that is empty, or a size that is not positive."
+        )
+    return Operation(dtype, b_dtype, out_dtype, Layout(stored["layout"])), library

@@ -1,0 +1,145 @@
+"""The analytic model: waves, tile fill and rooflines, for many kernels at once.
+
+Stored heuristics were fitted to exactly these terms, and name them. To change a term, add a new
+function under a new name. It uses only arithmetic and ufuncs, which lets `export` spell it in C++.
+"""
+
+import re
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from cktune.errors import InputError
+from cktune.kernels.families import space_for
+from cktune.kernels.family import Habits
+from cktune.model.arch import Backend, architecture
+from cktune.model.key import DependentLaunch, KernelKey
+from cktune.model.problem import Problem
+from cktune.model.types import DataType
+
+TERMS = "waves-1"
+
+Numbers = Any
+"""A number, an array with one for each kernel, or a C++ expression."""
+
+_FMA_LANES = 256  # Of a GPU's compute unit, where no matrix rate is known.
+_PLAUSIBLE_TILE = 128, 128, 32
+
+
+class Machine(NamedTuple):
+    units: Numbers
+    unit_flops_per_us: Numbers
+    bytes_per_us: Numbers
+
+    @classmethod
+    def of(cls, arch_name: str, dtype: DataType, units: int | None = None) -> Self:
+        arch = architecture(arch_name)
+        fallback = arch.vector_bytes if arch.backend is Backend.CPU else _FMA_LANES
+        if arch.instructions.get(dtype):
+            fallback *= 2
+        per_clock, typical = arch.flops_per_clock.get(dtype, fallback), arch.typical
+        count = units or typical.compute_units
+        share = count / typical.compute_units if arch.backend is Backend.CPU else 1
+        return cls(count, per_clock * typical.clock_mhz, typical.gb_per_s * 1e3 * share)
+
+
+class Sizes(NamedTuple):
+    m: Numbers
+    n: Numbers
+    k: Numbers
+    batch: Numbers
+    input_bytes: Numbers
+    output_bytes: Numbers
+
+    @classmethod
+    def of(cls, problem: Problem) -> Self:
+        sizes = problem.m, problem.n, problem.k, problem.batch
+        return cls(*map(float, (*sizes, problem.dtype.size, problem.out_dtype.size)))
+
+
+class Traits(NamedTuple):
+    tile_m: Numbers
+    tile_n: Numbers
+    tile_k: Numbers
+    split_k: Numbers = 1
+    cluster_m: Numbers = 1
+    cluster_n: Numbers = 1
+    overlap: Numbers = 0
+    """1 for a kernel whose start overlaps its predecessor's end."""
+    pace: Numbers = Habits().pace
+    cluster: Numbers = 1
+    resident: Numbers = 1
+
+    @classmethod
+    def of_key(cls, key: KernelKey) -> Self:
+        algorithm, space = key.algorithm, space_for(key.arch, key.algorithm.pipeline)
+        if min(algorithm.tile) < 1:
+            return cls(*_PLAUSIBLE_TILE)
+        overlap = int(algorithm.dependent_launch is not DependentLaunch.OFF)
+        traits = cls(*algorithm.tile, key.signature.split_k, *algorithm.cluster[:2], overlap)
+        return (
+            traits
+            if space.violation(key)
+            else traits._replace(**space.family.habits(key)._asdict())
+        )
+
+    @classmethod
+    def of_name(cls, name: str, arch: str) -> Self:
+        """In a name that is no id, the first MxNxK is taken for the tile."""
+        try:
+            return cls.of_key(KernelKey.parse(name, arch))
+        except InputError:
+            sides = re.search(r"(MT)?([1-9]\d{0,4})x([1-9]\d{0,4})x([1-9]\d{0,4})", name)
+        m, n, k = map(int, sides.groups()[1:]) if sides else _PLAUSIBLE_TILE
+        split = re.search(r"(?:splitk|GSU)([1-9]\d{0,3})", name)
+        column_major = sides and sides[1]  # Tensile's macro tile has N first.
+        return cls(*((n, m) if column_major else (m, n)), k, int(split[1]) if split else 1)
+
+
+def estimate(size: Sizes, kernel: Traits, machine: Machine) -> tuple[Numbers, list[Numbers]]:
+    """The logarithm of the microseconds, and the terms from which a correction is learned.
+
+    The constants are rounded from a fit to H100 measurements.
+    """
+    tile_m, tile_n, tile_k, split_k, cluster_m, cluster_n, overlap, pace, cluster, resident = kernel
+    rows = np.ceil(size.m / (tile_m * cluster_m)) * cluster_m
+    columns = np.ceil(size.n / (tile_n * cluster_n)) * cluster_n
+    blocks = rows * columns * split_k * size.batch
+    # A cluster cannot span two groups of compute units, so large ones leave some units idle.
+    usable = machine.units * (1 - 0.09 * np.minimum(np.maximum(cluster - 2, 0), 1))
+    slots = np.maximum(np.floor(usable / cluster), 1) * cluster
+    waves = np.ceil(blocks / slots)
+    rounds = np.ceil(waves / resident)
+    steps = np.ceil(np.ceil(size.k / tile_k) / split_k)
+    used_m, used_n = np.minimum(tile_m, size.m), np.minimum(tile_n, size.n)
+
+    # A small tile moves more for each product, which costs most where loads are not hidden.
+    reloads = 1 + (2 + 60 * (1 - pace)) * (1 / tile_m + 1 / tile_n)
+    multiply = 2 * tile_m * tile_n * tile_k * reloads / (machine.unit_flops_per_us * pace)
+    unit_bytes_per_us = 3.3 * machine.bytes_per_us / machine.units  # From the last-level cache.
+    lines = used_m / cluster_n**0.1 + used_n / cluster_m**0.1
+    fetch = lines * tile_k * size.input_bytes / (unit_bytes_per_us * pace)
+    loop = waves * steps * (_soft_maximum(multiply, fetch) + 0.01)
+    moved = (size.m + size.n) * size.k * size.input_bytes + size.m * size.n * size.output_bytes
+    memory = size.batch * moved / (0.87 * machine.bytes_per_us)
+    is_split = np.minimum(split_k - 1, 1)
+    stored = used_m * used_n * (3 * size.output_bytes + 4 * is_split)
+    ends = waves * stored / unit_bytes_per_us + 1.5 * rounds * is_split
+    time = _soft_maximum(loop, memory) + ends + 1.8 - overlap
+
+    ratios = (
+        *(tile_m, tile_n, tile_k, split_k, cluster_m, cluster_n, cluster, pace),
+        *(rows, columns, waves, rounds, steps, time, blocks / machine.units),
+        *(loop / memory, multiply / fetch, used_m / tile_m, used_n / tile_n),
+    )
+    shares = (
+        *(blocks / (waves * slots), size.m / (rows * tile_m), size.n / (columns * tile_n)),
+        *(size.k / (steps * split_k * tile_k), 1 / waves, is_split, overlap),
+        *(loop / time, memory / time, ends / time, 1 / time),
+    )
+    return np.log(time), [*map(np.log, ratios), *shares]
+
+
+def _soft_maximum(a: Numbers, b: Numbers) -> Numbers:
+    """Two limits that are near each other both slow a kernel."""
+    return (a**6 + b**6) ** (1 / 6)

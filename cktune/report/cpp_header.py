@@ -1,0 +1,103 @@
+"""A ranking as a C++ header: its data, and the model's terms, inside native/export/heuristic.h."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from cktune.dispatch.heuristic import LARGEST_CORRECTION, Array, Library, Model
+from cktune.dispatch.ranking import Ranking
+from cktune.dispatch.terms import Machine, Sizes, Traits, estimate
+from cktune.errors import InputError
+from cktune.files import NATIVE
+from cktune.model.problem import Operation, Problem
+from cktune.model.records import VENDOR
+from cktune.report.escaping import cpp_string
+
+_INFIX = {"add": "+", "subtract": "-", "multiply": "*", "divide": "/"}
+_CALLS = {"minimum": "fmin", "maximum": "fmax", "power": "pow"}
+
+
+class _Value(np.lib.mixins.NDArrayOperatorsMixin):
+    """A number whose arithmetic writes C++, so that the terms are written down only once."""
+
+    def __init__(self, text: str, lines: list[str]) -> None:
+        self.text, self._lines = text, lines
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **_: Any) -> "_Value":
+        name, texts = ufunc.__name__, [getattr(x, "text", None) or repr(float(x)) for x in inputs]
+        call = f"std::{_CALLS.get(name, name)}({', '.join(texts)})"
+        value = _Value(f"v{len(self._lines)}", self._lines)
+        expression = f" {_INFIX[name]} ".join(texts) if name in _INFIX else call
+        self._lines.append(f"const double {value.text} = {expression};")
+        return value
+
+
+def as_header(ranking: Ranking) -> str:
+    """CK's problem has only sizes, so it matches only entries with plain storage and scalars."""
+    model = ranking.model or Model()
+    exact: dict[Operation, list[str]] = {}
+    for problem, entry in ranking.entries.items():
+        m, n, k, operation = problem.m, problem.n, problem.k, problem.operation
+        if problem == Problem(m, n, k, **operation._asdict()):
+            ids = _braced(cpp_string(name) for name in entry.times_us if name != VENDOR)
+            exact.setdefault(operation, []).append(f"\n    {{{m}, {n}, {k}, {ids}}}")
+    # The first is the default: the one with the most entries.
+    operations = sorted({*exact, *model.libraries}, key=lambda o: (-len(exact.get(o, ())), o))
+    if not operations:
+        raise InputError("The ranking has no heuristic, and no entry that CK's problem can state.")
+    families = [_family(operation, exact.get(operation, []), model) for operation in operations]
+    parts = {
+        "DEVICE": cpp_string(str(ranking.device)),
+        "TERMS": _terms(),
+        "FAMILIES": ",\n".join(families),
+        "CORRECTION": _correction(model),
+    }
+    lines = (NATIVE / "export/heuristic.h").read_text(encoding="utf-8").splitlines()
+    return "".join(f"{parts.get(line.strip().removeprefix('// @'), line)}\n" for line in lines)
+
+
+def _terms() -> str:
+    lines: list[str] = []
+
+    def values(kind: Any, array: str) -> Any:
+        return kind(*(_Value(f"{array}[{i}]", lines) for i in range(len(kind._fields))))
+
+    time, terms = estimate(
+        values(Sizes, "size"), values(Traits, "kernel"), values(Machine, "machine")
+    )
+    result = f"return {{{time.text}, {_braced(term.text for term in terms)}}};"
+    return "\n".join(f"  {line}" for line in [*lines, result])
+
+
+def _family(operation: Operation, exact: list[str], model: Model) -> str:
+    library: Library | None = model.libraries.get(operation)
+    kernels = []
+    if library:
+        words = library.words(model.correction.vocabulary if model.correction else ())
+        for name, traits, row in zip(library.ids, library.traits.T, words, strict=True):
+            indices = _braced(map(str, np.flatnonzero(row)))
+            kernels.append(f"\n    {{{cpp_string(name)}, {_numbers(traits)}, {indices}}}")
+    names = cpp_string(operation.dtype), cpp_string(operation.layout)
+    sizes = str(operation.dtype.size), str(operation.out_dtype.size)
+    machine = _numbers(np.array(library.machine if library else ()))
+    return "  " + _braced([*names, *sizes, machine, _braced(exact), _braced(kernels)])
+
+
+def _correction(model: Model) -> str:
+    if (correction := model.correction) is None:
+        return ""
+    networks = (
+        _braced(f"\n    Layer{{{_numbers(w.ravel())},\n     {_numbers(b)}}}" for w, b in layers)
+        for layers in correction.networks
+    )
+    bounds = _numbers(correction.lowest), _numbers(correction.highest)
+    return ",\n".join([f"  {LARGEST_CORRECTION}", *bounds, _braced(networks)])
+
+
+def _numbers(values: Array) -> str:
+    return _braced(repr(float(value)).removesuffix(".0") for value in values)
+
+
+def _braced(items: Iterable[str]) -> str:
+    return f"{{{', '.join(items)}}}"

@@ -1,0 +1,45 @@
+"""Kernels on their way through the compilers to a search."""
+
+import math
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ALL_COMPLETED, FIRST_COMPLETED, Future, wait
+
+from cktune.kernels.kernel import Kernel
+from cktune.measure.compiling import CompilerPool, Outcome
+
+_FEWEST_IN_FLIGHT = 8
+
+
+class Feed:
+    def __init__(self, pool: CompilerPool, overlaps: bool) -> None:
+        """Unless it `overlaps` measuring, as it must not on a CPU, it delivers whole batches."""
+        self.pool, self.overlaps = pool, overlaps
+        self.width = max(_FEWEST_IN_FLIGHT, pool.width) if overlaps else pool.width
+        self.compiled: set[str] = set()
+        self._pending: dict[Kernel, Future[Outcome]] = {}
+
+    def __len__(self) -> int:
+        return len(self._pending)
+
+    def request(self, kernels: Iterable[Kernel]) -> None:
+        self._pending |= {kernel: self.pool.submit(kernel.source()) for kernel in kernels}
+
+    def settle(self) -> None:
+        """Waits for everything that was requested."""
+        wait(self._pending.values())
+
+    def take(self, seconds: float) -> Iterator[tuple[Kernel, Outcome]]:
+        """Waits at most so long, and gives what is ready in the order that it was asked for."""
+        until = FIRST_COMPLETED if self.overlaps else ALL_COMPLETED
+        done, undone = wait(self._pending.values(), None if seconds == math.inf else seconds, until)
+        for kernel in list(self._pending) if self.overlaps or not undone else ():
+            if self._pending[kernel] in done:
+                self.compiled.add(kernel.id)
+                yield kernel, self._pending.pop(kernel).result()
+
+    def drop(self) -> None:
+        """Beside a GPU the compilers go on, since the next problem may want the same kernels."""
+        if not self.overlaps and not all(future.done() for future in self._pending.values()):
+            self.pool.close()
+            self.pool = CompilerPool()
+        self._pending.clear()

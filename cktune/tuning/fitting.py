@@ -1,0 +1,151 @@
+"""Fitting a heuristic to measurements, and judging it on shapes that it has not seen."""
+
+import warnings
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from cktune.dispatch.heuristic import Array, Correction, Layer, Library, Model, Quality, words_of
+from cktune.dispatch.terms import Machine, Traits
+from cktune.errors import DeviceError
+from cktune.model.arch import DeviceModel
+from cktune.model.problem import Operation
+from cktune.tuning.timings import Timings
+
+FOLDS = 5
+_NETWORKS, _WIDTHS = 3, (48, 24)
+_STEPS, _BATCH = 3000, 128
+_DECAY = 0.01
+_MOST_ROWS = 30_000
+_MOST_WORDS = 256
+_FEWEST_SHAPES = 4  # With fewer, a network would only memorise them.
+
+_traits = cache(Traits.of_name)
+
+
+def fit(
+    timings: Timings,
+    device: DeviceModel,
+    most_kernels: int | None = None,
+    progress: Callable[[int, int], None] = lambda *_: None,
+) -> Model:
+    """Whole (N, K) are held out, since another M of the same layer is nearly the same shape."""
+    layers = sorted({(problem.n, problem.k) for problem in timings})
+    folds = [set(layers[start::FOLDS]) for start in range(min(FOLDS, len(layers)))]
+    folds, efficiencies = folds if len(layers) > 1 else [], []
+    for done, fold in enumerate(folds):
+        progress(done, len(folds) + 1)
+        held = {problem: t for problem, t in timings.items() if (problem.n, problem.k) in fold}
+        seen = {problem: t for problem, t in timings.items() if problem not in held}
+        efficiencies += list(efficiency(train(seen, device, most_kernels), held))
+    progress(len(folds), len(folds) + 1)
+    quality = Quality.of(efficiencies) if efficiencies else None
+    return replace(train(timings, device, most_kernels), quality=quality)
+
+
+def efficiency(model: Model, timings: Timings) -> Iterator[float]:
+    """For each problem, the best time over that of the model's first pick among those measured."""
+    for problem, times in timings.items():
+        if pick := next((name for name, _ in model.ranked(problem) if name in times), None):
+            yield min(times.values()) / times[pick]
+
+
+def train(timings: Timings, device: DeviceModel, most_kernels: int | None = None) -> Model:
+    kept = best_library(timings, most_kernels) if most_kernels else None
+    names: dict[Operation, set[str]] = {}
+    for problem, times in timings.items():
+        names.setdefault(problem.operation, set()).update(times.keys() & (kept or times.keys()))
+    libraries = {op: _library(device, op, sorted(ids)) for op, ids in names.items() if ids}
+    return Model(
+        libraries, _correction(timings, device) if len(timings) >= _FEWEST_SHAPES else None
+    )
+
+
+def best_library(timings: Timings, size: int) -> set[str]:
+    """The kernels whose best, problem by problem, is fastest on average: greedy, then exchanges."""
+    names = sorted({name for times in timings.values() for name in times})
+    places = {name: place for place, name in enumerate(names)}
+    scores = np.zeros((len(names), len(timings)))
+    for column, times in enumerate(timings.values()):
+        speeds = min(times.values()) / np.array(list(times.values()))
+        scores[[places[name] for name in times], column] = speeds
+
+    def best_addition(members: list[int]) -> int:
+        return int(np.maximum(scores, scores[members].max(axis=0, initial=0)).sum(axis=1).argmax())
+
+    chosen: list[int] = []
+    while len(chosen) < size and (scores[chosen].max(axis=0, initial=0) < 1).any():
+        chosen.append(best_addition(chosen))
+    for _ in range(2 * len(chosen)):
+        chosen = [*chosen[1:], best_addition(chosen[1:])]
+    return {names[place] for place in chosen}
+
+
+def _library(device: DeviceModel, operation: Operation, names: Collection[str]) -> Library:
+    machine = Machine.of(device.arch, operation.dtype, device.compute_units)
+    return Library.of(machine, {name: _traits(name, device.arch) for name in names})
+
+
+def _correction(timings: Timings, device: DeviceModel) -> Correction:
+    counts = Counter(
+        w for times in timings.values() for name in times for w in sorted(words_of(name))
+    )
+    total = sum(map(len, timings.values()))
+    vocabulary = sorted(word for word, count in counts.most_common(_MOST_WORDS) if count < total)
+    generator, parts = np.random.default_rng(0), []
+    for problem, times in timings.items():
+        names = _thinned(times, max(16, _MOST_ROWS // len(timings)), generator)
+        library = _library(device, problem.operation, names)
+        predicted, terms = library.terms(problem)
+        measured = np.log([times[name] for name in names])
+        # Only the order within a problem matters, and most of all near the top.
+        weights = np.exp(2 * (measured.min() - measured)) + 0.02
+        errors = measured - predicted
+        errors = np.clip(errors - np.average(errors, weights=weights), -1.5, 1.5)
+        parts.append((terms, library.words(vocabulary), errors, weights / weights.sum()))
+    terms, words, errors, weights = map(np.concatenate, zip(*parts, strict=True))
+    inputs = np.hstack([terms, words])
+    centre = inputs.mean(axis=0)
+    spread = np.concatenate([np.maximum(terms.std(axis=0), 0.1), np.ones(len(vocabulary))])
+    networks = []
+    for seed in range(_NETWORKS):
+        (first, bias), *later = _network((inputs - centre) / spread, errors, weights, seed)
+        layers = [(first / spread[:, None], bias - centre / spread @ first), *later]
+        networks.append(tuple((w.round(4) + 0.0, b.round(4) + 0.0) for w, b in layers))
+    bounds = terms.min(axis=0).round(4), terms.max(axis=0).round(4)
+    return Correction(tuple(vocabulary), *bounds, tuple(networks))
+
+
+def _thinned(times: dict[str, float], count: int, generator: np.random.Generator) -> list[str]:
+    """The fastest quarter of `count`, and a sample of the rest."""
+    names = sorted(times, key=lambda name: (times[name], name))
+    best, rest = names[: count // 4], names[count // 4 :]
+    return best + [rest[i] for i in generator.permutation(len(rest))[: count - len(best)]]
+
+
+def _network(inputs: Array, targets: Array, weights: Array, seed: int) -> list[Layer]:
+    try:
+        from sklearn.exceptions import ConvergenceWarning
+        from sklearn.neural_network import MLPRegressor
+    except ImportError:
+        raise DeviceError(
+            'scikit-learn is missing. In a clone of cktune, run pip install ".[fit]".'
+        ) from None
+    batch = min(_BATCH, len(targets))
+    network: Any = MLPRegressor(
+        hidden_layer_sizes=_WIDTHS,
+        alpha=_DECAY,
+        batch_size=batch,
+        learning_rate_init=2e-3,
+        max_iter=min(300, -(-_STEPS * batch // len(targets))),
+        tol=0,
+        random_state=seed,
+    )
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", ConvergenceWarning)  # The number of steps is the rule.
+        network.fit(inputs, targets, sample_weight=weights / weights.mean())
+    return list(zip(network.coefs_, network.intercepts_, strict=True))

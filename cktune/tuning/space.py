@@ -1,0 +1,101 @@
+"""What a search may try: a broad list to start from, and steps from it to any legal kernel."""
+
+import hashlib
+from collections.abc import Iterable
+from itertools import islice
+from pathlib import Path
+
+from cktune.dispatch.heuristic import Library, Model
+from cktune.dispatch.ranking import Ranking, check_arch, shipped_ranking
+from cktune.dispatch.terms import Machine, Traits
+from cktune.errors import InputError
+from cktune.kernels.kernel import Kernel
+from cktune.kernels.patterns import neighbours
+from cktune.kernels.sets import KernelSet
+from cktune.model.arch import DeviceModel
+from cktune.model.problem import Operation, Problem
+from cktune.model.records import Measurement, Status
+from cktune.tuning.candidates import KernelChoice
+
+_FAVOURITES = 6
+_STARTING_SETS = "all", "default"
+
+
+def guiding_model(path: Path | None, ranking: Ranking) -> Model:
+    """The named file's heuristic, the ranking's own, the shipped one, or the analytic model."""
+    arch = ranking.device.arch
+    if path:
+        check_arch(named := Ranking.load(path), arch)
+        if named.model is None:
+            raise InputError(f"{path} has no heuristic. `cktune fit` makes one.")
+        return named.model
+    shipped = shipped_ranking(arch)
+    return ranking.model or (shipped and shipped.model) or Model()
+
+
+class SearchSpace:
+    """The legal space is too large to list. With kernel sets, it is only their kernels."""
+
+    def __init__(self, sets: tuple[str, ...], device: DeviceModel, model: Model) -> None:
+        self._choice, self._device, self._model = KernelChoice(device.arch, sets), device, model
+        _ = self._choice.loaded_sets  # A bad set is refused before any work.
+        self._kernels: dict[str, Kernel] = {}
+        self._starts: dict[Operation, Library] = {}
+
+    def kernel(self, name: str) -> Kernel | None:
+        found = self._kernels.get(name) or self._choice.selector.find(name)
+        return found if isinstance(found, Kernel) else None
+
+    def start(self, operation: Operation) -> Library:
+        if operation not in self._starts:
+            self._starts[operation] = self.library(operation, self._first_kernels(operation))
+        return self._starts[operation]
+
+    def favourites(self, problem: Problem) -> list[str]:
+        """The model's first picks among the kernels that it was fitted on, and so knows best."""
+        offered = set(self.start(problem.operation).ids)
+        ranked = (name for name, _ in self._model.ranked(problem) if name in offered)
+        return list(islice((n for n in ranked if self._kernels[n].supports(problem)), _FAVOURITES))
+
+    def around(self, operation: Operation, name: str) -> Library:
+        kernel = None if self._choice.sets else self.kernel(name)
+        return self.library(
+            operation,
+            map(Kernel, neighbours(kernel.key)) if kernel and not kernel._is_users else (),
+        )
+
+    def library(self, operation: Operation, kernels: Iterable[Kernel]) -> Library:
+        found = {kernel.id: kernel for kernel in kernels}
+        self._kernels |= found
+        machine = Machine.of(self._device.arch, operation.dtype, self._device.compute_units)
+        return Library.of(machine, {name: Traits.of_key(k.key) for name, k in found.items()})
+
+    def usable(self, library: Library, problem: Problem) -> list[bool]:
+        return [self._kernels[name].supports(problem) for name in library.ids]
+
+    def refusals(self, problem: Problem) -> list[Measurement]:
+        """For a problem that nothing runs: why the first few do not."""
+        kernels = [self._kernels[name] for name in self.start(problem.operation).ids[:3]]
+        return [Measurement(k.id, Status.UNSUPPORTED, k.why_not(problem)) for k in kernels]
+
+    def digest(self, operation: Operation) -> str:
+        """A finished search is taken up again when this changes."""
+        if not self._choice.sets:
+            return "all"
+        return hashlib.sha256(" ".join(sorted(self.start(operation).ids)).encode()).hexdigest()[:16]
+
+    def _first_kernels(self, operation: Operation) -> list[Kernel]:
+        dtype, layout = operation.dtype, operation.layout
+        if self._choice.sets:
+            kernels = self._choice.kernels(dtype, layout)
+        else:
+            sets = map(KernelSet.load, _STARTING_SETS)
+            kernels = [
+                Kernel(key) for s in sets for key in s.narrowed(self._device.arch, dtype, layout)
+            ]
+            library, rename = self._model.library_for(operation)
+            known = (
+                self.kernel(name.replace(*rename, 1)) for name in (library.ids if library else ())
+            )
+            kernels += filter(None, known)
+        return [kernel for kernel in kernels if kernel.operation == operation]

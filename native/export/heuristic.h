@@ -1,0 +1,134 @@
+// A kernel heuristic, written by `cktune export`. It needs only C++17 and its standard library.
+//
+//   dispatcher.set_heuristic(cktune::Heuristic{"fp16", "rcr"});  // Composable Kernel's dispatcher
+//   std::vector<std::string> ids = cktune::Heuristic{}.rank(m, n, k);
+#pragma once
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <string>
+#include <utility>
+#include <vector>
+
+namespace cktune {
+
+// The device that was measured.
+inline constexpr const char* kDevice =
+    // @DEVICE
+    ;
+
+namespace detail {
+
+using Numbers = std::vector<double>;
+
+struct Measured {
+  std::int64_t m, n, k;
+  std::vector<const char*> ids;
+};
+
+struct Kernel {
+  const char* id;
+  Numbers traits;
+  std::vector<int> words;
+};
+
+struct Family {
+  const char *dtype, *layout;
+  double input_bytes, output_bytes;
+  Numbers machine;
+  std::vector<Measured> measured;
+  std::vector<Kernel> kernels;
+};
+
+struct Layer {
+  Numbers weights, biases;  // A row of weights for each input.
+
+  void add(std::size_t input, double value, Numbers& sums) const {
+    const double* row = &weights[input * biases.size()];
+    for (std::size_t i = 0; i < sums.size(); ++i) sums[i] += value * row[i];
+  }
+};
+
+struct Correction {
+  double largest;
+  Numbers lowest, highest;
+  std::vector<std::vector<Layer>> networks;
+
+  double operator()(const Numbers& terms, const std::vector<int>& words) const {
+    double total = 0;
+    for (const std::vector<Layer>& layers : networks) {
+      Numbers values = layers[0].biases;
+      for (std::size_t i = 0; i < terms.size(); ++i)
+        layers[0].add(i, std::clamp(terms[i], lowest[i], highest[i]), values);
+      for (int word : words) layers[0].add(terms.size() + word, 1, values);
+      for (std::size_t depth = 1; depth < layers.size(); ++depth) {
+        Numbers sums = layers[depth].biases;
+        for (std::size_t i = 0; i < values.size(); ++i)
+          if (values[i] > 0) layers[depth].add(i, values[i], sums);
+        values = std::move(sums);
+      }
+      total += values[0] / networks.size();
+    }
+    return std::clamp(total, -largest, largest);
+  }
+};
+
+// The logarithm of the microseconds, from waves, tile fill and rooflines; and the terms behind it.
+inline std::pair<double, Numbers> estimate(const Numbers& size, const Numbers& kernel,
+                                           const Numbers& machine) {
+  // @TERMS
+}
+
+inline const std::vector<Family>& families() {
+  static const std::vector<Family> all{
+      // @FAMILIES
+  };
+  return all;
+}
+
+inline const Correction& correction() {
+  static const Correction fitted{
+      // @CORRECTION
+  };
+  return fitted;
+}
+
+}  // namespace detail
+
+// Ranks the kernels of one type and layout. It may be called from any thread.
+struct Heuristic {
+  std::string dtype = detail::families()[0].dtype;
+  std::string layout = detail::families()[0].layout;
+
+  // Ids, best first: those measured on this problem, and then the model's. Some may not fit it.
+  std::vector<std::string> rank(std::int64_t m, std::int64_t n, std::int64_t k) const {
+    std::vector<std::string> ids;
+    for (const detail::Family& family : detail::families()) {
+      if (dtype != family.dtype || layout != family.layout || std::min({m, n, k}) < 1) continue;
+      for (const detail::Measured& entry : family.measured)
+        if (entry.m == m && entry.n == n && entry.k == k)
+          ids.assign(entry.ids.begin(), entry.ids.end());
+      const detail::Numbers size{double(m), double(n),          double(k),
+                                 1,         family.input_bytes, family.output_bytes};
+      std::vector<std::pair<double, const char*>> predicted;
+      for (const detail::Kernel& kernel : family.kernels) {
+        if (std::count(ids.begin(), ids.end(), kernel.id)) continue;
+        const auto [time, terms] = detail::estimate(size, kernel.traits, family.machine);
+        const double corrected = time + detail::correction()(terms, kernel.words);
+        predicted.emplace_back(std::nearbyint(1e9 * corrected), kernel.id);
+      }
+      std::stable_sort(predicted.begin(), predicted.end(),
+                       [](const auto& a, const auto& b) { return a.first < b.first; });
+      for (const auto& each : predicted) ids.push_back(each.second);
+      break;
+    }
+    return ids;
+  }
+
+  template <class Problem>
+  std::vector<std::string> operator()(const Problem& problem) const {
+    return rank(problem.M, problem.N, problem.K);
+  }
+};
+
+}  // namespace cktune

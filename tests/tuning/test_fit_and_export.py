@@ -1,0 +1,245 @@
+"""From imported times to a heuristic, and on to CSV and C++."""
+
+import csv
+import json
+import math
+import random
+import subprocess
+
+import pytest
+
+from cktune import Dispatcher, InputError, Kernel, Problem, Ranking, Registry, fp16_rcr
+from cktune.dispatch.heuristic import Library
+from cktune.dispatch.ranking import shipped_ranking
+from cktune.dispatch.terms import Machine, Traits
+from cktune.tuning.fitting import best_library, efficiency
+from cktune.tuning.merging import gather_records
+from cktune.tuning.timings import timings_of
+from tests.support import ROOT, cli, python
+
+SHIPPED = ROOT / "results/h100/shipped-sm90.json"
+_HEADER = (
+    "rocm_version,device_name,split_k,m,n,k,stride_a,stride_b,stride_c,dtype_a,dtype_b,dtype_acc,"
+    "dtype_c,layout_a,layout_b,layout_c,structured_sparsity,name,latency(ms),tflops(TFlops),"
+    "bandwidth(GB/s),metric"
+)
+_PROGRAM = """
+#include <functional>
+#include <iostream>
+#include "heuristic.hpp"
+struct Problem { std::int64_t M, N, K; };
+int main(int, char** words) {
+  using Ids = std::vector<std::string>;
+  const std::function<Ids(const Problem&)> f = cktune::Heuristic{words[1], "rcr"};
+  for (Problem p; std::cin >> p.M >> p.N >> p.K; std::cout << "\\n")
+    for (const std::string& id : f(p)) std::cout << id << " ";
+}
+"""
+
+
+def tile_engine_row(m, n, k, side, pipeline, split_k=1):
+    """A made-up machine on which `mem` wins below 256 rows, as no analytic term could know."""
+    waves = math.ceil(math.ceil(m / side) * math.ceil(n / side) / 304)
+    ms = (
+        (5 + waves * k * side * (side + 64) / 1e6)
+        * (1 if (pipeline == "mem") == (m < 256) else 1.4)
+        / 1e3
+    )
+    traits = f"{pipeline}_cshuffle_intrawave_False_False_False_False"
+    name = f"gemm_universal_fp16_rcr_{traits}_{side}x{side}x32_2x2x1_32x32x16"
+    types = "fp16,fp16,fp32,fp16,RowMajor,ColumnMajor,RowMajor,0"
+    return f"7.0,gfx942,{split_k},{m},{n},{k},0,0,0,{types},{name},{ms:.4f},1,1,latency"
+
+
+@pytest.fixture(scope="module")
+def fitted(tmp_path_factory):
+    pytest.importorskip("sklearn", reason="needs the fit extra")
+    folder, sizes = tmp_path_factory.mktemp("fit"), (16, 128, 512, 2048, 8192)
+    rows = [
+        tile_engine_row(m, n, k, side, pipeline)
+        for m in sizes
+        for n, k in ((1024, 4096), (4096, 4096), (8192, 2048))
+        for side in (64, 128, 256)
+        for pipeline in ("mem", "compv3")
+    ]
+    (folder / "gemm.csv").write_text("\n".join([_HEADER, *rows]))
+    assert python("-m", "cktune", "import", folder / "gemm.csv", "-o", folder / "ck.json").code == 0
+    return folder, python(
+        "-m", "cktune", "fit", folder / "ck.records", "-o", folder / "ck.json", "--json"
+    )
+
+
+def test_the_fit_learns_what_the_terms_lack_and_is_judged_on_unseen_layers(fitted):
+    folder, done = fitted
+    held_out = done.json["held_out"]
+    assert (held_out["shapes"], held_out["mean"] > 0.95, len(done.json["kernels"])) == (15, True, 6)
+    ranking = Ranking.load(folder / "ck.json")
+    assert ["mem" in ranking(Problem(m, 6144, 3072))[0] for m in (64, 4096)] == [True, False]
+
+
+def test_a_fitted_ranking_is_evaluated_with_numpy_alone(fitted):
+    script = f"""import sys, cktune
+print(cktune.Ranking.load("{fitted[0]}/ck.json")(cktune.Problem(64, 64, 64))[0])
+assert not {{"sklearn", "scipy", "pandas"}} & set(sys.modules)"""
+    done = python("-c", script)
+    assert (done.code, done.out.startswith("fp16_rcr_")) == (0, True), done.err
+
+
+def test_a_small_library_holds_the_kernels_that_together_serve_best(fitted, tmp_path, capsys):
+    first, second = Problem(1, 8, 8), Problem(2, 8, 8)
+    times = {first: {"a": 1, "b": 9, "both": 1.2}, second: {"a": 9, "b": 1, "both": 1.2}}
+    assert [best_library(times, size) for size in (1, 2)] == [{"both"}, {"a", "b"}]
+    small = tmp_path / "small.json"
+    done = cli(capsys, "fit", fitted[0] / "ck.json", "-o", small, "--max-kernels=2", "--json")
+    ranking = Ranking.load(small)
+    used = {name for problem in [*ranking.problems, Problem(9, 9, 9)] for name in ranking(problem)}
+    assert (len(used), sorted(used)) == (2, done.json["kernels"])
+
+
+@pytest.mark.parametrize(
+    ("source", "dtype", "warns"), [("imported", "fp16", False), ("shipped", "bf16", True)]
+)
+def test_the_header_compiles_and_picks_what_python_does(
+    fitted, tmp_path, capsys, source, dtype, warns
+):
+    path = SHIPPED if source == "shipped" else fitted[0] / "ck.json"
+    done = cli(capsys, "export", path, "-o", tmp_path / "heuristic.hpp")
+    assert (done.code, "not from CK's own kernels" in done.err) == (0, warns)
+    (tmp_path / "main.cpp").write_text(_PROGRAM)
+    flags = "-std=c++17", "-Wall", "-Wextra", "-Werror"
+    subprocess.run(["c++", *flags, "main.cpp", "-o", "main"], cwd=tmp_path, check=True)
+    ranking, pick = Ranking.load(path), random.Random(0).randint
+    problems = [p for p in ranking.problems if p.dtype == dtype][:10]
+    problems += [Problem(*(pick(1, 1 << pick(1, 14)) for _ in "mnk"), dtype) for _ in range(40)]
+    shapes = "".join(f"{p.m} {p.n} {p.k}\n" for p in problems)
+    printed = subprocess.run(
+        [tmp_path / "main", dtype], input=shapes, capture_output=True, text=True
+    )
+    expected = [[name for name in ranking(p) if name != "vendor"][:5] for p in problems]
+    assert [line.split()[:5] for line in printed.stdout.splitlines()] == expected
+
+
+def test_users_names_stay_text_and_the_csv_reads_back(tmp_path, capsys):
+    kernel = '=cmd("x")\\*/é'
+    with (table := tmp_path / "times.csv").open("w", newline="") as file:
+        csv.writer(file, delimiter=";").writerows(
+            [
+                ["Name", "M", "N", "K", "Kernel", "Time (ms)"],
+                *(["@one", 8, 16, 32, kernel, time] for time in ("0,25", "0.75", "0.5")),
+                ["@one", 8, 16, 32, "vendor", "0.6"],
+                ["bad", 8, 16, 32, "k", "inf"],
+            ]
+        )
+    ranking, options = tmp_path / "r.json", ("--dtype=fp16", "--arch=gfx942", "--json")
+    done = cli(capsys, "import", table, "-o", ranking, *options)
+    assert [(row["line"], row["kind"]) for row in done.json["skipped"]] == [(6, "error")]
+    assert Ranking.load(ranking).entries[Problem(8, 16, 32)].times_us == {
+        kernel: 500,
+        "vendor": 600,
+    }
+    assert cli(capsys, "export", ranking, "-o", tmp_path / "out.csv").code == 0
+    first, _ = csv.DictReader((tmp_path / "out.csv").read_text().splitlines())
+    assert (first["name"], first["kernel"]) == ("'@one", f"'{kernel}")
+    again = cli(capsys, "import", tmp_path / "out.csv", *options).json
+    assert (again["problems"][0]["time_us"], again["skipped"]) == (500, [])
+    cli(capsys, "export", ranking, "-o", tmp_path / "heuristic.hpp")
+    (tmp_path / "main.cpp").write_text(_PROGRAM)
+    subprocess.run(["c++", "-std=c++17", "main.cpp", "-o", "main"], cwd=tmp_path, check=True)
+    printed = subprocess.run([tmp_path / "main", "fp16"], input=b"8 16 32", capture_output=True)
+    assert printed.stdout.decode().split() == [kernel]
+
+
+def test_tile_engines_split_and_strides_reach_the_id_and_the_problem(tmp_path, capsys):
+    row = tile_engine_row(64, 128, 256, 64, "mem", split_k=4).replace(",0,0,0,", ",264,0,128,")
+    sparse = row.replace("RowMajor,0", "RowMajor,1")
+    (table := tmp_path / "gemm.csv").write_text("\n".join([_HEADER, row, _HEADER, sparse]))
+    done = cli(capsys, "import", table, "--json").json
+    (problem,) = done["problems"]
+    assert (problem["lda"], problem["ldb"], problem["kernel"][-16:]) == (
+        264,
+        256,
+        "32x32x16_splitk4",
+    )
+    assert [(row["line"], row["kind"]) for row in done["skipped"]] == [(4, "unsupported")]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("m,n,k,dtype,kernel,time\n1,1,1,fp16,a,1", "names its unit"),
+        ("m,n,k,kernel,time_us\n1,1,1,a,1", "--dtype"),
+        ("m,n,k,dtype,kernel,time_us\n1,1,1,fp16,a,1", "--arch"),
+        ('m,n,k,dtype,kernel,time_us\n1,1,1,fp16,a,"1,250"', "ambiguous"),
+    ],
+)
+def test_a_table_that_leaves_something_open_exits_2(tmp_path, capsys, text, cause):
+    (table := tmp_path / "times.csv").write_text(text)
+    done = cli(capsys, "import", table, "-o", tmp_path / "r.json")
+    assert (done.code, cause in done.err, (tmp_path / "r.json").exists()) == (2, True, False)
+
+
+def test_imported_times_can_be_compared_but_not_mixed(fitted, tmp_path, capsys):
+    ranking = fitted[0] / "ck.json"
+    assert cli(capsys, "compare", ranking, ranking, "--threshold=20%", "--strict").code == 0
+    other = ROOT / "results/h100/tile.json"
+    assert cli(capsys, "fit", ranking, other, "-o", tmp_path / "r.json").code == 4
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda model: model.update(terms="waves-2"),
+        lambda model: model["correction"]["networks"][0][1][0].pop(),
+        lambda model: model["correction"]["lowest"].__setitem__(0, "nan"),
+        lambda model: model["libraries"][-1]["kernels"].update(k=[0] * 10),
+    ],
+)
+def test_a_damaged_heuristic_is_refused_on_loading(tmp_path, damage):
+    damage((document := json.loads(SHIPPED.read_text()))["heuristic"])
+    (tmp_path / "r.json").write_text(json.dumps(document))
+    with pytest.raises(InputError):
+        Ranking.load(tmp_path / "r.json")
+
+
+def test_the_terms_that_stored_heuristics_were_fitted_to_do_not_change():
+    library = Library.of(Machine(132, 6e6, 3e6), {"k": Traits(128, 96, 64, 3, 2, 1, 1, 0.9, 6, 2)})
+    time, terms = library.terms(Problem(1000, 2112, 7168, batch=2))
+    assert [time[0], *(terms**2).sum(axis=1)] == pytest.approx(
+        [5.15620074603862, 140.7029412169517], rel=1e-9
+    )
+
+
+def test_the_shipped_heuristic_agrees_with_the_published_records():
+    folders = [ROOT / f"results/h100/{name}.records" for name in ("llm_decode", "llm_prefill")]
+    efficiencies = list(
+        efficiency(shipped_ranking("sm90").model, timings_of(gather_records(folders)))
+    )
+    assert (len(efficiencies), min(efficiencies) > 0.85) == (48, True)
+
+
+def test_a_fresh_dispatcher_takes_the_users_kernels_then_the_shipped_ranking():
+    def choice(m, dtype="bf16", layout="rcr"):
+        return dispatcher.explain(Problem(m, 4096, 4096, dtype, layout))
+
+    Registry.default().register_kernel(mine := Kernel(fp16_rcr(64, 64, 64, "sm90")))
+    dispatcher = Dispatcher()
+    sources = [choice(16).source, choice(17).source, choice(16, "fp32").source]
+    assert (sources, choice(4096, "fp16").kernel) == (["exact", "model", "analytic"], mine)
+    assert choice(17, layout="rrr").kernel.id.startswith("bf16_rrr")  # From fp16's measurements.
+    dispatcher.set_strategy("first_fit")
+    assert choice(17).source == "first_fit"
+
+
+def test_select_explains_why_the_others_lost(capsys):
+    shapes = "16x4096x4096", "17x4096x4096", "17x4096x4095"
+    done = cli(
+        capsys, "select", *shapes, "--dtype=bf16", "--ranking", SHIPPED, "--explain", "--json"
+    )
+    found = [
+        (row["source"], row["rivals"][0]["reason"].split()[:3]) for row in done.json["selections"]
+    ]
+    assert [(source, words[:2]) for source, words in found] == [
+        ("exact", ["it", "took"]),
+        ("model", ["it", "is"]),
+        ("model", ["TMA", "needs"]),
+    ]

@@ -1,0 +1,66 @@
+"""The search and the space, on numbers alone."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from benchmarks.search_replay import read_table, replay
+from cktune import KernelKeyBuilder, Problem
+from cktune.dispatch.heuristic import Model
+from cktune.kernels.patterns import neighbours
+from cktune.model.arch import DeviceModel
+from cktune.tuning.search import PATIENCE, Search
+from cktune.tuning.space import SearchSpace
+from tests.support import ROOT
+
+H100, PROBLEM = DeviceModel("H100", "sm90", 132), Problem(100, 4096, 4096, "bf16")
+
+
+def test_it_learns_what_the_model_lacks_and_steps_outside_its_first_list():
+    """Only a step reaches `prefetch`, and nothing tells the model that it or `swap` is good."""
+    space, model = SearchSpace((), H100, Model()), Model()
+    start = space.start(PROBLEM.operation)
+
+    def time_us(name):
+        library = space.library(PROBLEM.operation, [space.kernel(name)])
+        bonus = (0.8 if "swap" in name else 1) * (0.9 if "prefetch16" in name else 1)
+        return bonus * float(np.exp(model.log_times(PROBLEM, library)[0]))
+
+    search, tried = Search(PROBLEM, model, {}), []
+    search.offer(start, space.usable(start, PROBLEM))
+    while not search.finished:
+        for name in search.propose(8):
+            search.tell(name, time_us(name))
+            tried.append(name)
+        search.offer(space.around(PROBLEM.operation, search.leaders(1)[0]))
+    best = search.leaders(1)[0]
+    assert (len(start.ids) > 3000, PATIENCE < len(set(tried)) == len(tried) < 200) == (True, True)
+    assert ("swap" in best, best in start.ids) == (True, False)
+
+
+def test_failures_do_not_use_up_its_patience_before_anything_has_run():
+    space = SearchSpace((), H100, Model())
+    search = Search(PROBLEM, Model(), {})
+    search.offer(space.start(PROBLEM.operation))
+    for name in search.propose(2 * PATIENCE):
+        search.tell(name, None)
+    assert not search.finished
+
+
+def test_a_step_changes_one_choice_and_what_follows_from_it():
+    key = KernelKeyBuilder().tile(128, 128, 64).build("sm90")
+    changes = [
+        {name for name, value in other.fields.items() if value != key.fields[name]}
+        for other in neighbours(key)
+    ]
+    for change in ({"prefetch"}, {"tile"}, {"tile", "warp"}, {"split_k", "epilogue", "persistent"}):
+        assert change in changes
+
+
+def test_on_real_amd_measurements():
+    table = Path(ROOT.parent, "shared/data/tensile_gfx90a.csv")
+    if not table.exists():
+        pytest.skip("needs a table of Tensile's kernels on gfx90a")
+    efficiencies = list(replay(read_table(table, "fp16", "rrr"), "gfx90a", 50).values())
+    assert (np.mean(efficiencies) >= 0.985, min(efficiencies) >= 0.90) == (True, True)
