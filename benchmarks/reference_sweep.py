@@ -10,6 +10,7 @@ import statistics
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
+from typing import Annotated
 
 import typer
 
@@ -18,7 +19,7 @@ from cktune.dispatch.heuristic import Quality
 from cktune.measure.contest import Contest
 from cktune.measure.messages import Candidate, Options
 from cktune.measure.supervisor import Supervisor
-from cktune.model.records import Stage
+from cktune.model.records import Measurement, Stage, Status
 from cktune.report.progress import ProgressDisplay
 from cktune.runtime.discovery import open_device
 from cktune.tuning.bench import record_of
@@ -34,6 +35,7 @@ _LONGEST_REPEATED_US = 1000  # Five launches of a slower kernel would pass 5 ms.
 
 class Sweep(Contest):
     def _screen(self, candidate: Candidate) -> None:
+        self._note(candidate, Measurement(candidate.id, Status.OK))
         timings = self._supervisor.screen(candidate, _LONGEST_REPEATED_US)
         self._note_times([candidate], Stage.SCREEN, timings.launches[:1], [timings.times_us])
 
@@ -50,13 +52,16 @@ def main(
     records: Path | None = None,
     kernels: Path = _REFERENCE,
     dtype: str | None = None,
+    spec: Annotated[str, typer.Option("--device")] = "auto",
 ) -> None:
-    device, workload = open_device(), read_workloads(workloads, dtype)
+    device, workload = open_device(spec), read_workloads(workloads, dtype)
     reference = KernelChoice(device.model.arch, (str(kernels),)).field()
     picks = (
         KernelChoice(device.model.arch, ranking=str(ranking)).field() if ranking else lambda _: []
     )
     problems, efficiencies = [item.problem for item in workload], []
+    if unserved := [str(p) for p in problems if not any(k.supports(p) for k in reference(p))]:
+        raise SystemExit(f"No kernel of {kernels} can run {unserved[0]}.")
     writer = records and RecordWriter(records)
     with ProgressDisplay(console(stderr=True)) as progress:
         programs = Programs(device, progress)
@@ -76,8 +81,8 @@ def main(
                 sweep.screen(candidate)
             times = sweep.retime(fixed, pick)
             best = min(times[c.id] for c in fixed if c.id in times)
-            efficiencies += [best / times.get(c.id, float("inf")) for c in pick]
-            print(item.name, len(fixed), best, *efficiencies[-1:], flush=True)
+            efficiencies += (own := [best / times.get(c.id, float("inf")) for c in pick])
+            print(item.name, len(fixed), best, *own, flush=True)
             if writer:
                 medians = [replace(m, samples_us=()) for m in sweep.measurements]
                 writer.append(record_of(item, environment_of(device), medians, sweep))

@@ -26,8 +26,9 @@ def main() -> None:
     shapes = {
         (pick(1, 1 << pick(1, 13)), 64 * pick(4, 256), 64 * pick(4, 256)) for _ in range(2000)
     }
-    for label in ("A new shape", "A repeated shape"):
-        first, *times = microseconds(dispatcher, [Problem(*shape, "bf16") for shape in shapes])
+    for label, excess in (("A new shape", 0), ("A repeated shape", 0), ("A new, odd K", 1)):
+        problems = [Problem(m, n, k + excess, "bf16") for m, n, k in shapes]
+        first, *times = microseconds(dispatcher, problems)
         slow = statistics.quantiles(times, n=100)[-1]
         print(
             f"{label}: {statistics.median(times):.1f} us, 99% in {slow:.1f}, the first {first:,.0f}"

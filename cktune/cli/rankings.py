@@ -48,8 +48,10 @@ def fit(
         )
     library = {name for each in model.libraries.values() for name in each.ids}
     with editing(output, device) as ranking:
-        for record in records:
-            ranking.absorb(record)
+        for problem, record in {record.problem: record for record in records}.items():
+            # An entry gives way only to a record in which its winner ran too.
+            if ranking.incumbent(problem) in (None, *(m.kernel for m in record.measurements)):
+                ranking.absorb(record)
         if max_kernels:
             merging.restrict(ranking, library, timings.keys())
         ranking.model = model
@@ -62,6 +64,11 @@ def fit(
     print(f"Fitted {len(library):,} kernels on {len(timings):,} problems for {device}: {output}")
     if not (held := model.quality):
         return print("It takes several (N, K) to judge it on held-out shapes.")
+    if held.unmeasured:
+        note(
+            f"The top pick has no time on {held.unmeasured} held-out shape(s), which count by a "
+            "later pick or not at all."
+        )
     return print(
         f"Efficiency on {held.shapes} held-out shapes: mean {held.mean:.3f}, "
         f"10th percentile {held.tenth_percentile:.3f}, worst {held.worst:.3f}"
@@ -83,7 +90,7 @@ def merge(
 
     parts = [merging.ranking_of(source) for source in sources]
     device, replaced = merging.one_device(part.device for part in parts), 0
-    with editing(output, device) as ranking:
+    with editing(output, device, create=True) as ranking:
         for source, part in zip(sources, parts, strict=True):
             merging.copy_records(source, records_beside(output))
             for problem, entry in part.entries.items():
@@ -114,7 +121,9 @@ def export(
     from cktune.report.csv_table import as_csv
 
     writers = {"csv": as_csv, "header": as_header}
-    if (chosen := (form or _ENDINGS.get(output.suffix.lower(), "")).lower()) not in writers:
+    if not (chosen := (form or _ENDINGS.get(output.suffix.lower(), "")).lower()):
+        raise InputError(f"The ending of {output} does not say the format. Pass --format.")
+    if chosen not in writers:
         raise unknown_name("--format", chosen, writers)
     ranking = Ranking.load(path)
     if output.exists() and (output.samefile(path) or output.suffix.lower() == ".json"):
@@ -156,7 +165,7 @@ def import_files(
     from cktune.report.escaping import printable
     from cktune.report.tables import microseconds, table
     from cktune.tuning.imports import device_of, records_of
-    from cktune.tuning.records import RecordWriter, records_beside
+    from cktune.tuning.records import RecordWriter, read_records, records_beside
     from cktune.workloads.measurements import read_measurements
     from cktune.workloads.reader import defaults_of
 
@@ -170,7 +179,7 @@ def import_files(
     folder = records or (output and records_beside(output))
     if folder and timings:
         device, writer = device_of(timings, arch, device_name, compute_units), RecordWriter(folder)
-        made = records_of(timings, device)
+        made = records_of(timings, device, read_records(folder) if folder.is_dir() else ())
         if output:
             with editing(output, device) as ranking:
                 for record in made:

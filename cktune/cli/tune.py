@@ -24,7 +24,6 @@ if TYPE_CHECKING:
     from cktune.model.arch import DeviceModel
     from cktune.model.problem import Problem
     from cktune.model.records import Record
-    from cktune.model.workload import NamedProblem
     from cktune.tuning.fleet import Member
     from cktune.tuning.records import RecordWriter
     from cktune.tuning.schedule import Schedule
@@ -63,11 +62,13 @@ def tune(
     as_json: options.Json = False,
 ) -> None:
     """Search every legal kernel, or only those of --set. The same command resumes."""
-    from cktune.dispatch.ranking import open_for_merging, ranked_device
+    from cktune.dispatch.ranking import editing, open_for_merging, ranked_device
     from cktune.measure.compiling import CompilerPool
     from cktune.measure.messages import Options
+    from cktune.report import tuning as report
     from cktune.runtime.discovery import every_device
     from cktune.tuning import fleet
+    from cktune.tuning.candidates import warn_of_absence
     from cktune.tuning.cluster import Cluster, Settings
     from cktune.tuning.records import RecordWriter, read_like, records_beside
     from cktune.tuning.schedule import Schedule, shard_of
@@ -75,7 +76,9 @@ def tune(
     from cktune.tuning.tuner import Tuner
     from cktune.workloads.reader import read_workloads
 
-    deadline, seconds = time.monotonic() + _seconds(budget), _seconds(budget)
+    if scheduler and device.lower() == "all":
+        raise InputError("A Dask worker has one device, so --device all does not go with it.")
+    deadline = time.monotonic() + (seconds := _seconds(budget))
     workload = shard_of(read_workloads(workloads, dtype, layout), *_shard(shard))
     wanted, settings = ranked_device(output), Options(True, vendor, timeout)
     writer = RecordWriter(folder := records or records_beside(output))
@@ -92,22 +95,30 @@ def tune(
         schedule = Schedule(workload, ranking, read_like(folder, kind), deadline)
         note(f"Using {', '.join(devices)}: {kind}")
         if dry_run:
-            counts = [
-                sum(space.usable(space.start(i.problem.operation), i.problem))
-                for i in schedule.waiting
-            ]
-            return _show_plan(schedule, counts, seconds * len(devices), kind, as_json)
-        members: list[Member]
+            plan = report.plan(schedule, space, seconds * len(devices))
+            if as_json:
+                return show_json({"device": vars(kind), "results": [], "plan": plan})
+            return show(report.plan_table(plan))
+        for item in workload:
+            if (name := ranking.incumbent(item.problem)) and not space.kernel(name):
+                warn_of_absence(name, item.problem)
+        if not workload:
+            with editing(output, kind, create=True):
+                note("This shard has no problems.")
+        members: Sequence[Member]
         if scheduler:
             members = [cluster.member(w, Settings(device, names, guide, settings)) for w in devices]
         else:
             pool = cleanup.enter_context(closing(CompilerPool()))
-            members = [
-                Tuner(one, names, guide, settings, pool) for one in local if one.spec in devices
+            like = [one for one in local if one.spec in devices]
+            members = tuners = [
+                Tuner(one, names, guide, settings, pool, writer.append) for one in like
             ]
+            cleanup.callback(tuners[0].close)
+            tuners[0].check_room([i.problem for i in workload if not schedule.is_finished(i)])
         finished, kept = _run(members, schedule, ranking, writer, output)
-    _show_results(workload, finished, kept, schedule, kind, as_json)
-    return None
+    outcome = report.outcome(workload, finished, schedule, kind)
+    return _show_results(outcome, finished, kept, kind, as_json)
 
 
 def _seconds(text: str) -> float:
@@ -140,7 +151,7 @@ def _run(
     output: Path,
 ) -> tuple[dict[Problem, Record], set[Problem]]:
     """The records, and the problems among them that needed no work."""
-    from cktune.dispatch.ranking import Entry, merge_into
+    from cktune.dispatch.ranking import merge_into
     from cktune.report import tables
     from cktune.report.escaping import printable
     from cktune.report.progress import ProgressDisplay
@@ -162,71 +173,30 @@ def _run(
                     writer.append(record)
                     for line in tables.faults(record):
                         log.print(printable(line), style="bold red")
-                # A kill may have fallen between a record and its entry.
-                if record != job.previous or Entry.of(record) != ranking.entries.get(
-                    record.problem
-                ):
+                if record != job.previous or _never_merged(record, ranking):
                     merge_into(output, record)
     return finished, kept
 
 
-def _show_plan(
-    schedule: Schedule, counts: list[int], seconds: float, device: DeviceModel, as_json: bool
-) -> None:
-    from cktune.report.tables import microseconds, table
+def _never_merged(record: Record, ranking: Ranking) -> bool:
+    """A kill may fall between a record and its entry. An entry that `fit` has thinned is left."""
+    from cktune.dispatch.ranking import Entry
 
-    unfinished = [item for item in schedule.waiting if not schedule.is_finished(item)]
-    shares = dict(zip(unfinished, schedule.shares(unfinished), strict=True))
-    plan = [
-        {
-            "name": item.name,
-            "problem": item.problem.to_json() | {"count": item.count},
-            "state": ("partial" if item.problem in schedule.previous else "new")
-            if item in shares
-            else "finished",
-            "candidates": count,
-            "estimate_us": schedule.times_us[item.problem],
-            "budget_s": seconds * shares.get(item, 0),
-        }
-        for item, count in zip(schedule.waiting, counts, strict=True)
-    ]
-    if as_json:
-        return show_json({"device": vars(device), "results": [], "plan": plan})
-    rows = [
-        (
-            item.name,
-            str(row["state"]),
-            f"{item.count:,}",
-            microseconds(schedule.times_us[item.problem]),
-            f"{row['candidates']:,}",
-            f"{row['budget_s']:.1f}",
-        )
-        for item, row in zip(schedule.waiting, plan, strict=True)
-    ]
-    return show(
-        table("Problem", "State", ">Count", ">About µs", ">Candidates", ">Up to s", rows=rows)
-    )
+    stored, derived = ranking.entries.get(record.problem), Entry.of(record)
+    if stored is None or derived is None:
+        return ranking.model is None
+    return not stored.times_us.items() <= derived.times_us.items()
 
 
 def _show_results(
-    workload: Sequence[NamedProblem],
+    records: list[Record],
     finished: dict[Problem, Record],
     kept: set[Problem],
-    schedule: Schedule,
     device: DeviceModel,
     as_json: bool,
 ) -> None:
-    from cktune.model.records import Environment, Measurement, Record, SearchState, Status
     from cktune.report import results, tables
 
-    def untouched(item: NamedProblem) -> Record:
-        reason = "the budget ran out first" if item in schedule.waiting else "it ended its devices"
-        nothing = (Measurement("", Status.TIMEOUT, reason),)
-        environment, state = Environment(device, "", "", None, ""), SearchState("", False, True)
-        blank = Record(item.name, item.count, item.problem, environment, "", nothing, search=state)
-        return schedule.previous.get(item.problem, blank)
-
-    records = [finished.get(item.problem) or untouched(item) for item in workload]
     partial = sum(r.problem not in finished or bool(r.search and r.search.partial) for r in records)
     if as_json:
         facts = {"partial": bool(partial), "unchanged": len(kept)}

@@ -98,11 +98,14 @@ class Quality(NamedTuple):
     mean: float
     tenth_percentile: float
     worst: float
+    unmeasured: int = 0
+    """Shapes whose top pick has no time. They count by their first pick that has one, if any."""
 
     @classmethod
     def of(cls, efficiencies: Sequence[float]) -> Self:
         figures = np.mean(efficiencies), np.quantile(efficiencies, 0.1), min(efficiencies)
-        return cls(len(efficiencies), *(round(float(figure), 4) for figure in figures))
+        mean, tenth_percentile, worst = (round(float(figure), 4) for figure in figures)
+        return cls(len(efficiencies), mean, tenth_percentile, worst)
 
 
 @dataclass(frozen=True, eq=False)

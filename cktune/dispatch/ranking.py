@@ -83,6 +83,10 @@ class Ranking:
         entry = self.entries.get(problem)
         return list(entry.times_us) if entry else []
 
+    def incumbent(self, problem: Problem) -> str | None:
+        """The first measured kernel that is not the vendor's."""
+        return next((name for name in self.measured(problem) if name != VENDOR), None)
+
     def __call__(self, problem: Problem) -> list[str]:
         predicted = self.model.ranked(problem) if self.model and problem.is_valid() else ()
         return list(dict.fromkeys([*self.measured(problem), *(name for name, _ in predicted)]))
@@ -134,7 +138,7 @@ def open_for_merging(path: Path, device: DeviceModel) -> Ranking:
 
 
 @contextmanager
-def editing(path: Path, device: DeviceModel) -> Iterator[Ranking]:
+def editing(path: Path, device: DeviceModel, create: bool = False) -> Iterator[Ranking]:
     """Whatever is not changed is kept, whoever else is writing."""
     from filelock import FileLock  # It imports asyncio, which is slow to load.
 
@@ -143,7 +147,7 @@ def editing(path: Path, device: DeviceModel) -> Iterator[Ranking]:
         ranking = open_for_merging(path, device)
         before = dict(ranking.entries), ranking.model
         yield ranking
-        if (ranking.entries, ranking.model) != before:
+        if (ranking.entries, ranking.model) != before or (create and not path.exists()):
             files.replace_file(path, ranking.text().encode())
 
 

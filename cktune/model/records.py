@@ -98,7 +98,9 @@ class SearchState(NamedTuple):
     """Where `tune` stood, so that it can resume."""
 
     space: str
-    with_vendor: bool
+    vendor: str
+    """The version of what calls the vendor library. Empty if it was not timed."""
+    timeout: float | None = None
     partial: bool = False
     stalled: int = 0
     """How many kernels in a row had brought no gain."""

@@ -140,6 +140,9 @@ class CpuDevice:
     def clocks(self) -> Clocks | None:
         return None
 
+    def bus_id(self) -> str | None:
+        return None
+
 
 class _Replay:
     def __init__(self, enqueue: Callable[[], None]) -> None:

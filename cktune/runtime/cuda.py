@@ -182,7 +182,10 @@ class CudaDevice:
         return Roofline(flops, transfers * self._attribute("GLOBAL_MEMORY_BUS_WIDTH") / 8)
 
     def clocks(self) -> Clocks | None:
-        return nvml.clocks(_check(cu.cuDeviceGetPCIBusId(32, self._handle)).split(b"\0")[0])
+        return nvml.clocks(self.bus_id().encode())
+
+    def bus_id(self) -> str:
+        return str(_check(cu.cuDeviceGetPCIBusId(32, self._handle)).split(b"\0")[0].decode())
 
 
 class _CudaGraph:

@@ -68,3 +68,6 @@ class Device(Protocol):
     def roofline(self, dtype: DataType) -> Roofline | None: ...
 
     def clocks(self) -> Clocks | None: ...
+
+    def bus_id(self) -> str | None:
+        """Which card it is, however they are numbered. A card's partitions share it."""

@@ -230,6 +230,10 @@ class HipDevice:
     def clocks(self) -> Clocks | None:
         return None
 
+    def bus_id(self) -> str:
+        found = self._properties
+        return f"{found.pciDomainID:04x}:{found.pciBusID:02x}:{found.pciDeviceID:02x}"
+
 
 class _HipGraph:
     def __init__(self, device: HipDevice, executable: Any) -> None:

@@ -1,6 +1,7 @@
 """The vendor's GEMM: the baseline of every measurement, and a choice for the dispatcher."""
 
 import ctypes
+import importlib.metadata
 import importlib.util
 import sys
 import warnings
@@ -50,6 +51,14 @@ def vendor_for(device: Device) -> Vendor | None:
         warnings.warn(f"There is no vendor baseline. {error}", stacklevel=1)
         return None
     return _PyTorch(torch, device.index)
+
+
+def vendor_version(device: Device) -> str:
+    """Without loading it, which takes seconds. Empty where it is not installed."""
+    try:
+        return importlib.metadata.version("numpy" if device.backend is Backend.CPU else "torch")
+    except importlib.metadata.PackageNotFoundError:
+        return ""
 
 
 class _NumPy:

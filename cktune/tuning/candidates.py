@@ -15,7 +15,6 @@ from cktune.kernels.sets import KernelSet, distinct
 from cktune.kernels.user.key import USER_PREFIX
 from cktune.model.key import DependentLaunch, KernelKey
 from cktune.model.problem import Problem
-from cktune.model.records import VENDOR
 from cktune.model.types import DataType, Layout
 
 # NumPy comes with these, and listing kernels should not wait for it.
@@ -142,18 +141,22 @@ def with_incumbent(field: Field, ranking: Ranking, selector: Selector) -> Field:
     """The kernel that a ranking already holds races too, so a narrower run cannot displace it."""
 
     def joined(problem: Problem) -> list[Kernel]:
-        name = next((name for name in ranking.measured(problem) if name != VENDOR), "")
+        name = ranking.incumbent(problem) or ""
         if isinstance(kernel := selector.find(name), Kernel):
             return [*field(problem), kernel]
-        if name.startswith(USER_PREFIX):
-            warnings.warn(
-                f"{name} is ranked first for {problem}, and loses its place unless --set "
-                "names its kernel set.",
-                stacklevel=1,
-            )
+        warn_of_absence(name, problem)
         return list(field(problem))
 
     return joined
+
+
+def warn_of_absence(incumbent: str, problem: Problem) -> None:
+    if incumbent.startswith(USER_PREFIX):
+        warnings.warn(
+            f"{incumbent} is ranked first for {problem}, and loses its place unless --set names "
+            "its kernel set.",
+            stacklevel=1,
+        )
 
 
 def without_dependent_launch(field: Field) -> Field:

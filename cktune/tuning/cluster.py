@@ -2,7 +2,10 @@
 
 import contextlib
 import secrets
+import socket
 import threading
+import warnings
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -55,6 +58,13 @@ class Cluster:
                 raise DeviceError(f"The worker {worker} cannot tune: {answer}")
             if answer[0] != __version__:
                 raise DeviceError(f"The worker {worker} has cktune {answer[0]}, not {__version__}.")
+        cards = Counter(answer[2] for answer in answers.values())
+        if shared := next((card for card, count in cards.items() if card and count > 1), None):
+            warnings.warn(
+                f"Several workers have the card {shared}. Unless it is partitioned they spoil each "
+                "other's times: set CUDA_VISIBLE_DEVICES or HIP_VISIBLE_DEVICES for each.",
+                stacklevel=1,
+            )
         return {worker: answer[1] for worker, answer in sorted(answers.items())}
 
     def member(self, worker: str, settings: Settings) -> "RemoteTuner":
@@ -95,19 +105,19 @@ _tuners: dict[str, Tuner] = {}
 _cancel_release: list[Callable[[], None]] = []
 
 
-def _identify(spec: str) -> tuple[str, DeviceModel]:
+def _identify(spec: str) -> tuple[str, DeviceModel, str | None]:
     device = open_device(spec)
     if device.target != device.model.arch:
         raise InputError(f"{device.spec} checks kernels, but its times mean nothing.")
-    return __version__, device.model
+    return __version__, device.model, (bus := device.bus_id()) and f"{socket.gethostname()} {bus}"
 
 
 def _tune(settings: Settings, job: Job) -> Record:
+    for other in _tuners.keys() - {settings.run}:  # A killed command's job may still be running.
+        _release(other)
     with _one_job:
         while _cancel_release:
             _cancel_release.pop()()
-        for other in _tuners.keys() - {settings.run}:
-            _release(other)
         if settings.run not in _tuners:
             device = open_device(settings.device)
             _tuners[settings.run] = Tuner(device, settings.sets, settings.model, settings.options)

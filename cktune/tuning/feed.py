@@ -21,6 +21,9 @@ class Feed:
     def __len__(self) -> int:
         return len(self._pending)
 
+    def __contains__(self, name: object) -> bool:
+        return any(kernel.id == name for kernel in self._pending)
+
     def request(self, kernels: Iterable[Kernel]) -> None:
         self._pending |= {kernel: self.pool.submit(kernel.source()) for kernel in kernels}
 

@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 
 from cktune.dispatch.heuristic import Array, Correction, Layer, Library, Model, Quality, words_of
+from cktune.dispatch.selection import Selector
 from cktune.dispatch.terms import Machine, Traits
 from cktune.errors import DeviceError
 from cktune.model.arch import DeviceModel
-from cktune.model.problem import Operation
+from cktune.model.problem import Operation, Problem
 from cktune.tuning.timings import Timings
 
 FOLDS = 5
@@ -36,14 +37,18 @@ def fit(
     """Whole (N, K) are held out, since another M of the same layer is nearly the same shape."""
     layers = sorted({(problem.n, problem.k) for problem in timings})
     folds = [set(layers[start::FOLDS]) for start in range(min(FOLDS, len(layers)))]
-    folds, efficiencies = folds if len(layers) > 1 else [], []
+    folds, efficiencies, unmeasured = folds if len(layers) > 1 else [], [], 0
     for done, fold in enumerate(folds):
         progress(done, len(folds) + 1)
         held = {problem: t for problem, t in timings.items() if (problem.n, problem.k) in fold}
         seen = {problem: t for problem, t in timings.items() if problem not in held}
-        efficiencies += list(efficiency(train(seen, device, most_kernels), held))
+        model = train(seen, device, most_kernels)
+        efficiencies += list(efficiency(model, held))
+        unmeasured += sum(
+            _top_pick(model, p, device.arch) not in times for p, times in held.items()
+        )
     progress(len(folds), len(folds) + 1)
-    quality = Quality.of(efficiencies) if efficiencies else None
+    quality = Quality.of(efficiencies)._replace(unmeasured=unmeasured) if efficiencies else None
     return replace(train(timings, device, most_kernels), quality=quality)
 
 
@@ -52,6 +57,15 @@ def efficiency(model: Model, timings: Timings) -> Iterator[float]:
     for problem, times in timings.items():
         if pick := next((name for name, _ in model.ranked(problem) if name in times), None):
             yield min(times.values()) / times[pick]
+
+
+def _top_pick(model: Model, problem: Problem, arch: str) -> str | None:
+    """A kernel that is not cktune's own is taken to run anything."""
+    selector = Selector(None, arch)
+    able = (
+        n for n, _ in model.ranked(problem) if not (k := selector.find(n)) or k.supports(problem)
+    )
+    return next(able, None)
 
 
 def train(timings: Timings, device: DeviceModel, most_kernels: int | None = None) -> Model:
@@ -147,5 +161,9 @@ def _network(inputs: Array, targets: Array, weights: Array, seed: int) -> list[L
     )
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ConvergenceWarning)  # The number of steps is the rule.
-        network.fit(inputs, targets, sample_weight=weights / weights.mean())
+        warnings.filterwarnings("error", "Training interrupted")  # It swallows Ctrl-C.
+        try:
+            network.fit(inputs, targets, sample_weight=weights / weights.mean())
+        except UserWarning:
+            raise KeyboardInterrupt from None
     return list(zip(network.coefs_, network.intercepts_, strict=True))

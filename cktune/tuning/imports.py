@@ -1,7 +1,7 @@
 """Making records of times that were measured elsewhere."""
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from cktune.errors import InputError
 from cktune.model.arch import DeviceModel, architecture, architectures
@@ -28,8 +28,18 @@ def device_of(
     return DeviceModel(label, target.name, units or target.typical.compute_units)
 
 
-def records_of(timings: Sequence[Timing], device: DeviceModel) -> list[Record]:
-    """A kernel's repeated rows are its samples. The kernel `vendor` is the vendor library."""
+def records_of(
+    timings: Sequence[Timing], device: DeviceModel, earlier: Iterable[Record]
+) -> list[Record]:
+    """A kernel's repeated rows are its samples. The kernel `vendor` is the vendor library.
+
+    Files often come a batch of kernels at a time, so an earlier import's other kernels are kept.
+    """
+    known = {
+        (r.problem, r.method): {m.kernel: m for m in (*r.measurements, *r.vendor)}
+        for r in sorted(earlier, key=lambda record: record.timestamp)
+        if r.environment.device == device
+    }
     groups: dict[tuple[Problem, str], list[Timing]] = {}
     for timing in timings:
         groups.setdefault((timing.item.problem, timing.method), []).append(timing)
@@ -39,6 +49,7 @@ def records_of(timings: Sequence[Timing], device: DeviceModel) -> list[Record]:
         for row in rows:
             samples.setdefault(row.kernel, []).append(row.time_us)
         measured = {name: _measurement(name, times) for name, times in samples.items()}
+        measured = known.get((problem, method), {}) | measured
         vendor = (measured.pop(VENDOR),) if VENDOR in measured else ()
         own = tuple(sorted(measured.values(), key=Measurement.sort_key))
         environment, item = Environment(device, "", "", None, __version__), rows[0].item

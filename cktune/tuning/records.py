@@ -4,6 +4,7 @@ import gzip
 import json
 import os
 import secrets
+import threading
 import zlib
 from collections.abc import Iterator
 from datetime import UTC, datetime
@@ -20,13 +21,14 @@ class RecordWriter:
 
     def __init__(self, folder: Path) -> None:
         self.path = folder / f"{datetime.now(UTC):%Y%m%dT%H%M%SZ}-{secrets.token_hex(4)}.jsonl"
+        self._threads = threading.Lock()
         with files.writing(folder):
             existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
             if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
                 raise PermissionError(0, f"{existing} is not a writable folder")
 
     def append(self, record: Record) -> None:
-        with files.writing(self.path):
+        with self._threads, files.writing(self.path):
             self.path.parent.mkdir(parents=True, exist_ok=True)
             with self.path.open("a", encoding="utf-8") as file:
                 file.write(files.to_json(record.to_json(), indent=None) + "\n")

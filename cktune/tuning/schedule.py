@@ -7,7 +7,7 @@ from cktune.dispatch.ranking import Ranking
 from cktune.dispatch.terms import Machine
 from cktune.model.arch import DeviceModel
 from cktune.model.problem import Problem
-from cktune.model.records import VENDOR, Record
+from cktune.model.records import Record
 from cktune.model.workload import NamedProblem
 from cktune.tuning.search import nearest
 from cktune.tuning.timings import Timings, timings_of
@@ -72,13 +72,12 @@ class Schedule:
             return None
         seconds = left * min(1, devices * self.shares(self.waiting)[0])
         item = self.waiting.pop(0)
-        self._started = self._started or not self.is_finished(item)
-        ranked = self._ranking.measured(item.problem)
+        self._started = True
         return Job(
             item,
             seconds,
             self.previous.get(item.problem),
-            next((name for name in ranked if name != VENDOR), None),
+            self._ranking.incumbent(item.problem),
             {other: self._timings[other] for other in nearest(item.problem, self._timings)},
             self.waiting[0].problem if self.waiting else None,
         )

@@ -76,6 +76,10 @@ class SearchSpace:
     def refusals(self, problem: Problem) -> list[Measurement]:
         """For a problem that nothing runs: why the first few do not."""
         kernels = [self._kernels[name] for name in self.start(problem.operation).ids[:3]]
+        if self._choice.sets and not kernels:
+            return [
+                Measurement("", Status.UNSUPPORTED, "these sets have none of its type and layout")
+            ]
         return [Measurement(k.id, Status.UNSUPPORTED, k.why_not(problem)) for k in kernels]
 
     def digest(self, operation: Operation) -> str:

@@ -2,9 +2,10 @@
 
 import math
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
+from typing import NamedTuple
 
 from cktune.dispatch.heuristic import Library, Model
 from cktune.errors import CompileError, DeviceError
@@ -18,6 +19,7 @@ from cktune.model.problem import Problem
 from cktune.model.records import METHOD, Measurement, Record, SearchState, Status
 from cktune.model.workload import NamedProblem
 from cktune.runtime.device import Device
+from cktune.runtime.vendor import vendor_version
 from cktune.tuning.bench import record_of
 from cktune.tuning.feed import Feed
 from cktune.tuning.programs import candidate_of, environment_of
@@ -27,6 +29,8 @@ from cktune.tuning.timings import Timings
 from cktune.verify.checks import checks_source
 
 _EXPLORED_LEADERS = 2
+_FEWEST_TRIED = 4
+_CHECKPOINT_SECONDS = 10.0
 
 Entrant = Candidate | Measurement
 """A kernel ready to run, or why it is not."""
@@ -45,6 +49,13 @@ class Job:
     upcoming: Problem | None = None
 
 
+class _Trial(NamedTuple):
+    job: Job
+    search: Search
+    contest: Contest
+    entrants: dict[str, Entrant]
+
+
 class Tuner:
     def __init__(
         self,
@@ -53,8 +64,13 @@ class Tuner:
         model: Model,
         options: Options,
         pool: CompilerPool | None = None,
+        checkpoint: Callable[[Record], None] = lambda _: None,
     ) -> None:
-        """The tuners of one machine's GPUs share a pool."""
+        """One machine's tuners share a pool. `checkpoint` is given a long search's state."""
+        self._checkpoint, self._vendor = (
+            checkpoint,
+            vendor_version(device) if options.vendor else "",
+        )
         self.label, self._device, self._model, self._options = device.spec, device, model, options
         self._space = SearchSpace(sets, device.model, model)
         self._supervisor = Supervisor(device, options)
@@ -62,14 +78,21 @@ class Tuner:
         self._errors: dict[Problem, Mapping[str, float]] = {}
         self._usable = lru_cache(8)(self._space.usable)
 
+    def check_room(self, problems: Sequence[Problem]) -> None:
+        if problems:
+            self._supervisor.check_room(problems)
+
     def tune(self, job: Job) -> Record:
         """`job.previous` itself, where that search was finished and none of it is stale."""
         deadline, problem, previous = time.monotonic() + job.seconds, job.item.problem, job.previous
-        state = SearchState(self._space.digest(problem.operation), self._options.vendor)
+        state = SearchState(
+            self._space.digest(problem.operation), self._vendor, self._options.timeout
+        )
         stored = previous.search if previous and previous.best else None
-        complete = bool(stored and stored._replace(stalled=0) == state)
+        stored = stored if stored and stored.space == state.space else None
+        complete = bool(stored and not stored.partial)
         fresh, stale = self._sort_out(previous, problem)
-        if previous and complete and not stale:
+        if previous and stored and complete and not stale and self._vendor in ("", stored.vendor):
             return previous
         search = self._search(problem, job.history)
         favourites = [] if complete else self._space.favourites(problem)
@@ -80,22 +103,25 @@ class Tuner:
         self._feed.request(kernels)
         search.reserve(kernel.id for kernel in kernels)
         contest = self._open(problem)
-        entrants = {name: entrant for name, (_, entrant) in fresh.items()}
+        trial = _Trial(
+            job, search, contest, {name: entrant for name, (_, entrant) in fresh.items()}
+        )
         for measurement, _ in reversed(fresh.values()):
             search.tell(measurement.kernel, contest.recall(measurement))
         search.stalled = stored.stalled if stored else 0
-        finished = self._explore(problem, search, contest, entrants, deadline, complete)
+
+        def record(partial: bool) -> Record:
+            # Stale kernels that were not reached drop out, so the search must look again.
+            stalled = 0 if partial and stale else search.stalled
+            made = record_of(job.item, environment_of(self._device), contest.measurements, contest)
+            return replace(made, search=state._replace(partial=partial, stalled=stalled))
+
+        finished = self._explore(trial, deadline, complete, lambda: self._checkpoint(record(True)))
         if job.upcoming and self._feed.overlaps:  # The compilers would idle through the final.
-            ahead = self._search(job.upcoming, job.history)
-            names = self._space.favourites(job.upcoming)
-            for kernel in self._kernels(
-                names + ahead.propose(self._feed.width, self._feed.compiled)
-            ):
-                self._feed.pool.submit(kernel.source())
-        candidates = [entrant for entrant in entrants.values() if isinstance(entrant, Candidate)]
+            self._compile_ahead(job.upcoming, job.history)
+        candidates = [each for each in trial.entrants.values() if isinstance(each, Candidate)]
         contest.decide(candidates, deadline - time.monotonic(), defender=job.incumbent)
-        record = record_of(job.item, environment_of(self._device), contest.measurements, contest)
-        return replace(record, search=state._replace(partial=not finished, stalled=search.stalled))
+        return record(partial=not finished)
 
     def close(self) -> None:
         """Safe while another thread tunes, whose job then fails."""
@@ -117,10 +143,12 @@ class Tuner:
         if (previous.environment.driver, previous.method) != (self._device.driver, METHOD):
             return {}, list(measured)
         fresh = {}
+        other_timeout = not previous.search or previous.search.timeout != self._options.timeout
         codes = {k: self._feed.pool.submit(k.source()) for k in self._kernels(measured)}
         for kernel, code in codes.items():
             entrant = candidate_of(kernel, code.result(), problem)
-            if entrant.digest == measured[kernel.id].digest:
+            retried = measured[kernel.id].status is Status.TIMEOUT and other_timeout
+            if entrant.digest == measured[kernel.id].digest and not retried:
                 fresh[kernel.id] = measured[kernel.id], entrant
         return fresh, [name for name in measured if name not in fresh]
 
@@ -144,20 +172,22 @@ class Tuner:
             self._feed.settle()
         return Contest(self._supervisor, problem, self._supervisor.load(problem))
 
+    def _compile_ahead(self, problem: Problem, history: Timings) -> None:
+        feed = self._feed
+        proposed = self._search(problem, history).propose(feed.width, feed.compiled)
+        for kernel in self._kernels([*self._space.favourites(problem), *proposed]):
+            feed.pool.submit(kernel.source())
+
     def _explore(
-        self,
-        problem: Problem,
-        search: Search,
-        contest: Contest,
-        entrants: dict[str, Entrant],
-        deadline: float,
-        only_stale: bool,
+        self, trial: _Trial, deadline: float, only_stale: bool, save: Callable[[], None]
     ) -> bool:
-        """Whether the search reached its own end. No deadline stops it before a kernel is sound."""
-        feed, explored = self._feed, set[str]()
+        """Whether the search reached its own end."""
+        (job, search, contest, entrants), feed = trial, self._feed
+        problem, explored, saved = job.item.problem, set[str](), time.monotonic()
 
         def seconds_left() -> float:
-            if not search.leaders(1):
+            """No deadline ends it before the incumbent has run, or before a few have been tried."""
+            if job.incumbent in feed or not (search.leaders(1) or len(entrants) >= _FEWEST_TRIED):
                 return math.inf
             return deadline - time.monotonic() - contest.seconds_to_decide()
 
@@ -170,6 +200,9 @@ class Tuner:
             for kernel, code in feed.take(seconds):
                 entrant = entrants[kernel.id] = candidate_of(kernel, code, problem)
                 search.tell(kernel.id, contest.screen(entrant))
+                if time.monotonic() - saved > _CHECKPOINT_SECONDS:
+                    save()
+                    saved = time.monotonic()
                 if seconds_left() <= 0:
                     break
             for name in [n for n in search.leaders(_EXPLORED_LEADERS) if n not in explored]:

@@ -70,7 +70,9 @@ def read_measurements(path: Path, defaults: Mapping[str, Any]) -> Reading:
             )
         if not (is_tile_engine or "dtype" in header or "dtype" in defaults):
             raise InputError("it states no data type. Add a dtype column, or pass --dtype.")
-        for line, cells in table.read_rows(text, str(path), _COLUMNS):
+        rows = list(table.read_rows(text, str(path), _COLUMNS))
+        _check_commas([cells.get(units[0], "") for _, cells in rows])
+        for line, cells in rows:
             try:
                 time_us = _time(cells.pop(units[0], "")) * _MICROSECONDS[units[0]]
                 item, kernel = (_tile_engine if is_tile_engine else _plain)(cells, defaults)
@@ -88,9 +90,14 @@ def read_measurements(path: Path, defaults: Mapping[str, Any]) -> Reading:
     return reading
 
 
+def _check_commas(times: list[str]) -> None:
+    """1,250 has a decimal comma only if another time's comma can be nothing else."""
+    commas = [cell for cell in times if re.fullmatch(r"\d+,\d+", cell)]
+    if commas and all(re.fullmatch(r"[1-9]\d{0,2},\d{3}", cell) for cell in commas):
+        raise InputError(f"the time {commas[0]} is ambiguous. Write it with a point, or no comma.")
+
+
 def _time(cell: str) -> float:
-    if re.fullmatch(r"[1-9]\d{0,2},\d{3}", cell):
-        raise InputError(f"the time {cell} is ambiguous. Write it with a point and no separators.")
     number = cell.replace(",", ".")
     if (
         not re.fullmatch(r"\+?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", number)
@@ -101,8 +108,8 @@ def _time(cell: str) -> float:
 
 
 def _plain(cells: dict[str, str], defaults: Mapping[str, Any]) -> tuple[NamedProblem, str]:
-    if "kernel" not in cells:
-        raise InputError("kernel is empty.")
+    if not (cells.get("kernel") and cells["kernel"].isprintable()):
+        raise InputError("kernel is empty, or holds a control character.")
     fields = {name: cell for name, cell in cells.items() if name in table.COLUMNS}
     return named_problem(fields, defaults), cells["kernel"]
 

@@ -202,6 +202,8 @@ def test_the_wheel_runs_outside_the_checkout(tmp_path, monkeypatch):
         str(tmp_path)
     )
     assert python("-m", "cktune", *BENCH, **site).code == 0
+    picked = python("-m", "cktune", "select", "99x4096x4096", "--arch=sm90", "--json", **site)
+    assert picked.json["selections"][0]["source"] == "model"
 
 
 def test_gfx942_lists_and_exports_with_no_gpu_and_no_compiler(tmp_path):

@@ -240,6 +240,13 @@ def test_a_device_that_is_not_the_current_one(stand_in, script):
     assert done.code == 0, done.err
 
 
+def test_every_card_is_found_and_has_a_bus_address(stand_in):
+    script = """from cktune.runtime import discovery
+discovery.gpu_present = lambda backend: backend == "hip"
+print(*(f"{one.spec} {one.bus_id().count(':')}" for one in discovery.every_device()))"""
+    assert python("-c", script, **stand_in).out.split() == ["hip:0", "2", "hip:1", "2"]
+
+
 def test_the_device_describes_itself(stand_in):
     done = python("-c", _DESCRIPTION, **stand_in)
     assert done.code == 0, done.err

@@ -149,6 +149,18 @@ def test_users_names_stay_text_and_the_csv_reads_back(tmp_path, capsys):
     assert printed.stdout.decode().split() == [kernel]
 
 
+def test_a_later_import_adds_to_an_earlier_one_and_a_fit_displaces_no_winner(tmp_path, capsys):
+    for kernel, time, ranking in (
+        ("good", 1, "r.json"),
+        ("bad", 9, "r.json"),
+        ("bad", 9, "b.json"),
+    ):
+        (table := tmp_path / "t.csv").write_text(f"m,n,k,kernel,time_us\n8,8,8,{kernel},{time}")
+        cli(capsys, "import", table, "--dtype=fp16", "--arch=gfx942", "-o", tmp_path / ranking)
+    assert cli(capsys, "fit", tmp_path / "b.json", "-o", tmp_path / "r.json").code == 0
+    assert Ranking.load(tmp_path / "r.json").measured(Problem(8, 8, 8)) == ["good", "bad"]
+
+
 def test_tile_engines_split_and_strides_reach_the_id_and_the_problem(tmp_path, capsys):
     row = tile_engine_row(64, 128, 256, 64, "mem", split_k=4).replace(",0,0,0,", ",264,0,128,")
     sparse = row.replace("RowMajor,0", "RowMajor,1")

@@ -11,12 +11,12 @@ from cktune import Dispatcher, Kernel, KernelSet, Problem, Ranking
 from cktune.measure.messages import Candidate
 from cktune.runtime import cache
 from cktune.runtime.discovery import open_device
-from cktune.tuning import tuner
+from cktune.tuning import search, tuner
 from cktune.tuning.feed import Feed
 from cktune.tuning.records import read_records
 from tests.measure.test_isolation import wait_until
 from tests.own_kernels import host_source, write_set
-from tests.support import CPU, ROOT, assert_computes, cli
+from tests.support import CPU, ROOT, assert_computes, cli, cpu_kernel, python
 
 ON_CPU = "--dtype=fp32", "--device=cpu", "--no-vendor"
 NAP = "if (NAP) usleep(NAP)"
@@ -155,8 +155,8 @@ def test_a_dry_run_shares_the_budget_by_count_times_time_and_touches_nothing(
 
 def test_shards_cover_the_workload_once_and_merge(tmp_path, capsys):
     shapes, path = [f"{m}x8x8" for m in (1, 2, 3)], write_set(tmp_path)
-    for index in range(2):
-        options = f"--shard={index}/2", "--set", path, "-o", tmp_path / f"part{index}.json"
+    for index in range(4):
+        options = f"--shard={index}/4", "--set", path, "-o", tmp_path / f"part{index}.json"
         assert cli(capsys, "tune", *shapes, *ON_CPU, *options).code == 0
     for _ in range(2):
         done = cli(
@@ -184,3 +184,41 @@ def test_shards_cover_the_workload_once_and_merge(tmp_path, capsys):
 )
 def test_a_bad_option_exits_2(tmp_path, capsys, option):
     assert (tune(capsys, tmp_path, "8x8x8", option).code, list(tmp_path.iterdir())) == (2, [])
+
+
+def test_a_finished_search_goes_on_in_a_larger_space(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(search, "PATIENCE", 2)
+    slow = write_set(tmp_path, host_source(before="usleep(2000)"), constants={"N_": [1, 2, 3, 4]})
+    fast = write_set(tmp_path, file="fast.cpp", name="fast")
+    tune(capsys, tmp_path, "8x8x8", "--set", slow)
+    done = tune(capsys, tmp_path, "8x8x8", "--set", slow, "--set", fast)
+    assert done.json["results"][0]["kernel"] == "user_fast_fp32_rcr"
+    assert "loses its place" in tune(capsys, tmp_path, "8x8x8", "--set", slow).err
+
+
+def test_no_deadline_displaces_a_winner_unmeasured(tmp_path, capsys):
+    fast = write_set(tmp_path, file="fast.cpp", name="fast")
+    slow = write_set(tmp_path, host_source(before="usleep(2000)"))
+    tune(capsys, tmp_path, "8x8x8", "--set", slow, "--set", fast)
+    write_set(tmp_path, host_source(after="calls += 2"), "fast.cpp", name="fast")
+    tune(capsys, tmp_path, "8x8x8", "--set", slow, "--set", fast, "--budget=0.01s")
+    assert Ranking.load(tmp_path / "r.json")(Problem(8, 8, 8, "fp32"))[0] == "user_fast_fp32_rcr"
+
+
+def test_a_set_that_is_all_wrong_ends_with_the_budget_and_checkpoints_meanwhile(
+    tmp_path, capsys, monkeypatch
+):
+    monkeypatch.setattr(tuner, "_CHECKPOINT_SECONDS", 0)
+    path = write_set(tmp_path, host_source(depth="k - 1"), constants={"N_": list(range(500))})
+    done = tune(capsys, tmp_path, "8x8x8", "--set", path, "--budget=0.01s")
+    assert (done.code, [row["status"] for row in done.json["results"]]) == (1, ["wrong"] * 4)
+    assert [len(record.measurements) for record in records(tmp_path)] == [1, 2, 3, 4, 4]
+
+
+def test_the_reference_sweep_holds_a_rankings_pick_to_its_best(tmp_path, capsys):
+    path = write_set(tmp_path, host_source(before="usleep(2000)"))
+    cli(capsys, "bench", "8x8x8", *ON_CPU, "--kernel", cpu_kernel().id, "-o", tmp_path / "r.json")
+    options = "--kernels", path, "--ranking", tmp_path / "r.json", "--records", tmp_path / "sweep"
+    done = python("-m", "benchmarks.reference_sweep", "8x8x8,dtype=fp32", *options, "--device=cpu")
+    assert float(done.out.split()[3]) > 2, done.err
+    assert len(next(read_records(tmp_path / "sweep")).measurements) == 2

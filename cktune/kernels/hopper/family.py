@@ -63,13 +63,14 @@ class Hopper:
         return Geometry(key).violation()
 
     def why_not(self, key: KernelKey, problem: Problem) -> str | None:
-        geometry = Geometry(key)
         lengths = {"lda": problem.lda, "ldb": problem.ldb}
-        if geometry.staged_store:  # A TMA store writes whole 16-byte units, even past a row's end.
+        # A TMA store writes whole 16-byte units, even past a row's end.
+        if key.algorithm.epilogue is Epilogue.CSHUFFLE:
             lengths |= {"N": problem.n, "ldc": problem.ldc}
         for name, length in lengths.items():
             if length * ELEMENT_BYTES % _TMA_ALIGNMENT:
                 return f"TMA needs {name} to be a multiple of 8, and it is {length}"
+        geometry = Geometry(key)
         if ceil_div(problem.k, geometry.depth) < geometry.split_k:
             return f"K = {problem.k} is too short for {geometry.split_k} slices of {geometry.depth}"
         if max(problem.m, problem.n, problem.k, _blocks(geometry, problem)) > _LARGEST_COORDINATE:

@@ -1,0 +1,62 @@
+"""What `tune` would do, and what it did."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from rich.table import Table
+
+from cktune.model.arch import DeviceModel
+from cktune.model.problem import Problem
+from cktune.model.records import Environment, Measurement, Record, SearchState, Status
+from cktune.model.workload import NamedProblem
+from cktune.report.tables import microseconds, table
+from cktune.tuning.schedule import Schedule
+from cktune.tuning.space import SearchSpace
+
+
+def plan(schedule: Schedule, space: SearchSpace, seconds: float) -> list[dict[str, Any]]:
+    unfinished = [item for item in schedule.waiting if not schedule.is_finished(item)]
+    shares, rows = dict(zip(unfinished, schedule.shares(unfinished), strict=True)), []
+    for item in schedule.waiting:
+        problem = item.problem
+        state = "partial" if problem in schedule.previous else "new"
+        rows.append(
+            {
+                "name": item.name,
+                "problem": problem.to_json() | {"count": item.count},
+                "state": state if item in shares else "finished",
+                "candidates": sum(space.usable(space.start(problem.operation), problem)),
+                "estimate_us": schedule.times_us[problem],
+                "budget_s": seconds * shares.get(item, 0),
+            }
+        )
+    return rows
+
+
+def plan_table(rows: Sequence[Mapping[str, Any]]) -> Table:
+    cells = [
+        [
+            *(row["name"], row["state"], f"{row['problem']['count']:,}"),
+            *(microseconds(row["estimate_us"]), f"{row['candidates']:,}", f"{row['budget_s']:.1f}"),
+        ]
+        for row in rows
+    ]
+    return table("Problem", "State", ">Count", ">About µs", ">Candidates", ">Up to s", rows=cells)
+
+
+def outcome(
+    workload: Sequence[NamedProblem],
+    finished: Mapping[Problem, Record],
+    schedule: Schedule,
+    device: DeviceModel,
+) -> list[Record]:
+    """A record for every problem: this run's, an earlier run's, or one that says why not."""
+
+    def untouched(item: NamedProblem) -> Record:
+        reason = "the budget ran out first" if item in schedule.waiting else "it ended its devices"
+        nothing = (Measurement("", Status.TIMEOUT, reason),)
+        head = item.name, item.count, item.problem, Environment(device, "", "", None, ""), ""
+        blank = Record(*head, nothing, search=SearchState("", "", partial=True))
+        return schedule.previous.get(item.problem, blank)
+
+    return [finished.get(item.problem) or untouched(item) for item in workload]
