@@ -35,7 +35,7 @@ def test_bench_then_select_then_dispatch(capsys, tmp_path):
         capsys, "select", "40x50x60", "9x9x9", "--dtype", "fp32", "--ranking", ranking, "--json"
     )
     exact, other = chosen.json["selections"]
-    assert (exact["kernel"], exact["source"], other["source"]) == (winner, "exact", "first_fit")
+    assert (exact["kernel"], exact["source"], other["source"]) == (winner, "exact", "analytic")
     assert_computes(Dispatcher.from_ranking(ranking).run, problem)
     again = cli(capsys, *BENCH, "--ranking", ranking, "--json")
     assert [row["kernel"] for row in again.json["results"]] == [rows[0]["kernel"]]

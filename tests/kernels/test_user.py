@@ -68,7 +68,7 @@ def test_it_is_ranked_and_then_dispatched_once_its_set_is_loaded(tmp_path, capsy
     options = "12x10x8,dtype=fp32", "--device=cpu", "--no-vendor"
     done = cli(capsys, "bench", *options, "--set", path, "-o", ranking)
     assert (done.code, "user_multiply_fp32_rcr" in done.out) == (0, True)
-    with pytest.warns(UserWarning, match="not loaded|first fit") as warned:
+    with pytest.warns(UserWarning, match="not loaded|own choice") as warned:
         Dispatcher.from_ranking(ranking).select_kernel(PROBLEM)
     assert "kernel set is not loaded" in str(warned[0].message)
     Registry.default().register_set(path, CPU)
