@@ -8,7 +8,8 @@ namespace hopper {
 // A stage is slabs, each 128 bytes deep in K and made of 128-byte lines:
 //   K-major:  one box, a line for each of the kExtent rows or columns;
 //   MN-major: a box for each 64 of the extent, a line for each K. Only for 16-bit types.
-// kSharers blocks need the same tile. Each loads its part of every box and multicasts it.
+// kSharers blocks need the same tile. Each loads its part of every box and multicasts it. Parts are
+// whole swizzles of 8 lines, so the last may move back over its neighbour.
 template <int kExtent, int kDepth, bool kKMajor, int kSharers, bool kIsA>
 struct OperandTile {
   static constexpr int kLineBytes = 128;
@@ -16,13 +17,13 @@ struct OperandTile {
   static constexpr int kBoxes = kKMajor ? 1 : kExtent / kLineElements;
   static constexpr int kBoxLines = kKMajor ? kExtent : kLineElements;
   static constexpr int kBoxBytes = kBoxLines * kLineBytes;
-  static constexpr int kPartLines = kBoxLines / kSharers;
+  static constexpr int kPartLines = 8 * ceil_div(kBoxLines, 8 * kSharers);
   static constexpr int kSlabBytes = kExtent * kLineBytes;
   static constexpr int kBytes = kSlabBytes * (kDepth / kLineElements);
 
   static_assert(kDepth % kLineElements == 0);
   static_assert(kKMajor || (kLineElements == 64 && kExtent % 64 == 0));
-  static_assert(kBoxLines % (8 * kSharers) == 0, "the swizzle repeats every 8 lines");
+  static_assert(kBoxLines % 8 == 0 && (kSharers - 1) * kPartLines < kBoxLines);
 
   const TensorMap& map;
   int sharer;   // This block's position among those that share the tile.
@@ -30,7 +31,8 @@ struct OperandTile {
 
   template <class Visit>
   CKTUNE_INLINE void for_each_part(int origin, int k, int batch, Visit visit) const {
-    const int line = kSharers > 1 ? sharer * kPartLines : 0;
+    int line = kSharers > 1 ? sharer * kPartLines : 0;
+    if constexpr (kBoxLines % kPartLines) line = smaller(line, kBoxLines - kPartLines);
     CKTUNE_UNROLL
     for (int slab = 0; slab < kDepth / kLineElements; ++slab) {
       CKTUNE_UNROLL

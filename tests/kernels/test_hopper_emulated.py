@@ -41,7 +41,7 @@ FUSED = cases(
     (tile(128, 256, 64).dtype("bf16"), GELU),
     (tile(128, 208, 64).pipeline("pingpong").cluster(2, 1, 1), EVERY_SPREAD),
     (tile(104, 128, 64).swap().stream_k(), EVERY_SPREAD),
-    (tile(128, 72, 64).dtype("fp16", c="fp32").epilogue("default"), EVERY_SPREAD),
+    (tile(128, 72, 64).dtype("fp16", c="fp32").epilogue("default").cluster(2, 1, 1), EVERY_SPREAD),
     (tile(16, 64, 64).swap().split_k(4), EVERY_SPREAD),
     (tile(128, 64, 128).dtype("fp8").split_k(3).epilogue("cshuffle"), EVERY_SPREAD),
     (tile(128, 40, 64).wave(1, 1, 1).split_k(11), EVERY_SPREAD),

@@ -22,6 +22,11 @@ def oriented(shape: Shape, swap: bool) -> Shape:
     return Shape(shape.n, shape.m, shape.k) if swap else shape
 
 
+def part_lines(lines: int, sharers: int) -> int:
+    """What each block loads of a box that several share. The last parts may overlap."""
+    return 8 * ceil_div(lines, 8 * sharers)
+
+
 class Geometry:
     """A key in wgmma's terms: with swapped operands, the rows are the problem's N."""
 
@@ -154,7 +159,8 @@ class Geometry:
             (self.rows, self.rows_k_major, self.cluster_columns),
             (self.columns, self.columns_k_major, self.cluster_rows),
         ):
-            if (lines := extent if k_major else BAND) % (8 * sharers):
+            lines = extent if k_major else BAND
+            if (sharers - 1) * part_lines(lines, sharers) >= lines:
                 return f"multicast cannot cut {lines} lines into {sharers} multiples of 8"
         return None
 

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from cktune.kernels.hopper.geometry import BAND, LINE_BYTES, Geometry
+from cktune.kernels.hopper.geometry import BAND, LINE_BYTES, Geometry, part_lines
 from cktune.model.matrix import Matrix
 from cktune.model.plan import Group, Launch, Pointer, Slot, TensorMap, ceil_div, int64, round_up
 from cktune.model.types import DataType
@@ -58,11 +58,11 @@ class Side:
     def _box_lines(self) -> int:
         """A matrix shorter than a box leaves stale lines, which reach only outputs outside C."""
         if self._k_major:
-            return min(self._extent // self._sharers, self.size)
-        return BAND // self._sharers
+            return min(part_lines(self._extent, self._sharers), self.size)
+        return part_lines(BAND, self._sharers)
 
     def loaded(self) -> int:
-        return self._box_lines() * self._sharers if self._k_major else self._extent
+        return self._box_lines() * self._sharers * (1 if self._k_major else self._extent // BAND)
 
     def last_origin(self, reads_c: bool) -> int:
         """The last tile moves back over its neighbour, and both store the same values there."""
