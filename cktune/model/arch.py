@@ -80,6 +80,8 @@ class Architecture:
     """Whether fp8 and bf8 mean the FNUZ encodings here, rather than OCP's."""
     inexact_sums: bool = False
     """Whether the matrix instruction may round even a sum of small integers."""
+    dependent_launch: bool = False
+    """Whether a kernel can start before its predecessor in the stream has ended."""
     macros: tuple[str, ...] = ()
     """What the GPU's compiler defines besides the architecture's name, and so the emulator must."""
     machines: tuple[str, ...] = ()

@@ -19,7 +19,7 @@ _COMPUTE_UNITS = 3
 
 
 class _Launch(ctypes.Structure):
-    """The ClusterLaunch of native/emulator/cluster.h. Portable kernels read only its start."""
+    """The Launch of native/emulator/threads.h."""
 
     _fields_ = (
         ("blocks", ctypes.c_int64),

@@ -20,6 +20,9 @@ constexpr auto run_emulated = emulator::run_grid;
         launch, [](void* const* values) { host::call(kernel, values); }, arguments); \
   }
 
+inline void wait_for_previous_kernel() { emulator::machine.too_early = false; }
+inline void release_next_kernel() {}
+
 #if defined(__aarch64__)
 #define _Float16 __fp16
 #endif

@@ -13,10 +13,6 @@ constexpr unsigned kSharedBase = 1024;  // The system keeps the addresses below.
 constexpr unsigned kMostBlockBytes = 227 << 10;
 constexpr unsigned char kPoison = 0xff;  // NaN in every floating-point type.
 
-struct ClusterLaunch : Launch {
-  long long cluster, shared_bytes, dependent;
-};
-
 // Work that has been issued and not yet done, oldest first.
 class Backlog {
  public:
@@ -91,7 +87,7 @@ struct Thread {
   const unsigned* watched;  // It sleeps while this equals `seen`.
   unsigned seen;
   const char* waits_for;
-  bool finished, previous_kernel_ended;
+  bool finished, has_waited;
   const void* last_flag;
   Backlog stores;
 };
@@ -123,7 +119,7 @@ struct Cluster {
 inline Cluster* cluster;
 alignas(1024) inline unsigned char cluster_memory[kLargestCluster][kMostBlockBytes];
 
-inline const ClusterLaunch& grid() { return *static_cast<const ClusterLaunch*>(machine.launch); }
+inline const Launch& grid() { return *machine.launch; }
 inline unsigned own_rank() { return machine.block % grid().cluster; }
 inline Block& own_block() { return cluster->blocks[own_rank()]; }
 inline Warp& own_warp() { return own_block().warps[machine.thread / kLanes]; }
@@ -188,8 +184,7 @@ inline bool advance_warp(unsigned first) {
       Thread& thread = threads[i];
       if (thread.finished || (thread.watched && *thread.watched == thread.seen)) continue;
       machine.thread = i, ran = true;
-      machine.too_early = grid().dependent && !thread.previous_kernel_ended;
-      resume(thread.context);
+      resume_thread(thread.context, thread.has_waited);
     }
     if (!ran) return any;
   }
@@ -245,11 +240,10 @@ inline const char* run_cluster(unsigned first_block, char* stacks) {
 
 inline const char* run_clusters(const Launch* launch, void (*kernel)(void* const*),
                                 void* const* arguments) {
-  const auto& asked = *static_cast<const ClusterLaunch*>(launch);
-  if (asked.cluster > kLargestCluster || asked.blocks % asked.cluster)
+  if (launch->cluster > kLargestCluster || launch->blocks % launch->cluster)
     return "a grid must be whole clusters of at most 8 blocks";
-  if (asked.shared_bytes > kMostBlockBytes) return "a block has at most 227 KiB of shared memory";
-  return run_in_turn(launch, kernel, arguments, asked.cluster, run_cluster);
+  if (launch->shared_bytes > kMostBlockBytes) return "a block has at most 227 KiB of shared memory";
+  return run_in_turn(launch, kernel, arguments, launch->cluster, run_cluster);
 }
 
 }  // namespace emulator

@@ -68,11 +68,6 @@ inline void named_barrier_sync(unsigned id, unsigned threads) {
 
 inline void __syncthreads() { named_barrier_sync(0, emulator::grid().threads); }
 
-inline void wait_for_previous_kernel() {
-  emulator::own_thread().previous_kernel_ended = true;
-  emulator::machine.too_early = false;
-}
-
 struct Barrier {
   unsigned address;
 
@@ -230,7 +225,6 @@ void tma_prefetch(const TensorMap&, Coordinates) {}
 inline void prefetch_map(const TensorMap&) {}
 inline void prefetch_line(const void*) {}
 inline void prefetch_to_l2(const void*) {}
-inline void release_next_kernel() {}
 inline void fence_for_tma() {}
 inline void wgmma_fence() {}
 inline void pin(float&) {}

@@ -60,6 +60,7 @@ struct Context {
 struct Launch {
   long long blocks, threads, range_count;
   const unsigned long long* ranges;  // The start and the end of each range that may be touched.
+  long long cluster, shared_bytes, dependent;
 };
 
 enum class Pause { kWaveInstruction, kBarrier, kFinished };
@@ -76,6 +77,7 @@ inline struct Machine {
   bool too_early;  // The thread has yet to wait for the kernel that its launch overlaps.
   char fault[256];
   Context scheduler, threads[kMostThreads], *running;
+  bool has_waited[kMostThreads];
 } machine;
 
 inline unsigned lane() { return machine.thread % kLanes; }
@@ -88,6 +90,12 @@ inline void pause(Pause reason) {
 inline void resume(Context& fiber) {
   machine.running = &fiber;
   machine.scheduler.switch_to(fiber);
+}
+
+inline void resume_thread(Context& fiber, bool& has_waited) {
+  machine.too_early = machine.launch->dependent && !has_waited;
+  resume(fiber);
+  has_waited = !machine.too_early;
 }
 
 // Ends the launch. The fiber is never resumed.
@@ -112,7 +120,7 @@ inline const char* run_wave(unsigned first) {
     Pause leader{};
     ++machine.turn;
     for (machine.thread = first; machine.thread < first + kLanes; ++machine.thread) {
-      resume(machine.threads[machine.thread]);
+      resume_thread(machine.threads[machine.thread], machine.has_waited[machine.thread]);
       if (machine.fault[0]) return machine.fault;
       if (machine.thread == first) leader = machine.pause;
       if (machine.pause != leader)
@@ -125,8 +133,10 @@ inline const char* run_wave(unsigned first) {
 inline const char* run_block(unsigned block, char* stacks) {
   machine.block = block;
   const unsigned threads = machine.launch->threads;
-  for (unsigned i = 0; i < threads; ++i)
+  for (unsigned i = 0; i < threads; ++i) {
     machine.threads[i].prepare(stacks + i * kStackBytes, run_thread);
+    machine.has_waited[i] = false;
+  }
   machine.block_began = machine.interval + 1;
   do {
     Pause leader{};

@@ -3,6 +3,7 @@
 #pragma once
 #include "common/conversions.h"
 #include "common/global.h"
+#include "common/overlap.h"
 
 namespace hopper {
 
@@ -58,10 +59,6 @@ template <int kRegisters>
 CKTUNE_INLINE void claim_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
-
-CKTUNE_INLINE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
-
-CKTUNE_INLINE void release_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
 
 struct Barrier {
   u32 address;

@@ -18,4 +18,7 @@ CKTUNE_DATA reflect::Instance cktune_instance =
         .with("footprint", reflect::Shape{kPositionsHigh, kPositionsWide, 1})
         .with("wave", reflect::Shape{kWaves, 1, 1})
         .with("warp", reflect::Shape{kWarpSide, kWarpSide, kWarpDepth})
-        .with("stages", kStages);
+        .with("stages", kStages)
+        .with("dependent_launch", !kDependentLaunch ? "off"
+                                  : kReleaseEarly   ? "early"
+                                                    : "late");

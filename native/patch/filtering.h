@@ -128,15 +128,17 @@ CKTUNE_INLINE void store_results(Element* tensor, Place place, const Fusion& fus
 CKTUNE_KERNEL_OF(kThreads)
 filter(const Element* from, const Element* w, Element* to, u32 patches, Fusion fusion) {
   const Assignment mine;
-  load_patch(0, from, {mine.set, mine.worker});
   clear(kFiltersAt, kBundles * kColumns * kFilterPitch);
+  begin_kernel();
+  load_patch(0, from, {mine.set, mine.worker});
   block_sync();
   spread_filters(w, mine.set);
   u32 buffer = 0;
   CKTUNE_NO_UNROLL
   for (u32 patch = mine.worker; patch < patches; patch += mine.workers) {
     const auto load_next = [&](u32 into) {
-      if (patch + mine.workers < patches) load_patch(into, from, {mine.set, patch + mine.workers});
+      const u32 next = patch + mine.workers;
+      next < patches ? load_patch(into, from, {mine.set, next}) : after_last_load();
     };
     finish_copies();
     block_sync();

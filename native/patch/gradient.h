@@ -139,7 +139,7 @@ CKTUNE_KERNEL_OF(kThreads)
 correlate(const Element* dy, const Element* x, Sum* partials, u32 patches) {
   const Assignment mine;
   const auto load = [&](u32 buffer, u32 patch) {
-    if (patch >= patches) return;
+    if (patch >= patches) return after_last_load();
     load_patch(buffer, x, {mine.set, patch});
     load_gradients(buffer, dy, {mine.set, patch});
   };
@@ -147,6 +147,7 @@ correlate(const Element* dy, const Element* x, Sum* partials, u32 patches) {
   for (int stage = 0; stage < kStages; ++stage)
     clear(stage * kStageBytes + kResultsAt, kStageBytes - kResultsAt);
   block_sync();
+  begin_kernel();
   load(0, mine.worker);
   Wave wave;
   u32 buffer = 0;
@@ -168,9 +169,11 @@ CKTUNE_EXPORT(correlate)
 CKTUNE_KERNEL_OF(512) add_parts(const Sum* partials, Element* dw, u32 parts) {
   const i64 weight = i64{block_index()} * 32 + thread_index() % 32;
   Sum sum = 0;
+  begin_kernel();
 #pragma unroll 8
   for (u32 part = thread_index() / 32; part < parts; part += 16)
     sum += load_global<Sum>(partials + part * kWeights + smaller(weight, kWeights - 1));
+  after_last_load();
   store_shared(thread_index() * sizeof(Sum), sum);
   block_sync();
   if (thread_index() >= 32 || weight >= kWeights) return;

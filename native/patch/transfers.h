@@ -1,8 +1,18 @@
 // Moving patches, filters and results between global and shared memory.
 #pragma once
+#include "common/overlap.h"
 #include "patch/layout.h"
 
 namespace patch {
+
+CKTUNE_INLINE void begin_kernel() {
+  if constexpr (kDependentLaunch && kReleaseEarly) release_next_kernel();
+  if constexpr (kDependentLaunch) wait_for_previous_kernel();
+}
+
+CKTUNE_INLINE void after_last_load() {
+  if constexpr (kDependentLaunch && !kReleaseEarly) release_next_kernel();
+}
 
 CKTUNE_INLINE void clear(u32 start, u32 bytes) {
   for (u32 at = 16 * thread_index(); at < bytes; at += 16 * kThreads)

@@ -42,7 +42,7 @@ def test_the_cpu_family_agrees_with_numpy():
         ("sm89", "mem", 3, 12),
         ("gfx942", "patch", 3, 2),
         ("gfx1100", "patch", 3, 1),
-        ("sm89", "patch", 6, 2),
+        ("sm90", "patch", 6, 2),
     ],
 )
 def test_the_portable_families_agree_with_numpy_on_the_emulator(arch, pipeline, kernels, problems):

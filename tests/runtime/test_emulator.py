@@ -163,6 +163,12 @@ def test_an_im2col_load_must_keep_the_instructions_limits(old, new, fault):
         kernel.emulate(ConvProblem(1, 64, 64, (8, 8), 3, pad=1))
 
 
+def test_a_portable_kernel_must_wait_in_a_dependent_launch_too():
+    builder, wait = KernelKeyBuilder().pipeline("patch").direction("fwd"), "  begin_kernel();"
+    with pytest.raises(DeviceError, match="previous kernel"):
+        EditedHopper(builder, wait, "").emulate(ConvProblem(1, 1, 1, (4, 16), 3, g=8))
+
+
 @pytest.mark.parametrize(
     ("change", "reason"),
     [

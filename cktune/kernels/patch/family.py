@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from functools import partial
 from itertools import product
 
 from cktune.kernels.family import Habits, Knob
@@ -10,7 +11,7 @@ from cktune.kernels.specialising import assemble, fusion_members
 from cktune.kernels.tile.geometry import VECTOR_BYTES, warp_tiles
 from cktune.model.arch import Architecture, Backend, architecture
 from cktune.model.convolution import CONVOLUTION_TYPES, ConvProblem
-from cktune.model.key import UNIT, KernelKey, Pipeline, Shape
+from cktune.model.key import UNIT, DependentLaunch, KernelKey, Pipeline, Shape
 from cktune.model.plan import (
     Alignments,
     Group,
@@ -26,6 +27,7 @@ from cktune.model.types import DIRECTIONS, DataType, Layout, Op
 
 _TILES = [Shape(*sides) for sides in product((8, 1, 2, 4, 16), (16, 32, 64), (32, 16, 64, 128))]
 _FOOTPRINTS = [Shape(*sides, 1) for sides in ((1, 1), (1, 2), (2, 2), (1, 4), (2, 4))]
+_OVERLAPS = DependentLaunch.LATE, DependentLaunch.EARLY, DependentLaunch.OFF
 _LARGEST_FOOTPRINT = 16
 _ADDED_WEIGHTS, _ADD_THREADS = 32, 512
 
@@ -50,6 +52,7 @@ class Patch:
             "wave": [Shape(waves, 1, 1) for waves in (4, 8, 16)],
             "warp": lambda fields: [warp_tile(arch.name, fields["dtype"]) or UNIT],
             "stages": (1, 2),
+            "dependent_launch": _OVERLAPS[0 if arch.dependent_launch else -1 :],
         }
 
     def habits(self, key: KernelKey) -> Habits:
@@ -67,6 +70,8 @@ class Patch:
             return "with one axis, a footprint is one high"
         if algorithm.stages not in (1, 2):
             return "stages must be 1 or 2"
+        if _dependent(key) and not architecture(key.arch).dependent_launch:
+            return f"{key.arch} has no dependent launch"
         return None
 
     def why_not(self, key: KernelKey, problem: ConvProblem) -> str | None:
@@ -80,6 +85,7 @@ class Patch:
             "Patch": f"up to {high}x{wide} lines of {channels} channels, {algorithm.stages} held",
             "Footprint": f"{algorithm.footprint.m}x{algorithm.footprint.n} positions a line",
             "Waves": str(algorithm.wave.m),
+            "Dependent launch": algorithm.dependent_launch,
             "Compiled for": "each convolution. The resources are a depthwise 3x3's",
         }
 
@@ -99,6 +105,8 @@ class Patch:
             **dict(zip(("kMostHigh", "kMostWide", "kMostChannels"), algorithm.tile, strict=True)),
             **{"kPositionsHigh": algorithm.footprint.m, "kPositionsWide": algorithm.footprint.n},
             **{"kWaves": geometry.waves, "kStages": algorithm.stages},
+            "kDependentLaunch": _dependent(key),
+            "kReleaseEarly": algorithm.dependent_launch is DependentLaunch.EARLY,
             **_constants(geometry),
         }
         gradient = f"#define CKTUNE_WEIGHT_GRADIENT {geometry.gradient:d}"
@@ -109,16 +117,17 @@ class Patch:
         a, b, c = (Pointer(slot, each.span_bytes) for slot, each in enumerate(problem.operands))
         grid, patches = (geometry.sets * geometry.workers, _threads(key)), uint32(geometry.patches)
         dynamic = geometry.arch.backend is Backend.CUDA
+        launch = partial(Launch, dependent=_dependent(key))
         alignment = VECTOR_BYTES if geometry.vectors_in or geometry.vectors_out else 1
         if not geometry.gradient:
             arguments = a, b, c, patches, Group(fusion_members(problem))
-            launch = Launch("filter", *grid, arguments, dynamic * geometry.shared_bytes)
-            return LaunchPlan((launch,), alignment=alignment)
+            only = launch("filter", *grid, arguments, dynamic * geometry.shared_bytes)
+            return LaunchPlan((only,), alignment=alignment)
         weights, parts = c.size // problem.dtype.size, geometry.workers * geometry.phases
         partials = Pointer(Slot.WORKSPACE, 4 * parts * weights)
         launches = (
-            Launch("correlate", *grid, (a, b, partials, patches), dynamic * geometry.shared_bytes),
-            Launch(
+            launch("correlate", *grid, (a, b, partials, patches), dynamic * geometry.shared_bytes),
+            launch(
                 *("add_parts", ceil_div(weights, _ADDED_WEIGHTS), _ADD_THREADS),
                 (partials, c, uint32(parts)),
                 dynamic * 4 * _ADD_THREADS,
@@ -134,6 +143,10 @@ def nominal_convolution(key: KernelKey) -> ConvProblem:
     return ConvProblem(
         1, 1, 1, size, 3, g=8, pad=1, direction=signature.direction, dtype=signature.dtype
     )
+
+
+def _dependent(key: KernelKey) -> bool:
+    return key.algorithm.dependent_launch is not DependentLaunch.OFF
 
 
 def _threads(key: KernelKey) -> int:
