@@ -107,13 +107,14 @@ struct Wave {
     const u32 in = along % kInPadded;
     const u32 phase = own / kBundleOut, out = own % kBundleOut;
     const u32 group = (set * kBundles + bundle) * kMerged + out / kOut;
-    const u32 y = row - phase / kFootprintW * kStrideH;
+    // Not in u32: NVRTC 13.0 shares one row's wrapped-around offset with the rows after it.
+    const i64 y = i64{row} - phase / kFootprintW * kStrideH;
     const u32 x = along / kInPadded - phase % kFootprintW * kStrideW;
-    if (in / kIn != out / kOut || phase >= kPhases || group >= kGroups) return;
+    if (in / kIn != out / kOut || phase >= kPhases || group >= kGroups || y < 0) return;
     if (y % kDilationH || y / kDilationH >= kFilterH || x % kDilationW ||
         x / kDilationW >= kFilterW)
       return;
-    const u32 tap = y / kDilationH * kFilterW + x / kDilationW;
+    const i64 tap = y / kDilationH * kFilterW + x / kDilationW;
     store_global(partials + phase * kWeights +
                      (i64{group * kOut + out % kOut} * kTaps + tap) * kIn + in % kIn,
                  sum);
