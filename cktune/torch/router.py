@@ -8,8 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cktune.model.arch import Backend
 from cktune.model.problem import Problem
 from cktune.model.problems import AnyProblem
+from cktune.runtime.cuda_capture import starting_early
 from cktune.runtime.operands import stream_handle
 from cktune.torch import products
 from cktune.torch.loading import Choice, Choices, Loaded, RankingSource, load
@@ -106,13 +108,16 @@ class Router:
             # own pool. So any stream or thread will do, and no two graphs share a workspace.
             scratch = a.new_empty(size, dtype=torch.uint8)
             workspace = scratch.data_ptr()
-        addresses, stream = (left, right, result, workspace), stream_handle(None, loaded.device)
+        addresses, stream = [left, right, result, workspace], stream_handle(None, loaded.device)
         if bias is not None and product.problem.epilogue:
-            executable((*addresses, bias.data_ptr()), stream)
+            addresses.append(bias.data_ptr())
+        if loaded.device.backend is Backend.CUDA and torch.cuda.is_current_stream_capturing():
+            with starting_early(stream):
+                executable(addresses, stream)
         else:
             executable(addresses, stream)
-            if bias is not None:
-                output.add_(bias)
+        if bias is not None and not product.problem.epilogue:
+            output.add_(bias)
         route.tally.count += 1
         return output
 

@@ -3,7 +3,7 @@ import copy
 import pytest
 
 from cktune import Dispatcher, Kernel, KernelKeyBuilder, Problem
-from cktune.runtime import cache
+from cktune.runtime import cache, cuda_capture
 from cktune.runtime.discovery import open_device
 from tests.pytorch.samples import ranking_of, taken, torch, whole, whole_layer
 
@@ -84,6 +84,33 @@ def test_a_kernel_waits_for_whatever_pytorch_enqueued_before_it(layers):
         source.random_(-3, 4)
         graph.replay()
         assert torch.equal(output, step(plain))
+
+
+@pytest.mark.gpu("sm90")
+def test_in_a_graph_a_kernel_starts_beside_the_one_before_it_and_still_waits(layers):
+    """These have many waves of blocks that fill a multiprocessor, and must all get their turn."""
+    _, patched = layers
+    left, right = whole(65536, 64, **HALF), whole(64, K, **HALF)
+    queries = torch.randn(8, 16, 2048, 128, **HALF)
+    predecessors = (
+        lambda: left @ right,
+        lambda: torch.nn.functional.scaled_dot_product_attention(queries, queries, queries),
+    )
+    for predecessor in predecessors:
+        predecessor()
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            x = predecessor()
+            x = x.as_strided((16, K), (K, 1), x.numel() - 16 * K)
+            stream = torch.cuda.current_stream().cuda_stream
+            (before,) = cuda_capture.capture_of(stream)[1]
+            output = patched(x)
+            edge = cuda_capture.only_edge_to(*cuda_capture.capture_of(stream)[1])
+            first = edge if edge.source == before else cuda_capture.only_edge_to(edge.source)
+        assert first.data == cuda_capture.WHEN_BEGUN
+        for _ in range(10):
+            left.random_(-3, 4), queries.normal_()
+            graph.replay()
+            assert torch.equal(output, patched(x))
 
 
 def test_two_graphs_replay_at_once(layers):

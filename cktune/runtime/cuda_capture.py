@@ -1,0 +1,68 @@
+"""Overlap with other libraries' kernels, in a CUDA graph that is being captured.
+
+A dependent launch starts when its predecessor says that it may, and other libraries' kernels never
+say so. A graph's edge can fire once all their blocks have begun instead. The dependent still waits
+for their end before it reads or writes memory.
+
+This calls the driver itself, since early cuda-bindings 13 return edges that they have freed.
+"""
+
+import ctypes
+from collections.abc import Iterator
+from contextlib import contextmanager
+from ctypes import POINTER, byref, c_int, c_size_t, c_uint64, c_void_p
+from functools import cache
+from typing import Any, NamedTuple
+
+from cktune.errors import DeviceError
+
+# A CUgraphEdgeData as one word: the port in its first byte, and "programmatic" in its third.
+WHEN_RELEASED, WHEN_BEGUN = 0x10001, 0x10002
+_ACTIVE = 1
+
+
+class Edge(NamedTuple):
+    source: int
+    target: int
+    data: int
+
+
+@contextmanager
+def starting_early(stream: int) -> Iterator[None]:
+    """If the first kernel that is captured inside is a dependent launch, it starts early."""
+    graph, before = capture_of(stream)
+    yield
+    if len(before) != 1 or len(after := capture_of(stream)[1]) != 1:
+        return
+    edge = only_edge_to(after[0])
+    while edge and edge.source != before[0]:
+        edge = only_edge_to(edge.source)
+    if edge and edge.data == WHEN_RELEASED:
+        ends = c_void_p(graph), byref(c_void_p(edge.source)), byref(c_void_p(edge.target))
+        _call("cuGraphRemoveDependencies_v2", *ends, byref(c_uint64(WHEN_RELEASED)), c_size_t(1))
+        _call("cuGraphAddDependencies_v2", *ends, byref(c_uint64(WHEN_BEGUN)), c_size_t(1))
+
+
+def capture_of(stream: int) -> tuple[int | None, list[int]]:
+    """The graph, and the nodes that the stream's next one will follow."""
+    status, graph, count = c_int(), c_void_p(), c_size_t()
+    nodes, edges = POINTER(c_void_p)(), c_void_p()
+    answers = map(byref, (status, c_uint64(), graph, nodes, edges, count))
+    _call("cuStreamGetCaptureInfo_v3", c_void_p(stream), *answers)
+    return graph.value, [nodes[i] for i in range(count.value if status.value == _ACTIVE else 0)]
+
+
+def only_edge_to(node: int) -> Edge | None:
+    sources, data, count = (c_uint64 * 2)(), (c_uint64 * 2)(), c_size_t(2)
+    _call("cuGraphNodeGetDependencies_v2", c_void_p(node), sources, data, byref(count))
+    return Edge(sources[0], node, data[0]) if count.value == 1 else None
+
+
+def _call(name: str, *arguments: Any) -> None:
+    if status := getattr(_driver(), name)(*arguments):
+        raise DeviceError(f"{name} failed with CUDA error {status}.")
+
+
+@cache
+def _driver() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
