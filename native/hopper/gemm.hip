@@ -1,7 +1,7 @@
 // The Hopper GEMM. One producer thread keeps a ring of shared-memory stages full with TMA, and
 // consumer warpgroups multiply from it with wgmma.
 //
-// The kernel works in wgmma's terms: a tile is kRows x kColumns, rows in bands of 64 and columns
+// The kernel works in wgmma's terms: a tile has kRows in bands of 64, and each consumer kColumns
 // in any multiple of 8. With kSwapped the rows are the problem's N, so that a small M wastes
 // little. A convolution differs only in its loads. cktune/kernels/hopper/ defines the constants and
 // wgmma() ahead of this file.
@@ -77,7 +77,7 @@ CKTUNE_INLINE void produce(const TensorMap& row_map, const TensorMap& column_map
 CKTUNE_INLINE void consume(int warp, const Output& c, const TensorMap& output_map, u8* workspace,
                            const ClusterExchange& exchange, const Schedule& work, Ring ring) {
   const int consumer = warp / 4, tile_warp = warp % kTileWarps;
-  const int first_band = kPingPong ? 0 : consumer * kBands;
+  const Part part(consumer);
   StagedStore staged{c, work.extent, output_map,
                      ring.epilogue_space() + warp * StagedStore::kWarpBytes, ring.old_landed(warp)};
   Piece piece = work.first();
@@ -89,7 +89,8 @@ CKTUNE_INLINE void consume(int warp, const Output& c, const TensorMap& output_ma
 
   for (bool second = consumer == 1; piece.steps; second = true) {
     const Tile tile = work.tile(piece.unit);
-    const WarpOrigin origin{tile.batch, tile.row + 64 * first_band + warp % 4 * 16, tile.column};
+    const WarpOrigin origin{tile.batch, tile.row + 64 * part.band + warp % 4 * 16,
+                            tile.column + part.column};
     const Scaling scaling{c, work.extent, origin, factor};
     const Piece next = work.after(piece);
     const auto hand_over = [&] {
@@ -103,7 +104,7 @@ CKTUNE_INLINE void consume(int warp, const Output& c, const TensorMap& output_ma
       multiply_promoting(sums, work, ring, consumer, piece.steps);
       hand_over();
     } else {
-      multiply(sums, work, ring, first_band, piece.steps, hand_over);
+      multiply(sums, work, ring, part, piece.steps, hand_over);
     }
 
     if constexpr (kPartialsInRing) cluster_sync();
@@ -183,9 +184,9 @@ CKTUNE_DATA reflect::Instance cktune_instance =
         .with("pipeline", kPingPong ? "pingpong" : "tma")
         .with("b_dtype", reflect::type_name<Either<kSwapped, RowElement, ColumnElement>::Type>())
         .with("out_dtype", reflect::type_name<Result>())
-        .with("tile", oriented(kRows, kColumns, kDepth))
+        .with("tile", oriented(kRows, kTileColumns, kDepth))
         .with("swap", kSwapped)
-        .with("wave", oriented(kTileConsumers, 1, 1))
+        .with("wave", oriented(kTileConsumers / kAbreast, kAbreast, 1))
         .with("warp", oriented(64, kColumns, 32 / sizeof(RowElement)))
         .with("scheduler", kInterwave ? "interwave" : "auto")
         .with("split_k", kSplitK)

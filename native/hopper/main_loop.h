@@ -7,7 +7,7 @@
 namespace hopper {
 
 using RowTile = OperandTile<kRows, kDepth, kRowsKMajor, kClusterColumns, !kSwapped>;
-using ColumnTile = OperandTile<kColumns, kDepth, kColumnsKMajor, kClusterRows, kSwapped>;
+using ColumnTile = OperandTile<kTileColumns, kDepth, kColumnsKMajor, kClusterRows, kSwapped>;
 constexpr int kSlabs = kDepth / RowTile::kLineElements;
 constexpr int kStageBytes = RowTile::kBytes + ColumnTile::kBytes;
 constexpr int kRingBytes = kStages * kStageBytes;
@@ -49,9 +49,10 @@ CKTUNE_INLINE void release(Barrier empty, const Schedule& work) {
 struct Stage {
   u64 rows, columns;
 
-  CKTUNE_INLINE Stage(const Ring& ring, int first_band)
-      : rows(RowTile::descriptor(ring.row_tile()) + RowTile::advance(first_band, 0)),
-        columns(ColumnTile::descriptor(ring.column_tile())) {
+  CKTUNE_INLINE Stage(const Ring& ring, Part part)
+      : rows(RowTile::descriptor(ring.row_tile()) + RowTile::advance(part.band, 0)),
+        columns(ColumnTile::descriptor(ring.column_tile()) +
+                part.column * ColumnTile::kLineBytes / 16) {
     ring.full().wait(ring.phase);
   }
 
@@ -75,15 +76,15 @@ struct Stage {
 // One stage's wgmmas stay in flight while the next stage's are issued. `issued` is called when the
 // last are.
 template <class Issued>
-CKTUNE_INLINE void multiply(Accumulators& sums, const Schedule& work, Ring& ring, int first_band,
+CKTUNE_INLINE void multiply(Accumulators& sums, const Schedule& work, Ring& ring, Part part,
                             int steps, Issued issued) {
   pin(sums);
-  Stage(ring, first_band).multiply(sums, false);
+  Stage(ring, part).multiply(sums, false);
   CKTUNE_NO_UNROLL
   for (int step = 1; step < steps; ++step) {
     const Barrier previous = ring.empty();
     ring.advance();
-    Stage(ring, first_band).multiply(sums, true);
+    Stage(ring, part).multiply(sums, true);
     wgmma_wait<1>();
     release(previous, work);
   }
@@ -114,7 +115,7 @@ CKTUNE_INLINE void multiply_promoting(Accumulators& sums, const Schedule& work, 
   Band spares[kLag + 1];
   CKTUNE_NO_UNROLL
   for (int step = 0; step < steps; ++step, ring.advance()) {
-    const Stage stage(ring, kPingPong ? 0 : consumer * kBands);
+    const Stage stage(ring, Part(consumer));
     CKTUNE_UNROLL
     for (int turn = 0; turn < kTurns + kLag; ++turn) {
       if (turn < kTurns) {

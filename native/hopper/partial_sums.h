@@ -155,8 +155,9 @@ CKTUNE_KERNEL add_slices(u8* workspace, const __grid_constant__ Output c,
   const u32 block = blockIdx.x / (kGroups * kTileConsumers);
   const Schedule work(extent, block);
   const Tile tile = work.tile(work.cluster);
-  const WarpOrigin origin{tile.batch, int(tile.row + 64 * kBands * consumer + 16 * warp),
-                          tile.column};
+  const Part part(consumer);
+  const WarpOrigin origin{tile.batch, int(tile.row + 64 * part.band + 16 * warp),
+                          tile.column + part.column};
   if constexpr (kDependentLaunch) release_next_kernel(), wait_for_previous_kernel();
 
   Sum total[4] = {};

@@ -5,14 +5,15 @@
 
 namespace hopper {
 
-// Cooperative consumers divide a tile's rows. Ping-pong ones take whole tiles in turn, so that
-// one's epilogue overlaps the other's multiplications.
+// Cooperative consumers divide a tile's rows, or stand abreast and divide its columns. Ping-pong
+// ones take whole tiles in turn, so that one's epilogue overlaps the other's multiplications.
 constexpr int kTileConsumers = kPingPong ? 1 : kConsumers;
+constexpr int kTileColumns = kAbreast * kColumns;
 constexpr int kTileWarps = 4 * kTileConsumers;
 constexpr int kMulticastBlocks = kClusterRows * kClusterColumns;
 constexpr bool kSplitInCluster = kSplitK > 1 && !kSplitInMemory;
 constexpr int kClusterBlocks = kMulticastBlocks * (kSplitInCluster ? kSplitK : 1);
-static_assert(kRows == 64 * kBands * kTileConsumers);
+static_assert(kRows * kAbreast == 64 * kBands * kTileConsumers);
 static_assert(kSplitK == 1 || !kPersistent);
 static_assert(kPersistent || !(kPingPong || kStreamK));
 static_assert(!kPhased || (kSplitK == 1 && !kStreamK && !kSwapped && kStagedStore));
@@ -36,6 +37,15 @@ struct Tile {
   int batch, row, column;
 };
 
+// Where a consumer's part of a tile begins.
+struct Part {
+  int band, column;
+
+  CKTUNE_INLINE explicit Part(int consumer)
+      : band(kPingPong || kAbreast > 1 ? 0 : consumer * kBands),
+        column(kAbreast > 1 ? consumer * kColumns : 0) {}
+};
+
 // The unit is a cluster's worth of tiles, and TMA clips any that hang outside C.
 struct Schedule {
   const Extent& extent;
@@ -44,7 +54,7 @@ struct Schedule {
 
   CKTUNE_INLINE Schedule(const Extent& extent, u32 block) : extent(extent) {
     unit_rows = ceil_div<u32>(extent.rows, kRows * kClusterRows);
-    unit_columns = ceil_div<u32>(extent.columns, kColumns * kClusterColumns);
+    unit_columns = ceil_div<u32>(extent.columns, kTileColumns * kClusterColumns);
     units = unit_rows * unit_columns * extent.batches;
     all_steps = ceil_div<u32>(extent.depth, kDepth);
     cluster = block / kClusterBlocks;
@@ -90,8 +100,9 @@ struct Schedule {
     const u32 height = smaller<u32>(kStripUnits, unit_rows - strip * kStripUnits);
     const u32 row = strip * kStripUnits + in_strip % height;
     const u32 column = strip % 2 ? unit_columns - 1 - in_strip / height : in_strip / height;
-    return {int(batch), smaller(int(row * kClusterRows + cluster_row) * kRows, extent.last_row),
-            smaller(int(column * kClusterColumns + cluster_column) * kColumns, extent.last_column)};
+    return {
+        int(batch), smaller(int(row * kClusterRows + cluster_row) * kRows, extent.last_row),
+        smaller(int(column * kClusterColumns + cluster_column) * kTileColumns, extent.last_column)};
   }
 };
 

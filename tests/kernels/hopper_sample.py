@@ -15,6 +15,7 @@ _CHOICES = {
     "b_dtype": ["*"],
     "out_dtype": ["*"],
     "swap": [False, True],
+    "wave": ["*"],
     "scheduler": ["*"],
     "split_k": [1, 1, 1, 1, 2, 2, 3, 4, 8, 11],
     "epilogue": ["cshuffle", "cshuffle", "default"],

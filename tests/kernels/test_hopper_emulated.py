@@ -38,6 +38,10 @@ PLAIN = cases(
 )
 
 FUSED = cases(
+    (tile(256, 64, 128).dtype("fp8").swap().cluster(2, 1, 1).scheduler("interwave"), EVERY_SPREAD),
+    (tile(64, 256, 64).layout("rrr").wave(1, 2, 1).stream_k(), GELU),
+    (tile(64, 144, 64).wave(1, 2, 1).split_k(11), EVERY_SPREAD),
+    (tile(64, 160, 64).wave(1, 2, 1).split_k(2), GELU),
     (tile(128, 256, 64).dtype("bf16"), GELU),
     (tile(128, 208, 64).pipeline("pingpong").cluster(2, 1, 1), EVERY_SPREAD),
     (tile(104, 128, 64).swap().stream_k(), EVERY_SPREAD),
@@ -60,6 +64,8 @@ CONVOLUTIONS = cases(
     (along(tile(64, 64, 128), "bwd_weight", "ndhwgc").swap().dtype("bf16"), None),
     (along(tile(64, 192, 64), "bwd_weight", "nwgc").split_k(2).epilogue("cshuffle"), None),
     (along(tile(64, 64, 64), "bwd_weight").split_k(11), None),
+    (along(tile(64, 128, 64), "bwd_data").wave(1, 2, 1), None),
+    (along(tile(256, 64, 64), "fwd").swap().wave(2, 1, 1).split_k(3).epilogue("cshuffle"), None),
 )
 
 

@@ -123,6 +123,7 @@ class Hopper:
             "kSwapped": geometry.swap,
             "kRows": geometry.rows,
             "kColumns": geometry.columns,
+            "kAbreast": geometry.abreast,
             "kDepth": geometry.depth,
             "kRowsKMajor": geometry.rows_k_major,
             "kColumnsKMajor": geometry.columns_k_major,
@@ -173,14 +174,20 @@ def _tile(fields: Fields) -> Shape:
 
 
 def _waves(fields: Fields) -> list[Shape]:
-    counts = {128: (2, 1), 192: (3, 1), 256: (2, 1)}.get(_tile(fields).m, (1,))
+    rows, columns, _ = _tile(fields)
+    waves = [Shape(count, 1, 1) for count in {128: (2,), 192: (3,), 256: (2,)}.get(rows, ())]
+    waves.append(UNIT)
+    if rows == BAND and columns >= 128:
+        # fp8 needs a second warpgroup, to multiply while the first adds.
+        waves.insert(0 if fields["dtype"].is_float8 and columns % 16 == 0 else 1, Shape(1, 2, 1))
     if fields["pipeline"] is Pipeline.PINGPONG:
-        counts = (1,)
-    return [oriented(Shape(count, 1, 1), fields["swap"]) for count in counts]
+        waves = [UNIT]
+    return [oriented(wave, fields["swap"]) for wave in waves]
 
 
 def _warps(fields: Fields) -> list[Shape]:
-    return [oriented(Shape(BAND, _tile(fields).n, 32 // fields["dtype"].size), fields["swap"])]
+    columns = max(1, _tile(fields).n // oriented(fields["wave"], fields["swap"]).n)
+    return [oriented(Shape(BAND, columns, 32 // fields["dtype"].size), fields["swap"])]
 
 
 def _schedulers(fields: Fields) -> list[Scheduler]:

@@ -34,7 +34,9 @@ class Geometry:
         self.key = key
         algorithm, layout = key.algorithm, key.signature.product_layout
         self.swap, self.split_k = algorithm.swap, key.signature.split_k
-        self.rows, self.columns, self.depth = oriented(algorithm.tile, self.swap)
+        self.rows, self.tile_columns, self.depth = oriented(algorithm.tile, self.swap)
+        self._stacked, self.abreast, _ = oriented(algorithm.wave, self.swap)
+        self.columns = max(1, self.tile_columns // self.abreast)  # Of one warpgroup.
         self.cluster_rows, self.cluster_columns, _ = oriented(algorithm.cluster, self.swap)
         self.split_in_memory = self.split_k > _LARGEST_CLUSTER
         self.cluster_slices = 1 if self.split_in_memory else self.split_k
@@ -48,9 +50,9 @@ class Geometry:
         self.rows_k_major, self.columns_k_major = k_major if self.swap else k_major[::-1]
 
         self.pingpong = algorithm.pipeline is Pipeline.PINGPONG
-        self.tile_consumers = oriented(algorithm.wave, self.swap).m
+        self.tile_consumers = self._stacked * self.abreast
         self.consumers = 2 if self.pingpong else self.tile_consumers
-        self.bands = self.rows // (BAND * self.tile_consumers)
+        self.bands = self.rows // (BAND * self._stacked)
         self.accumulators = self.bands * self.columns // 2
         # fp8 multiplies into spare bands, which it then adds to the accumulators.
         self._most_sums = self._room_for_sums()
@@ -68,12 +70,14 @@ class Geometry:
         # Loads of one line from within a GPC are merged on their way to L2, and an idle GPU gives
         # each GPC 16 consecutive blocks. So those take the patch of tiles that loads fewest lines.
         if algorithm.placed:
-            self.strip_units = min((2, 4, 8), key=lambda n: n * self.rows + 16 // n * self.columns)
+            self.strip_units = min(
+                (2, 4, 8), key=lambda n: n * self.rows + 16 // n * self.tile_columns
+            )
 
         self.staged_store = algorithm.epilogue is Epilogue.CSHUFFLE
         widest = LINE_BYTES // key.signature.out_dtype.size
         self.store_columns = max(16, min(widest, 1 << self.columns.bit_length() - 1))
-        self.stage_bytes = (self.rows + self.columns) * self.depth * dtype.size
+        self.stage_bytes = (self.rows + self.tile_columns) * self.depth * dtype.size
         warps, groups, slices = 4 * self.tile_consumers, self.accumulators // 4, self.cluster_slices
         # Whether a sum's order, and so its rounding, depends on the element's place in the grid.
         self.order_varies = algorithm.stream_k or (self.staged_store and slices > 2)
@@ -126,17 +130,21 @@ class Geometry:
         row_axis, column_axis = "nm" if self.swap else "mn"
         if self.rows % BAND or self.rows > 256:
             return f"tile {row_axis} must be 64, 128, 192 or 256, since a wgmma has 64 rows"
-        if self.columns % 8 or self.columns > 256:
+        if self.tile_columns % 8 or self.tile_columns > 256:
             return f"tile {column_axis} must be a multiple of 8 up to 256, a wgmma's width"
         if self.key.signature.dtype is DataType.INT8 and self.columns > 32 and self.columns % 16:
-            return f"for int8, a tile {column_axis} above 32 must be a multiple of 16"
+            return f"for int8, a warpgroup's tile {column_axis} above 32 must be a multiple of 16"
         if self.depth not in (depths := (self.line, 2 * self.line, 4 * self.line)):
             return "tile k must be {}, {} or {}: whole 128-byte swizzled lines".format(*depths)
         most = 1 if self.pingpong else 3
-        if oriented(algorithm.wave, self.swap)[1:] != (1, 1) or self.tile_consumers > most:
-            return f"wave counts a tile's warpgroups: at most {most} along {row_axis}, 1 elsewhere"
-        if self.rows % (BAND * self.tile_consumers):
+        if self.tile_consumers > most or self.abreast > 2 or algorithm.wave.k != 1:
+            return f"wave counts a tile's warpgroups: at most {most} along {row_axis}" + (
+                ", 1 elsewhere" if self.pingpong else f", or 2 along {column_axis}"
+            )
+        if self.rows % (BAND * self._stacked):
             return f"each warpgroup of the wave must get a multiple of 64 of tile {row_axis}"
+        if self.tile_columns % (8 * self.abreast):
+            return f"each warpgroup of the wave must get a multiple of 8 of tile {column_axis}"
         instruction = Shape(BAND, self.columns, self.instruction_depth)
         if algorithm.warp != (warp := oriented(instruction, self.swap)):
             return f"warp is the wgmma instruction, which for this tile is {warp}"
@@ -145,9 +153,11 @@ class Geometry:
         if not self.columns_k_major and self.columns % BAND:
             signature = self.key.signature
             where = signature.direction if signature.op is Op.CONV else f"layout {signature.layout}"
-            return f"in {where}, tile {column_axis} must be a multiple of 64"
+            return f"in {where}, tile {column_axis} must be a multiple of {BAND * self.abreast}"
         if self.staged_store and self.columns < 16:
-            return f"the cshuffle epilogue needs a tile {column_axis} of at least 16"
+            return (
+                f"the cshuffle epilogue needs a tile {column_axis} of at least {16 * self.abreast}"
+            )
         return None
 
     def _cluster_violation(self) -> str | None:
@@ -157,7 +167,7 @@ class Geometry:
             return f"cluster times split_k is {self.cluster_blocks} blocks, and a cluster holds 8"
         for extent, k_major, sharers in (
             (self.rows, self.rows_k_major, self.cluster_columns),
-            (self.columns, self.columns_k_major, self.cluster_rows),
+            (self.tile_columns, self.columns_k_major, self.cluster_rows),
         ):
             lines = extent if k_major else BAND
             if (sharers - 1) * part_lines(lines, sharers) >= lines:

@@ -22,7 +22,7 @@ class Side:
         self._extent, self._k_major, self._sharers = (
             (geometry.rows, geometry.rows_k_major, geometry.cluster_columns)
             if (slot is Slot.B) == geometry.swap
-            else (geometry.columns, geometry.columns_k_major, geometry.cluster_rows)
+            else (geometry.tile_columns, geometry.columns_k_major, geometry.cluster_rows)
         )
         self._transposed = self._k_major and self.matrix.row_major != (slot is Slot.A)
 
