@@ -17,7 +17,7 @@ from cktune.runtime import cache
 from cktune.runtime.discovery import open_device
 from cktune.workloads.reader import read_workloads
 from tests.amd import amd_compilers
-from tests.kernels.convolution_cases import cases
+from tests.kernels.convolution_cases import assert_pytorch_agrees, by_pytorch, cases
 from tests.support import CPU
 from tests.tensors import assert_right, case_of, on_device, random_convolution
 
@@ -82,24 +82,6 @@ def test_the_numpy_reference_agrees_with_pytorchs_autograd():
         np.testing.assert_array_equal(by_pytorch(torch, problem, a, b, "cpu"), expected)
 
 
-def by_pytorch(torch, problem, a, b, device):
-    """In float64, which is exact for these integers."""
-    shapes = [
-        tensor.forms[0][0]
-        for tensor in ConvProblem(**vars(problem) | {"direction": "fwd"}).operands
-    ]
-    x, w, y = (torch.zeros(shape, dtype=torch.float64, device=device) for shape in shapes)
-    first, second, result = problem.in_roles(x, w, y)
-    first.copy_(torch.from_numpy(a.astype(float))), second.copy_(torch.from_numpy(b.astype(float)))
-    pads = [side for axis in problem.axes[::-1] for side in (axis.pad, axis.pad_right)]
-    convolve = getattr(torch, f"conv{len(problem.input)}d")
-    result.requires_grad_(result is not y)
-    output = convolve(
-        torch.nn.functional.pad(x, pads), w, None, problem.stride, 0, problem.dilation, problem.g
-    )
-    return (output if result is y else torch.autograd.grad(output, result, y)[0]).cpu().numpy()
-
-
 @pytest.mark.gpu("any")
 @pytest.mark.parametrize(("pipeline", "kernels", "problems"), [("mem", 18, 8), ("patch", 18, 3)])
 def test_the_portable_families_agree_with_numpy_and_pytorch_on_a_gpu(pipeline, kernels, problems):
@@ -108,11 +90,7 @@ def test_the_portable_families_agree_with_numpy_and_pytorch_on_a_gpu(pipeline, k
         cases(open_device().model.arch, pipeline, kernels, problems)
     ):
         assert_right(on_device(kernel.run), problem, seed)
-        if not problem.epilogue:
-            a, b, _, _, expected = case_of(problem, seed)
-            np.testing.assert_allclose(
-                by_pytorch(torch, problem, a, b, "cuda"), expected, atol=1e-6
-            )
+        assert_pytorch_agrees(torch, problem, seed)
 
 
 @pytest.mark.parametrize("arch", ["gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1201"])

@@ -5,6 +5,7 @@ import pytest
 from cktune import ConvProblem, Problem
 from cktune.measure.compiling import compile_all
 from cktune.model.types import Op
+from tests.kernels.convolution_cases import assert_pytorch_agrees
 from tests.kernels.test_hopper_emulated import CONVOLUTIONS, FUSED, at_the_limits, seeded_problems
 from tests.tensors import assert_right, on_device
 
@@ -36,8 +37,10 @@ def _compiled():
 @pytest.mark.usefixtures("_compiled")
 @pytest.mark.parametrize(("kernel", "epilogue"), CASES)
 def test_seeded_problems_are_right(kernel, epilogue):
+    torch = pytest.importorskip("torch")
     for problem, offset in problems_of(kernel, epilogue):
         assert_right(on_device(kernel.run), problem, arch="sm90", offset=offset)
+        assert_pytorch_agrees(torch, problem)
 
 
 @pytest.mark.usefixtures("_compiled")
