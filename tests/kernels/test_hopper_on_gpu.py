@@ -5,12 +5,13 @@ import random
 
 import pytest
 
-from cktune import Dispatcher, InputError, Kernel, KernelKey, KernelKeyBuilder, Problem
+from cktune import ConvProblem, Dispatcher, InputError, Kernel, KernelKey, KernelKeyBuilder, Problem
 from cktune.dispatch.ranking import shipped_ranking
 from cktune.measure.compiling import compile_all
 from cktune.tuning.self_test import problems_for
 from tests.kernels.hopper_sample import sample_keys
 from tests.support import assert_computes, cli, python, run_on_copies
+from tests.tensors import assert_right, on_device
 
 pytestmark = pytest.mark.gpu("sm90")
 
@@ -101,10 +102,23 @@ def test_the_shipped_kernels_stay_inside_their_buffers(part):
     libraries = shipped_ranking("sm90").model.libraries.values()
     shipped = [KernelKey.parse(name, "sm90") for library in libraries for name in library.ids]
     kernels = [Kernel(key) for key in [*shipped, *sample_keys()][part::8]]
-    compile_all([kernel.source() for kernel in kernels], lambda *_: None)
-    for kernel in kernels:
-        for problem in filter(kernel.supports, problems_for(kernel.key)):
+    runs = [(k, p) for k in kernels for p in filter(k.supports, sized_for(k.key))]
+    compile_all([kernel.source(problem) for kernel, problem in runs], lambda *_: None)
+    for kernel, problem in runs:
+        if isinstance(problem, ConvProblem):
+            assert_right(on_device(kernel.run), problem, arch="sm90")
+        else:
             assert_computes(run_on_copies(kernel), problem, arch="sm90")
+    assert {kernel for kernel, _ in runs} == set(kernels)
+
+
+def sized_for(key):
+    """A deep split of a convolution needs many images, or many channels."""
+    problems = problems_for(key)
+    if isinstance(first := problems[0], ConvProblem) and not Kernel(key).supports(first):
+        more = {"n": 48} if first.direction == "bwd_weight" else {"c": 256, "k": 256}
+        return [ConvProblem(**vars(first) | more)]
+    return problems
 
 
 @pytest.mark.parametrize(
