@@ -42,6 +42,7 @@ def test_the_cpu_family_agrees_with_numpy():
         ("sm89", "mem", 3, 12),
         ("gfx942", "patch", 3, 2),
         ("gfx1100", "patch", 3, 1),
+        ("sm89", "patch", 2, 1),
         ("sm90", "patch", 6, 2),
     ],
 )

@@ -37,9 +37,10 @@ def _compiled():
 @pytest.mark.usefixtures("_compiled")
 @pytest.mark.parametrize(("kernel", "epilogue"), CASES)
 def test_seeded_problems_are_right(kernel, epilogue):
-    torch = pytest.importorskip("torch")
     for problem, offset in problems_of(kernel, epilogue):
         assert_right(on_device(kernel.run), problem, arch="sm90", offset=offset)
+    torch = pytest.importorskip("torch", reason="agrees with NumPy, and has no PyTorch to compare")
+    for problem, _ in problems_of(kernel, epilogue):
         assert_pytorch_agrees(torch, problem)
 
 
