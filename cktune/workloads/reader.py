@@ -59,12 +59,12 @@ def inline(problem: AnyProblem) -> str:
     return ",".join([head, *(f"{name}={spelt(value)}" for name, value in fields.items())])
 
 
-def located(argument: str) -> str | Path:
-    """The file that a WORKLOAD argument names."""
+def located(argument: str, *other_forms: str) -> str | Path:
+    """The file that a WORKLOAD argument names. The caller takes the `other_forms` itself."""
     known = shipped("workloads")
     is_file = Path(argument).suffix or os.path.exists(argument)  # noqa: PTH110 (Path raises on an overlong name)
     if not (argument in known or argument == STANDARD_INPUT or is_file):
-        raise unknown_name("workload", argument, [*known, "MxNxK", "a file"])
+        raise unknown_name("workload", argument, [*known, *other_forms, "a file"])
     return known.get(argument, argument)
 
 
@@ -119,7 +119,7 @@ def _scan(argument: str, defaults: Defaults) -> Scan:
     elif head in _OTHER_KINDS and settings:
         cells, known = {"op": head}, ["name", *_OTHER_KINDS[head], "count"]
     else:
-        with opened(located(argument)) as source:
+        with opened(located(argument, "MxNxK")) as source:
             return Scan.of(source, defaults)
     for setting in settings:
         name, _, value = setting.partition("=")
