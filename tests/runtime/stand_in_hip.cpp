@@ -60,9 +60,11 @@ using Handle = uintptr_t;
 using Work = std::function<void()>;
 using Clock = std::chrono::steady_clock;
 
+// The Launch of native/emulator/threads.h.
 struct TwinLaunch {
   long long blocks, threads, range_count;
   const unsigned long long* ranges;
+  long long cluster = 1, shared_bytes = 0, dependent = 0;
 };
 
 struct Parameter {
