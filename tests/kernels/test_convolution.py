@@ -119,7 +119,7 @@ def test_every_layer_of_the_conv_workload_has_a_kernel_in_each_type(arch):
     for item in workload[::5]:
         for dtype in ("fp16", "bf16", "fp32"):
             problem = ConvProblem(**vars(item.problem) | {"dtype": dtype})
-            assert selector.select(problem, None).source in ("analytic", "model"), problem
+            assert selector.select(problem, None).source in ("exact", "analytic", "model"), problem
 
 
 def test_ids_instances_and_the_registry_carry_the_direction():
