@@ -25,7 +25,7 @@ from cktune.model.records import (
 from cktune.tuning.records import RecordWriter, records_beside
 from tests.support import ROOT, cli
 
-PUBLISHED = ROOT / "results/h100/llm_prefill_no_pdl.json"
+PUBLISHED = ROOT / "results/h100/llm_decode_no_pdl.json"
 ODD_NAME = '</script><a href="//x.invalid">|`[b]</a>'
 ODD_REASON = "<img src=x onerror=alert(1)>\n[link](x)"
 
