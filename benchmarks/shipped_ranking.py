@@ -23,6 +23,7 @@ from cktune.tuning.timings import Timings, timings_of
 
 _FOLDER = RESULTS / "h100"
 _MOST_KERNELS = 480
+_STEPS = 15_000  # `cktune fit` stops sooner, to be quick, and would underfit this many problems.
 _RANKINGS = "tuned", "conv"
 
 
@@ -53,7 +54,7 @@ def main() -> None:
     timings = pooled(timings_of(record for folder in folders for record in read_records(folder)))
     parts = [Ranking.load(_FOLDER / f"{name}.json") for name in _RANKINGS]
     ranking = Ranking(parts[0].device, (e for part in parts for e in part.entries.values()))
-    model = train(timings, ranking.device, _MOST_KERNELS)
+    model = train(timings, ranking.device, _MOST_KERNELS, _STEPS)
     libraries = {op: widened(library, op) for op, library in model.libraries.items()}
     ranking.model = replace(model, libraries=libraries, method=METHOD)
     (_FOLDER / "shipped-sm90.json").write_text(ranking.text(), encoding="utf-8")

@@ -77,14 +77,16 @@ def _top_pick(model: Model, problem: AnyProblem, arch: str) -> str | None:
     return next(able, None)
 
 
-def train(timings: Timings, device: DeviceModel, most_kernels: int | None = None) -> Model:
+def train(
+    timings: Timings, device: DeviceModel, most_kernels: int | None = None, steps: int = _STEPS
+) -> Model:
     kept = best_library(timings, most_kernels) if most_kernels else None
     names: dict[Operation, set[str]] = {}
     for problem, times in timings.items():
         names.setdefault(problem.operation, set()).update(times.keys() & (kept or times.keys()))
     libraries = {op: _library(device, op, sorted(ids)) for op, ids in names.items() if ids}
     return Model(
-        libraries, _correction(timings, device) if len(timings) >= _FEWEST_SHAPES else None
+        libraries, _correction(timings, device, steps) if len(timings) >= _FEWEST_SHAPES else None
     )
 
 
@@ -113,7 +115,7 @@ def _library(device: DeviceModel, operation: Operation, names: Collection[str]) 
     return Library.of(machine, {name: _traits(name, device.arch) for name in names}, device.arch)
 
 
-def _correction(timings: Timings, device: DeviceModel) -> Correction:
+def _correction(timings: Timings, device: DeviceModel, steps: int) -> Correction:
     counts = Counter(
         w for times in timings.values() for name in times for w in sorted(words_of(name))
     )
@@ -136,7 +138,7 @@ def _correction(timings: Timings, device: DeviceModel) -> Correction:
     spread = np.concatenate([np.maximum(terms.std(axis=0), 0.1), np.ones(len(vocabulary))])
     networks = []
     for seed in range(_NETWORKS):
-        (first, bias), *later = _network((inputs - centre) / spread, errors, weights, seed)
+        (first, bias), *later = _network((inputs - centre) / spread, errors, weights, steps, seed)
         layers = [(first / spread[:, None], bias - centre / spread @ first), *later]
         networks.append(tuple((w.round(4) + 0.0, b.round(4) + 0.0) for w, b in layers))
     bounds = terms.min(axis=0).round(4), terms.max(axis=0).round(4)
@@ -150,7 +152,7 @@ def _thinned(times: dict[str, float], count: int, generator: np.random.Generator
     return best + [rest[i] for i in generator.permutation(len(rest))[: count - len(best)]]
 
 
-def _network(inputs: Array, targets: Array, weights: Array, seed: int) -> list[Layer]:
+def _network(inputs: Array, targets: Array, weights: Array, steps: int, seed: int) -> list[Layer]:
     try:
         from sklearn.exceptions import ConvergenceWarning
         from sklearn.neural_network import MLPRegressor
@@ -164,7 +166,7 @@ def _network(inputs: Array, targets: Array, weights: Array, seed: int) -> list[L
         alpha=_DECAY,
         batch_size=batch,
         learning_rate_init=2e-3,
-        max_iter=min(300, -(-_STEPS * batch // len(targets))),
+        max_iter=min(300, -(-steps * batch // len(targets))),
         tol=0,
         random_state=seed,
     )

@@ -222,11 +222,10 @@ def test_the_terms_that_stored_heuristics_were_fitted_to_do_not_change():
 
 
 def test_the_shipped_heuristic_agrees_with_the_published_records():
-    model = shipped_ranking("sm90").model
-    timings = timings_of(gather_records([ROOT / "results/h100/tuned.records"]))
-    known_miss = Problem(1000, 256, 7168, "bf16")  # See docs/performance.md.
-    assert min(efficiency(model, {known_miss: timings.pop(known_miss)})) > 0.7
-    efficiencies = list(efficiency(model, timings))
+    folders = [ROOT / "results/h100/tuned.records"]
+    efficiencies = list(
+        efficiency(shipped_ranking("sm90").model, timings_of(gather_records(folders)))
+    )
     assert len(efficiencies) > 100
     assert min(efficiencies) > 0.8
 
