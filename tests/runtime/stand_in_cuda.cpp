@@ -1,12 +1,15 @@
 // A stand-in for the NVIDIA driver, below the real bindings. It runs no kernel: it describes an
-// H100, keeps "device" memory on the host, and prints each launch as a line of JSON. It refuses the
-// tensor maps and launches that break the driver's documented rules.
+// H100, keeps "device" memory on the host, and prints each launch as a line of JSON, after a line
+// for its graph if it has one. It refuses the tensor maps and launches that break the driver's
+// documented rules.
 #include <elf.h>
 
+#include <atomic>
 #include <cstdint>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <deque>
 #include <map>
 #include <string>
 #include <string_view>
@@ -46,10 +49,14 @@ struct TensorMap {
 };
 static_assert(sizeof(TensorMap) == 128);
 
-constexpr int kInvalidValue = 1, kInvalidImage = 200, kInvalidContext = 201, kNotFound = 500;
-constexpr int kClusterDimension = 4, kMaxDynamicSharedBytes = 8;
+constexpr int kInvalidValue = 1, kOutOfMemory = 2, kInvalidImage = 200, kInvalidContext = 201,
+              kNotFound = 500;
+constexpr int kClusterDimension = 4, kDependent = 6, kMaxDynamicSharedBytes = 8;
+
+constexpr uint64_t kCapturingStream = 99;
 
 thread_local uint64_t context_depth = 0;
+const bool quiet = getenv("STAND_IN_QUIET");
 
 int succeed() { return 0; }
 
@@ -65,7 +72,9 @@ int error_string(int, const char** out) { return *out = "the stand-in refused", 
 int push_context() { return ++context_depth, 0; }
 int pop_context() { return --context_depth, 0; }
 int current_context(uint64_t* out) { return *out = context_depth > 0, 0; }
-int allocate(void** out, size_t size) { return size >> 40 ? 2 : posix_memalign(out, 256, size); }
+int allocate(void** out, size_t size) {
+  return size >> 40 ? kOutOfMemory : posix_memalign(out, 256, size);
+}
 int copy(void* to, const void* from, size_t size) { return memcpy(to, from, size), 0; }
 int fill(void* to, unsigned char byte, size_t size) { return memset(to, byte, size), 0; }
 int elapsed(float* out) { return *out = 0.25f, 0; }
@@ -185,8 +194,83 @@ int launch(const Config* config, const Function* function, uint64_t** arguments,
       return kInvalidValue;
     }
   }
-  static const bool quiet = getenv("STAND_IN_QUIET");
   return quiet ? 0 : (print(config, function, arguments), fflush(stdout));
+}
+
+struct KernelNode {
+  const Function* function;
+  unsigned grid[3], block[3], shared;
+  char** arguments;
+};
+
+// Nodes run in the order that they were added, and each must depend on the one before it.
+struct Graph {
+  struct Node {
+    void set(const KernelNode& from) {
+      kernel = from, arguments.clear();
+      for (const size_t size : from.function->parameter_bytes) {
+        arguments.emplace_back(from.arguments[arguments.size()], size);
+      }
+    }
+
+    KernelNode kernel;
+    std::vector<std::string> arguments;
+    std::vector<Attribute> attributes;
+    bool follows = false;
+  };
+
+  std::deque<Node> nodes;
+  int number = 0, updates = 0;
+};
+
+int is_capturing(uint64_t stream, int* out) { return *out = stream == kCapturingStream, 0; }
+int stream_id(uint64_t stream, uint64_t* out) { return *out = stream, 0; }
+int create_graph(Graph** out) { return *out = new Graph, 0; }
+int destroy_graph(Graph* graph) { return delete graph, 0; }
+
+int add_node(Graph::Node** out, Graph* graph, void*, size_t, const KernelNode* kernel) {
+  return (*out = &graph->nodes.emplace_back())->set(*kernel), 0;
+}
+
+int set_node_attribute(Graph::Node* node, int id, const unsigned* value) {
+  return node->attributes.push_back({id, {value[0], value[1], value[2]}}), 0;
+}
+
+int add_edge(Graph* graph, Graph::Node** from, Graph::Node** to, const unsigned char* edge) {
+  const auto& nodes = graph->nodes;
+  if (*to != &nodes.back() || *from != &nodes[nodes.size() - 2]) return kInvalidValue;
+  if (edge[0] == 1 && edge[2] == 1) (*to)->attributes.push_back({kDependent, {1}});
+  return (*to)->follows = true, 0;
+}
+
+// The executable is the graph itself, which serves a program that destroys both together.
+int instantiate(Graph** out, Graph* graph) {
+  static std::atomic<int> count = 0;
+  if (getenv("STAND_IN_NO_ROOM_FOR_GRAPHS")) return kOutOfMemory;
+  return graph->number = ++count, *out = graph, 0;
+}
+
+int update_node(Graph* graph, Graph::Node* node, const KernelNode* kernel) {
+  return ++graph->updates, node->set(*kernel), 0;
+}
+
+int launch_graph(Graph* graph, uint64_t stream) {
+  if (stream == kCapturingStream) return kInvalidValue;
+  if (!quiet) printf("{\"graph\": %d, \"updates\": %d}\n", graph->number, graph->updates);
+  graph->updates = 0;
+  for (auto& node : graph->nodes) {
+    if (!node.follows && &node != &graph->nodes.front()) return kInvalidValue;
+    Config config{{}, {}, node.kernel.shared, stream, node.attributes.data(), 0};
+    memcpy(config.grid, node.kernel.grid, sizeof config.grid);
+    memcpy(config.block, node.kernel.block, sizeof config.block);
+    config.count = node.attributes.size();
+    std::vector<uint64_t*> table;
+    for (std::string& each : node.arguments) table.push_back((uint64_t*)each.data());
+    if (const int status = launch(&config, node.kernel.function, table.data(), nullptr)) {
+      return status;
+    }
+  }
+  return 0;
 }
 
 }  // namespace
@@ -216,6 +300,16 @@ extern "C" int cuGetProcAddress_v2(const char* name, void** out) {
       {"cuTensorMapReplaceAddress", (void*)replace_address},
       {"cuModuleGetFunction", (void*)function},
       {"cuLaunchKernelEx", (void*)launch},
+      {"cuStreamIsCapturing", (void*)is_capturing},
+      {"cuStreamGetId", (void*)stream_id},
+      {"cuGraphCreate", (void*)create_graph},
+      {"cuGraphAddKernelNode", (void*)add_node},
+      {"cuGraphKernelNodeSetAttribute", (void*)set_node_attribute},
+      {"cuGraphAddDependencies", (void*)add_edge},
+      {"cuGraphInstantiateWithFlags", (void*)instantiate},
+      {"cuGraphExecKernelNodeSetParams", (void*)update_node},
+      {"cuGraphLaunch", (void*)launch_graph},
+      {"cuGraphDestroy", (void*)destroy_graph},
   };
   const auto found = kFunctions.find(name);
   return *out = found == kFunctions.end() ? (void*)succeed : found->second, 0;

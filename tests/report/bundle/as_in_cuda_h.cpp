@@ -2,7 +2,10 @@
 #include <type_traits>
 
 #include "cuda_driver.h"
-// These two are macros in cuda.h, so ours are named first.
+// These are macros in cuda.h, so ours are named first.
+using AddKernelNode = decltype(cktune::bundle::cuda::Driver::cuGraphAddKernelNode);
+using AddDependencies = decltype(cktune::bundle::cuda::Driver::cuGraphAddDependencies);
+using SetParams = decltype(cktune::bundle::cuda::Driver::cuGraphExecKernelNodeSetParams);
 using PushCurrent = decltype(cktune::bundle::cuda::Driver::cuCtxPushCurrent);
 using PopCurrent = decltype(cktune::bundle::cuda::Driver::cuCtxPopCurrent);
 #include <cuda.h>
@@ -42,6 +45,18 @@ ALIKE(cuOccupancyMaxActiveClusters);
 ALIKE(cuTensorMapEncodeTiled);
 ALIKE(cuTensorMapReplaceAddress);
 ALIKE(cuLaunchKernelEx);
+ALIKE(cuStreamIsCapturing);
+ALIKE(cuStreamGetId);
+ALIKE(cuThreadExchangeStreamCaptureMode);
+ALIKE(cuGraphCreate);
+ALIKE(cuGraphKernelNodeSetAttribute);
+ALIKE(cuGraphInstantiateWithFlags);
+ALIKE(cuGraphLaunch);
+ALIKE(cuGraphExecDestroy);
+ALIKE(cuGraphDestroy);
+static_assert(alike(AddKernelNode{}, cuGraphAddKernelNode));
+static_assert(alike(AddDependencies{}, cuGraphAddDependencies));
+static_assert(alike(SetParams{}, cuGraphExecKernelNodeSetParams));
 static_assert(alike(PushCurrent{}, cuCtxPushCurrent) && alike(PopCurrent{}, cuCtxPopCurrent));
 
 static_assert(kNoDevice == CUDA_ERROR_NO_DEVICE);
@@ -52,6 +67,10 @@ static_assert(kMaxDynamicSharedBytes == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZ
 static_assert(kClusterDimension == CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION);
 static_assert(kProgrammaticStreamSerialization ==
               CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION);
+static_assert(kNotCapturing == CU_STREAM_CAPTURE_STATUS_NONE);
+static_assert(kRelaxedCapture == CU_STREAM_CAPTURE_MODE_RELAXED);
+static_assert(kProgrammaticPort == CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC);
+static_assert(kProgrammaticEdge == CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC);
 static_assert(kUint8 == CU_TENSOR_MAP_DATA_TYPE_UINT8);
 static_assert(kUint16 == CU_TENSOR_MAP_DATA_TYPE_UINT16);
 static_assert(kUint32 == CU_TENSOR_MAP_DATA_TYPE_UINT32);
@@ -74,3 +93,10 @@ static_assert(offsetof(LaunchConfig, shared_bytes) == offsetof(CUlaunchConfig, s
 static_assert(offsetof(LaunchConfig, stream) == offsetof(CUlaunchConfig, hStream));
 static_assert(offsetof(LaunchConfig, attributes) == offsetof(CUlaunchConfig, attrs));
 static_assert(offsetof(LaunchConfig, attribute_count) == offsetof(CUlaunchConfig, numAttrs));
+static_assert(offsetof(KernelNode, grid) == offsetof(CUDA_KERNEL_NODE_PARAMS, gridDimX));
+static_assert(offsetof(KernelNode, block) == offsetof(CUDA_KERNEL_NODE_PARAMS, blockDimX));
+static_assert(offsetof(KernelNode, shared_bytes) ==
+              offsetof(CUDA_KERNEL_NODE_PARAMS, sharedMemBytes));
+static_assert(offsetof(KernelNode, arguments) == offsetof(CUDA_KERNEL_NODE_PARAMS, kernelParams));
+static_assert(offsetof(Edge, from_port) == offsetof(CUgraphEdgeData, from_port));
+static_assert(offsetof(Edge, type) == offsetof(CUgraphEdgeData, type));

@@ -78,7 +78,9 @@ std::string answer(const Dispatcher& dispatcher, const std::string& verb) {
 }  // namespace
 
 int main(int, char** words) try {
-  const Dispatcher dispatcher(words[1], std::atoi(words[2]));
+  using cktune::Launching;
+  const auto launching = std::getenv("ONE_BY_ONE") ? Launching::kOneByOne : Launching::kAsGraph;
+  const Dispatcher dispatcher(words[1], std::atoi(words[2]), launching);
   for (char verb[16]; std::scanf("%15s", verb) == 1;) {
     try {
       std::puts(answer(dispatcher, verb).c_str());

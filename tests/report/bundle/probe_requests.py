@@ -33,9 +33,9 @@ def addresses_of(problem, offset):
     return [*operands, WORKSPACE, *((5 << 40, 6 << 40) if problem.scales else (0, 0))]
 
 
-def launch_requests(problem, offset):
+def launch_requests(problem, offset, stream=STREAM):
     a, b, c, workspace, *scales = addresses_of(problem, offset)
-    run = request("run", problem, offset, a, b, c, workspace, 1 << 40, *scales, STREAM)
+    run = request("run", problem, offset, a, b, c, workspace, 1 << 40, *scales, stream)
     return [run, request("workspace", problem, offset)]
 
 

@@ -1,128 +1,34 @@
-"""C++ programs built against bundles: on the CPU, and against both stand-in GPU runtimes."""
+"""C++ programs built against bundles: on the CPU, and against the stand-in HIP runtime."""
 
-import dataclasses
-import importlib.metadata
-import json
-import os
 import random
 import shutil
-import subprocess
-import warnings
-from pathlib import Path
 
 import pytest
-from rich.console import Console
 
 from cktune import Dispatcher, Kernel, KernelKeyBuilder, Problem, Registry
-from cktune.dispatch.heuristic import Library, Model
-from cktune.dispatch.ranking import Entry, Ranking, shipped_ranking
-from cktune.dispatch.terms import Machine, Traits
+from cktune.dispatch.ranking import Entry, Ranking
 from cktune.model.arch import DeviceModel
-from cktune.model.key import KernelKey
-from cktune.model.records import METHOD, VENDOR
-from cktune.report.bundle.export import export_bundle
+from cktune.model.records import METHOD
 from cktune.report.bundle.shapes import Shape
-from cktune.report.progress import ProgressDisplay
 from cktune.runtime import cache
 from cktune.runtime.discovery import open_device
 from tests.amd import ROCM, amd_compilers, unavailable
 from tests.own_kernels import write_set
 from tests.report.bundle.probe_requests import WORKSPACE, addresses_of, launch_requests, request
+from tests.report.bundle.programs import (
+    BATCHED,
+    DEEP,
+    PLAIN,
+    SPLIT,
+    SQUARE,
+    TRANSPOSED,
+    export,
+    ranking_of,
+    run,
+    stand_in,
+)
 from tests.runtime.test_hip import _add_twin
-from tests.support import CPU, ROOT, cli, cpu_kernel, python
-
-HERE, TUNED = Path(__file__).parent, ROOT / "results/h100/tuned.json"
-FLAGS = "-std=c++17", "-Wall", "-Wextra", "-Werror"
-
-PLAIN, SPLIT = cpu_kernel(), cpu_kernel(tile=(96, 64, 32), split_k=2)
-TRANSPOSED = cpu_kernel("bf16", "crr")
-SQUARE, DEEP = Problem(20, 70, 45, "fp32"), Problem(8, 33, 200, "fp32", ldc=40)
-BATCHED = Problem(9, 17, 24, "bf16", "crr", batch=3, broadcast="b")
-
-
-def ranking_of(device, winners, kernels):
-    """Its heuristic knows only these kernels, which keeps a bundle quick to compile."""
-    libraries = {}
-    for operation in {kernel.operation for kernel in kernels}:
-        traits = {k.id: Traits.of_key(k.key) for k in kernels if k.operation == operation}
-        libraries[operation] = Library.of(Machine.of(device.arch, operation.dtype), traits)
-    entries = [
-        Entry(str(problem), problem, METHOD, {name: 1.0 + i for i, name in enumerate(names)})
-        for problem, names in winners.items()
-    ]
-    return Ranking(device, entries, Model(libraries))
-
-
-def export(ranking, folder, every_m=300):
-    folder.with_suffix(".json").write_text(ranking.text())
-    with warnings.catch_warnings(action="ignore"):
-        export_bundle(ranking, folder, Registry(), every_m, ProgressDisplay(Console(quiet=True)))
-    return folder
-
-
-def run(*command, text="", **environment):
-    return subprocess.run(
-        list(map(str, command)),
-        input=text,
-        capture_output=True,
-        text=True,
-        env=os.environ | environment,
-        timeout=600,
-    )
-
-
-def build(*command):
-    done = run(*command)
-    assert done.returncode == 0, done.stdout + done.stderr
-
-
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return tmp_path_factory.mktemp("bundles")
-
-
-@pytest.fixture(scope="module")
-def cpu_ranking():
-    winners = {SQUARE: [VENDOR, SPLIT.id], DEEP: [SPLIT.id, PLAIN.id], BATCHED: [TRANSPOSED.id]}
-    return ranking_of(open_device("cpu").model, winners, [PLAIN, SPLIT, TRANSPOSED])
-
-
-@pytest.fixture(scope="module")
-def cpu_bundle(folder, cpu_ranking):
-    return export(cpu_ranking, folder / "a bundle's folder")
-
-
-@pytest.fixture(scope="module")
-def example(folder, cpu_bundle):
-    """The library is the same for every bundle, so one build serves all."""
-    if not shutil.which("cmake"):
-        unavailable("needs CMake")
-    options = f"-DBUNDLE={cpu_bundle}", f"-DCMAKE_CXX_FLAGS={' '.join(FLAGS)}"
-    unoptimised = "-DCMAKE_BUILD_TYPE=None"
-    build("cmake", "-S", ROOT / "examples/bundle", "-B", folder / "build", *options, unoptimised)
-    build("cmake", "--build", folder / "build")
-    return folder / "build/multiply"
-
-
-@pytest.fixture(scope="module")
-def ask(folder, cpu_bundle, example):
-    library = example.parent / "cktune/libcktune_dispatcher.a"
-    inputs = f"-I{ROOT}", f"-I{cpu_bundle}/include", HERE / "probe.cpp", library
-    build("c++", *FLAGS, *inputs, "-ldl", "-pthread", "-o", folder / "probe")
-
-    def answers(bundle, requests=(), device=0, **environment):
-        done = run(folder / "probe", bundle, device, text="\n".join(requests), **environment)
-        assert done.returncode == 0, done.stderr
-        return done.stdout.splitlines()
-
-    return answers
-
-
-def stand_in(folder, source, name):
-    (folder := folder / source).mkdir()
-    path = ROOT / f"tests/runtime/{source}.cpp"
-    build("c++", "-std=c++17", "-shared", "-fPIC", path, "-o", folder / name)
-    return folder
+from tests.support import CPU, cli
 
 
 def test_the_example_verifies_its_products_on_the_cpu(example, cpu_bundle):
@@ -251,85 +157,3 @@ def test_the_real_hip_runtime_has_every_function(ask, hip_bundle):
         unavailable("needs the HIP runtime")
     (answer,) = ask(hip_bundle[0], (), 99, LD_LIBRARY_PATH=str(ROCM / "lib"))
     assert "There is no hip:99" in answer
-
-
-def tuned_on_an_h100(*names):
-    """Those entries, and the shipped heuristic with only their winners to choose from."""
-    pytest.importorskip("cuda.bindings", reason="needs the nvidia extra")
-    tuned = Ranking.load(TUNED)
-    entries = [entry for entry in tuned.entries.values() if entry.name in names]
-    assert len(entries) == len(names)
-    kernels = [Kernel(KernelKey.parse(tuned.incumbent(e.problem), "sm90")) for e in entries]
-    model = ranking_of(tuned.device, {}, kernels).model
-    correction = shipped_ranking("sm90").model.correction
-    return Ranking(tuned.device, entries, dataclasses.replace(model, correction=correction))
-
-
-@pytest.fixture(scope="module")
-def cuda_bundle(folder):
-    """A deep split of a column-major A, fp8 in clusters and on a persistent grid, and Stream-K."""
-    names = "wgrad_small", "dsv3_router_m16_fp8", "dsv3_qkv_a_m256_fp8", "llama8b_qkv_m4096"
-    return export(tuned_on_an_h100(*names), folder / "cuda")
-
-
-@pytest.fixture(scope="module")
-def driver(folder):
-    path = stand_in(folder, "stand_in_cuda", "libcuda.so.1")
-    return {"LD_LIBRARY_PATH": str(path), "STAND_IN_DRIVER_VERSION": "13000"}
-
-
-def test_every_cuda_launch_is_the_one_that_python_makes(ask, cuda_bundle, driver, tmp_path):
-    ranking = Ranking.load(cuda_bundle.with_suffix(".json"))
-    sizes = 1, 2, 7, 8, 9, 63, 64, 65, 129, 255, 256, 257, 1000, 4099, 100_003
-    cases = [(problem, 0) for problem in ranking.problems] + [
-        (Shape.of(problem).at(m, *scalars), offset)
-        for problem in ranking.problems
-        for m in sizes
-        for scalars, offset in [((1, 0), 0), ((0.3, -7), 0), ((1, 0), 1)]
-    ]
-    (tmp_path / "cases").write_text(json.dumps([(p.to_json(), offset) for p, offset in cases]))
-    arguments = cuda_bundle.with_suffix(".json"), tmp_path / "cases"
-    expected = python("-m", "tests.report.bundle.probe_requests", *arguments, **driver)
-    assert expected.code == 0, expected.err
-    for sign in ('"realign"', '"add_slices"', '"attribute4"', '"attribute6"', '"grid": 132,'):
-        assert sign in expected.out
-    requests = [line for case in cases for line in launch_requests(*case)]
-    assert ask(cuda_bundle, requests, **driver) == expected.out.splitlines()
-
-
-def test_what_a_cuda_bundle_refuses(ask, cuda_bundle, driver):
-    assert "too old" in ask(cuda_bundle, **driver | {"STAND_IN_DRIVER_VERSION": "12040"})[0]
-    assert "There is no cuda:1" in ask(cuda_bundle, (), 1, **driver)[0]
-    problems = Ranking.load(cuda_bundle.with_suffix(".json")).problems
-    scaled = next(problem for problem in problems if problem.scales)
-    requests = [
-        request("run", scaled, 0, *addresses_of(scaled, 0)[:4], 1 << 40, 0, 0, 0),
-        request("run", scaled, 0, *addresses_of(scaled, 1)[:4], 0, 64, 64, 0),
-        request("select", Shape.of(scaled).at(2**31 - 1)),
-        request("check", Shape.of(scaled).at(1)),
-    ]
-    answers = ask(cuda_bundle, requests, **driver, STAND_IN_QUIET="1")
-    # The last shows that the example's check can fail, since this driver computes nothing.
-    parts = "needs A's and B's scales", "Alignment::kElement", "32-bit coordinates", "wrong"
-    assert [part in answer for part, answer in zip(parts, answers, strict=True)] == [True] * 4
-
-
-def test_the_drivers_interface_is_declared_as_in_cuda_h():
-    try:
-        files = importlib.metadata.files("nvidia-cuda-runtime")
-    except importlib.metadata.PackageNotFoundError:
-        unavailable("needs cuda.h, which the nvcc extra has")
-    header = next(file for file in files if file.name == "cuda.h").locate()
-    includes = f"-I{header.parent}", f"-I{ROOT}/native/export/bundle/src"
-    build("c++", *FLAGS, "-fsyntax-only", *includes, HERE / "as_in_cuda_h.cpp")
-
-
-@pytest.mark.gpu("sm90")
-def test_the_benchmark_verifies_hopper_kernels_on_a_gpu(cuda_bundle, tmp_path):
-    sources = ROOT / "benchmarks/bundle_overhead.cpp", cuda_bundle / "src/dispatcher.cpp"
-    options = "-O2", "-std=c++17", f"-I{ROOT}", f"-I{cuda_bundle}/include"
-    build("c++", *options, *sources, "-ldl", "-pthread", "-o", tmp_path / "benchmark")
-    done = run(tmp_path / "benchmark", cuda_bundle)
-    assert done.returncode == 0, done.stdout + done.stderr
-    count = 3 * len(Ranking.load(cuda_bundle.with_suffix(".json")).entries)
-    assert f"{count} of {count} products are right" in done.stdout

@@ -3,18 +3,16 @@
 #include <map>
 #include <string>
 
-#include "cuda_driver.h"
+#include "cuda_graphs.h"
+#include "cuda_library.h"
 #include "device.h"
 
 namespace cktune::bundle {
 
 class CudaDevice : public Device {
  public:
-  CudaDevice(const Contents& contents, int index) {
-    open_driver();
-    int version = 0, count = 0, device = 0;
-    check(driver_.cuDriverGetVersion(&version), "cuDriverGetVersion");
-    if (version < cuda::kOldestDriver) throw Error("The NVIDIA driver is too old. " + advice());
+  CudaDevice(const Contents& contents, int index, Launching launching) : launching_(launching) {
+    int count = 0, device = 0;
     if (const cuda::Status status = driver_.cuInit(0); status != cuda::kNoDevice) {
       check(status, "cuInit");
       check(driver_.cuDeviceGetCount(&count), "cuDeviceGetCount");
@@ -58,13 +56,13 @@ class CudaDevice : public Device {
   void run(const std::vector<ReadyLaunch>& launches, const Addresses& addresses,
            void* stream) const override {
     const InContext in_context(*this);
-    for (const ReadyLaunch& launch : launches) {
-      Arguments arguments(launch, addresses);
-      for (const PlacedMap& map : launch.maps) {
-        void* tensor = reinterpret_cast<void*>(addresses[map.slot] + map.offset);
-        check(driver_.cuTensorMapReplaceAddress(arguments.bytes + map.place, tensor),
-              "cuTensorMapReplaceAddress");
+    if (launches.size() > 1 && launching_ == Launching::kAsGraph) {
+      if (CudaGraph* graph = graphs_.find(launches, addresses, stream)) {
+        return graph->run(launches, addresses, stream);
       }
+    }
+    for (const ReadyLaunch& launch : launches) {
+      CudaArguments arguments(driver_, launch, addresses);
       const Configuration configuration(launch, stream);
       check(driver_.cuLaunchKernelEx(&configuration.config, launch.function, arguments.table,
                                      nullptr),
@@ -112,49 +110,7 @@ class CudaDevice : public Device {
     cuda::LaunchConfig config{};
   };
 
-  static std::string advice() { return "Install version 580 or later."; }
-
-  void open_driver() {
-    void* library = open_library({"libcuda.so.1"}, "The NVIDIA driver is missing. " + advice());
-    find_symbol(library, "cuGetProcAddress_v2", driver_.cuGetProcAddress_v2, advice());
-    const auto find = [&](const char* name, auto& function) {
-      void* found = nullptr;
-      int result = 0;
-      if (driver_.cuGetProcAddress_v2(name, &found, cuda::kInterfaceVersion, 0, &result) ||
-          !found) {
-        throw Error(std::string("The NVIDIA driver lacks ") + name + ". " + advice());
-      }
-      function = reinterpret_cast<std::remove_reference_t<decltype(function)>>(found);
-    };
-#define CKTUNE_FIND(name) find(#name, driver_.name)
-    CKTUNE_FIND(cuInit);
-    CKTUNE_FIND(cuDriverGetVersion);
-    CKTUNE_FIND(cuGetErrorString);
-    CKTUNE_FIND(cuDeviceGetCount);
-    CKTUNE_FIND(cuDeviceGet);
-    CKTUNE_FIND(cuDeviceGetAttribute);
-    CKTUNE_FIND(cuDevicePrimaryCtxRetain);
-    CKTUNE_FIND(cuCtxGetCurrent);
-    CKTUNE_FIND(cuCtxPushCurrent);
-    CKTUNE_FIND(cuCtxPopCurrent);
-    CKTUNE_FIND(cuModuleLoadData);
-    CKTUNE_FIND(cuModuleGetFunction);
-    CKTUNE_FIND(cuFuncSetAttribute);
-    CKTUNE_FIND(cuOccupancyMaxActiveBlocksPerMultiprocessor);
-    CKTUNE_FIND(cuOccupancyMaxActiveClusters);
-    CKTUNE_FIND(cuTensorMapEncodeTiled);
-    CKTUNE_FIND(cuTensorMapReplaceAddress);
-    CKTUNE_FIND(cuLaunchKernelEx);
-#undef CKTUNE_FIND
-  }
-
-  void check(cuda::Status status, const char* call) const {
-    if (!status) return;
-    const char* text = nullptr;
-    driver_.cuGetErrorString(status, &text);
-    throw Error(std::string(call) + " failed with " + std::to_string(status) + ": " +
-                (text ? text : "an unknown error") + ".");
-  }
+  void check(cuda::Status status, const char* call) const { driver_.check(status, call); }
 
   // Each call then replaces only the map's address, so any aligned one will do here.
   void encode(const PlacedMap& map, char* to) const {
@@ -193,7 +149,9 @@ class CudaDevice : public Device {
     }
   }
 
-  cuda::Driver driver_{};
+  const CudaLibrary driver_;
+  const Launching launching_;
+  mutable CudaGraphs graphs_{driver_};
   void* context_ = nullptr;
   unsigned units_ = 0;
   std::map<void*, unsigned> shared_limits_;

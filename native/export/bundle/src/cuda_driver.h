@@ -6,8 +6,7 @@
 namespace cktune::bundle::cuda {
 
 // Functions are asked for as they were in this release, whatever a later one has changed.
-constexpr int kInterfaceVersion = 12000;
-constexpr int kOldestDriver = 13000;  // The kernels are compiled by CUDA 13.
+constexpr int kInterfaceVersion = 13000;  // The kernels are compiled by CUDA 13.
 
 using Status = int;
 constexpr Status kNoDevice = 100;
@@ -15,6 +14,8 @@ constexpr Status kNoDevice = 100;
 constexpr int kMultiprocessorCount = 16, kCapabilityMajor = 75, kCapabilityMinor = 76;
 constexpr int kMaxDynamicSharedBytes = 8;
 constexpr int kClusterDimension = 4, kProgrammaticStreamSerialization = 6;
+constexpr int kNotCapturing = 0, kRelaxedCapture = 2;
+constexpr unsigned char kProgrammaticPort = 1, kProgrammaticEdge = 1;
 
 constexpr int kUint8 = 0, kUint16 = 1, kUint32 = 2, kUint64 = 4, kTfloat32 = 11;
 constexpr int kSwizzleNone = 0, kSwizzle32 = 1, kSwizzle64 = 2, kSwizzle128 = 3;
@@ -30,6 +31,17 @@ struct LaunchConfig {
   void* stream;
   LaunchAttribute* attributes;
   unsigned attribute_count;
+};
+
+struct KernelNode {
+  void* function;
+  unsigned grid[3], block[3], shared_bytes;
+  void **arguments, **extra;
+  void *kernel, *context;
+};
+
+struct Edge {
+  unsigned char from_port, to_port, type, reserved[5];
 };
 
 // Each member has the driver's own name.
@@ -59,6 +71,20 @@ struct Driver {
   Status (*cuTensorMapReplaceAddress)(void* map, void* address);
   Status (*cuLaunchKernelEx)(const LaunchConfig* config, void* function, void** arguments,
                              void** extra);
+  Status (*cuStreamIsCapturing)(void* stream, int* status);
+  Status (*cuStreamGetId)(void* stream, unsigned long long* id);
+  Status (*cuThreadExchangeStreamCaptureMode)(int* mode);
+  Status (*cuGraphCreate)(void** graph, unsigned flags);
+  Status (*cuGraphAddKernelNode)(void** node, void* graph, void* const* earlier, std::size_t count,
+                                 const KernelNode* kernel);
+  Status (*cuGraphKernelNodeSetAttribute)(void* node, int attribute, const unsigned (*value)[16]);
+  Status (*cuGraphAddDependencies)(void* graph, void* const* from, void* const* to,
+                                   const Edge* edges, std::size_t count);
+  Status (*cuGraphInstantiateWithFlags)(void** executable, void* graph, unsigned long long flags);
+  Status (*cuGraphExecKernelNodeSetParams)(void* executable, void* node, const KernelNode* kernel);
+  Status (*cuGraphLaunch)(void* executable, void* stream);
+  Status (*cuGraphExecDestroy)(void* executable);
+  Status (*cuGraphDestroy)(void* graph);
 };
 
 }  // namespace cktune::bundle::cuda

@@ -81,10 +81,10 @@ void check_workspace(Workspace workspace, const Choice& choice, const Problem& p
 
 class Dispatcher::State {
  public:
-  State(const std::string& folder, int index)
+  State(const std::string& folder, int index, Launching launching)
       : contents(Reader(folder + "/contents.txt").contents()) {
     if (contents.backend == "cuda") {
-      device = std::make_unique<CudaDevice>(contents, index);
+      device = std::make_unique<CudaDevice>(contents, index, launching);
     } else if (contents.backend == "hip") {
       device = std::make_unique<HipDevice>(contents, index);
     } else {
@@ -138,8 +138,8 @@ class Dispatcher::State {
   std::mutex binding_lock_;
 };
 
-Dispatcher::Dispatcher(const std::string& folder, int device)
-    : state_(std::make_unique<State>(folder, device)) {}
+Dispatcher::Dispatcher(const std::string& folder, int device, Launching launching)
+    : state_(std::make_unique<State>(folder, device, launching)) {}
 Dispatcher::Dispatcher(Dispatcher&&) noexcept = default;
 Dispatcher& Dispatcher::operator=(Dispatcher&&) noexcept = default;
 Dispatcher::~Dispatcher() = default;

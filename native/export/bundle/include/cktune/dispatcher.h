@@ -46,6 +46,10 @@ struct Problem {
 // Whether A, B and C are all aligned as an allocator leaves them, or perhaps only to an element.
 enum class Alignment { kFull, kElement };
 
+// How a product of several kernels is enqueued on an NVIDIA GPU. A graph costs the host one launch.
+// One by one costs it several, but lets the GPU overlap them with the kernels before and after.
+enum class Launching { kAsGraph, kOneByOne };
+
 // Device memory, aligned to 256 bytes, that nothing else uses while the product runs.
 struct Workspace {
   void* data = nullptr;
@@ -79,7 +83,8 @@ struct NoKernelError : Error {
 class Dispatcher {
  public:
   // Loads the bundle's kernels on the GPU of that index, where they stay until the process ends.
-  explicit Dispatcher(const std::string& folder, int device = 0);
+  explicit Dispatcher(const std::string& folder, int device = 0,
+                      Launching launching = Launching::kAsGraph);
   Dispatcher(Dispatcher&&) noexcept;
   Dispatcher& operator=(Dispatcher&&) noexcept;
   ~Dispatcher();

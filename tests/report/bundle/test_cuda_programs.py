@@ -1,0 +1,154 @@
+"""C++ programs built against an H100's bundle: on a stand-in driver, and on a GPU."""
+
+import dataclasses
+import importlib.metadata
+import json
+
+import pytest
+
+from cktune import Kernel
+from cktune.dispatch.ranking import Ranking, shipped_ranking
+from cktune.model.key import KernelKey
+from cktune.report.bundle.shapes import Shape
+from tests.amd import unavailable
+from tests.report.bundle.probe_requests import WORKSPACE, addresses_of, launch_requests, request
+from tests.report.bundle.programs import FLAGS, HERE, build, export, ranking_of, run, stand_in
+from tests.support import ROOT, python
+
+TUNED = ROOT / "results/h100/tuned.json"
+
+
+def tuned_on_an_h100(*names):
+    """Those entries, and the shipped heuristic with only their winners to choose from."""
+    pytest.importorskip("cuda.bindings", reason="needs the nvidia extra")
+    tuned = Ranking.load(TUNED)
+    entries = [entry for entry in tuned.entries.values() if entry.name in names]
+    assert len(entries) == len(names)
+    kernels = [Kernel(KernelKey.parse(tuned.incumbent(e.problem), "sm90")) for e in entries]
+    model = ranking_of(tuned.device, {}, kernels).model
+    correction = shipped_ranking("sm90").model.correction
+    return Ranking(tuned.device, entries, dataclasses.replace(model, correction=correction))
+
+
+@pytest.fixture(scope="module")
+def cuda_bundle(folder):
+    """A deep split of a column-major A, fp8 in clusters and on a persistent grid, and Stream-K."""
+    names = "wgrad_small", "dsv3_router_m16_fp8", "dsv3_qkv_a_m256_fp8", "llama8b_qkv_m4096"
+    return export(tuned_on_an_h100(*names), folder / "cuda")
+
+
+@pytest.fixture(scope="module")
+def driver(folder):
+    path = stand_in(folder, "stand_in_cuda", "libcuda.so.1")
+    return {"LD_LIBRARY_PATH": str(path), "STAND_IN_DRIVER_VERSION": "13000"}
+
+
+def test_every_cuda_launch_is_the_one_that_python_makes(ask, cuda_bundle, driver, tmp_path):
+    ranking = Ranking.load(cuda_bundle.with_suffix(".json"))
+    sizes = 1, 2, 7, 8, 9, 63, 64, 65, 129, 255, 256, 257, 1000, 4099, 100_003
+    cases = [(problem, 0) for problem in ranking.problems] + [
+        (Shape.of(problem).at(m, *scalars), offset)
+        for problem in ranking.problems
+        for m in sizes
+        for scalars, offset in [((1, 0), 0), ((0.3, -7), 0), ((1, 0), 1)]
+    ]
+    (tmp_path / "cases").write_text(json.dumps([(p.to_json(), offset) for p, offset in cases]))
+    arguments = cuda_bundle.with_suffix(".json"), tmp_path / "cases"
+    expected = python("-m", "tests.report.bundle.probe_requests", *arguments, **driver)
+    assert expected.code == 0, expected.err
+    for sign in ('"realign"', '"add_slices"', '"attribute4"', '"attribute6"', '"grid": 132,'):
+        assert sign in expected.out
+    requests = [line for case in cases for line in launch_requests(*case)]
+    lines = expected.out.splitlines()
+    assert ask(cuda_bundle, requests, **driver, ONE_BY_ONE="1") == lines
+
+    answers = ask(cuda_bundle, requests, **driver)
+    for place, answer in enumerate(answers):
+        if answer.startswith('{"graph"'):  # Its first kernel cannot overlap the one before it.
+            lines[place : place + 1] = answer, lines[place].replace(', "attribute6": 1', "")
+    assert answers == lines
+    used = [number for number, _ in graphs_of(answers)]
+    assert len(set(used)) < len(sizes) < len(used)  # Values of M share a graph.
+
+
+def graphs_of(lines):
+    return [tuple(json.loads(line).values()) for line in lines if line.startswith('{"graph"')]
+
+
+@pytest.fixture(scope="module")
+def deep_split(cuda_bundle):
+    problems = Ranking.load(cuda_bundle.with_suffix(".json")).problems
+    return next(problem for problem in problems if problem.k == 65536)
+
+
+def test_each_stream_has_a_graph_whose_nodes_are_rewritten_only_as_they_change(
+    ask, cuda_bundle, driver, deep_split
+):
+    a, b, c, *_ = addresses_of(deep_split, 0)
+    calls = [(a, c, 5), (a, c, 5), (a + 256, c, 5), (a + 256, c + 256, 5), (a, c, 6), (a, c, 5)]
+    requests = [
+        request("run", deep_split, 0, a, b, c, WORKSPACE, 1 << 40, 0, 0, stream)
+        for a, c, stream in calls
+    ]
+    found = graphs_of(ask(cuda_bundle, requests, **driver))
+    assert found == [(1, 2), (1, 0), (1, 1), (1, 2), (2, 2), (1, 2)]
+
+
+def test_launches_go_one_by_one_where_no_graph_can_serve(ask, cuda_bundle, driver, deep_split):
+    def answers(streams, **environment):
+        requests = [launch_requests(deep_split, 0, stream)[0] for stream in streams]
+        lines = ask(cuda_bundle, requests, **driver, **environment)
+        assert sum('"add_slices"' in line for line in lines) == len(streams), lines[-1]
+        return [number for number, _ in graphs_of(lines)]
+
+    capturing = 99
+    assert answers([capturing, 5, capturing]) == [1]
+    assert answers([5, 5], STAND_IN_NO_ROOM_FOR_GRAPHS="1") == []
+    assert answers([*range(1000, 1300), 1000]) == [*range(1, 257), 1]
+
+
+def test_what_a_cuda_bundle_refuses(ask, cuda_bundle, driver):
+    assert "too old" in ask(cuda_bundle, **driver | {"STAND_IN_DRIVER_VERSION": "12040"})[0]
+    assert "There is no cuda:1" in ask(cuda_bundle, (), 1, **driver)[0]
+    problems = Ranking.load(cuda_bundle.with_suffix(".json")).problems
+    scaled = next(problem for problem in problems if problem.scales)
+    requests = [
+        request("run", scaled, 0, *addresses_of(scaled, 0)[:4], 1 << 40, 0, 0, 0),
+        request("run", scaled, 0, *addresses_of(scaled, 1)[:4], 0, 64, 64, 0),
+        request("select", Shape.of(scaled).at(2**31 - 1)),
+        request("check", Shape.of(scaled).at(1)),
+    ]
+    answers = ask(cuda_bundle, requests, **driver, STAND_IN_QUIET="1")
+    # The last shows that the example's check can fail, since this driver computes nothing.
+    parts = "needs A's and B's scales", "Alignment::kElement", "32-bit coordinates", "wrong"
+    assert [part in answer for part, answer in zip(parts, answers, strict=True)] == [True] * 4
+
+
+def test_the_drivers_interface_is_declared_as_in_cuda_h():
+    try:
+        files = importlib.metadata.files("nvidia-cuda-runtime")
+    except importlib.metadata.PackageNotFoundError:
+        unavailable("needs cuda.h, which the nvcc extra has")
+    header = next(file for file in files if file.name == "cuda.h").locate()
+    includes = f"-I{header.parent}", f"-I{ROOT}/native/export/bundle/src"
+    build("c++", *FLAGS, "-fsyntax-only", *includes, HERE / "as_in_cuda_h.cpp")
+
+
+def run_against(bundle, source, folder):
+    options = "-O2", *FLAGS, f"-I{ROOT}", f"-I{bundle}/include", "-o", folder / "program"
+    build("c++", *options, source, bundle / "src/dispatcher.cpp", "-ldl", "-pthread")
+    return run(folder / "program", bundle)
+
+
+@pytest.mark.gpu("sm90")
+def test_graphs_keep_each_calls_operands_and_spoil_no_capture(cuda_bundle, tmp_path):
+    done = run_against(cuda_bundle, HERE / "in_streams.cpp", tmp_path)
+    assert done.stdout.count(": 0 wrong\n") == 3, done.stdout + done.stderr
+
+
+@pytest.mark.gpu("sm90")
+def test_the_benchmark_verifies_hopper_kernels_on_a_gpu(cuda_bundle, tmp_path):
+    done = run_against(cuda_bundle, ROOT / "benchmarks/bundle_overhead.cpp", tmp_path)
+    assert done.returncode == 0, done.stdout + done.stderr
+    count = 3 * len(Ranking.load(cuda_bundle.with_suffix(".json")).entries)
+    assert f"{count} of {count} products are right" in done.stdout
