@@ -53,9 +53,12 @@ constexpr int kInvalidValue = 1, kOutOfMemory = 2, kInvalidImage = 200, kInvalid
               kNotFound = 500;
 constexpr int kClusterDimension = 4, kDependent = 6, kMaxDynamicSharedBytes = 8;
 
-constexpr uint64_t kCapturingStream = 99;
+// The first is a new stream whenever it is used, like a handle that is freed and given out again.
+constexpr uint64_t kReusedStream = 98, kCapturingStream = 99;
+constexpr int kRelaxedCapture = 2, kCaptureUnsupported = 900;
 
 thread_local uint64_t context_depth = 0;
+thread_local int capture_mode = 0;
 const bool quiet = getenv("STAND_IN_QUIET");
 
 int succeed() { return 0; }
@@ -223,10 +226,27 @@ struct Graph {
   int number = 0, updates = 0;
 };
 
+struct Live {
+  ~Live() {
+    if (count) fprintf(stderr, "%d graphs were never destroyed\n", int(count)), _Exit(1);
+  }
+
+  std::atomic<int> count = 0;
+} live;
+
 int is_capturing(uint64_t stream, int* out) { return *out = stream == kCapturingStream, 0; }
-int stream_id(uint64_t stream, uint64_t* out) { return *out = stream, 0; }
-int create_graph(Graph** out) { return *out = new Graph, 0; }
-int destroy_graph(Graph* graph) { return delete graph, 0; }
+int exchange_mode(int* mode) { return std::swap(*mode, capture_mode), 0; }
+int create_graph(Graph** out) { return ++live.count, *out = new Graph, 0; }
+int destroy_graph(Graph* graph) { return --live.count, delete graph, 0; }
+
+int destroy_executable() {
+  return capture_mode == kRelaxedCapture ? (--live.count, 0) : kCaptureUnsupported;
+}
+
+int stream_id(uint64_t stream, uint64_t* out) {
+  static std::atomic<uint64_t> next = 1ul << 32;
+  return *out = stream == kReusedStream ? next++ : stream, 0;
+}
 
 int add_node(Graph::Node** out, Graph* graph, void*, size_t, const KernelNode* kernel) {
   return (*out = &graph->nodes.emplace_back())->set(*kernel), 0;
@@ -246,8 +266,10 @@ int add_edge(Graph* graph, Graph::Node** from, Graph::Node** to, const unsigned 
 // The executable is the graph itself, which serves a program that destroys both together.
 int instantiate(Graph** out, Graph* graph) {
   static std::atomic<int> count = 0;
-  if (getenv("STAND_IN_NO_ROOM_FOR_GRAPHS")) return kOutOfMemory;
-  return graph->number = ++count, *out = graph, 0;
+  static std::atomic<const char*> first_status = getenv("STAND_IN_FIRST_GRAPH_STATUS");
+  if (capture_mode != kRelaxedCapture) return kCaptureUnsupported;  // Some stream is capturing.
+  if (const char* status = first_status.exchange(nullptr)) return atoi(status);
+  return ++live.count, graph->number = ++count, *out = graph, 0;
 }
 
 int update_node(Graph* graph, Graph::Node* node, const KernelNode* kernel) {
@@ -309,6 +331,8 @@ extern "C" int cuGetProcAddress_v2(const char* name, void** out) {
       {"cuGraphInstantiateWithFlags", (void*)instantiate},
       {"cuGraphExecKernelNodeSetParams", (void*)update_node},
       {"cuGraphLaunch", (void*)launch_graph},
+      {"cuThreadExchangeStreamCaptureMode", (void*)exchange_mode},
+      {"cuGraphExecDestroy", (void*)destroy_executable},
       {"cuGraphDestroy", (void*)destroy_graph},
   };
   const auto found = kFunctions.find(name);

@@ -37,6 +37,7 @@ ALIKE(cuDeviceGet);
 ALIKE(cuDeviceGetAttribute);
 ALIKE(cuDevicePrimaryCtxRetain);
 ALIKE(cuCtxGetCurrent);
+ALIKE(cuCtxGetId);
 ALIKE(cuModuleLoadData);
 ALIKE(cuModuleGetFunction);
 ALIKE(cuFuncSetAttribute);
@@ -59,6 +60,8 @@ static_assert(alike(AddDependencies{}, cuGraphAddDependencies));
 static_assert(alike(SetParams{}, cuGraphExecKernelNodeSetParams));
 static_assert(alike(PushCurrent{}, cuCtxPushCurrent) && alike(PopCurrent{}, cuCtxPopCurrent));
 
+static_assert(kOutOfMemory == CUDA_ERROR_OUT_OF_MEMORY &&
+              kNotSupported == CUDA_ERROR_NOT_SUPPORTED);
 static_assert(kNoDevice == CUDA_ERROR_NO_DEVICE);
 static_assert(kMultiprocessorCount == CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
 static_assert(kCapabilityMajor == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR);

@@ -91,12 +91,24 @@ void in_and_beside_a_capture(const Dispatcher& dispatcher, const Products& produ
   driver("cuGraphLaunch", executable, stream);
 }
 
+// As programs that end with cudaDeviceReset do.
+void reset_before_the_dispatcher_ends(const char* bundle) {
+  const Dispatcher dispatcher(bundle);
+  {
+    const Runtime runtime(dispatcher.arch());
+    Product(dispatcher, runtime, dispatcher.problems()[0], 9).run(dispatcher, runtime.stream());
+  }
+  driver("cuDevicePrimaryCtxReset_v2", 0);
+}
+
 }  // namespace
 
 int main(int, char** words) try {
   check("behind a wait", words[1], behind_a_wait);
   check("from threads", words[1], from_threads);
   check("in and beside a capture", words[1], in_and_beside_a_capture);
+  reset_before_the_dispatcher_ends(words[1]);
 } catch (const std::exception& error) {
   std::printf("%s\n", error.what());
+  return 1;
 }

@@ -94,17 +94,37 @@ def test_each_stream_has_a_graph_whose_nodes_are_rewritten_only_as_they_change(
     assert found == [(1, 2), (1, 0), (1, 1), (1, 2), (2, 2), (1, 2)]
 
 
-def test_launches_go_one_by_one_where_no_graph_can_serve(ask, cuda_bundle, driver, deep_split):
-    def answers(streams, **environment):
+@pytest.fixture
+def graphs_on(ask, cuda_bundle, driver, deep_split):
+    """The graph that took a call on each stream, or None where its launches went one by one."""
+
+    def numbers(streams, **environment):
         requests = [launch_requests(deep_split, 0, stream)[0] for stream in streams]
         lines = ask(cuda_bundle, requests, **driver, **environment)
-        assert sum('"add_slices"' in line for line in lines) == len(streams), lines[-1]
-        return [number for number, _ in graphs_of(lines)]
+        found = [graphs_of([lines[i - 2]]) for i, line in enumerate(lines) if "add_slices" in line]
+        return [graph[0][0] if graph else None for graph in found]
 
-    capturing = 99
-    assert answers([capturing, 5, capturing]) == [1]
-    assert answers([5, 5], STAND_IN_NO_ROOM_FOR_GRAPHS="1") == []
-    assert answers([*range(1000, 1300), 1000]) == [*range(1, 257), 1]
+    return numbers
+
+
+def test_a_capture_gets_plain_launches_and_a_reused_handle_a_new_graph(graphs_on):
+    reused, capturing = 98, 99
+    assert graphs_on([capturing, 5, capturing, reused, reused]) == [None, 1, None, 2, 3]
+
+
+def test_with_no_memory_for_a_graph_calls_go_on_and_try_again_later(graphs_on):
+    assert graphs_on([5] * 103, STAND_IN_FIRST_GRAPH_STATUS="2") == [None] * 101 + [1, 1]
+
+
+def test_any_other_fault_in_a_graph_is_reported(ask, cuda_bundle, driver, deep_split):
+    requests = launch_requests(deep_split, 0)
+    answers = ask(cuda_bundle, requests, **driver, STAND_IN_FIRST_GRAPH_STATUS="1")
+    assert "cuGraphInstantiateWithFlags failed with 1" in answers[0]
+
+
+def test_the_least_used_graph_gives_way_but_not_on_every_call(graphs_on):
+    streams = [*range(1000, 1512), 1000, *[5] * 102, 1000, 1001, 1002]
+    assert graphs_on(streams) == [*range(1, 513), 1, *[None] * 100, 513, 513, 1, None, 3]
 
 
 def test_what_a_cuda_bundle_refuses(ask, cuda_bundle, driver):
@@ -143,7 +163,7 @@ def run_against(bundle, source, folder):
 @pytest.mark.gpu("sm90")
 def test_graphs_keep_each_calls_operands_and_spoil_no_capture(cuda_bundle, tmp_path):
     done = run_against(cuda_bundle, HERE / "in_streams.cpp", tmp_path)
-    assert done.stdout.count(": 0 wrong\n") == 3, done.stdout + done.stderr
+    assert (done.returncode, done.stdout.count(": 0 wrong\n")) == (0, 3), done.stdout + done.stderr
 
 
 @pytest.mark.gpu("sm90")

@@ -1,6 +1,7 @@
 // NVIDIA GPUs, through the driver. The primary context is the one that the CUDA runtime uses too.
 #pragma once
 #include <map>
+#include <memory>
 #include <string>
 
 #include "cuda_graphs.h"
@@ -29,6 +30,14 @@ class CudaDevice : public Device {
     check_arch(contents.arch, "sm" + std::to_string(capability));
     units_ = attribute(cuda::kMultiprocessorCount);
     check(driver_.cuDevicePrimaryCtxRetain(&context_, device), "cuDevicePrimaryCtxRetain");
+    check(driver_.cuCtxGetId(context_, &context_id_), "cuCtxGetId");
+  }
+
+  // After cudaDeviceReset, or the driver's own exit, the graphs' handles point to nothing.
+  ~CudaDevice() override {
+    if (unsigned long long id = 0; driver_.cuCtxGetId(context_, &id) || id != context_id_) {
+      static_cast<void>(graphs_.release());
+    }
   }
 
   void* load(const std::string&, std::string image) override {
@@ -57,7 +66,7 @@ class CudaDevice : public Device {
            void* stream) const override {
     const InContext in_context(*this);
     if (launches.size() > 1 && launching_ == Launching::kAsGraph) {
-      if (CudaGraph* graph = graphs_.find(launches, addresses, stream)) {
+      if (const auto graph = graphs_->find(launches, addresses, stream)) {
         return graph->run(launches, addresses, stream);
       }
     }
@@ -151,8 +160,9 @@ class CudaDevice : public Device {
 
   const CudaLibrary driver_;
   const Launching launching_;
-  mutable CudaGraphs graphs_{driver_};
+  std::unique_ptr<CudaGraphs> graphs_ = std::make_unique<CudaGraphs>(driver_);
   void* context_ = nullptr;
+  unsigned long long context_id_ = 0;
   unsigned units_ = 0;
   std::map<void*, unsigned> shared_limits_;
 };

@@ -9,7 +9,7 @@ namespace cktune::bundle::cuda {
 constexpr int kInterfaceVersion = 13000;  // The kernels are compiled by CUDA 13.
 
 using Status = int;
-constexpr Status kNoDevice = 100;
+constexpr Status kOutOfMemory = 2, kNoDevice = 100, kNotSupported = 801;
 
 constexpr int kMultiprocessorCount = 16, kCapabilityMajor = 75, kCapabilityMinor = 76;
 constexpr int kMaxDynamicSharedBytes = 8;
@@ -56,6 +56,7 @@ struct Driver {
   Status (*cuDeviceGetAttribute)(int* value, int attribute, int device);
   Status (*cuDevicePrimaryCtxRetain)(void** context, int device);
   Status (*cuCtxGetCurrent)(void** context);
+  Status (*cuCtxGetId)(void* context, unsigned long long* id);
   Status (*cuCtxPushCurrent)(void* context);
   Status (*cuCtxPopCurrent)(void** context);
   Status (*cuModuleLoadData)(void** module, const void* image);

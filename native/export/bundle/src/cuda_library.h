@@ -7,6 +7,12 @@
 
 namespace cktune::bundle {
 
+struct CudaError : Error {
+  CudaError(cuda::Status status, const std::string& message) : Error(message), status(status) {}
+
+  cuda::Status status;
+};
+
 class CudaLibrary : public cuda::Driver {
  public:
   CudaLibrary() : Driver{} {
@@ -35,6 +41,7 @@ class CudaLibrary : public cuda::Driver {
     CKTUNE_FIND(cuDeviceGetAttribute);
     CKTUNE_FIND(cuDevicePrimaryCtxRetain);
     CKTUNE_FIND(cuCtxGetCurrent);
+    CKTUNE_FIND(cuCtxGetId);
     CKTUNE_FIND(cuCtxPushCurrent);
     CKTUNE_FIND(cuCtxPopCurrent);
     CKTUNE_FIND(cuModuleLoadData);
@@ -64,8 +71,8 @@ class CudaLibrary : public cuda::Driver {
     if (!status) return;
     const char* text = nullptr;
     cuGetErrorString(status, &text);
-    throw Error(std::string(call) + " failed with " + std::to_string(status) + ": " +
-                (text ? text : "an unknown error") + ".");
+    throw CudaError(status, std::string(call) + " failed with " + std::to_string(status) + ": " +
+                                (text ? text : "an unknown error") + ".");
   }
 };
 

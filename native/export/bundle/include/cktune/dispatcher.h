@@ -79,7 +79,7 @@ struct NoKernelError : Error {
 };
 
 // Safe to share between threads. The first call with a problem chooses and readies its kernel,
-// and later ones only look it up.
+// and later ones look it up. A kernel that runs as a graph builds it in its first run on a stream.
 class Dispatcher {
  public:
   // Loads the bundle's kernels on the GPU of that index, where they stay until the process ends.
