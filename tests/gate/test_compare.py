@@ -106,10 +106,11 @@ def test_what_is_never_a_pass(tmp_path, capsys, change, code, word):
 
 
 def test_the_published_runs(capsys):
-    square, tuned = (ROOT / f"results/h100/{name}.json" for name in ("square_no_pdl", "tuned"))
-    done = cli(capsys, "compare", square, tuned, "--json")
-    assert done.json["results"][0]["verdict"] == "faster"
-    same = cli(capsys, "compare", square, square.with_suffix(".records"))
+    plain, tuned = (ROOT / f"results/h100/{name}.json" for name in ("tuned_no_pdl", "tuned"))
+    done = cli(capsys, "compare", plain, tuned, "--json")
+    verdicts = {result["name"]: result["verdict"] for result in done.json["results"]}
+    assert (verdicts["square_512"], "slower" in verdicts.values()) == ("faster", False)
+    same = cli(capsys, "compare", plain, plain.with_suffix(".records"))
     assert (same.code, "Advisory only" in same.out) == (0, True)
-    assert cli(capsys, "compare", square, ROOT / "results/xeon/fp32.json").code == 4
-    assert cli(capsys, "compare", square, ROOT / "README.md").code == 2
+    assert cli(capsys, "compare", plain, ROOT / "results/xeon/fp32.json").code == 4
+    assert cli(capsys, "compare", plain, ROOT / "README.md").code == 2

@@ -25,7 +25,7 @@ from cktune.model.records import (
 from cktune.tuning.records import RecordWriter, records_beside
 from tests.support import ROOT, cli
 
-PUBLISHED = ROOT / "results/h100/llm_decode_no_pdl.json"
+PUBLISHED = ROOT / "results/h100/untuned.json"
 ODD_NAME = '</script><a href="//x.invalid">|`[b]</a>'
 ODD_REASON = "<img src=x onerror=alert(1)>\n[link](x)"
 
@@ -190,11 +190,11 @@ def show(browser, capsys, tmp_path):
     assert events == []
 
 
-def test_the_page_draws_every_problem_offline_and_fits_a_phone(show):
+def test_the_page_draws_its_charts_offline_and_fits_a_phone(show):
     page = show(PUBLISHED)
     for chart in ("saved", "speedups", "winners"):
-        assert page.locator(f"#{chart} .bars .point").count() == 24
-    assert page.locator("#roofline .scatterlayer path.point").count() == 48
+        assert page.locator(f"#{chart} .bars .point").count() == 48  # The most, of 60.
+    assert page.locator("#roofline .scatterlayer path.point").count() == 120
     assert "cuBLAS" in page.inner_text("#environment")
     page.set_viewport_size({"width": 390, "height": 800})
     page.wait_for_function("() => document.documentElement.scrollWidth <= 390", timeout=10_000)
