@@ -91,23 +91,27 @@ void in_and_beside_a_capture(const Dispatcher& dispatcher, const Products& produ
   driver("cuGraphLaunch", executable, stream);
 }
 
-// As programs that end with cudaDeviceReset do.
-void reset_before_the_dispatcher_ends(const char* bundle) {
+// The process gives up its context first, as one that ends with cudaDeviceReset does.
+void outlive_the_context(const char* bundle) {
   const Dispatcher dispatcher(bundle);
   {
     const Runtime runtime(dispatcher.arch());
     Product(dispatcher, runtime, dispatcher.problems()[0], 9).run(dispatcher, runtime.stream());
   }
-  driver("cuDevicePrimaryCtxReset_v2", 0);
+  unsigned flags = 0;
+  for (int active = 1; active; driver("cuDevicePrimaryCtxGetState", 0, &flags, &active)) {
+    driver("cuDevicePrimaryCtxRelease_v2", 0);
+  }
 }
 
 }  // namespace
 
 int main(int, char** words) try {
+  std::setvbuf(stdout, nullptr, _IOLBF, 0);
   check("behind a wait", words[1], behind_a_wait);
   check("from threads", words[1], from_threads);
   check("in and beside a capture", words[1], in_and_beside_a_capture);
-  reset_before_the_dispatcher_ends(words[1]);
+  outlive_the_context(words[1]);
 } catch (const std::exception& error) {
   std::printf("%s\n", error.what());
   return 1;
