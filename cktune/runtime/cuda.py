@@ -14,7 +14,7 @@ from cktune.model.plan import Launch, TensorMap
 from cktune.model.records import Clocks
 from cktune.model.source import CodeObject
 from cktune.model.types import DataType
-from cktune.runtime import nvml
+from cktune.runtime import cuda_capture, nvml
 from cktune.runtime.arguments import TENSOR_MAP_BYTES, ArgumentBlock
 
 P = ParamSpec("P")
@@ -216,7 +216,7 @@ class _CudaLaunch:
             _check(cu.cuFuncSetAttribute(function, limit, launch.shared_bytes))
             device.shared_limits[int(function)] = launch.shared_bytes
         self._config = config = _configure(launch)
-        self._stream = 0
+        self._stream, self._dependent = 0, launch.dependent
         if per_unit := launch.blocks_per_unit:
             if per_unit > 1:
                 occupancy = cu.cuOccupancyMaxActiveBlocksPerMultiprocessor
@@ -246,6 +246,9 @@ class _CudaLaunch:
         if stream != self._stream:
             self._config.hStream = self._stream = stream
         _check(cu.cuLaunchKernelEx(self._config, self._function, arguments.table_address, 0))
+        # The default stream cannot be captured.
+        if self._dependent and stream and cu.cuStreamIsCapturing(stream)[1]:
+            cuda_capture.start_early(stream)
         return None
 
 

@@ -8,8 +8,6 @@ This calls the driver itself, since early cuda-bindings 13 return edges that the
 """
 
 import ctypes
-from collections.abc import Iterator
-from contextlib import contextmanager
 from ctypes import POINTER, byref, c_int, c_size_t, c_uint64, c_void_p
 from functools import cache
 from typing import Any, NamedTuple
@@ -27,16 +25,10 @@ class Edge(NamedTuple):
     data: int
 
 
-@contextmanager
-def starting_early(stream: int) -> Iterator[None]:
-    """If the first kernel that is captured inside is a dependent launch, it starts early."""
-    graph, before = capture_of(stream)
-    yield
-    if len(before) != 1 or len(after := capture_of(stream)[1]) != 1:
-        return
-    edge = only_edge_to(after[0])
-    while edge and edge.source != before[0]:
-        edge = only_edge_to(edge.source)
+def start_early(stream: int) -> None:
+    """Lets the dependent launch that was just captured start once its predecessor has begun."""
+    graph, last = capture_of(stream)
+    edge = only_edge_to(last[0]) if len(last) == 1 else None
     if edge and edge.data == WHEN_RELEASED:
         ends = c_void_p(graph), byref(c_void_p(edge.source)), byref(c_void_p(edge.target))
         _call("cuGraphRemoveDependencies_v2", *ends, byref(c_uint64(WHEN_RELEASED)), c_size_t(1))

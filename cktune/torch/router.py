@@ -8,10 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cktune.model.arch import Backend
 from cktune.model.problem import Problem
 from cktune.model.problems import AnyProblem
-from cktune.runtime.cuda_capture import starting_early
 from cktune.runtime.operands import stream_handle
 from cktune.torch import products
 from cktune.torch.loading import Choice, Choices, Loaded, RankingSource, load
@@ -111,11 +109,7 @@ class Router:
         addresses, stream = [left, right, result, workspace], stream_handle(None, loaded.device)
         if bias is not None and product.problem.epilogue:
             addresses.append(bias.data_ptr())
-        if loaded.device.backend is Backend.CUDA and torch.cuda.is_current_stream_capturing():
-            with starting_early(stream):
-                executable(addresses, stream)
-        else:
-            executable(addresses, stream)
+        executable(addresses, stream)
         if bias is not None and not product.problem.epilogue:
             output.add_(bias)
         route.tally.count += 1

@@ -256,7 +256,25 @@ int set_node_attribute(Graph::Node* node, int id, const unsigned* value) {
   return node->attributes.push_back({id, {value[0], value[1], value[2]}}), 0;
 }
 
+// The caller's capture. Its last node always follows another by a dependent launch's usual edge.
+Graph captured;
+
+int capture_info(uint64_t stream, int* status, void*, Graph** graph, void*** last, void*,
+                 size_t* count) {
+  static void* node = &node;
+  *status = *count = stream == kCapturingStream;
+  *graph = &captured;
+  *last = &node;
+  return 0;
+}
+
+int dependencies(void*, void*, unsigned char* edge, size_t* count) {
+  edge[0] = edge[2] = *count = 1;
+  return 0;
+}
+
 int add_edge(Graph* graph, Graph::Node** from, Graph::Node** to, const unsigned char* edge) {
+  if (graph == &captured) return printf("{\"port\": %d, \"type\": %d}\n", edge[0], edge[2]) < 0;
   const auto& nodes = graph->nodes;
   if (*to != &nodes.back() || *from != &nodes[nodes.size() - 2]) return kInvalidValue;
   if (edge[0] == 1 && edge[2] == 1) (*to)->attributes.push_back({kDependent, {1}});
@@ -323,6 +341,8 @@ extern "C" int cuGetProcAddress_v2(const char* name, void** out) {
       {"cuModuleGetFunction", (void*)function},
       {"cuLaunchKernelEx", (void*)launch},
       {"cuStreamIsCapturing", (void*)is_capturing},
+      {"cuStreamGetCaptureInfo", (void*)capture_info},
+      {"cuGraphNodeGetDependencies", (void*)dependencies},
       {"cuStreamGetId", (void*)stream_id},
       {"cuGraphCreate", (void*)create_graph},
       {"cuGraphAddKernelNode", (void*)add_node},

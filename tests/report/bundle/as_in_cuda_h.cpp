@@ -5,6 +5,9 @@
 // These are macros in cuda.h, so ours are named first.
 using AddKernelNode = decltype(cktune::bundle::cuda::Driver::cuGraphAddKernelNode);
 using AddDependencies = decltype(cktune::bundle::cuda::Driver::cuGraphAddDependencies);
+using RemoveDependencies = decltype(cktune::bundle::cuda::Driver::cuGraphRemoveDependencies);
+using GetDependencies = decltype(cktune::bundle::cuda::Driver::cuGraphNodeGetDependencies);
+using GetCaptureInfo = decltype(cktune::bundle::cuda::Driver::cuStreamGetCaptureInfo);
 using SetParams = decltype(cktune::bundle::cuda::Driver::cuGraphExecKernelNodeSetParams);
 using PushCurrent = decltype(cktune::bundle::cuda::Driver::cuCtxPushCurrent);
 using PopCurrent = decltype(cktune::bundle::cuda::Driver::cuCtxPopCurrent);
@@ -57,6 +60,9 @@ ALIKE(cuGraphExecDestroy);
 ALIKE(cuGraphDestroy);
 static_assert(alike(AddKernelNode{}, cuGraphAddKernelNode));
 static_assert(alike(AddDependencies{}, cuGraphAddDependencies));
+static_assert(alike(RemoveDependencies{}, cuGraphRemoveDependencies));
+static_assert(alike(GetDependencies{}, cuGraphNodeGetDependencies));
+static_assert(alike(GetCaptureInfo{}, cuStreamGetCaptureInfo));
 static_assert(alike(SetParams{}, cuGraphExecKernelNodeSetParams));
 static_assert(alike(PushCurrent{}, cuCtxPushCurrent) && alike(PopCurrent{}, cuCtxPopCurrent));
 
@@ -71,8 +77,10 @@ static_assert(kClusterDimension == CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION);
 static_assert(kProgrammaticStreamSerialization ==
               CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION);
 static_assert(kNotCapturing == CU_STREAM_CAPTURE_STATUS_NONE);
+static_assert(kCapturing == CU_STREAM_CAPTURE_STATUS_ACTIVE);
 static_assert(kRelaxedCapture == CU_STREAM_CAPTURE_MODE_RELAXED);
 static_assert(kProgrammaticPort == CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC);
+static_assert(kLaunchOrderPort == CU_GRAPH_KERNEL_NODE_PORT_LAUNCH_ORDER);
 static_assert(kProgrammaticEdge == CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC);
 static_assert(kUint8 == CU_TENSOR_MAP_DATA_TYPE_UINT8);
 static_assert(kUint16 == CU_TENSOR_MAP_DATA_TYPE_UINT16);

@@ -112,6 +112,15 @@ def test_a_capture_gets_plain_launches_and_a_reused_handle_a_new_graph(graphs_on
     assert graphs_on([capturing, 5, capturing, reused, reused]) == [None, 1, None, 2, 3]
 
 
+def test_a_captured_launch_starts_once_its_predecessor_has_begun(
+    ask, cuda_bundle, driver, deep_split
+):
+    begun = '{"port": 2, "type": 1}'
+    captured = ask(cuda_bundle, launch_requests(deep_split, 0, 99), **driver)
+    assert captured.count(begun) == sum('"attribute6": 1' in line for line in captured) == 2
+    assert begun not in ask(cuda_bundle, launch_requests(deep_split, 0, 5), **driver)
+
+
 def test_with_no_memory_for_a_graph_calls_go_on_and_try_again_later(graphs_on):
     assert graphs_on([5] * 103, STAND_IN_FIRST_GRAPH_STATUS="2") == [None] * 101 + [1, 1]
 

@@ -4,6 +4,7 @@
 #include <memory>
 #include <string>
 
+#include "cuda_capture.h"
 #include "cuda_graphs.h"
 #include "cuda_library.h"
 #include "device.h"
@@ -76,6 +77,7 @@ class CudaDevice : public Device {
       check(driver_.cuLaunchKernelEx(&configuration.config, launch.function, arguments.table,
                                      nullptr),
             "cuLaunchKernelEx");
+      if (launch.dependent && stream) start_early(driver_, stream);
     }
   }
 

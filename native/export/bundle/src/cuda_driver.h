@@ -14,8 +14,8 @@ constexpr Status kOutOfMemory = 2, kNoDevice = 100, kNotSupported = 801;
 constexpr int kMultiprocessorCount = 16, kCapabilityMajor = 75, kCapabilityMinor = 76;
 constexpr int kMaxDynamicSharedBytes = 8;
 constexpr int kClusterDimension = 4, kProgrammaticStreamSerialization = 6;
-constexpr int kNotCapturing = 0, kRelaxedCapture = 2;
-constexpr unsigned char kProgrammaticPort = 1, kProgrammaticEdge = 1;
+constexpr int kNotCapturing = 0, kCapturing = 1, kRelaxedCapture = 2;
+constexpr unsigned char kProgrammaticPort = 1, kLaunchOrderPort = 2, kProgrammaticEdge = 1;
 
 constexpr int kUint8 = 0, kUint16 = 1, kUint32 = 2, kUint64 = 4, kTfloat32 = 11;
 constexpr int kSwizzleNone = 0, kSwizzle32 = 1, kSwizzle64 = 2, kSwizzle128 = 3;
@@ -73,6 +73,8 @@ struct Driver {
   Status (*cuLaunchKernelEx)(const LaunchConfig* config, void* function, void** arguments,
                              void** extra);
   Status (*cuStreamIsCapturing)(void* stream, int* status);
+  Status (*cuStreamGetCaptureInfo)(void* stream, int* status, std::uint64_t* id, void** graph,
+                                   void* const** last, const Edge** edges, std::size_t* count);
   Status (*cuStreamGetId)(void* stream, unsigned long long* id);
   Status (*cuThreadExchangeStreamCaptureMode)(int* mode);
   Status (*cuGraphCreate)(void** graph, unsigned flags);
@@ -81,6 +83,9 @@ struct Driver {
   Status (*cuGraphKernelNodeSetAttribute)(void* node, int attribute, const unsigned (*value)[16]);
   Status (*cuGraphAddDependencies)(void* graph, void* const* from, void* const* to,
                                    const Edge* edges, std::size_t count);
+  Status (*cuGraphRemoveDependencies)(void* graph, void* const* from, void* const* to,
+                                      const Edge* edges, std::size_t count);
+  Status (*cuGraphNodeGetDependencies)(void* node, void** earlier, Edge* edges, std::size_t* count);
   Status (*cuGraphInstantiateWithFlags)(void** executable, void* graph, unsigned long long flags);
   Status (*cuGraphExecKernelNodeSetParams)(void* executable, void* node, const KernelNode* kernel);
   Status (*cuGraphLaunch)(void* executable, void* stream);

@@ -53,12 +53,15 @@ class CudaLibrary : public cuda::Driver {
     CKTUNE_FIND(cuTensorMapReplaceAddress);
     CKTUNE_FIND(cuLaunchKernelEx);
     CKTUNE_FIND(cuStreamIsCapturing);
+    CKTUNE_FIND(cuStreamGetCaptureInfo);
     CKTUNE_FIND(cuStreamGetId);
     CKTUNE_FIND(cuThreadExchangeStreamCaptureMode);
     CKTUNE_FIND(cuGraphCreate);
     CKTUNE_FIND(cuGraphAddKernelNode);
     CKTUNE_FIND(cuGraphKernelNodeSetAttribute);
     CKTUNE_FIND(cuGraphAddDependencies);
+    CKTUNE_FIND(cuGraphRemoveDependencies);
+    CKTUNE_FIND(cuGraphNodeGetDependencies);
     CKTUNE_FIND(cuGraphInstantiateWithFlags);
     CKTUNE_FIND(cuGraphExecKernelNodeSetParams);
     CKTUNE_FIND(cuGraphLaunch);
