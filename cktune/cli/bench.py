@@ -59,8 +59,8 @@ def bench(
     target = open_for_timing(device)
     choice = kernel_choice(target.model.arch, sets, kernels, ranking)
     field = choice.field()
-    if output:
-        existing = open_for_merging(output, target.model)
+    existing = open_for_merging(output, target.model) if output else None
+    if existing is not None:
         field = candidates.with_incumbent(field, existing, choice.selector)
         if held := sum(item.problem in existing.entries for item in workload):
             note(f"{output} already ranks {held} of these problems, so its winners race too.")
@@ -76,7 +76,8 @@ def bench(
             merge_into(output, record)
 
     announce(target)
-    finished = run_with_progress(target, workload, field, Options(True, vendor, timeout), save)
+    settings = Options(True, vendor, timeout)
+    finished = run_with_progress(target, workload, field, settings, save, ranking=existing)
     if as_json:
         show_json(results.document(target.model, finished))
     else:

@@ -11,6 +11,7 @@ from cktune.cli.console import console, note
 from cktune.errors import InputError
 
 if TYPE_CHECKING:
+    from cktune.dispatch.ranking import Ranking
     from cktune.measure.messages import Options
     from cktune.model.records import Record
     from cktune.model.workload import NamedProblem
@@ -50,6 +51,7 @@ def run_with_progress(
     settings: Options,
     save: Callable[[Record], None] = lambda _: None,
     quiet: bool = False,
+    ranking: Ranking | None = None,
 ) -> list[Record]:
     from cktune.report import tables
     from cktune.report.escaping import printable
@@ -58,7 +60,7 @@ def run_with_progress(
 
     log, finished = console(stderr=True), []
     with ProgressDisplay(log) as progress:
-        run = Run(device, workload, field, settings, progress)
+        run = Run(device, workload, field, settings, progress, ranking)
         with closing(run.records()) as records:
             for record in records:
                 save(record)

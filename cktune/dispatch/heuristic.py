@@ -25,7 +25,7 @@ from cktune.model.key import KernelKey, Pipeline
 from cktune.model.problem import Problem
 from cktune.model.problem_base import Operation
 from cktune.model.problems import AnyProblem
-from cktune.model.records import METHOD
+from cktune.model.records import OWN_METHODS
 from cktune.model.types import DataType, Direction, Layout, Op
 
 Array = npt.NDArray[np.float64]
@@ -177,7 +177,7 @@ class Model:
         the layouts of cktune's own kernels differ little, though not every id is legal in each."""
         dtype, layout = operation.dtype, operation.layout
         twins = [_TWINS[dtype]] if dtype in _TWINS and set(operation[:3]) == {dtype} else []
-        borrows = self.method == METHOD and layout.op is Op.GEMM
+        borrows = self.method in OWN_METHODS and layout.op is Op.GEMM
         for order in (layout, Layout.RCR) if borrows else (layout,):
             for like in (operation, *(Operation(t, t, t, *operation[3:]) for t in twins)):
                 if library := self.libraries.get(like._replace(layout=order)):

@@ -6,16 +6,18 @@ import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, Self
 
 from cktune import files
 from cktune.dispatch.heuristic import Model
 from cktune.errors import InputError, NotComparableError
+from cktune.kernels.user.key import USER_PREFIX
 from cktune.model.arch import DeviceModel, architecture
 from cktune.model.problems import AnyProblem, read_problem, sort_key
-from cktune.model.records import VENDOR, Record, Stage, Status
+from cktune.model.records import VENDOR, Measurement, Record, Stage, Status
 
 _FORMAT, _VERSION = "cktune-ranking", 1
 _MOST_KERNELS = 8
@@ -27,27 +29,33 @@ class Entry:
     problem: AnyProblem
     method: str
     times_us: dict[str, float]
-    """By kernel id, best first."""
+    """By kernel id, best first. Zero stands for one that this method has not timed."""
     partial: bool = False
     """From a search that its budget cut short."""
 
     @classmethod
     def of(cls, record: Record) -> Self | None:
-        """The finalists. The vendor goes ahead of the first that did not beat it."""
-        times = [
-            (m.kernel, m.time_us)
-            for m in record.measurements
-            if m.stage is Stage.FINAL and m.time_us
-        ][:_MOST_KERNELS]
+        """The finalists. The vendor goes ahead of the first that did not clearly beat it."""
+        finalists = [m for m in record.measurements if m.stage is Stage.FINAL and m.time_us]
+        finalists = finalists[:_MOST_KERNELS]
+        times = [(m.kernel, m.time_us or 0.0) for m in finalists]
         if not times or not record.method:
             return None
         dispatchable = record.vendor_is_exact and record.problem.is_one_blas_call
         if dispatchable and (vendor := record.default_call_us(Stage.FINAL)):
-            place = next((i for i, (_, time) in enumerate(times) if time >= vendor), len(times))
-            times.insert(place, (VENDOR, vendor))
+            ahead = list(takewhile(partial(_beats_the_default_call, record), finalists))
+            times.insert(len(ahead), (VENDOR, vendor))
         rounded = {name: round(time, 3) for name, time in times}
-        partial = bool(record.search and record.search.partial)
-        return cls(record.name, record.problem, record.method, rounded, partial)
+        cut_short = bool(record.search and record.search.partial)
+        return cls(record.name, record.problem, record.method, rounded, cut_short)
+
+
+def _beats_the_default_call(record: Record, measurement: Measurement) -> bool:
+    """The whole interval of its speed-up must lie above 1, or noise would displace the vendor."""
+    record = record.beside_the_default_call()
+    if interval := record.speedup_interval(measurement):
+        return interval[0] > 1
+    return (record.speedup(measurement) or 0) > 1  # It was stored without its samples.
 
 
 class Ranking:
@@ -170,17 +178,29 @@ def _existing(path: Path) -> Ranking | None:
 
 
 def _updated(old: Entry | None, record: Record) -> Entry | None:
-    if (new := Entry.of(record)) is None:
-        # Nothing ran, but a kernel that has just been caught out must not be dispatched again.
-        faulty = {m.kernel for m in record.failures if m.status is not Status.COMPILE_ERROR}
-        kept = (
-            {name: time for name, time in old.times_us.items() if name not in faulty} if old else {}
-        )
-        return dataclasses.replace(old, times_us=kept) if old and kept else None
-    if old and next(iter(old.times_us), None) == VENDOR and not record.vendor:
-        # A run that did not time the vendor has not beaten it.
-        return dataclasses.replace(new, times_us={VENDOR: old.times_us[VENDOR], **new.times_us})
+    """A kernel leaves the top of a ranking only when it is beaten, or proven faulty."""
+    new = Entry.of(record)
+    if old is None:
+        return new
+    faulty = record.proven_faulty
+    sound = {name: time for name, time in old.times_us.items() if name not in faulty}
+    if new is None:
+        return dataclasses.replace(old, times_us=sound) if sound else None
+    leader = next(iter(sound), None)
+    if leader and _did_not_race(leader, record):
+        time = sound[leader] if old.method == new.method else 0.0
+        return dataclasses.replace(new, times_us={leader: time, **new.times_us})
     return new
+
+
+def _did_not_race(name: str, record: Record) -> bool:
+    """Whether the run could not time a kernel, through no fault of the kernel's."""
+    if name == VENDOR:
+        return record.default_call_us(Stage.FINAL) is None
+    measurement = next((m for m in record.measurements if m.kernel == name), None)
+    if measurement is None:  # Any other can be made from its id, so the run chose to leave it out.
+        return name.startswith(USER_PREFIX)
+    return measurement.excused or measurement.status is Status.COMPILE_ERROR
 
 
 def _read_entry(stored: dict[str, Any]) -> Entry:
@@ -194,8 +214,8 @@ def _read_entry(stored: dict[str, Any]) -> Entry:
 
 
 def _format_entry(entry: Entry) -> str:
-    partial = {"partial": True} if entry.partial else {}
-    head = json.dumps({"name": entry.name, "method": entry.method, **partial})
+    marks = {"partial": True} if entry.partial else {}
+    head = json.dumps({"name": entry.name, "method": entry.method, **marks})
     problem = json.dumps(entry.problem.to_json())
     kernels = ",\n".join(
         f"    {json.dumps({'id': name, 'time_us': time})}" for name, time in entry.times_us.items()

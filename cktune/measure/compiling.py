@@ -21,7 +21,7 @@ class CompilerPool:
     """Compiles in the background, each source once. Safe to share between threads."""
 
     def __init__(self) -> None:
-        self.width = host.threads()
+        self.width = host.cores()
         self._threads = ThreadPoolExecutor(self.width)
         self._futures: dict[Source, Future[Outcome]] = {}
         self._started: list[Worker] = []

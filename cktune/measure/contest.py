@@ -13,7 +13,7 @@ from dataclasses import replace
 
 from cktune.measure.messages import Candidate, Setup
 from cktune.measure.rotation import launches_per_sample
-from cktune.measure.supervisor import Supervisor
+from cktune.measure.supervisor import SOAK_LAUNCHES, SOAK_SECONDS, Supervisor
 from cktune.measure.worker import WorkerLostError
 from cktune.model.problems import AnyProblem
 from cktune.model.records import VENDOR, Clocks, Measurement, Stage, Status
@@ -29,6 +29,10 @@ _STAGE_SECONDS = 2.0
 _UPSET_RISK, _WORTH_CHANGING = 0.005, 0.002
 # A GPU runs at its boost clock for about 0.15 s before its power limit sets in.
 _WARM_UP_SECONDS = {Stage.HEAT: 0.02, Stage.FINAL: 0.2}
+_RUNNER_UP_SOAK_SECONDS = 0.05  # They are ranked too, but run only where the winner cannot.
+
+Trial = Callable[[Candidate], str | None]
+"""Runs a candidate in some way, and returns what was wrong with its result."""
 
 
 def _is_vendors(name: str) -> bool:
@@ -62,13 +66,17 @@ class Contest:
         return list(self._vendor.values())
 
     def verify(self, candidates: Sequence[Candidate]) -> None:
+        """Nothing is ranked by this, so a failure is reported without a retry."""
         for candidate in candidates:
-            self._alone(candidate, self._verify)
+            if failure := self._failure(candidate, self._verify):
+                self._note(candidate, failure)
+            self._supervisor.dismiss(candidate)
+            self._step()
 
-    def race(self, candidates: Sequence[Candidate]) -> None:
+    def race(self, candidates: Sequence[Candidate], defender: str | None = None) -> None:
         for candidate in candidates:
             self.screen(candidate)
-        self.decide(candidates)
+        self.decide(candidates, defender=defender)
 
     def screen(self, entrant: Candidate | Measurement) -> float | None:
         """Verifies and roughly times one, and returns the time. A Measurement is only noted."""
@@ -93,7 +101,9 @@ class Contest:
         own = heapq.nsmallest(finalists, (m.time_us for m in self.measurements if m.time_us))
         times = [*own, *(m.time_us for m in self.vendor[:1] if m.time_us)]
         samples = _ROUNDS[Stage.FINAL][0] + 2  # One to warm up, and one to check.
-        return _WARM_UP_SECONDS[Stage.FINAL] + samples * sum(max(t / 1e6, 1e-3) for t in times)
+        rounds = samples * sum(max(t / 1e6, 1e-3) for t in times)
+        soak = min(SOAK_SECONDS, SOAK_LAUNCHES * min(own, default=0) / 1e6)
+        return _WARM_UP_SECONDS[Stage.FINAL] + rounds + soak
 
     def decide(
         self,
@@ -121,10 +131,24 @@ class Contest:
         while ranked := self._fastest(candidates):
             field = [c for place, c in enumerate(ranked) if place < finalists or c.id == defender]
             self._stage(Stage.FINAL, [*self._vendor_field(1), *field])
-            if survivors := self._fastest(field):
-                held = any(c.id == defender and self._holds(c, survivors[0]) for c in survivors)
-                self.holder = defender if held else None
+            if self._soak_finalists(field, defender):
                 break
+
+    def _soak_finalists(self, field: Sequence[Candidate], defender: str | None) -> bool:
+        """Settles the winner, which must be right in a long run. Returns whether there is one."""
+        while survivors := self._fastest(field):
+            holders = [c for c in survivors if c.id == defender and self._holds(c, survivors[0])]
+            winner = holders[0] if holders else survivors[0]
+            if self._survives(winner, self._supervisor.soak):
+                self.holder = defender if holders else None
+                for other in survivors:
+                    if other is not winner:
+                        self._survives(other, self._soak_briefly)
+                return True
+        return False
+
+    def _soak_briefly(self, candidate: Candidate) -> str | None:
+        return self._supervisor.soak(candidate, _RUNNER_UP_SOAK_SECONDS)
 
     def _screen_vendor(self) -> None:
         """Its alternatives are verified only if they go further, after each stage."""
@@ -183,16 +207,28 @@ class Contest:
                 candidate, replace(timed, samples_us=tuple(map(brief, own)), time_us=brief(time))
             )
 
-    def _survives(self, candidate: Candidate, trial: Callable[[Candidate], str | None]) -> bool:
+    def _failure(self, candidate: Candidate, trial: Trial) -> Measurement | None:
         try:
-            if not (fault := trial(candidate)):
-                return True
-            self._note(candidate, Measurement(candidate.id, Status.WRONG, fault))
+            fault = trial(candidate)
         except WorkerLostError as loss:
-            self._note(candidate, Measurement(candidate.id, loss.status, str(loss)))
+            excused = not self._supervisor.is_own_fault(loss)
+            return Measurement(candidate.id, loss.status, str(loss), excused=excused)
+        return Measurement(candidate.id, Status.WRONG, fault) if fault else None
+
+    def _survives(self, candidate: Candidate, trial: Trial) -> bool:
+        """Any failure ends its part in this contest. Only one that recurs counts against it."""
+        if not (failure := self._failure(candidate, trial)):
+            return True
+        if not failure.excused and not _is_vendors(candidate.id):
+            # The long run is for a fault that only some launches have.
+            again = self._failure(candidate, lambda c: trial(c) or self._supervisor.soak(c))
+            if not again or again.excused:
+                reason = f"{failure.reason}; a retry did not show it again"
+                failure = replace(failure, reason=reason, excused=True)
+        self._note(candidate, failure)
         return False
 
-    def _alone(self, candidate: Candidate, trial: Callable[[Candidate], str | None]) -> None:
+    def _alone(self, candidate: Candidate, trial: Trial) -> None:
         self._survives(candidate, trial)
         self._supervisor.dismiss(candidate)
         if not _is_vendors(candidate.id):
@@ -225,8 +261,8 @@ class Contest:
                 blameless = [self._survives(c, lambda c: self._rounds(stage, [c])) for c in field]
                 if (unexplained := unexplained + all(blameless)) == 2:
                     reason = f"{loss}, twice in shared rounds, though no kernel fails alone"
-                    for candidate in field:
-                        self._note(candidate, Measurement(candidate.id, loss.status, reason))
+                    for each in field:
+                        self._note(each, Measurement(each.id, loss.status, reason, excused=True))
         for candidate in self._fastest(entrants):
             self._survives(candidate, self._recheck)
 

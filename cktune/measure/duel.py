@@ -75,8 +75,8 @@ class Duel:
 
     def finish(self) -> None:
         """Checks the results again, with whatever the timed launches left behind."""
-        for side in (NEW, OLD):
-            self._alone(side, lambda candidate: self._supervisor.recheck(candidate, self.launches))
+        self._alone(NEW, self._supervisor.soak)
+        self._alone(OLD, lambda candidate: self._supervisor.recheck(candidate, self.launches))
 
     def _time(self, order: list[int]) -> list[float]:
         schedule = [(self._sides[side], self.launches) for side in order]

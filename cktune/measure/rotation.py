@@ -7,7 +7,7 @@ from cktune.verify.guarded import COPY_ALIGNMENT
 
 _CACHES_COVERED = 3
 _SAMPLE_US = 1000.0
-_MOST_LAUNCHES = 1000
+_MOST_LAUNCHES = 250  # Building a longer graph would cost far more than replaying it.
 
 
 def rotation_bytes(arch: str, reported_cache_bytes: int) -> int:

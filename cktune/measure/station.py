@@ -1,14 +1,17 @@
 """The worker's side of a run: it holds a problem's operands, and verifies and times on them."""
 
 import gc
+import time
 from collections.abc import Sequence
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from typing import Any
 
 from cktune.errors import DeviceError, InputError
 from cktune.measure.messages import Candidate, Options, Setup, Timings
 from cktune.measure.rotation import copies_needed, launches_per_sample, rotation_bytes
+from cktune.measure.spacer import Spacer
 from cktune.measure.timing import Arena, time_samples
+from cktune.model.arch import Backend
 from cktune.model.problems import AnyProblem
 from cktune.runtime.discovery import open_device
 from cktune.runtime.executable import Executable
@@ -33,14 +36,15 @@ def _station(spec: str) -> "Station":
 class _Rig:
     """Everything on the device for one problem."""
 
-    def __init__(self, checks: Checks, copies: int) -> None:
+    def __init__(self, checks: Checks, copies: int, spacer: Spacer | None) -> None:
         self.checks, self.copies, self.verifier = checks, copies, Verifier(checks)
+        self._spacer = spacer
 
     @cached_property
     def arena(self) -> Arena:
         if self.copies == 1:
-            return Arena(self.verifier.random.operands)
-        return Arena(OperandCopies(self.checks, integers=False, copies=self.copies))
+            return Arena(self.verifier.random.operands, self._spacer)
+        return Arena(OperandCopies(self.checks, integers=False, copies=self.copies), self._spacer)
 
     def intact(self) -> bool:
         """A write that leaps a guard band may have landed in any other test data."""
@@ -56,6 +60,7 @@ class Station:
         self._rotation = rotation_bytes(self._device.model.arch, self._device.reported_cache_bytes)
         self._rigs: dict[AnyProblem, _Rig] = {}
         self._entrants: dict[str, tuple[Subject, _Rig]] = {}
+        self._spacer: Spacer | None = None
 
     def check_room(self, problems: Sequence[AnyProblem], options: Options) -> None:
         """Refuses a problem that would not fit, before any time is spent on the others."""
@@ -81,6 +86,9 @@ class Station:
         self._rigs.clear()
         gc.collect(1)
         self._problem, self._conditions, timed = problem, options.conditions, options.timed
+        # A CPU finishes each call before it makes the next, so it needs no spacer.
+        if timed and not self._spacer and self._device.backend is not Backend.CPU:
+            self._spacer = Spacer(self._device, self._stream)
         rig = self._rig(problem)
         self._probe(rig.checks)
         # Made now, so that their cost is not held against the first candidate.
@@ -104,7 +112,7 @@ class Station:
     def _rig(self, problem: AnyProblem) -> _Rig:
         if problem not in self._rigs:
             checks = Checks(self._device, problem, self._stream, self._conditions.offset)
-            self._rigs[problem] = _Rig(checks, copies_needed(problem, self._rotation))
+            self._rigs[problem] = _Rig(checks, copies_needed(problem, self._rotation), self._spacer)
         return self._rigs[problem]
 
     def _probe(self, checks: Checks) -> None:
@@ -160,12 +168,12 @@ class Station:
     def time(self, schedule: Sequence[tuple[str, int]]) -> Timings:
         samples = [(*self._entrants[name], launches) for name, launches in schedule]
         times, clocks = time_samples(
-            self._device, self._stream, [(s, rig.arena, n) for s, rig, n in samples]
+            self._device, self._stream, [(s, rig.arena, n) for s, rig, n in samples], self._spacer
         )
         return Timings(times, [launches for _, launches in schedule], clocks)
 
     def recheck(self, name: str, launches: int) -> str | None:
-        """Checks the end of a back-to-back run, with whatever the timed launches left behind."""
+        """Checks the end of a run of launches, with whatever the timed launches left behind."""
         subject, rig = self._entrants[name]
         arena, launches = rig.arena, min(launches, _RECHECK_LAUNCHES)
         first = arena.take(launches)
@@ -177,3 +185,31 @@ class Station:
         graph.destroy()
         arena.restore(first, launches)
         return fault and f"after repeated launches, {fault}"
+
+    def soak(self, name: str, launches: int, seconds: float) -> str | None:
+        """Checks every one of so many launches, or of as many as fit in the time.
+
+        They run as timed ones do, several to a graph, since a race may show only then. Each
+        launch of a graph has a copy of C to itself, so none hides the result of another.
+        """
+        subject, rig = self._entrants[name]
+        arena, deadline = rig.arena, time.monotonic() + seconds
+        done, run = 0, 1
+        while done < launches and (done == 0 or time.monotonic() < deadline):
+            began = time.monotonic()
+            for copy in range(run):
+                arena.operands.reset_output(copy)
+            graph = self._device.capture(self._stream, partial(arena.enqueue, subject, 0, run))
+            graph.launch(self._stream)
+            self._device.synchronize(self._stream)
+            graph.destroy()
+            for copy in range(run):
+                done += 1
+                if fault := rig.verifier.random.compare(subject, arena.operands, copy):
+                    return f"in launch {done} of a long run, {fault}"
+            now = time.monotonic()
+            affordable = int(run * (deadline - now) / (now - began))
+            run = max(1, min(_RECHECK_LAUNCHES, rig.copies, launches - done, affordable))
+        fault = rig.verifier.random.inspect(subject, arena.operands, 0)
+        arena.restore(0, min(_RECHECK_LAUNCHES, rig.copies))
+        return fault and f"after {done} launches, {fault}"

@@ -1,6 +1,7 @@
 """The run's side of the worker: it replaces a lost one, and brings the new one up to date."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 from cktune.errors import DeviceError
@@ -9,11 +10,24 @@ from cktune.measure.messages import Candidate, Options, Setup, Timings
 from cktune.measure.worker import Worker, WorkerLostError
 from cktune.model.arch import Backend
 from cktune.model.problems import AnyProblem
+from cktune.model.records import Status
+from cktune.runtime import host
 from cktune.runtime.device import Device
 
 _BASE_TIMEOUT_SECONDS = 30.0
 # A kernel that does fewer operations a second than this is taken to have hung.
 _SLOWEST_CPU_RATE, _SLOWEST_GPU_RATE = 1e8, 1e11
+SOAK_LAUNCHES, SOAK_SECONDS = 200, 1.0
+
+
+def _again_if_killed(call: Callable[[], Any]) -> Any:
+    """A worker that was killed from outside says nothing about what it was running."""
+    try:
+        return call()
+    except WorkerLostError as loss:
+        if not loss.from_outside:
+            raise
+    return call()
 
 
 class Supervisor:
@@ -29,11 +43,10 @@ class Supervisor:
     def _start(self) -> Worker:
         if self._abandoned:
             raise DeviceError("The run has ended.")
-        threads = str(self._device.model.compute_units)
-        names = ("OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
-        return Worker(
-            dict.fromkeys(names, threads) if self._device.backend is Backend.CPU else None
-        )
+        if self._device.backend is not Backend.CPU:
+            return Worker()
+        # NumPy gets as many threads as our kernels do. That count is within the user's limits.
+        return Worker(dict.fromkeys(host.BLAS_THREAD_LIMITS, str(self._device.model.compute_units)))
 
     def _call(self, method: str, *arguments: Any, timeout: float | None = None) -> Any:
         self._worker = self._worker or self._start()
@@ -48,7 +61,7 @@ class Supervisor:
     def _call_trusted(self, method: str, *arguments: Any, timeout: float) -> Any:
         """No candidate runs in these calls, so a failure is the device's."""
         try:
-            return self._call(method, *arguments, timeout=timeout)
+            return _again_if_killed(lambda: self._call(method, *arguments, timeout=timeout))
         except WorkerLostError as error:
             raise DeviceError(
                 f"{self._device.spec} is not working: {error}. Run `cktune doctor`."
@@ -71,6 +84,11 @@ class Supervisor:
     def _run(
         self, candidates: Sequence[Candidate], method: str, *arguments: Any, seconds: float = 0
     ) -> Any:
+        return _again_if_killed(lambda: self._run_once(candidates, method, arguments, seconds))
+
+    def _run_once(
+        self, candidates: Sequence[Candidate], method: str, arguments: Sequence[Any], seconds: float
+    ) -> Any:
         if (self._worker is None or self._suspect) and self._problem:
             self.load(self._problem)
         # The vendor's first call may load hundreds of megabytes of its own kernels.
@@ -88,9 +106,13 @@ class Supervisor:
     def verify(self, candidate: Candidate) -> str | None:
         return self._judge(candidate, "verify")
 
-    def _judge(self, candidate: Candidate, method: str, *arguments: Any) -> str | None:
+    def _judge(
+        self, candidate: Candidate, method: str, *arguments: Any, seconds: float = 0
+    ) -> str | None:
         """The next candidate must not inherit what a faulty one has damaged."""
-        fault: str | None = self._run([candidate], method, candidate.id, *arguments)
+        fault: str | None = self._run(
+            [candidate], method, candidate.id, *arguments, seconds=seconds
+        )
         if candidate.foreign and not fault:
             fault = self._call("audit", timeout=self._allowance)
         self._suspect = bool(fault)
@@ -112,10 +134,21 @@ class Supervisor:
     def recheck(self, candidate: Candidate, launches: int) -> str | None:
         return self._judge(candidate, "recheck", launches)
 
+    def soak(self, candidate: Candidate, seconds: float = SOAK_SECONDS) -> str | None:
+        """Checks many launches in a row, for a fault that only some of them have."""
+        return self._judge(candidate, "soak", SOAK_LAUNCHES, seconds, seconds=seconds / 10)
+
+    def is_own_fault(self, loss: WorkerLostError) -> bool:
+        """A kernel that only overran a short `--timeout` may be merely slow."""
+        if loss.status is Status.TIMEOUT:
+            return (self._options.timeout or self._allowance) >= self._allowance
+        return not loss.from_outside
+
     def dismiss(self, candidate: Candidate) -> None:
         if self._worker and candidate.id in self._entered:
             self._entered.remove(candidate.id)
-            self._call_trusted("dismiss", candidate.id, timeout=self._allowance)
+            with suppress(WorkerLostError):  # A new worker holds nothing, and is probed first.
+                self._call("dismiss", candidate.id, timeout=self._allowance)
 
     def abandon(self) -> None:
         """Ends it for good. Safe from any thread: a call in progress then fails."""

@@ -1,22 +1,26 @@
 """Timing launches: graph replays between events, over rotating operands."""
 
+import statistics
 from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
+from typing import Any
 
+from cktune.measure.spacer import Spacer
 from cktune.model.records import Clocks
 from cktune.runtime.device import Device, Graph
 from cktune.verify.guarded import OperandCopies
 from cktune.verify.verifier import Subject
 
 _SHORTEST_US = 1e-3  # A timer that reads zero has only run out of resolution.
+_SPACER_RUNS = 3
 
 
 class Arena:
     """Operand copies and a cursor, which carries on between samples so that none stays hot."""
 
-    def __init__(self, operands: OperandCopies) -> None:
-        self.operands = operands
+    def __init__(self, operands: OperandCopies, spacer: Spacer | None = None) -> None:
+        self.operands, self._spacer = operands, spacer
         self._cursor = 0
 
     def take(self, launches: int) -> int:
@@ -27,6 +31,8 @@ class Arena:
 
     def enqueue(self, subject: Subject, first: int, launches: int) -> None:
         for copy in range(first, first + launches):
+            if self._spacer:
+                self._spacer.enqueue()
             subject.launch(self.operands, copy % self.operands.copies)
 
     def restore(self, first: int, launches: int) -> None:
@@ -39,13 +45,23 @@ Sample = tuple[Subject, Arena, int]
 
 
 def time_samples(
-    device: Device, stream: int, samples: Sequence[Sample]
+    device: Device, stream: int, samples: Sequence[Sample], spacer: Spacer | None = None
 ) -> tuple[list[float], Clocks | None]:
     """Microseconds per launch for each sample, and the clocks while the last ones ran.
 
+    `spacer` is the one that the arenas run before each launch. Its own time is taken off.
     Every graph is built first, so that the device then runs without a pause for the host.
     """
     with ExitStack() as cleanup:
+
+        def event_pair() -> tuple[Any, Any]:
+            return cleanup.enter_context(device.event()), cleanup.enter_context(device.event())
+
+        def replay(graph: Graph, events: tuple[Any, Any]) -> None:
+            device.record(events[0], stream)
+            graph.launch(stream)
+            device.record(events[1], stream)
+
         graphs: dict[tuple[Subject, int, int], Graph] = {}
         steps = []
         for subject, arena, launches in samples:
@@ -53,16 +69,24 @@ def time_samples(
             if (key := (subject, first, launches)) not in graphs:
                 graphs[key] = device.capture(stream, partial(arena.enqueue, *key))
                 cleanup.callback(graphs[key].destroy)
-            events = cleanup.enter_context(device.event()), cleanup.enter_context(device.event())
-            steps.append((graphs[key], arena, first, launches, events))
-        for graph, arena, first, launches, (start, stop) in steps:
-            device.record(start, stream)
-            graph.launch(stream)
-            device.record(stop, stream)
+            steps.append((graphs[key], arena, first, launches, event_pair()))
+        spacer_events = [event_pair() for _ in range(_SPACER_RUNS if spacer else 0)]
+
+        if spacer:
+            for events in spacer_events:
+                replay(spacer.run_alone, events)
+        for graph, arena, first, launches, events in steps:
+            replay(graph, events)
             arena.restore(first, launches)
+
+        spacer_us = 0.0
+        if spacer:
+            run_ms = statistics.median(device.elapsed_ms(*events) for events in spacer_events)
+            spacer_us = 1e3 * run_ms / spacer.RUN_LENGTH
         times, clocks = [], None
         for index, (*_, launches, events) in enumerate(steps):
-            times.append(max(1e3 * device.elapsed_ms(*events) / launches, _SHORTEST_US))
+            pair_us = 1e3 * device.elapsed_ms(*events) / launches
+            times.append(max(pair_us - spacer_us, _SHORTEST_US))
             if index == len(steps) * 3 // 4 and len(steps) > 4:
                 clocks = device.clocks()
         return times, clocks

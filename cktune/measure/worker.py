@@ -19,14 +19,16 @@ from cktune.model.records import Status
 
 # Idle BLAS threads otherwise spin for tens of milliseconds, into the next contender's sample.
 _QUIET_THREADS = {"OPENBLAS_THREAD_TIMEOUT": "18", "KMP_BLOCKTIME": "0"}
+# A kernel's fault raises none of these. They come from a person, a scheduler or the OOM killer.
+_OUTSIDE_SIGNALS = {signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT}
 
 
 class WorkerLostError(DeviceError):
     """The worker crashed or hung during a call, and is gone."""
 
-    def __init__(self, status: Status, reason: str) -> None:
+    def __init__(self, status: Status, reason: str, from_outside: bool = False) -> None:
         super().__init__(reason)
-        self.status = status
+        self.status, self.from_outside = status, from_outside
 
 
 class Worker:
@@ -45,8 +47,8 @@ class Worker:
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
                 env={
-                    **os.environ,
                     **_QUIET_THREADS,
+                    **os.environ,
                     **(environment or {}),
                     "PYTHONPATH": search_path,
                 },
@@ -62,7 +64,9 @@ class Worker:
                 raise self._lose(Status.TIMEOUT, f"no answer in {timeout:.3g} s")
             result, error, warned = self._connection.recv()
         except (EOFError, OSError):
-            raise self._lose(Status.CRASHED, self._cause_of_death()) from None
+            cause = self._cause_of_death()
+            from_outside = -(self._process.returncode or 0) in _OUTSIDE_SIGNALS
+            raise self._lose(Status.CRASHED, cause, from_outside) from None
         for message in warned:
             warnings.warn(message, stacklevel=1)
         if isinstance(error, DeviceError):  # A fault leaves a GPU's context unusable.
@@ -84,9 +88,9 @@ class Worker:
             last_words = self._log.read().decode(errors="replace").strip().splitlines()[-1:]
         return ": ".join([cause, *map(str.strip, last_words)])
 
-    def _lose(self, status: Status, reason: str) -> WorkerLostError:
+    def _lose(self, status: Status, reason: str, from_outside: bool = False) -> WorkerLostError:
         self.close()
-        return WorkerLostError(status, reason)
+        return WorkerLostError(status, reason, from_outside)
 
     def kill(self) -> None:
         """Safe from any thread: a call in progress then fails."""

@@ -17,8 +17,11 @@ from cktune.model.types import Choice
 VENDOR = "vendor"
 """The id of the vendor library, in records and rankings."""
 
-METHOD = "graph-rotating-1"
+METHOD = "between-kernels-1"
 """Names cktune's timing method in what is stored. Times from two methods are never compared."""
+BACK_TO_BACK = "graph-rotating-1"
+"""The method of cktune 0.1, which ran no other kernel between launches."""
+OWN_METHODS = frozenset({METHOD, BACK_TO_BACK})
 TILE_ENGINE, IMPORTED = "tile_engine", "imported"
 """The methods of times from elsewhere, whose kernels are not cktune's."""
 
@@ -89,6 +92,8 @@ class Measurement:
     """Their median, corrected for what the whole round had in common."""
     screen_us: float | None = None
     """Its time in the screening, if it went further. That is the stage which all kernels share."""
+    excused: bool = False
+    """A failure that was not shown to be the kernel's own fault. It costs no place in a ranking."""
 
     def sort_key(self) -> tuple[int, int, float, str]:
         return _ORDER[self.status], _ORDER[self.stage], self.time_us or 0.0, self.kernel
@@ -139,6 +144,12 @@ class Record:
     def failures(self) -> list[Measurement]:
         """Declining a problem is not a failure."""
         return [m for m in self.measurements if m.status not in (Status.OK, Status.UNSUPPORTED)]
+
+    @property
+    def proven_faulty(self) -> set[str]:
+        """The kernels that must not be dispatched again. Not compiling here proves nothing."""
+        ran = (m for m in self.failures if m.status is not Status.COMPILE_ERROR)
+        return {m.kernel for m in ran if not m.excused}
 
     @property
     def clean(self) -> bool:
@@ -233,4 +244,5 @@ def _read_measurement(fields: dict[str, Any]) -> Measurement:
         tuple(get("samples_us", ())),
         time,
         screened,
+        bool(get("excused")),
     )

@@ -12,6 +12,7 @@ from pathlib import Path
 from cktune.errors import DeviceError
 from cktune.model.arch import Architecture, architectures
 
+BLAS_THREAD_LIMITS = "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"
 _ASSUMED_CACHE_BYTES = 32 << 20
 
 
@@ -60,13 +61,23 @@ def best_architecture() -> Architecture:
 
 
 def threads() -> int:
+    """How many threads may multiply matrices: one a core, or as few as the user has asked for."""
+    limits = [cores()]
+    for name in ("OMP_NUM_THREADS", *BLAS_THREAD_LIMITS):
+        # OpenMP allows a list, with a count for each level of nesting.
+        if count := re.match(r"\s*0*([1-9]\d{0,8})", os.environ.get(name, "")):
+            limits.append(int(count[1]))
+    return min(limits)
+
+
+def cores() -> int:
     """The cores that this process may use: its affinity, and a container's quota."""
-    cores = (
+    count = (
         len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     )
     if quota := re.match(r"(\d+) (\d+)", _read("/sys/fs/cgroup/cpu.max")):
-        return min(cores, math.ceil(int(quota[1]) / int(quota[2])))
-    return cores
+        return min(count, math.ceil(int(quota[1]) / int(quota[2])))
+    return count
 
 
 def cache_bytes() -> int:

@@ -4,6 +4,7 @@ from collections.abc import Generator, Sequence
 from contextlib import closing
 from dataclasses import replace
 
+from cktune.dispatch.ranking import Ranking
 from cktune.measure.contest import Contest
 from cktune.measure.messages import Candidate, Options
 from cktune.measure.supervisor import Supervisor
@@ -22,7 +23,10 @@ class Run:
         field: Field,
         options: Options,
         progress: Progress,
+        ranking: Ranking | None = None,
     ) -> None:
+        """The winners of `ranking` keep their places unless they are clearly beaten."""
+        self._ranking = ranking
         self._device, self._workload, self._options = device, workload, options
         self._progress, self._programs = progress, Programs(device, progress)
         self._fields = {
@@ -56,9 +60,11 @@ class Run:
         if not candidates:
             return record_of(item, environment, absent)
         contest = Contest(supervisor, problem, supervisor.load(problem), step)
-        (contest.race if self._options.timed else contest.verify)(candidates)
-        timed = contest if self._options.timed else None
-        return record_of(item, environment, contest.measurements + absent, timed)
+        if not self._options.timed:
+            contest.verify(candidates)
+            return record_of(item, environment, contest.measurements + absent)
+        contest.race(candidates, self._ranking.incumbent(problem) if self._ranking else None)
+        return record_of(item, environment, contest.measurements + absent, contest)
 
 
 def record_of(

@@ -174,8 +174,8 @@ def with_incumbent(field: Field, ranking: Ranking, selector: Selector) -> Field:
 def warn_of_absence(incumbent: str, problem: AnyProblem) -> None:
     if incumbent.startswith(USER_PREFIX):
         warnings.warn(
-            f"{incumbent} is ranked first for {problem}, and loses its place unless --set names "
-            "its kernel set.",
+            f"{incumbent} is ranked first for {problem}. It keeps that place, since it cannot "
+            "race unless --set names its kernel set.",
             stacklevel=1,
         )
 

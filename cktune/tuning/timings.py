@@ -12,14 +12,14 @@ Timings = dict[AnyProblem, dict[str, float]]
 
 
 def timings_of(records: Iterable[Record]) -> Timings:
-    """Of a kernel's measurements the latest counts, so one that has since failed has no time."""
+    """Of a kernel's measurements the latest counts, so one since proven faulty has no time."""
     found: Timings = {}
     for record in sorted(records, key=lambda record: record.timestamp):
         earlier, times = found.get(record.problem, {}), _on_one_scale(record)
         # Two runs differ as a whole. The kernels that were in both show by how much.
         shared = [times[name] / earlier[name] for name in earlier.keys() & times.keys()]
-        scale, failed = statistics.median(shared or [1]), {m.kernel for m in record.failures}
-        kept = {name: scale * time for name, time in earlier.items() if name not in failed}
+        scale, faulty = statistics.median(shared or [1]), record.proven_faulty
+        kept = {name: scale * time for name, time in earlier.items() if name not in faulty}
         found[record.problem] = kept | times
     return {problem: times for problem, times in found.items() if times}
 

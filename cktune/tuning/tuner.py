@@ -164,9 +164,10 @@ class Tuner:
         codes = {kernel: self._feed.pool.submit(kernel.source(problem)) for kernel in kernels}
         for kernel, code in codes.items():
             entrant = candidate_of(kernel, code.result(), problem)
-            retried = measured[kernel.id].status is Status.TIMEOUT and other_timeout
-            if entrant.digest == measured[kernel.id].digest and not retried:
-                fresh[kernel.id] = measured[kernel.id], entrant
+            stored = measured[kernel.id]
+            retried = other_timeout if stored.status is Status.TIMEOUT else stored.excused
+            if entrant.digest == stored.digest and not retried:
+                fresh[kernel.id] = stored, entrant
         return fresh, [name for name in measured if name not in fresh]
 
     def _search(self, problem: AnyProblem, history: Timings) -> Search:

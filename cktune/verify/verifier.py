@@ -69,14 +69,17 @@ class Trial:
     def inspect(self, subject: Subject, operands: OperandCopies, copy: int) -> str | None:
         """Judges a finished launch on any operands that hold this trial's values."""
         subject.deliver(operands.c.at(copy))
-        fault = operands.misuse(copy)
-        if not fault and subject.workspace and subject.workspace.overrun():
-            fault = "it wrote outside its workspace"
-        if not fault:
-            slack = _VENDOR_SLACK if subject.is_vendor else 1
-            verdict = self._reference.compare(operands.c.at(copy), slack)
-            fault = None if verdict else str(verdict)
-        return fault
+        if fault := operands.misuse(copy):
+            return fault
+        if subject.workspace and subject.workspace.overrun():
+            return "it wrote outside its workspace"
+        return self.compare(subject, operands, copy)
+
+    def compare(self, subject: Subject, operands: OperandCopies, copy: int) -> str | None:
+        """Judges only the values in C, which is quicker."""
+        slack = _VENDOR_SLACK if subject.is_vendor else 1
+        verdict = self._reference.compare(operands.c.at(copy), slack)
+        return None if verdict else str(verdict)
 
 
 class Verifier:

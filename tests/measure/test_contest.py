@@ -29,6 +29,12 @@ class Script:
     def recheck(self, candidate, launches):
         return None
 
+    def soak(self, candidate, seconds=1):
+        return None
+
+    def is_own_fault(self, loss):
+        return True
+
     def dismiss(self, candidate):
         return None
 

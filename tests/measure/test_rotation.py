@@ -5,6 +5,7 @@ import pytest
 from cktune import Problem
 from cktune.measure.rotation import copies_needed, launches_per_sample, rotation_bytes
 from cktune.measure.timing import Arena, time_samples
+from cktune.model.records import METHOD
 from cktune.runtime.discovery import open_device
 from cktune.verify.checks import Checks
 from cktune.verify.guarded import OperandCopies
@@ -50,7 +51,4 @@ def test_a_stored_time_from_another_method_is_never_compared(capsys, monkeypatch
     path.write_text(json.dumps(document))
     cli(capsys, *arguments)
     (entry,) = json.loads(path.read_text())["entries"]
-    assert (entry["method"], [k["id"] for k in entry["kernels"]]) == (
-        "graph-rotating-1",
-        [Faulty().id],
-    )
+    assert (entry["method"], [k["id"] for k in entry["kernels"]]) == (METHOD, [Faulty().id])

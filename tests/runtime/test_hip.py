@@ -50,6 +50,7 @@ import numpy as np
 import pytest
 from hip import hip
 from cktune import *
+from cktune.measure.spacer import spacer_source
 from cktune.model.plan import Launch, Pointer, float32, int32, int64
 from cktune.model.source import CodeObject, Source
 from cktune.runtime import cache
@@ -210,10 +211,11 @@ def _echo(stand_in_folder):
 
 @pytest.fixture(scope="module")
 def kernel(stand_in_folder):
-    """A tile kernel, with twins for it and for the kernels that verify it."""
+    """A tile kernel, with twins for it and for the kernels that verify and time it."""
     amd_compilers("gfx942")
     kernel = Kernel(fp16_rcr(64, 64, 32, "gfx942"))
-    for source in (kernel.source(), checks_source(Problem(*_RAGGED), "gfx942")):
+    helpers = checks_source(Problem(*_RAGGED), "gfx942"), spacer_source("gfx942")
+    for source in (kernel.source(), *helpers):
         twin = cache.compiled(dataclasses.replace(source, arch="emu:gfx942"))
         _add_twin(stand_in_folder, source, twin)
     return kernel

@@ -200,7 +200,7 @@ def test_a_finished_search_goes_on_in_a_larger_space(tmp_path, capsys, monkeypat
     tune(capsys, tmp_path, "8x8x8", "--set", slow)
     done = tune(capsys, tmp_path, "8x8x8", "--set", slow, "--set", fast)
     assert done.json["results"][0]["kernel"] == "user_fast_fp32_rcr"
-    assert "loses its place" in tune(capsys, tmp_path, "8x8x8", "--set", slow).err
+    assert "keeps that place" in tune(capsys, tmp_path, "8x8x8", "--set", slow).err
 
 
 def test_no_deadline_displaces_a_winner_unmeasured(tmp_path, capsys):

@@ -1,0 +1,38 @@
+"""The small kernel that runs between timed launches, as other kernels do between a model's GEMMs.
+
+Launched back to back, a GEMM can overlap its neighbours in ways that no model allows.
+"""
+
+from cktune.model.plan import Launch, Pointer
+from cktune.model.source import Source
+from cktune.runtime import cache
+from cktune.runtime.buffers import GpuBuffer
+from cktune.runtime.device import Device
+
+_BLOCKS, _THREADS = 32, 128
+_BYTES = 16 * _BLOCKS * _THREADS
+
+
+def spacer_source(target: str) -> Source:
+    return Source.assemble("measure/spacer.hip", target)
+
+
+class Spacer:
+    RUN_LENGTH = 100
+    """How many launches `run_alone` makes. The events round them then hardly count."""
+
+    def __init__(self, device: Device, stream: int) -> None:
+        self._stream = stream
+        self._data = GpuBuffer(_BYTES, device)
+        device.fill(self._data.address, 0, _BYTES, stream)
+        code = cache.compiled(spacer_source(device.target))
+        self._launch = device.bind(code, Launch("spacer", _BLOCKS, _THREADS, (Pointer(0, _BYTES),)))
+        self.run_alone = device.capture(stream, self._enqueue_run)
+        """A graph of spacers and nothing else, which shows their own time."""
+
+    def enqueue(self) -> None:
+        self._launch([self._data.address], self._stream)
+
+    def _enqueue_run(self) -> None:
+        for _ in range(self.RUN_LENGTH):
+            self.enqueue()
