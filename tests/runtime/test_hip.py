@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from cktune import Kernel, Problem, fp16_rcr
+from cktune.measure.spacer import spacer_source
 from cktune.model.arch import Backend
 from cktune.model.source import Source
 from cktune.runtime import cache
@@ -53,6 +54,7 @@ from cktune import *
 from cktune.measure.spacer import spacer_source
 from cktune.model.plan import Launch, Pointer, float32, int32, int64
 from cktune.model.source import CodeObject, Source
+from cktune.measure.spacer import spacer_source
 from cktune.runtime import cache
 from cktune.runtime.hip import HipDevice
 
