@@ -108,8 +108,8 @@ class Scan:
         self.origin, self._defaults = origin, defaults
         self._entries: dict[tuple[Reading, Prior | None], Entry] = {}
         self.skipped: dict[Skip, Lines] = {}
-        self.bad_row: str | None = None
-        """The first fault in a table. Unlike a log's, that is the user's to mend."""
+        self._first_bad_row: str | None = None
+        self._has_rows = False
         self._header: Header | None = None
         self._headers: set[tuple[str, ...]] = set()
         self._remembered = lru_cache(2 * MOST_DISTINCT)(self._parse)
@@ -141,6 +141,15 @@ class Scan:
     def entries(self) -> list[Entry]:
         """In the order in which they first appear."""
         return list(self._entries.values())
+
+    @property
+    def bad_row(self) -> str | None:
+        """The first fault in a table. Unlike a log's, that is the user's to mend.
+
+        A header among a library's calls, with no good row under it, is only the program's output.
+        """
+        is_log = bool(self._entries) and not self._has_rows
+        return None if is_log else self._first_bad_row
 
     def _add(self, numbers: Iterable[int], source: str, outcome: Outcome, times: int = 1) -> None:
         if isinstance(outcome, Skip):
@@ -192,8 +201,10 @@ class Scan:
             self._add(numbers, line, _COMMENT if is_comment(line) else _OTHER)
 
     def _add_row(self, numbers: Sequence[int], source: str, outcome: Outcome) -> None:
-        if isinstance(outcome, Skip) and outcome.kind is Kind.ERROR and not self.bad_row:
-            self.bad_row = f"line {numbers[0]}: {outcome.reason}"
+        if not isinstance(outcome, Skip):
+            self._has_rows = True
+        elif outcome.kind is Kind.ERROR and not self._first_bad_row:
+            self._first_bad_row = f"line {numbers[0]}: {outcome.reason}"
         self._add(numbers, source, outcome)
 
     def _check_columns(self, header: Header) -> None:

@@ -18,6 +18,7 @@ _TAGS = re.compile(r"(\s*\[[^\]]*\]:?)+\s*")
 _DIGIT = re.compile(r"\d")
 _SUMMARY = re.compile(r"((grand |sub)?totals?|sum|average|mean):?", re.IGNORECASE)
 _THREE_NUMBERS = re.compile(r"\d[,;|\s]+\d+[,;|\s]+\d")
+_SENTENCE_WORDS = {"the", "is", "are", "and", "we", "for", "each", "then", "where"}
 
 
 def delimiters_in(line: str) -> Iterator[str]:
@@ -40,6 +41,20 @@ def split(line: str, delimiter: str) -> list[str]:
     return [cell.strip() for cell in cells]
 
 
+def _is_prose(line: str, cells: list[str], delimiter: str) -> bool:
+    """Whether a line that names m, n and k is a sentence or a formula, and so is no header."""
+    for opening, closing in ("()", "[]", "{}"):
+        if any(cell.count(opening) != cell.count(closing) for cell in cells):
+            return True  # The line was divided inside brackets, as in X[m, n, k].
+    has_sentence_word = not _SENTENCE_WORDS.isdisjoint(" ".join(cells).split())
+    if delimiter == " ":
+        return has_sentence_word or column_name(cells[0]) not in ("name", "batch", *_SIZES)
+    is_spaced_as_prose = line.count(delimiter) == line.count(f"{delimiter} ")
+    if delimiter in ",;" and is_spaced_as_prose:
+        return has_sentence_word or len(cells[0].split()) > 2
+    return False
+
+
 class Header(NamedTuple):
     names: tuple[str, ...]
     delimiter: str
@@ -55,17 +70,17 @@ class Header(NamedTuple):
         text = lowered[tags.end() if tags else 0 :].lstrip("#")
         for delimiter in delimiters_in(text):
             try:
-                names = tuple(map(column_name, split(text, delimiter)))
+                cells = split(text, delimiter)
             except InputError:
                 continue
+            names = tuple(map(column_name, cells))
             wanted = (
                 {*sizes},
                 {"k", "input", "filter"},
                 {"model_dim", "topk"},
                 {"expression", "shape"},
             )
-            is_prose = delimiter == " " and names[0] not in ("name", "batch", *_SIZES)
-            if any(each <= {*names} for each in wanted) and not is_prose:
+            if any(each <= {*names} for each in wanted) and not _is_prose(text, cells, delimiter):
                 return cls(names, delimiter, bool(tags and tags[0][-1].isspace()))
         return None
 
