@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from cktune.model.problem_base import spelt
 from cktune.report.escaping import printable
+from cktune.workloads.problems import why_not_runnable
 from cktune.workloads.readings import Elementwise, Gemm, Kind, Reading, stated
 from cktune.workloads.scan import Entry, Lines, Scan
 
@@ -20,7 +21,7 @@ class Row(NamedTuple):
     text: str
     source: str
     kind: Kind | None = None
-    """Why its lines were skipped, if they were."""
+    """Why its lines are skipped, if they are."""
 
 
 def json_lines(scans: Sequence[Scan]) -> Iterator[str]:
@@ -33,6 +34,12 @@ def json_lines(scans: Sequence[Scan]) -> Iterator[str]:
     )
     yield '], "skipped": ['
     yield from _listed(line for scan in scans for line in _skipped(scan))
+    yield '], "not_runnable": ['
+    yield from _listed(
+        json.dumps({"reason": reason, "file": scan.origin, "lines": numbers})
+        for scan in scans
+        for reason, numbers in scan.not_runnable().items()
+    )
     yield "]}"
 
 
@@ -42,7 +49,7 @@ def rows(scan: Scan, width: int | None = None) -> Iterator[Row]:
     Given a terminal's width, readings are wrapped and sources are cut to two lines.
     """
     groups: list[tuple[Lines, str, str, Kind | None]] = [
-        *((entry, f"{entry.count:,}", described(entry.reading), None) for entry in scan.entries),
+        *((entry, f"{entry.count:,}", *_verdict(entry.reading)) for entry in scan.entries),
         *((lines, "", f"{kind}: {why}", kind) for (kind, why), lines in scan.skipped.items()),
     ]
     cells = [("Line", "Count", "Reading", printable(scan.origin), None)] + [
@@ -85,10 +92,19 @@ def tally(scans: Sequence[Scan]) -> str:
         skipped[skip.kind] += len(lines.numbers)
     entries = [entry for scan in scans for entry in scan.entries]
     kinds = ", ".join(f"{skipped[kind]:,} {kind}" for kind in Kind if skipped[kind])
-    return (
+    text = (
         f"Read {len(entries):,} problem(s) in {sum(entry.count for entry in entries):,} call(s), "
         f"and skipped {skipped.total():,} line(s){kinds and f': {kinds}'}."
     )
+    if number := sum(why_not_runnable(entry.reading) is not None for entry in entries):
+        text += f" Other commands skip {number:,} of the problems, which cannot run as stated."
+    return text
+
+
+def _verdict(reading: Reading) -> tuple[str, Kind | None]:
+    if reason := why_not_runnable(reading):
+        return f"{described(reading)} (unsupported: {reason})", Kind.UNSUPPORTED
+    return described(reading), None
 
 
 def _numbers(lines: Lines) -> str:

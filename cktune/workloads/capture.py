@@ -13,7 +13,7 @@ from cktune.errors import DeviceError, InputError
 from cktune.files import replace_file
 from cktune.model.problems import AnyProblem
 from cktune.workloads.formats import pytorch
-from cktune.workloads.problems import warn_of_losses, workload_of
+from cktune.workloads.problems import why_not_runnable, workload_of
 from cktune.workloads.readings import Call, Reading
 from cktune.workloads.saving import as_csv
 
@@ -28,8 +28,13 @@ class Capture:
 
     @property
     def problems(self) -> dict[AnyProblem, int]:
-        """The problems as cktune would run them, and how often each was called."""
-        warn_of_losses(self._seen)
+        """The problems that cktune can run, and how often each was called."""
+        skipped: Counter[str] = Counter()
+        for reading, count in self._seen.items():
+            if reason := why_not_runnable(reading):
+                skipped[reason] += count
+        for reason, count in skipped.items():
+            warnings.warn(f"Skipping {count:,} call(s): {reason}", stacklevel=2)
         return {item.problem: item.count for item in workload_of(self._calls())}
 
     def save(self, path: str | os.PathLike[str]) -> None:

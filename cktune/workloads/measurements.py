@@ -8,9 +8,9 @@ from typing import NamedTuple
 from cktune.errors import InputError
 from cktune.model.records import IMPORTED, TILE_ENGINE
 from cktune.model.workload import NamedProblem
-from cktune.workloads.formats import tables
+from cktune.workloads.formats import aiter, tables
 from cktune.workloads.formats.rows import Header
-from cktune.workloads.problems import exact_problem
+from cktune.workloads.problems import named_problem
 from cktune.workloads.readings import Kind, NoiseError, Skip, UnsupportedError
 from cktune.workloads.scan import Defaults
 from cktune.workloads.source import Source, is_comment
@@ -31,6 +31,7 @@ _TILE_ENGINE_OTHERS = (
     *("structured_sparsity", "tflops(tflops)", "bandwidth(gb/s)", "metric"),
 )
 _COLUMNS = ("kernel", *_MICROSECONDS, *_TILE_ENGINE_FIELDS, *_TILE_ENGINE_OTHERS)
+_OTHER_OPERATION = re.compile(r"multi_(ab)?d|grouped|batched|quant|(^|_)mx_")
 
 
 class Timing(NamedTuple):
@@ -108,8 +109,10 @@ def _rows(
 
 
 def _item(cells: Fields, defaults: Defaults) -> NamedProblem:
-    (call,) = tables.read(cells, cells, defaults.layout)
-    return exact_problem(defaults.typed(call))
+    call, *others = tables.read(cells, cells, defaults.layout)
+    if others:
+        raise InputError("a convolution's time needs its direction. Add a direction column.")
+    return named_problem(defaults.typed(call))
 
 
 def _check_commas(times: list[str]) -> None:
@@ -135,6 +138,15 @@ def _plain(cells: Fields, defaults: Defaults) -> tuple[NamedProblem, str]:
     return _item(cells, defaults), cells["kernel"]
 
 
+def _check_plain_gemm(cells: Fields) -> None:
+    """tile_engine's other operations write much the same columns, and differ in their names."""
+    tables.check_unread(cells, _COLUMNS)
+    if aiter.is_a8w8(cells["name"]) or _OTHER_OPERATION.search(cells["name"].lower()):
+        raise UnsupportedError("the kernel's name shows that it is not a plain GEMM.")
+    if cells.type("dtype_acc") not in (None, "fp32", "int32"):
+        raise UnsupportedError(f"sums in {cells['dtype_acc']} are not supported.")
+
+
 def _tile_engine(cells: Fields, _: Defaults) -> tuple[NamedProblem, str]:
     """Its names are ids behind a prefix, and it gives split-K and tight strides apart from them."""
     orders = [cells.get(f"layout_{operand}", "").lower()[:3] for operand in "abc"]
@@ -142,6 +154,7 @@ def _tile_engine(cells: Fields, _: Defaults) -> tuple[NamedProblem, str]:
         raise InputError("name and the three layouts, RowMajor or ColumnMajor, must be given.")
     if orders[2] == "col" or cells.get("structured_sparsity", "0").lower() not in ("0", "false"):
         raise UnsupportedError("a column-major C and structured sparsity are not supported.")
+    _check_plain_gemm(cells)
     stated = {
         ours: cells[theirs]
         for theirs, ours in _TILE_ENGINE_FIELDS.items()

@@ -1,7 +1,6 @@
-"""The one place where a reading becomes a `Problem`, and what is lost on the way is told."""
+"""The one place where a reading becomes a `Problem`. It does so exactly, or not at all."""
 
-import warnings
-from collections import Counter
+import math
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
@@ -24,19 +23,30 @@ from cktune.workloads.readings import (
     plain_type,
 )
 
-_ACTIVATIONS = {"swish": "silu"}
+_ACTIVATIONS = {"none": "none", "swish": "silu"} | {name: name for name in ACTIVATIONS}
+_SCALES = {"tensor": "tensor", "rowwise": "row"}
 NO_TYPE = "it states no data type. Add a dtype column, or pass --dtype."
-_ENCODING = "GEMM(s) name an 8-bit encoding, and will run in the device's own"
 
 
-def problem_of(reading: Reading) -> AnyProblem | None:
-    """None for what no kernel could run. Where alpha and beta are not stated, they are 1 and 0."""
+def why_not_runnable(reading: Reading) -> str | None:
+    """What the reading says that a problem cannot, or None."""
+    if isinstance(reading, Elementwise):
+        return _why_not_type("an elementwise problem", reading.dtype)
+    if reading.ignored:
+        return f"cktune cannot run it with {reading.ignored}."
+    if isinstance(reading, Convolution):
+        return _why_not_type("a convolution", reading.dtype) or _why_not_layouts(reading)
+    return _why_not_scales(reading) or _why_not_epilogue(reading) or _why_not_storage(reading)
+
+
+def problem_of(reading: Reading) -> AnyProblem:
+    """Where alpha and beta are not stated, they are 1 and 0."""
     if reading.dtype is None:
         raise InputError(NO_TYPE)
+    if reason := why_not_runnable(reading):
+        raise UnsupportedError(reason)
     if isinstance(reading, Gemm):
         return _gemm(reading)
-    if _why_left_out(reading):
-        return None
     if isinstance(reading, Elementwise):
         return ElementwiseProblem(*reading)
     biased = reading.bias and reading.direction == Direction.FORWARD
@@ -46,27 +56,22 @@ def problem_of(reading: Reading) -> AnyProblem | None:
     )
 
 
-def _why_left_out(reading: Convolution | Elementwise) -> str | None:
-    kind = "convolution(s)" if isinstance(reading, Convolution) else "formula(s)"
-    if reading.dtype and reading.dtype not in CONVOLUTION_TYPES:
-        return f"{kind} are left out, since no kernel has {reading.dtype}"
-    if isinstance(reading, Convolution):
-        known = [layout_name(len(reading.input), last) for last in (True, False)]
-        if reading.layout.replace("GC", "C") not in known:
-            return f"{kind} are left out, since their layout is neither {' nor '.join(known)}"
-    return None
+def named_problem(call: Call) -> NamedProblem:
+    problem = problem_of(call.reading)
+    return NamedProblem(call.name or problem.title, problem, call.times)
 
 
-def _epilogue(gemm: Gemm) -> str | None:
-    """None where it cannot be had."""
-    activation = gemm.activation or "none"
-    activation = _ACTIVATIONS.get(activation, activation)
-    integer = plain_type(gemm.with_output().out_dtype or "fp32") is DataType.INT32
-    if activation not in ("none", *ACTIVATIONS) or (
-        integer and (gemm.bias or activation != "none")
-    ):
-        return None
-    return gemm.epilogue or library_epilogue(bool(gemm.bias), activation)
+def workload_of(calls: Iterable[Call]) -> list[NamedProblem]:
+    """Those that can run; the caller names the others. Equal problems add their counts."""
+    found: dict[AnyProblem, NamedProblem] = {}
+    for call in calls:
+        if why_not_runnable(call.reading):
+            continue
+        item = named_problem(call)
+        if first := found.get(item.problem):
+            item = replace(first, count=first.count + item.count)
+        found[item.problem] = item
+    return distinctly_named(list(found.values()))
 
 
 def _gemm(reading: Gemm) -> Problem:
@@ -76,64 +81,68 @@ def _gemm(reading: Gemm) -> Problem:
         fields[name] = (dtype := getattr(reading, name)) and plain_type(dtype)
     if reading.compute:
         fields["dtype"] = reading.compute
-    fields |= {"scale": _scale(reading), "broadcast": _broadcast(reading)}
-    fields["epilogue"] = _epilogue(reading)
+    fields["scale"] = reading.scale and _SCALES[reading.scale]
+    fields["broadcast"] = _broadcast(reading)
+    activation = _ACTIVATIONS[reading.activation or "none"]
+    fields["epilogue"] = reading.epilogue or library_epilogue(bool(reading.bias), activation)
     return Problem(**{name: value for name, value in fields.items() if value is not None}).checked()
-
-
-def _scale(gemm: Gemm) -> str | None:
-    types = (plain_type(name) for name in (gemm.dtype, gemm.b_dtype) if name)
-    known = {"tensor": "tensor", "rowwise": "row"}
-    return known.get(gemm.scale or "") if all(each.is_float8 for each in types) else None
 
 
 def _broadcast(gemm: Gemm) -> str | None:
     return "b" if gemm.batch_stride_b == 0 else "a" if gemm.batch_stride_a == 0 else None
 
 
-def losses(reading: Reading) -> list[str]:
-    """What `problem_of` leaves out, each in words that follow a number of problems."""
-    if not isinstance(reading, Gemm):
-        mixed = isinstance(reading, Convolution) and (reading.filter_layout or reading.out_layout)
-        loss = _why_left_out(reading) or (
-            mixed and "convolution(s) will run with every tensor in x's layout"
+def _why_not_type(kind: str, dtype: str | None) -> str | None:
+    if dtype and dtype not in CONVOLUTION_TYPES:
+        return f"no kernel has {dtype} for {kind}."
+    return None
+
+
+def _why_not_layouts(convolution: Convolution) -> str | None:
+    layout = convolution.layout
+    known = [layout_name(len(convolution.input), last) for last in (True, False)]
+    if layout.replace("GC", "C") not in known:
+        return f"the layout {layout} is neither {' nor '.join(known)}."
+    # With one channel or one pixel, both orders are the same memory.
+    tensors = (
+        ("filter", convolution.filter_layout, convolution.c, convolution.filter),
+        ("output", convolution.out_layout, convolution.g * convolution.k, convolution.output),
+    )
+    for name, own, channels, size in tensors:
+        if own and not (own in known and 1 in (channels, math.prod(size))):
+            return f"the input is {layout} and the {name} {own}, but a problem has one layout."
+    return None
+
+
+def _why_not_scales(gemm: Gemm) -> str | None:
+    if not gemm.scale:
+        return None
+    for dtype in filter(None, (gemm.dtype, gemm.b_dtype)):
+        if not plain_type(dtype).is_float8:
+            return f"scales on {dtype} operands are not supported."
+    if gemm.scale not in _SCALES:
+        return "it does not say which scales it has. Add a scale column: tensor or rowwise."
+    return None
+
+
+def _why_not_epilogue(gemm: Gemm) -> str | None:
+    activation = gemm.activation or "none"
+    if activation not in _ACTIVATIONS:
+        return (
+            f"the activation {activation} is unknown, or its parameters are not stated. "
+            "Write it as an epilogue, such as clamp(acc + bias, 0, 6)."
         )
-        return [loss] if loss else []
-    strides = {getattr(reading, f"batch_stride_{x}") for x in "abc" if x != _broadcast(reading)}
-    lost = {
-        f"their epilogue ({reading.activation})": _epilogue(reading) is None,
-        "their scale factors": reading.scale and not _scale(reading),
-        "their batch strides, with one matrix after another": strides != {None},
-        "a preshuffled B": reading.b_preshuffled,
-        repr(reading.ignored): reading.ignored,
-    }
-    is_encoded = "_" in f"{reading.dtype}{reading.b_dtype}{reading.out_dtype}"
-    told = [f"GEMM(s) will run without {what}" for what, applies in lost.items() if applies]
-    return told + [_ENCODING] * is_encoded
+    has_epilogue = gemm.epilogue or gemm.bias or activation != "none"
+    if has_epilogue and gemm.with_output().out_dtype == DataType.INT32:
+        return "a bias or an epilogue with int32 output is not supported."
+    return None
 
 
-def warn_of_losses(readings: Iterable[Reading]) -> None:
-    for loss, number in Counter(loss for each in readings for loss in losses(each)).items():
-        warnings.warn(f"{number:,} {loss}.", stacklevel=1)
-
-
-def workload_of(calls: Iterable[Call]) -> list[NamedProblem]:
-    """Readings that become one problem add their counts."""
-    found: dict[AnyProblem, NamedProblem] = {}
-    for call in calls:
-        if problem := problem_of(call.reading):
-            first = found.get(problem) or _named(problem, call._replace(times=0))
-            found[problem] = replace(first, count=first.count + call.times)
-    return distinctly_named(list(found.values()))
-
-
-def exact_problem(call: Call) -> NamedProblem:
-    """For a time that was measured elsewhere, which must not stand for a simpler problem."""
-    problem = problem_of(call.reading)
-    if problem is None or {*losses(call.reading)} - {_ENCODING}:
-        raise UnsupportedError("cktune cannot state that problem exactly.")
-    return _named(problem, call)
-
-
-def _named(problem: AnyProblem, call: Call) -> NamedProblem:
-    return NamedProblem(call.name or problem.title, problem, call.times)
+def _why_not_storage(gemm: Gemm) -> str | None:
+    for operand in "abc":
+        if getattr(gemm, f"batch_stride_{operand}") is not None and operand != _broadcast(gemm):
+            return f"the matrices of {operand.upper()}'s batch do not follow one another."
+    types = (gemm.dtype, gemm.b_dtype, gemm.out_dtype)
+    if {name.partition("_")[2] for name in types if name} >= {"ocp", "fnuz"}:
+        return "it mixes the OCP and FNUZ encodings, and a device has only one."
+    return None

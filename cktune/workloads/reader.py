@@ -3,7 +3,7 @@
 import os
 import re
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,7 +14,7 @@ from cktune.model.problem_base import spelt
 from cktune.model.problems import AnyProblem
 from cktune.model.workload import NamedProblem
 from cktune.workloads.formats.tables import COLUMNS
-from cktune.workloads.problems import NO_TYPE, losses, warn_of_losses, workload_of
+from cktune.workloads.problems import NO_TYPE, workload_of
 from cktune.workloads.readings import Call, Convolution, Elementwise, Kind, Reading
 from cktune.workloads.scan import DISABLED_ROW, Defaults, Scan
 from cktune.workloads.source import STANDARD_INPUT, opened
@@ -34,17 +34,16 @@ def read_workloads(
 ) -> list[NamedProblem]:
     """The options fill in what is left unsaid, but `m` lists sizes to replace each M.
 
-    Whatever is skipped or simplified gets a warning.
+    A line that cannot run exactly as it is stated is skipped, and named in a warning.
     """
     defaults = Defaults.of(dtype, layout, m, epilogue)
     scans = [_scan(argument, defaults) for argument in arguments]
     for scan in scans:
         check_usable(scan)
         _warn_of_skips(scan)
-    calls = distinct_calls(scans)
-    if not (workload := workload_of(calls)) and calls:
-        raise InputError(f"Nothing can run: {len(calls):,} {losses(calls[0].reading)[0]}.")
-    warn_of_losses(call.reading for call in calls)
+    workload = workload_of(distinct_calls(scans))
+    if scans and not workload:
+        raise InputError(f"Nothing can run. {scans[0].origin}: {next(_skips(scans[0]))}")
     return workload
 
 
@@ -105,10 +104,16 @@ def _warn_of_skips(scan: Scan) -> None:
 
 def _skips(scan: Scan) -> Iterator[str]:
     """Those that may have been calls."""
+    for reason, numbers in scan.not_runnable().items():
+        yield _skipping(numbers, reason)
     for skip, lines in scan.skipped.items():
         if skip.kind in (Kind.ERROR, Kind.UNSUPPORTED) or skip == DISABLED_ROW:
-            first, others = lines.numbers[0], len(lines.numbers) - 1
-            yield f"Skipping line {first}{f' and {others:,} more' * bool(others)}: {skip.reason}"
+            yield _skipping(lines.numbers, skip.reason)
+
+
+def _skipping(numbers: Sequence[int], reason: str) -> str:
+    others = f" and {len(numbers) - 1:,} more" if len(numbers) > 1 else ""
+    return f"Skipping line {numbers[0]}{others}: {reason}"
 
 
 def _scan(argument: str, defaults: Defaults) -> Scan:

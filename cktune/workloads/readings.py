@@ -81,7 +81,7 @@ class Gemm(NamedTuple):
     epilogue: str | None = None
     """A formula, where a bias and an activation do not say it."""
     ignored: str | None = None
-    """The source's own names for whatever else changes the work."""
+    """The source's own names for whatever else changes the work. With any, it cannot run."""
 
     def checked(self) -> "Gemm":
         """The one form in which equal GEMMs compare equal, or why there can be no such GEMM."""
@@ -147,6 +147,12 @@ class Convolution(NamedTuple):
     bias: bool | None = None
     pad_right: tuple[int, ...] | None = None
     epilogue: str | None = None
+    ignored: str | None = None
+    """As a GEMM's."""
+
+    @property
+    def output(self) -> tuple[int, ...]:
+        return self.geometry.output
 
     @property
     def geometry(self) -> ConvProblem:
@@ -175,9 +181,7 @@ class Convolution(NamedTuple):
         )
 
     def to_json(self) -> dict[str, Any]:
-        return _document("conv", self, first_unusual="filter_layout") | {
-            "output": self.geometry.output
-        }
+        return _document("conv", self, first_unusual="filter_layout") | {"output": self.output}
 
 
 class Elementwise(NamedTuple):

@@ -18,6 +18,7 @@ from cktune.model.fusion import canonical_epilogue
 from cktune.model.types import Direction, Layout
 from cktune.workloads.formats import logs, tables
 from cktune.workloads.formats.rows import Header
+from cktune.workloads.problems import why_not_runnable
 from cktune.workloads.readings import Call, Elementwise, Gemm, Kind, Prior, Reading, Skip
 from cktune.workloads.source import Source, is_comment, statements
 from cktune.workloads.values import Fields, data_type, whole
@@ -108,6 +109,7 @@ class Scan:
         self.origin, self._defaults = origin, defaults
         self._entries: dict[tuple[Reading, Prior | None], Entry] = {}
         self.skipped: dict[Skip, Lines] = {}
+        self._file_name = ""
         self._first_bad_row: str | None = None
         self._has_rows = False
         self._header: Header | None = None
@@ -117,6 +119,7 @@ class Scan:
     @classmethod
     def of(cls, source: Source, defaults: Defaults) -> Self:
         scan = cls(source.name, defaults)
+        scan._file_name = Path(source.name).name
         if _JSON.match(source.head):
             for place, item in enumerate(_objects(source.text()), start=1):
                 scan._add_row([place], json.dumps(item), scan._parse(scan._read_object, item))
@@ -133,6 +136,9 @@ class Scan:
         scan = cls(origin, defaults)
         if isinstance(outcome := scan._parse(scan._read_cells, Fields(cells), cells), Skip):
             raise InputError(f"{origin}: {outcome.reason}")
+        for call in outcome:
+            if reason := why_not_runnable(call.reading):
+                raise InputError(f"{origin}: {reason}")
         scan._add([1], origin, outcome)
         scan._cross()
         return scan
@@ -141,6 +147,14 @@ class Scan:
     def entries(self) -> list[Entry]:
         """In the order in which they first appear."""
         return list(self._entries.values())
+
+    def not_runnable(self) -> dict[str, list[int]]:
+        """The lines that were read but cannot run as they are stated, by the reason."""
+        found: dict[str, set[int]] = {}
+        for entry in self._entries.values():
+            if reason := why_not_runnable(entry.reading):
+                found.setdefault(reason, set()).update(entry.numbers)
+        return {reason: sorted(numbers) for reason, numbers in found.items()}
 
     @property
     def bad_row(self) -> str | None:
@@ -231,9 +245,9 @@ class Scan:
         return self._read_cells(cells, cells)
 
     def _read_cells(self, cells: Fields, columns: Collection[str]) -> list[Call]:
-        if self._defaults.m:
+        if self._defaults.m and not tables.is_column_major(columns):
             cells.setdefault("m", "1")
-        return tables.read(cells, columns, self._defaults.layout, Path(self.origin).name)
+        return tables.read(cells, columns, self._defaults.layout, self._file_name)
 
 
 def _objects(text: str) -> list[Any]:

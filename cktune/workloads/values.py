@@ -9,6 +9,7 @@ from cktune.model.types import DataType
 from cktune.workloads.readings import UnsupportedError
 
 BLOCK_SCALED = "block-scaled GEMMs are not supported."
+FOUR_BIT = "4-bit integer operands are not supported."
 GROUPED = "grouped (mixture-of-experts) GEMMs are not supported."
 
 _SWITCHES = {
@@ -35,6 +36,7 @@ _UNSUPPORTED_TYPES = {
     r"[cz]|c_\d+.*|.*_c|.*complex.*": "complex types are not supported.",
     r"d|f64(_r)?|64f|fp64|float64|double": "fp64 is not supported.",
     r"(mx|nv)\w+|(b?f|fp|float)[46](_\w+|x2)?|[46]f_\w+": BLOCK_SCALED,
+    r"(pk_)?(u?int|i)4(_t|_r)?": FOUR_BIT,
 }
 
 

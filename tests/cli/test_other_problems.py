@@ -133,4 +133,5 @@ def test_a_logs_bias_and_activation_become_the_epilogue(tmp_path):
         "hipblaslt-bench -m 64 -n 8 -k 32 --transA T --transB N --a_type f16_r --b_type f16_r "
         "--c_type f16_r --d_type f16_r --bias_vector --activation_type gelu\n"
     )
-    assert [item.problem.epilogue for item in read_workloads([str(log)])] == ["gelu(acc + bias)"]
+    (item,) = read_workloads([str(log)])
+    assert item.problem.epilogue == "fast_gelu(acc + bias)"

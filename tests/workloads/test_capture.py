@@ -78,7 +78,7 @@ def test_scalars_epilogues_and_scales_are_kept(saved):
         saved(captured), "alpha", "beta", "bias", "activation", "scale", "batch_stride_b"
     ) == [
         (2, 0.5, False, "none", None, None),
-        (1, 0, True, "gelu", None, None),
+        (1, 0, True, "fast_gelu", None, None),
         (1, 0, False, "none", "rowwise", None),
         (1, 0, False, "none", None, 0),
     ]
@@ -136,3 +136,46 @@ def test_an_error_in_the_model_passes_through_and_ends_the_capture():
         torch.ones(2, 3) @ torch.ones(2, 3)
     torch.ones(2, 3) @ torch.ones(3, 2)
     assert (captured.problems, torch.backends.mha.get_fastpath_enabled()) == ({}, True)
+
+
+def test_a_fused_gelu_is_the_one_that_the_device_computes():
+    with cktune.capture() as captured:
+        for device in ("cpu", "meta"):
+            a, b = torch.ones(2, 3, device=device), torch.ones(3, 4, device=device)
+            torch._addmm_activation(b[0], a, b, use_gelu=True)
+    epilogues = [problem.epilogue for problem in captured.problems]
+    assert epilogues == ["gelu(acc + bias)", "fast_gelu(acc + bias)"]
+
+
+def scaled_mm(**options):
+    a, w = (torch.ones(rows, 32, device="meta").to(torch.float8_e4m3fn) for rows in (16, 48))
+    one = torch.ones((), device="meta")
+    if options.pop("scales_result", False):
+        options["scale_result"] = one
+    torch._scaled_mm(a, w.T, one, one, **options)
+
+
+@pytest.mark.parametrize(
+    ("work", "reason"),
+    [
+        (lambda: torch.bmm(torch.ones(2, 8, 3)[:, :4], torch.ones(2, 3, 5)), "A's batch"),
+        (lambda: scaled_mm(out_dtype=torch.bfloat16, use_fast_accum=True), "use_fast_accum"),
+        (lambda: scaled_mm(scales_result=True), "scale_result"),
+    ],
+)
+def test_a_call_that_cannot_run_as_it_was_made_is_no_problem(work, reason):
+    with cktune.capture() as captured:
+        work()
+    with pytest.warns(UserWarning, match=f"Skipping 1 call.*{reason}"):
+        assert captured.problems == {}
+
+
+@pytest.mark.gpu("sm90")
+def test_a_convolution_that_cudnn_may_round_to_tf32_is_not_tuned_as_fp32():
+    layer, x = nn.Conv2d(4, 4, 3, device="cuda"), torch.ones(1, 4, 8, 8, device="cuda")
+    with cktune.capture() as captured:
+        for allowed in (True, False):
+            with torch.backends.cudnn.flags(enabled=True, allow_tf32=allowed):
+                layer(x)
+    with pytest.warns(UserWarning, match="Skipping 1 call.*allow_tf32"):
+        assert list(captured.problems.values()) == [1]

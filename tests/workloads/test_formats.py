@@ -161,8 +161,11 @@ CK_CONVOLUTION = "1 2 0 1 2 2 4 8 16 3 3 9 9 1 1 1 1 1 1 1 1"
         ),
         ("rocblas-bench -f gemm -m 8 -n 6 -k 4 --batch_count 9", {"batch": 1}),
         (cublaslt("computeType=COMPUTE_32F_FAST_TF32"), {"compute": "tf32"}),
-        (cublaslt("epilogue=EPILOGUE_GELU_AUX_BIAS"), {"activation": "gelu", "ignored": "AUX"}),
-        (cublaslt("aScaleMode=OUTER_VEC_32F"), {"scale": "rowwise"}),
+        (
+            cublaslt("epilogue=EPILOGUE_GELU_AUX_BIAS"),
+            {"activation": "fast_gelu", "ignored": "AUX"},
+        ),
+        (cublaslt("aScaleMode=OUTER_VEC_32F bScaleMode=OUTER_VEC_32F"), {"scale": "rowwise"}),
         (cublaslt(a="batchCount=5", batch="batchCount=5"), {"batch": 5, "batch_stride_b": 0}),
         ("MIOpenDriver conv -_ 3 -# 2 -$ 1 -F 1 # a note", {"stride": [2, 1, 1], "pad": [1, 0, 0]}),
         ("MIOpenDriver conv -z same -l 2 -F 1", {"pad": [0, 0]}),

@@ -42,7 +42,9 @@ def test_a_narrow_terminal_keeps_each_whole_reading_and_the_sizes_in_its_source(
     with source.opened(LOG) as opened:
         rows = list(imports.rows(scan.Scan.of(opened, scan.Defaults()), 80))
     assert max(len(row.text + row.source) for row in rows) <= 80
-    assert "rrr lda=768 bias activation=gelu" in " ".join("".join(row.text for row in rows).split())
+    assert "rrr lda=768 bias activation=fast_gelu" in " ".join(
+        "".join(row.text for row in rows).split()
+    )
     assert "-m 1408 -n 200 -k 704" in " ".join(row.source for row in rows)
 
 
@@ -70,19 +72,19 @@ def test_the_csv_and_the_json_read_back_as_the_same_workload(capsys, tmp_path, n
         assert quietly(table) == quietly(SAMPLES[name], dtype="bf16")
 
 
-def test_whatever_a_command_skips_or_simplifies_is_told_once():
+def test_whatever_a_command_skips_is_told_once():
     with pytest.warns(UserWarning, match=".") as caught:
         workload = read_workloads(str(SAMPLES[name]) for name in ("miopen", "hipblaslt_yaml"))
     told = [str(warning.message).rpartition("sample.")[2] for warning in caught]
     assert [" ".join(message.split()[:7]) for message in told] == [
+        "log: Skipping line 4: the input is",
         "log: Skipping line 7: transposed convolutions are",
         "log: Skipping line 8: 30 channels do",
         "yaml: Skipping line 5: the gradient of",
         "yaml: Skipping line 6: the entry is",
-        "1 convolution(s) will run with every tensor",
     ]
     gemms = [item for item in workload if isinstance(item.problem, Problem)]
-    assert len(workload) - len(gemms) == 8
+    assert len(workload) - len(gemms) == 7
     assert [(item.problem.m, item.count) for item in gemms] == [
         (7, 960),
         (1200, 12),
@@ -99,8 +101,10 @@ def test_only_problems_with_the_same_epilogue_add_their_counts():
     ]
 
 
-def test_results_for_several_devices_are_not_counted_as_calls():
-    assert [item.count for item in quietly(SAMPLES["aiter_tuned"])] == [1, 1, 1]
+def test_results_for_several_devices_are_not_counted_as_calls(tmp_path):
+    text = SAMPLES["aiter_tuned"].read_text().replace("torch.int8", "torch.float8_e4m3fnuz")
+    (table := tmp_path / "w.csv").write_text(text)
+    assert [item.count for item in quietly(table)] == [1, 1, 1]
 
 
 def test_a_convolution_with_no_direction_has_all_three(capsys):

@@ -67,9 +67,9 @@ def test_a_row_of_totals_is_no_problem(tmp_path):
         assert len(read(tmp_path, CLEAN + "Total,17,4096,1024,bf16\n")) == 1
 
 
-@pytest.mark.parametrize("data", ["m,n,k,bacth\n1,1,1,8\n", '[{"m":1,"n":1,"k":1,"bacth":8}]'])
+@pytest.mark.parametrize("data", ["m,n,k,layer\n1,1,1,8\n", '[{"m":1,"n":1,"k":1,"layer":8}]'])
 def test_an_unknown_column_is_named(tmp_path, data):
-    with pytest.warns(UserWarning, match="bacth"):
+    with pytest.warns(UserWarning, match="layer"):
         read(tmp_path, data, dtype="fp16")
 
 

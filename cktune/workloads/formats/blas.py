@@ -49,3 +49,24 @@ def is_transposed(name: str, letter: str) -> bool:
     if (operation := letter.upper().removeprefix("OP_")) not in ("N", "T", "C"):
         raise InputError(f"{name} is {letter!r}. Write N or T.")
     return operation != "N"
+
+
+def activation_name(name: str) -> str:
+    """The GELU of hipBLASLt and of cuBLASLt is the approximation by tanh."""
+    return "fast_gelu" if name == "gelu" else name
+
+
+def scale_of(a: str | None, b: str | None) -> str | None:
+    """The kind of a GEMM's scales, from A's and B's. A missing scalar is a factor of 1."""
+    if "rowwise" in (a, b) and a != b:
+        raise UnsupportedError("a vector of scales on only one operand is not supported.")
+    return a or b
+
+
+def is_same_storage(c: Operand, d: Operand, m: int, n: int, batch: int) -> bool:
+    """Whether the C that beta multiplies lies as the output D does. A problem has one for both."""
+    ld = max(d.ld, m)
+    if (c.dtype, c.transposed, max(c.ld, m)) != (d.dtype, d.transposed, ld):
+        return False
+    c_stride = ld * n if c.batch_stride is None else c.batch_stride
+    return batch == 1 or c.batch_stride == d.batch_stride or c_stride == (d.batch_stride or ld * n)

@@ -1,6 +1,8 @@
 """ckProfiler commands. They are positional and row-major, and each operation has its own codes."""
 
+import re
 from collections.abc import Sequence
+from itertools import takewhile
 from typing import TypeVar
 
 from cktune.errors import InputError
@@ -24,24 +26,36 @@ _GEMMS: dict[str, tuple[Sequence[tuple[str, str, str] | None], tuple[int, ...]]]
 # By code: whether channels come last, whether groups come first, and whether the filter's are last.
 _TENSORS = [(True, True, True), (True, False, True), (False, False, True), (False, False, False)]
 # The types and the layouts by code, and where the number of spatial axes stands.
-_CONVOLUTIONS = {
-    "fwd": ((*_PLAIN, "fp8"), _TENSORS, 7),
-    "bwd_data": (_PLAIN[:3], _TENSORS, 6),
-    "bwd_weight": (_PLAIN[:3], [(False, True, False), *_TENSORS], 6),
+_CONVOLUTIONS: dict[str, tuple[Sequence[str | None], Sequence[tuple[bool, bool, bool]], int]] = {
+    "fwd": ((*_PLAIN, "fp8", None, None, None, "tf32"), _TENSORS, 7),
+    "bwd_data": (("fp32", "fp16", "bf16", "tf32"), _TENSORS, 6),
+    "bwd_weight": (
+        ("fp32", "fp16", "bf16", None, "int8", "bf16", "tf32"),
+        [(False, True, False), *_TENSORS],
+        6,
+    ),
 }
+_FP32_WEIGHT_GRADIENT = 2
+"""In this code of bwd_weight, only x and dy are bf16."""
+# The operations for CK Tile's kernels take the same arguments.
+_CONVOLUTION = re.compile(r"grouped_conv_(fwd|bwd_data|bwd_weight)(?:_tile)?")
 
 
 def read(command: str) -> list[Call]:
     name, *words = arguments(command.lower()) or [""]
-    direction = name.removeprefix("grouped_conv_")
+    convolution = _CONVOLUTION.fullmatch(name)
     if name.startswith("grouped_gemm") or "moe" in name:
         raise UnsupportedError(GROUPED)
     if any(part in name for part in ("blockscale", "ab_scale", "b_scale", "_mx")):
         raise UnsupportedError(BLOCK_SCALED)
-    if name not in _GEMMS and direction not in _CONVOLUTIONS:
+    if name not in _GEMMS and not convolution:
         raise UnsupportedError(f"ckProfiler's operation {name!r} is not supported.")
+    # Options such as --instance follow the numbers, and only choose among CK's kernels.
+    words = list(takewhile(lambda word: not word.startswith("--"), words))
+    if convolution and words[-1:] == ["all"]:  # It tries every split of K.
+        words[-1] = "-1"
     numbers = [whole(f"argument {place}", word) for place, word in enumerate(words, start=2)]
-    return [Call(_gemm(name, numbers) if name in _GEMMS else _convolution(direction, numbers))]
+    return [Call(_convolution(convolution[1], numbers) if convolution else _gemm(name, numbers))]
 
 
 def _gemm(name: str, numbers: list[int]) -> Gemm:
@@ -74,8 +88,7 @@ def _convolution(direction: str, numbers: list[int]) -> Convolution:
     taps, size, stride, dilation, left, right = (
         tuple(numbers[at : at + axes]) for at in range(start, end, axes)
     )
-    if left != right:
-        raise UnsupportedError("padding that is not symmetric is not supported.")
+    is_mixed = direction == "bwd_weight" and numbers[0] == _FP32_WEIGHT_GRADIENT
     channels_last, groups_first, filter_last = _decoded("layout", numbers[1], layouts)
     groups = "G" * (groups_first and g > 1)
     return Convolution(
@@ -83,6 +96,8 @@ def _convolution(direction: str, numbers: list[int]) -> Convolution:
         dtype=_decoded("data type", numbers[0], types),
         layout=groups + layout_name(axes, channels_last),
         filter_layout=None if filter_last == channels_last else layout_name(axes, True),
+        pad_right=right,
+        ignored="an fp32 weight gradient" if is_mixed else None,
     ).checked()
 
 

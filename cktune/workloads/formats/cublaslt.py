@@ -4,16 +4,31 @@ import re
 from typing import Any
 
 from cktune.errors import InputError
-from cktune.workloads.formats.blas import Operand, from_column_major, is_transposed
+from cktune.workloads.formats.blas import (
+    Operand,
+    activation_name,
+    from_column_major,
+    is_same_storage,
+    is_transposed,
+    scale_of,
+)
+from cktune.workloads.formats.unread import unread_work
 from cktune.workloads.readings import Call, NoiseError, UnsupportedError
 from cktune.workloads.values import BLOCK_SCALED, GROUPED, Fields, real
 
 _CALL = re.compile(r"\[trace\] ?\[cublaslt\w*matmul\]")
 _ADDRESS = re.compile(r"=0[xX]0*[1-9a-fA-F]\w*")
-_DESCRIPTOR = re.compile(r"\b([abd]|compute)desc=\[([^\[\]]*)\]")
+_DESCRIPTOR = re.compile(r"\b([abcd]|compute)desc=\[([^\[\]]*)\]")
 _SETTING = re.compile(r"\b(\w+)=([^\s\[\]]+)")
-_EPILOGUE = re.compile(r"epilogue_(?:default|bias|(relu|gelu)(_aux)?(?:_bias)?)")
+_EPILOGUE = re.compile(r"epilogue_(?:default|bias|(relu|gelu)(?:_aux)?(?:_bias)?)")
 _PLAIN_COMPUTE = ("32f", "32f_pedantic", "32f_fast_tf32", "32i", "32i_pedantic")
+# What is read below, and what matters only together with something that is.
+_KNOWN = {
+    *("computetype", "scaletype", "transa", "transb", "epilogue", "amaxdpointer"),
+    *(f"{operand}scale{part}" for operand in "abcd" for part in ("pointer", "mode")),
+    *("biaspointer", "biastype", "biasdatatype"),
+    *(f"epilogueaux{part}" for part in ("pointer", "ld", "batchstride", "datatype")),
+}
 
 
 def without_addresses(line: str) -> tuple[str, int]:
@@ -25,12 +40,13 @@ def read(line: str) -> list[Call]:
     if not _CALL.match(text := line.lower()):
         raise NoiseError("cuBLASLt's message is not a call.")
     found = {name: Fields(_SETTING.findall(body)) for name, body in _DESCRIPTOR.findall(text)}
-    if len(found) < 4:
+    if not found.keys() >= {"a", "b", "d", "compute"}:
         raise InputError("the line is cut short: it lacks a descriptor.")
     if text.count("adesc=") > 1:
         raise InputError("two calls are run together.")
     settings, out = found["compute"], found["d"]
     facts = {"scale": _scale(settings)} | _epilogue(settings)
+    other_work = _other_work(settings)
     (a, m, k), (b, depth, n) = (_operand(name, found[name], settings) for name in "ab")
     d, *shape = _operand("d", out, settings)
     if depth != k or shape != [m, n]:
@@ -38,11 +54,18 @@ def read(line: str) -> list[Call]:
     if d.transposed:  # A row-major D is its column-major transpose, which is B' A'.
         m, n = n, m
         a, b = (each._replace(transposed=not each.transposed) for each in (b, a))
+        if facts["bias"]:  # It has a value for each row of D, and ours one for each column.
+            other_work.append("a bias on a row-major D")
     for name in ("alpha", "beta"):
         scalar = re.search(rf"\b{name}=([-+.\d]\S*)", text)
         facts[name] = scalar and real(name, scalar[1])
-    gemm = from_column_major(m, n, k, a, b, d, out.whole("batchcount", 1), **facts)
-    return [Call(gemm)]
+    batch = out.whole("batchcount", 1)
+    if facts["beta"] and "c" in found:
+        c, *_ = _operand("c", found["c"], settings)
+        if not is_same_storage(c, d, m, n, batch):
+            other_work.append("C's own type or strides")
+    facts["ignored"] = " ".join(other_work) or None
+    return [Call(from_column_major(m, n, k, a, b, d, batch, **facts))]
 
 
 def _operand(name: str, descriptor: Fields, settings: Fields) -> tuple[Operand, int, int]:
@@ -63,27 +86,41 @@ def _operand(name: str, descriptor: Fields, settings: Fields) -> tuple[Operand, 
 
 
 def _scale(settings: Fields) -> str | None:
-    modes = {settings.get(f"{name}scalemode", "scalar_32f") for name in "ab"}
-    if not modes <= {"scalar_32f", "outer_vec_32f"}:
-        raise UnsupportedError(BLOCK_SCALED)
-    if "outer_vec_32f" in modes:
-        return "rowwise"
-    return "tensor" if _is_set(settings, "aScale") or _is_set(settings, "bScale") else None
+    kinds: list[str | None] = []
+    for operand in "ab":
+        mode = settings.get(f"{operand}scalemode", "scalar_32f")
+        if mode == "outer_vec_32f":
+            kinds.append("rowwise")
+        elif mode == "scalar_32f":
+            kinds.append("tensor" if _is_set(settings, f"{operand}Scale") else None)
+        else:
+            raise UnsupportedError(BLOCK_SCALED)
+    return scale_of(*kinds)
 
 
 def _epilogue(settings: Fields) -> dict[str, Any]:
     name = settings.word("epilogue", "epilogue_default")
     if not (parts := _EPILOGUE.fullmatch(name)):
         raise UnsupportedError(f"{name.upper()} is not supported.")
-    compute = settings.get("computetype", "32f").removeprefix("compute_")
-    ignored = [extra for extra in ("cScale", "dScale", "amaxD") if _is_set(settings, extra)]
-    ignored += ["AUX"] * bool(parts[2]) + ["computeType"] * (compute not in _PLAIN_COMPUTE)
     return {
         "bias": name.endswith("_bias"),
-        "activation": parts[1] or "none",
-        "compute": "tf32" if compute.endswith("tf32") else None,
-        "ignored": " ".join(ignored) or None,
+        "activation": activation_name(parts[1] or "none"),
+        "compute": "tf32" if settings.get("computetype", "").endswith("tf32") else None,
     }
+
+
+def _other_work(settings: Fields) -> list[str]:
+    """The names of the settings that change the work, and that a reading has no field for."""
+    names = [name for name in ("cScale", "dScale", "amaxD") if _is_set(settings, name)]
+    if "_aux" in settings.get("epilogue", ""):
+        names.append("AUX")
+    if settings.get("computetype", "32f").removeprefix("compute_") not in _PLAIN_COMPUTE:
+        names.append("computeType")
+    if "vector" in settings.get("pointermode", ""):
+        names.append("pointerMode")
+    if not settings.get("fillmode", "full").endswith("full"):
+        names.append("fillMode")
+    return names + unread_work(settings, _KNOWN)
 
 
 def _is_set(settings: Fields, pointer: str) -> bool:

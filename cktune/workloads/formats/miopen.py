@@ -6,6 +6,7 @@ from cktune.errors import InputError
 from cktune.model.convolution import layout_name
 from cktune.model.types import DIRECTIONS
 from cktune.workloads.formats.commands import arguments, flags
+from cktune.workloads.formats.unread import unread_work
 from cktune.workloads.readings import (
     Call,
     Convolution,
@@ -30,12 +31,20 @@ _SHORT = {
     **{"n": "batchsize", "c": "in_channels", "k": "out_channels", "g": "group_count"},
     **{"_": "spatial_dim", "F": "forw", "m": "mode", "z": "pad_mode", "b": "bias"},
     **{"I": "in_layout", "f": "fil_layout", "O": "out_layout"},
+    **{"Z": "tensor_vect", "L": "vector_length", "r": "pad_val"},
+    **{"U": "in_cast_type", "R": "wei_cast_type", "T": "out_cast_type"},
     **{
         letter: f"{stem}_{axis}"
         for stem, letters, _ in _SPATIAL.values()
         for letter, axis in zip(letters, "dhw", strict=True)
     },
 }
+# Flags for work that a reading has no field for, and the value at which each does nothing.
+_EXTRA_WORK = {
+    **{"tensor_vect": "0", "vector_length": "1", "pad_val": "0"},
+    **dict.fromkeys(("in_cast_type", "wei_cast_type", "out_cast_type"), "-1"),
+}
+_KNOWN = {*_SHORT.values(), "in_bias"}  # That names a file with the bias's values.
 
 
 def read(line: str) -> list[Call]:
@@ -79,6 +88,7 @@ def _convolution(fields: Fields, dtype: str) -> Convolution:
         for tensor in ("in", "fil", "out")
     ]
     sizes["pad"] = _pad(fields.word("pad_mode", "default"), sizes)
+    other_work = [name for name, off in _EXTRA_WORK.items() if fields.get(name, off) != off]
     return Convolution(
         "fwd",
         fields.whole("batchsize", 100),
@@ -91,6 +101,7 @@ def _convolution(fields: Fields, dtype: str) -> Convolution:
         filter_layout=layouts[1],
         out_layout=layouts[2],
         bias=fields.switch("bias"),
+        ignored=" ".join(other_work + unread_work(fields, _KNOWN)) or None,
     ).checked()
 
 

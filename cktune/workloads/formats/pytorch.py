@@ -8,6 +8,7 @@ from typing import Any
 
 from cktune.model.convolution import layout_name
 from cktune.model.types import DIRECTIONS
+from cktune.workloads.formats.blas import scale_of
 from cktune.workloads.readings import (
     Convolution,
     Gemm,
@@ -85,9 +86,17 @@ def _gemm(name: str, a: Any, b: Any, c: Any, given: Mapping[str, Any]) -> Gemm:
         is_bias = beta == 1 and given["self"].shape == (gemm.n,)
         gemm = gemm._replace(bias=True) if is_bias else gemm._replace(beta=beta)
     if name == "_addmm_activation":
-        gemm = gemm._replace(activation="gelu" if given.get("use_gelu") else "relu")
+        gelu = "gelu" if a.device.type == "cpu" else "fast_gelu"  # A GPU uses its library's.
+        gemm = gemm._replace(activation=gelu if given.get("use_gelu") else "relu")
     if name.startswith("_scaled_mm"):
-        gemm = gemm._replace(scale=_scale(gemm, given), bias=given.get("bias") is not None)
+        other_work = ["use_fast_accum"] if given.get("use_fast_accum") else []
+        if given.get("scale_result") is not None and c.element_size() == 1:
+            other_work.append("scale_result")  # It applies only to an 8-bit output.
+        gemm = gemm._replace(
+            scale=_scale(gemm, given),
+            bias=given.get("bias") is not None,
+            ignored=" ".join(other_work) or None,
+        )
     return gemm.checked()
 
 
@@ -116,16 +125,29 @@ def _allows_tf32(tensor: Any) -> bool:
     return bool(allowed and tensor.device.type != "cpu")
 
 
-def _scale(gemm: Gemm, given: Mapping[str, Any]) -> str:
-    scales = [given["scale_a"], given["scale_b"]]
-    sizes = [
-        sum(t.numel() for t in each) if isinstance(each, list) else each.numel() for each in scales
-    ]
-    if sizes == [1, 1]:
-        return "tensor"
-    if sizes[0] in (1, gemm.m) and sizes[1] in (1, gemm.n):
+def _convolves_in_tf32(x: Any) -> bool:
+    """cuDNN may, by default. cktune's convolutions and their baseline are in full fp32."""
+    import torch
+
+    if not x.is_cuda or torch.version.hip or x.dtype is not torch.float32:
+        return False
+    cudnn = torch.backends.cudnn
+    precision = getattr(getattr(cudnn, "conv", None), "fp32_precision", None)
+    return bool(precision == "tf32" if precision else cudnn.allow_tf32)
+
+
+def _scale(gemm: Gemm, given: Mapping[str, Any]) -> str | None:
+    sizes = []
+    for name in ("scale_a", "scale_b"):
+        tensors = given[name] if isinstance(given[name], list) else [given[name]]
+        if len(tensors) != 1 or str(tensors[0].dtype) != "torch.float32":
+            raise UnsupportedError(BLOCK_SCALED)
+        sizes.append(tensors[0].numel())
+    if sizes == [gemm.m, gemm.n] and sizes != [1, 1]:
         return "rowwise"
-    raise UnsupportedError(BLOCK_SCALED)
+    if sizes[0] not in (1, gemm.m) or sizes[1] not in (1, gemm.n):
+        raise UnsupportedError(BLOCK_SCALED)
+    return scale_of(*("tensor" if size == 1 else "rowwise" for size in sizes))
 
 
 def _convolutions(given: Mapping[str, Any]) -> list[Reading]:
@@ -146,6 +168,7 @@ def _convolutions(given: Mapping[str, Any]) -> list[Reading]:
         dtype=data_type(str(x.dtype)),
         layout=layout_name(axes, channels_last),
         bias=given.get("bias") is not None,
+        ignored="torch.backends.cudnn.allow_tf32" if _convolves_in_tf32(x) else None,
     ).checked()
     wanted = [False, *given["output_mask"][:2]] if "output_mask" in given else [True]
     return [convolution._replace(direction=way) for way in itertools.compress(DIRECTIONS, wanted)]

@@ -1,10 +1,19 @@
 """hipBLASLt and rocBLAS. Their commands, profiles and result tables use the same names."""
 
+import math
 import re
 
 from cktune.errors import InputError
-from cktune.workloads.formats.blas import Operand, from_column_major, is_transposed
+from cktune.workloads.formats.blas import (
+    Operand,
+    activation_name,
+    from_column_major,
+    is_same_storage,
+    is_transposed,
+    scale_of,
+)
 from cktune.workloads.formats.commands import arguments, flags
+from cktune.workloads.formats.unread import unread_work
 from cktune.workloads.readings import Call, Gemm, NoiseError, Prior, UnsupportedError
 from cktune.workloads.values import BLOCK_SCALED, GROUPED, Fields, duration, whole
 
@@ -14,6 +23,7 @@ _SYNONYMS = {
     **{"transposea": "transa", "transposeb": "transb", "rocblas_function": "function"},
     **{"swizzle_a": "swizzlea", "swizzle_b": "swizzleb", "activation": "activation_type"},
     **{"dtype": "precision", "batch": "batch_count", "count": "call_count", "bias": "bias_vector"},
+    "out_dtype": "d_type",
 }
 COLUMNS = (
     *("transa", "transb", "grouped_gemm", "bias_vector", "activation_type", "compute_type"),
@@ -25,6 +35,20 @@ _SIZES = dict.fromkeys("mnk", "128")
 _ROCBLAS_GEMM = re.compile(r"(?:rocblas_)?([sdhcz]?)gemm((?:_strided)?_batched)?(_ex3?)?(?:_64)?")
 _SCALE_MODES = {"false": "0", "none": "0", "s": "1", "true": "1", "v": "2"}
 _EXTRA_WORK = ("scaleC", "scaleD", "scaleAlpha_vector", "amaxD", "use_e", "swizzleB")
+_EXTRA_WORK += ("amaxScaleA", "amaxScaleB")
+# What is read below, and what matters only together with something that is.
+_KNOWN = {
+    *COLUMNS,
+    *(name.lower() for name in _EXTRA_WORK),
+    *("precision", "alpha", "beta", "batch_count", "batch_mode", "swizzlea", "any_stride"),
+    *("lda", "ldb", "ldc", "ldd", "lde", "stride_e", "aux_type", "scale_type"),
+    *("bias_type", "bias_source", "bias_stride", "activation_arg1", "activation_arg2"),
+    *("compute_input_typea", "compute_input_typeb", "device_scalar_alpha"),
+}
+_PLAIN_COMPUTE = ("s", "f32", "i32")
+_TF32_COMPUTE = ("x", "xf32")
+# rocBLAS's other flags round or pack the operands. These only choose among solutions.
+_PLAIN_FLAGS = ("0", "2", "8", "10", "none", "use_cu_efficiency", "check_solution_index")
 
 
 def read_hipblaslt_command(command: str) -> list[Call]:
@@ -47,8 +71,7 @@ def read_rocblas_command(command: str) -> list[Call]:
 def read_entry(keys: Fields) -> list[Call]:
     """Of either library's profile."""
     fields = Fields(_SIZES | _renamed(keys))
-    gemm = _gemm(fields) if fields["function"].lower() == "matmul" else _rocblas_gemm(fields)
-    return [Call(gemm, fields.count("call_count"))]
+    return [Call(_either_gemm(fields), fields.count("call_count"))]
 
 
 def read_row(cells: Fields) -> list[Call]:
@@ -58,7 +81,7 @@ def read_row(cells: Fields) -> list[Call]:
         arch = fields.get("gcnarchname", "").partition(":")[0] or None
         kernel, time = fields.get("solution_index"), duration(fields["us"])
         prior = Prior(arch, fields.optional("cus"), kernel, us=time)
-    return [Call(_gemm(fields), fields.count("call_count"), fields.get("name"), prior)]
+    return [Call(_either_gemm(fields), fields.count("call_count"), fields.get("name"), prior)]
 
 
 def _renamed(fields: Fields) -> dict[str, str]:
@@ -71,6 +94,11 @@ def _flags(command: str) -> list[tuple[str, str]]:
     if not any(name in ("m", "n", "k", "function", "api_method") for name, _ in pairs):
         raise NoiseError("the command states no size.")
     return pairs
+
+
+def _either_gemm(fields: Fields) -> Gemm:
+    is_hipblaslt = fields.get("function", "matmul").lower() == "matmul"
+    return _gemm(fields) if is_hipblaslt else _rocblas_gemm(fields)
 
 
 def _rocblas_gemm(fields: Fields) -> Gemm:
@@ -94,23 +122,81 @@ def _gemm(fields: Fields) -> Gemm:
         raise UnsupportedError("the gradient of a bias or an activation is not supported.")
     scale = _scale(fields)
     a, b, d = (_operand(fields, name) for name in "abd")
-    compute = fields.word("compute_type", "f32_r").removeprefix("c_").removesuffix("_r")
-    ignored = [name for name in _EXTRA_WORK if fields.switch(name.lower())]
-    ignored += ["compute_type"] * (compute not in ("s", "f32", "xf32", "i32"))
-    beta = fields.real("beta", 0.0)
-    ignored += ["c_type"] * bool(beta and fields.type("c_type") not in (None, d.dtype))
+    epilogue = _clamp(fields, bias) if activation == "clamp" else None
+    is_tf32 = _compute_type(fields) in _TF32_COMPUTE or fields.get("math_mode") == "1"
     m, n, k = map(fields.whole, "mnk")
     return from_column_major(
         *(m, n, k, a, b, d, fields.whole("batch_count", 1)),
         alpha=fields.real("alpha", 1.0),
-        beta=beta,
-        bias=bias,
-        activation=activation,
+        beta=fields.real("beta", 0.0),
+        bias=bias and not epilogue,
+        activation="none" if epilogue else activation_name(activation),
+        epilogue=epilogue,
         scale=scale,
-        compute="tf32" if compute == "xf32" else None,
+        compute="tf32" if is_tf32 else None,
         b_preshuffled=fields.switch("swizzlea") or None,
-        ignored=" ".join(ignored) or None,
+        ignored=" ".join(_other_work(fields, d)) or None,
     )
+
+
+def _compute_type(fields: Fields) -> str:
+    return fields.word("compute_type", "f32_r").removeprefix("c_").removesuffix("_r")
+
+
+def _clamp(fields: Fields, bias: bool) -> str | None:
+    """The epilogue, or None without bounds: the library's log does not record them."""
+    if "activation_arg1" not in fields and "activation_arg2" not in fields:
+        return None
+    lowest, highest = (
+        _bound(fields, "activation_arg1", 0),
+        _bound(fields, "activation_arg2", math.inf),
+    )
+    total = "acc + bias" if bias else "acc"
+    if math.isfinite(lowest) and math.isfinite(highest):
+        return f"clamp({total}, {lowest}, {highest})"
+    if lowest != -math.inf:
+        total = f"max({total}, {lowest})"
+    if highest != math.inf:
+        total = f"min({total}, {highest})"
+    return total
+
+
+def _bound(fields: Fields, name: str, default: float) -> float:
+    text = fields.get(name, "").lower()
+    if re.fullmatch(r"[-+]?\.?inf(inity)?", text):
+        return -math.inf if text[0] == "-" else math.inf
+    return fields.real(name, default)
+
+
+def _other_work(fields: Fields, d: Operand) -> list[str]:
+    """The names of the settings that change the work, and that a reading has no field for."""
+    names = [name for name in _EXTRA_WORK if fields.switch(name.lower())]
+    if _compute_type(fields) not in (*_PLAIN_COMPUTE, *_TF32_COMPUTE):
+        names.append("compute_type")
+    if fields.get("composite_compute_type", "f32").lower() not in ("f32", "invalid"):
+        names.append("composite_compute_type")
+    for operand in "ab":
+        # The operand is converted to this type before it is multiplied.
+        name = f"compute_input_type{operand}"
+        is_stated = fields.get(name, "").lower().endswith("_r")
+        if is_stated and fields.type(name) != _operand(fields, operand).dtype:
+            names.append(f"compute_input_type{operand.upper()}")
+    if fields.get("flags", "0").lower() not in _PLAIN_FLAGS:
+        names.append("flags")
+    batch = fields.whole("batch_count", 1)
+    if batch > 1 and fields.switch("bias_vector") and fields.whole("bias_stride", 0):
+        names.append("bias_stride")
+    if fields.real("beta", 0.0):
+        c = Operand(
+            fields.type("c_type") or d.dtype,
+            ld=fields.whole("ldc", 0),
+            batch_stride=fields.optional("stride_c"),
+        )
+        if c.dtype != d.dtype:
+            names.append("c_type")
+        elif not is_same_storage(c, d, fields.whole("m"), fields.whole("n"), batch):
+            names.append("C's own strides")
+    return names + unread_work(fields, _KNOWN)
 
 
 def _operand(fields: Fields, name: str) -> Operand:
@@ -126,8 +212,10 @@ def _operand(fields: Fields, name: str) -> Operand:
 
 def _scale(fields: Fields) -> str | None:
     """Modes were once letters, and before that switches."""
-    words = {name: fields.get(name, "0").lower() for name in ("scalea", "scaleb")}
-    mode = max(0, *(whole(name, _SCALE_MODES.get(word, word)) for name, word in words.items()))
-    if mode > 2:
-        raise UnsupportedError(BLOCK_SCALED)
-    return (None, "tensor", "rowwise")[mode]
+    kinds = []
+    for name in ("scalea", "scaleb"):
+        word = fields.get(name, "0").lower()
+        if (mode := whole(name, _SCALE_MODES.get(word, word))) > 2:
+            raise UnsupportedError(BLOCK_SCALED)
+        kinds.append((None, "tensor", "rowwise")[max(0, mode)])
+    return scale_of(*kinds)

@@ -44,7 +44,7 @@ def split(line: str, delimiter: str) -> list[str]:
 def _is_prose(line: str, cells: list[str], delimiter: str) -> bool:
     """Whether a line that names m, n and k is a sentence or a formula, and so is no header."""
     for opening, closing in ("()", "[]", "{}"):
-        if any(cell.count(opening) != cell.count(closing) for cell in cells):
+        if any(cell.count(opening) > cell.count(closing) for cell in cells):
             return True  # The line was divided inside brackets, as in X[m, n, k].
     has_sentence_word = not _SENTENCE_WORDS.isdisjoint(" ".join(cells).split())
     if delimiter == " ":

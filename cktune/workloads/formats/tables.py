@@ -1,28 +1,28 @@
 """Rows and JSON objects: cktune's own, AITER's, and hipBLASLt's results."""
 
+import difflib
 import re
 from collections.abc import Collection
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 from cktune.errors import InputError
 from cktune.model.convolution import layout_name
+from cktune.model.fusion import ACTIVATIONS, library_epilogue
+from cktune.model.problem_base import spelt
 from cktune.model.types import DIRECTIONS, Broadcast, Op
-from cktune.workloads.formats import rocm
-from cktune.workloads.readings import (
-    Call,
-    Convolution,
-    Elementwise,
-    Gemm,
-    Prior,
-    UnsupportedError,
-)
-from cktune.workloads.values import BLOCK_SCALED, GROUPED, Fields, duration, whole
+from cktune.workloads.formats import aiter, rocm
+from cktune.workloads.formats.unread import names_work, unread_work
+from cktune.workloads.readings import Call, Convolution, Elementwise, Gemm, UnsupportedError
+from cktune.workloads.values import BLOCK_SCALED, GROUPED, Fields, whole
 
 COLUMNS = ("name", "op", *Gemm._fields, "broadcast", "count")
 """Those of a GEMM."""
-_AITER = {"gfx", "cu_num", "q_dtype_w", "scaleab", "bpreshuffle", "libtype"}
-_AITER |= {"kernelid", "solidx", "kernelname"}
+_READ = {
+    Op.GEMM: {*COLUMNS, *aiter.COLUMNS},
+    Op.CONV: {*Convolution._fields, "activation"},
+    Op.ELEMENTWISE: {*Elementwise._fields},
+}
 _OWN = {
     *COLUMNS,
     *Convolution._fields,
@@ -34,11 +34,15 @@ _OWN = {
     "prior",
     "",
 }
-_NAMES = {name.replace("_", ""): name for name in (*rocm.COLUMNS, *_AITER, *_OWN)} | {
+_NAMES = {name.replace("_", ""): name for name in (*rocm.COLUMNS, *aiter.COLUMNS, *_OWN)} | {
     **dict.fromkeys(("b", "batchcount", "batchsize"), "batch"),
     **dict.fromkeys(("calls", "callcount"), "count"),
     **{"datatype": "dtype", "transposea": "transa", "transposeb": "transb"},
 }
+_OFTEN_MISSPELT = (
+    *("batch", "dtype", "out_dtype", "layout", "alpha", "beta", "bias", "activation", "scale"),
+    *("epilogue", "broadcast", "count", "direction", "stride", "dilation"),
+)
 _SCALES = {"none": None, "row": "rowwise"} | {n: n for n in ("tensor", "rowwise", "unspecified")}
 
 
@@ -49,35 +53,58 @@ def column_name(cell: str) -> str:
 
 
 def unknown_columns(names: Collection[str]) -> list[str]:
-    """Another tool's tables gain columns with each release, so only ours are held to a list."""
-    is_foreign = {*names} & {*_AITER, "transa", "transb", "topk", "function", "rocblas_function"}
-    return [] if is_foreign else [name for name in names if name not in _OWN]
+    """Those that are passed over. Another tool's tables gain some with each release."""
+    if is_column_major(names) or "topk" in names or not aiter.COLUMNS.isdisjoint(names):
+        return []
+    return [name for name in names if not (name in _OWN or names_work(name) or _meant(name))]
+
+
+def is_column_major(columns: Collection[str]) -> bool:
+    return any(name in columns for name in ("transa", "transb", "function", "rocblas_function"))
 
 
 def read(cells: Fields, columns: Collection[str], layout: str, file: str = "") -> list[Call]:
     """`layout` serves where the row has none. `file` is the name of the file."""
     if "topk" in columns:
         raise UnsupportedError(GROUPED)
-    # AITER's block-scaled tables have the same columns as its others, and only names tell.
-    names = cells.get("kernelname", "") + file * ("dtype" not in columns)
-    if "blockscale" in names.lower():
-        raise UnsupportedError(BLOCK_SCALED)
-    if "function" in cells or "rocblas_function" in cells:
-        return rocm.read_entry(cells)
-    if "transa" in columns or "transb" in columns:
+    if is_column_major(columns):
         return rocm.read_row(cells)
-    if not _AITER.isdisjoint(columns):
-        return [Call(_aiter_gemm(cells), cells.count("count"), _name(cells), _aiter_result(cells))]
     implied = Op.CONV if "input" in cells else Op.ELEMENTWISE if "expression" in cells else Op.GEMM
     if (op := cells.word("op", implied)) not in tuple(Op):
         raise UnsupportedError(f"the operation {op} is not supported.")
+    check_unread(cells, _READ[Op(op)])
     count, name = cells.count("count"), _name(cells)
-    if op == Op.CONV and "direction" not in cells:
-        ways = DIRECTIONS[:1] if "epilogue" in cells else DIRECTIONS
-        return [Call(_convolution(cells, way), count, name and f"{name}:{way}") for way in ways]
-    if op == Op.CONV:
+    if op == Op.GEMM:
+        prior = None if aiter.COLUMNS.isdisjoint(columns) else aiter.result(cells)
+        return [Call(_any_gemm(cells, columns, layout, file), count, name, prior)]
+    if op == Op.ELEMENTWISE:
+        return [Call(_elementwise(cells), count, name)]
+    if "direction" in cells:
         return [Call(_convolution(cells, cells["direction"]), count, name)]
-    return [Call(_gemm(cells, layout) if op == Op.GEMM else _elementwise(cells), count, name)]
+    is_fused = "epilogue" in cells or cells.word("activation", "none") != "none"
+    ways = DIRECTIONS[:1] if is_fused else DIRECTIONS
+    return [Call(_convolution(cells, way), count, name and f"{name}:{way}") for way in ways]
+
+
+def check_unread(row: Fields, known: Collection[str]) -> None:
+    """Refuses a row that fills a column which is not read, unless that cannot matter."""
+    if unread := unread_work(row, known):
+        raise UnsupportedError(
+            f"the column {unread[0]!r} may change the work, and cktune does not read it for this "
+            "kind of problem. If it does not matter, remove it."
+        )
+    for name in row:
+        if (meant := _meant(name)) and meant not in row:
+            raise InputError(f"the column {name!r} is unknown. Rename it {meant}, or remove it.")
+
+
+@lru_cache(1024)
+def _meant(name: str) -> str | None:
+    """The column that an unknown name looks like a misspelling of."""
+    if name in _OWN or name in aiter.COLUMNS or names_work(name):
+        return None
+    alike = [column for column in _OFTEN_MISSPELT if column[0] == name[0]]
+    return next(iter(difflib.get_close_matches(name, alike, n=1, cutoff=0.75)), None)
 
 
 def cells_of(item: Any) -> Fields:
@@ -101,6 +128,20 @@ def _name(row: Fields) -> str | None:
 def _text(row: Fields, column: str) -> str | None:
     """Less the apostrophe that keeps a spreadsheet from running it."""
     return re.sub(r"^'(?=[=+@-])", "", row.get(column, "")) or None
+
+
+def _any_gemm(row: Fields, columns: Collection[str], layout: str, file: str) -> Gemm:
+    """cktune's own, or AITER's, whose tables are `rcr` and may have no columns but M, N and K."""
+    names = row.get("kernelname", "")
+    if "dtype" not in columns:
+        names += f" {file}"
+    if not aiter.COLUMNS.isdisjoint(columns) or aiter.is_a8w8(names):
+        gemm = _gemm(row, "rcr")._replace(split_k=None)  # Its split of K is a result.
+        return aiter.with_quantisation(gemm, row, names)
+    gemm = _gemm(row, layout).with_output()
+    if "scale" not in row and aiter.is_a8w8(row.get("kernel", "")):
+        return gemm._replace(scale="unspecified")
+    return gemm
 
 
 def _gemm(row: Fields, layout: str) -> Gemm:
@@ -131,7 +172,7 @@ def _gemm(row: Fields, layout: str) -> Gemm:
         ignored=row.get("ignored"),
         **numbers,
     )
-    return gemm.checked().with_output()
+    return gemm.checked()
 
 
 def _sizes(row: Fields, name: str, default: str = "", axes: int = 1) -> tuple[int, ...]:
@@ -143,7 +184,12 @@ def _sizes(row: Fields, name: str, default: str = "", axes: int = 1) -> tuple[in
 def _convolution(row: Fields, direction: str) -> Convolution:
     sizes = partial(_sizes, row)
     axes = len(size := sizes("input"))
-    return Convolution(
+    bias, epilogue = row.switch("bias"), _text(row, "epilogue")
+    if (activation := row.word("activation", "none")) != "none":
+        if epilogue or activation not in ACTIVATIONS:
+            raise UnsupportedError(f"the activation {activation} must be written in the epilogue.")
+        bias, epilogue = False, library_epilogue(bias, activation)
+    convolution = Convolution(
         direction,
         *(row.whole("n"), row.whole("g", 1), row.whole("c"), row.whole("k")),
         *(size, sizes("filter", "", axes), sizes("stride", "1", axes)),
@@ -152,34 +198,18 @@ def _convolution(row: Fields, direction: str) -> Convolution:
         layout=row.get("layout", layout_name(axes, channels_last=True)).upper(),
         filter_layout=row.get("filter_layout", "").upper() or None,
         out_layout=row.get("out_layout", "").upper() or None,
-        bias=row.switch("bias"),
+        bias=bias,
         pad_right=sizes("pad_right", "", axes) if "pad_right" in row else None,
-        epilogue=_text(row, "epilogue"),
+        epilogue=epilogue,
+        ignored=row.get("ignored"),
     ).checked()
+    if "output" in row and sizes("output", "", axes) != convolution.output:
+        raise InputError(
+            f"output is {row['output']}, but the other sizes give {spelt(convolution.output)}."
+        )
+    return convolution
 
 
 def _elementwise(row: Fields) -> Elementwise:
     expression = _text(row, "expression") or ""
     return Elementwise(expression, _sizes(row, "shape"), row.type("dtype")).checked()
-
-
-def _aiter_gemm(row: Fields) -> Gemm:
-    return Gemm(
-        *(row.whole("m"), row.whole("n"), row.whole("k"), row.whole("batch", 1)),
-        dtype=row.type("q_dtype_w", "dtype"),
-        out_dtype=row.type("out_dtype"),
-        bias=row.switch("bias"),
-        scale="unspecified" if row.switch("scaleab") else None,
-        b_preshuffled=row.switch("bpreshuffle") or None,
-    ).checked()
-
-
-def _aiter_result(row: Fields) -> Prior | None:
-    """The tuners of CK's kernels write split-K's logarithm, and the others the number itself."""
-    if "us" not in row:
-        return None
-    if (split := row.optional("split_k")) is not None:
-        is_logarithm = "kernelid" in row and row.get("libtype", "ck").lower().startswith("ck")
-        split = 2**split if is_logarithm and 0 <= split < 32 else max(1, split)
-    arch, kernel = row.get("gfx"), row.get("kernelname")
-    return Prior(arch, row.optional("cu_num"), kernel, split, duration(row["us"]))

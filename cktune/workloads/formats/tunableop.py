@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from cktune.errors import InputError
-from cktune.workloads.formats.blas import Operand, from_column_major
+from cktune.workloads.formats.blas import Operand, activation_name, from_column_major
 from cktune.workloads.formats.rows import delimiters_in, split
 from cktune.workloads.readings import Call, Prior, UnsupportedError
 from cktune.workloads.values import GROUPED, Fields, data_type, duration
@@ -15,11 +15,12 @@ _SIGNATURE = re.compile(
     r"(_ld_(?P<lda>\d+)_(?P<ldb>\d+)_(?P<ldc>\d+))?(_rw_(?P<rowwise>[01]))?(_bias_(?P<bias>\w+))?"
 )
 _TYPE_NAME = re.compile(r"float\d_e\dm\d[a-z]*(?:_x2)?|[^_]+")
+_BLAS_PARAMETER = re.compile(r"\b(alpha|beta|stride_[abc]|activation_type): *([-+.\w]+)")
 _FACTS: dict[str, dict[str, Any]] = {
     "gemm": {},
     "gemmstridedbatched": {},
     "gemmandbias": {"bias": True, "activation": None},
-    "scaledgemm": {"bias": None},
+    "scaledgemm": {"bias": None, "scale": "tensor"},
 }
 
 
@@ -33,19 +34,21 @@ def read(line: str) -> list[Call]:
     if not (named and sized and named[3] == sized["transposes"]):
         raise InputError("an operation and its signature, such as tn_64_32_16, were expected.")
     fields = Fields({name: value for name, value in sized.groupdict().items() if value})
-    scalars = Fields(re.findall(r"\b(alpha|beta): *([-+.\w]+)", line[len(row) :].lower()))
+    tail = Fields(_BLAS_PARAMETER.findall(line[len(row) :].lower()))
     facts = _FACTS[named[1]] | {
-        name: scalars.real(name, 0) if name in scalars else None for name in ("alpha", "beta")
+        name: tail.real(name, 0) if name in tail else None for name in ("alpha", "beta")
     }
+    if "activation_type" in tail:
+        facts["activation"] = activation_name(tail.word("activation_type", "none"))
     if "rowwise" in fields:
         facts["scale"] = "rowwise" if fields.switch("rowwise") else "tensor"
     if "bias" in fields:
         facts["bias"] = fields["bias"] != "none"
     # The sizes are BLAS's, but the types are in PyTorch's order, which is ours.
     b_type, a_type, c_type = _types(named[2], scaled=named[1] == "scaledgemm")
-    a = Operand(a_type, named[3][0] == "t", fields.whole("lda", 0))
-    b = Operand(b_type, named[3][1] == "t", fields.whole("ldb", 0))
-    c = Operand(c_type, False, fields.whole("ldc", 0))
+    a = Operand(a_type, named[3][0] == "t", fields.whole("lda", 0), tail.optional("stride_a"))
+    b = Operand(b_type, named[3][1] == "t", fields.whole("ldb", 0), tail.optional("stride_b"))
+    c = Operand(c_type, False, fields.whole("ldc", 0), tail.optional("stride_c"))
     m, n, k = map(fields.whole, "mnk")
     gemm = from_column_major(m, n, k, a, b, c, fields.whole("batch", 1), **facts)
     return [

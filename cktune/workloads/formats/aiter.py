@@ -1,0 +1,65 @@
+"""AITER's GEMM tables. Each kind of quantisation has a table of its own, with the same columns
+as the others, so often only the name of the file or of a kernel tells which it is."""
+
+import re
+
+from cktune.workloads.readings import Gemm, Prior, UnsupportedError
+from cktune.workloads.values import BLOCK_SCALED, FOUR_BIT, Fields, duration
+
+COLUMNS = {
+    *("gfx", "cu_num", "q_dtype_w", "scaleab", "bpreshuffle", "libtype"),
+    *("kernelid", "solidx", "kernelname"),
+}
+_BLOCK_SCALED = re.compile(r"block_?scale|mxscale|mxfp\d|fp4|f4gemm|per_?1x\d")
+_WIDTHS = re.compile(r"(?<![a-z0-9])(a\d\d?w\d\d?|w\d\d?a\d\d?)(?!\d)")
+_INT4 = re.compile(r"(?<![a-z0-9])u?int4(?!\d)")
+_EIGHT_BIT = re.compile(r"(?<![a-z0-9])(fp8|f8|int8|i8)(?!\d)")
+
+
+def is_a8w8(names: str) -> bool:
+    """Whether the names of a file or a kernel show scaled 8-bit operands.
+
+    Raises if they show any other quantisation.
+    """
+    names = names.lower()
+    if found := _BLOCK_SCALED.search(names):
+        raise _shown_by(found[0], BLOCK_SCALED)
+    if found := _INT4.search(names):
+        raise _shown_by(found[0], FOUR_BIT)
+    widths = {found[0] for found in _WIDTHS.finditer(names)} - {"a16w16", "w16a16"}
+    if others := widths - {"a8w8", "w8a8"}:
+        raise _shown_by(min(others), "that quantisation is not supported.")
+    return bool(widths)
+
+
+def _shown_by(word: str, reason: str) -> UnsupportedError:
+    return UnsupportedError(f"the kernel's or the file's name says {word}, and {reason}")
+
+
+def with_quantisation(gemm: Gemm, row: Fields, names: str) -> Gemm:
+    """Adds what AITER's columns and these names say. A `scale` that the row states stands."""
+    scale = "unspecified" if row.switch("scaleab") else None
+    if is_a8w8(names) or "q_dtype_w" in row:
+        # There is a scale for each token and each channel, and the tuners' output is bf16.
+        scale = "rowwise"
+        operands = row.type("q_dtype_w") or gemm.dtype
+        output = gemm.dtype if gemm.dtype != operands else "bf16"
+        gemm = gemm._replace(dtype=operands, out_dtype=gemm.out_dtype or output or "bf16")
+    elif not gemm.dtype and _EIGHT_BIT.search(row.get("kernelname", "").lower()):
+        scale = "unspecified"
+    is_preshuffled = row.switch("bpreshuffle") or "preshuffle" in names.lower()
+    return gemm._replace(
+        scale=gemm.scale if "scale" in row else scale,
+        b_preshuffled=gemm.b_preshuffled or is_preshuffled or None,
+    ).checked()
+
+
+def result(row: Fields) -> Prior | None:
+    """The tuners of CK's kernels write split-K's logarithm, and the others the number itself."""
+    if "us" not in row:
+        return None
+    if (split := row.optional("split_k")) is not None:
+        is_logarithm = "kernelid" in row and row.get("libtype", "ck").lower().startswith("ck")
+        split = 2**split if is_logarithm and 0 <= split < 32 else max(1, split)
+    arch, kernel = row.get("gfx"), row.get("kernelname")
+    return Prior(arch, row.optional("cu_num"), kernel, split, duration(row["us"]))
