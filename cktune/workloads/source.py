@@ -17,6 +17,7 @@ LONGEST_LINE = 1_000_000
 LONGEST_DOCUMENT = 200_000_000
 _PIECE = 1 << 16
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
+_SPREADSHEET_ERROR = re.compile(r"\s*#(DIV/0!|N/A|NAME\?|NULL!|NUM!|REF!|VALUE!)")
 _YAML_ITEM = re.compile(r"""(\s*)-(\s*$|\s+([{&]|["']?(\w+|<<)["']?\s*:))""")
 _YAML_MORE = re.compile(r"""(\s+)([{}#]|-\s|["']?(\w+|<<)["']?\s*:)""")
 
@@ -93,7 +94,8 @@ def statements(lines: Iterable[str]) -> Iterator[tuple[range, str]]:
 
 
 def is_comment(line: str) -> bool:
-    return line.lstrip()[:1] == "#"
+    """A row whose first cell is a spreadsheet's error, such as #N/A, is a row."""
+    return line.lstrip()[:1] == "#" and not _SPREADSHEET_ERROR.match(line)
 
 
 def _continues_item(line: str, indent: int) -> bool:

@@ -220,6 +220,7 @@ def test_a_table_with_only_sizes_is_as_quantised_as_its_name(tmp_path):
     ("text", "options", "message"),
     [
         (row("dtype,bacth", "fp16,8"), {}, "'bacth' is unknown. Rename it batch"),
+        (row("dtype,bais", "fp16,1"), {}, "Rename it bias"),
         (json.dumps([{"m": 1, "n": 1, "k": 1, "dtype": "half", "layuot": "rrr"}]), {}, "layout"),
         (CONVOLUTION_ROW.format("output", "9x9"), {}, "the other sizes give 18x18"),
         ("function,m,n,k,dtype\nmatmul,,6,4,half", {}, "m is empty"),
@@ -229,6 +230,12 @@ def test_a_table_with_only_sizes_is_as_quantised_as_its_name(tmp_path):
 def test_a_row_that_would_be_guessed_at_is_refused(tmp_path, text, options, message):
     with pytest.raises(InputError, match=message):
         problems(tmp_path, text, **options)
+
+
+def test_labels_and_results_beside_a_problem_do_not_stop_it(tmp_path):
+    text = row("dtype,layer_type,group,duration,best,bias_time_us", "fp16,mlp,ffn,3,yes,4")
+    with pytest.warns(UserWarning, match="unknown column"):
+        assert problems(tmp_path, text) == [gemm(layout="rcr")]
 
 
 def test_an_argument_that_cannot_run_as_it_is_stated_is_refused():

@@ -82,6 +82,7 @@ def test_an_unknown_column_is_named(tmp_path, data):
         (CLEAN.replace("1024", ""), "k is empty"),
         ("m,n,k\n1,1,1\n", "--dtype"),
         ("m,n,k,m\n", "twice"),
+        ("m,n,k,dtype\n1,1,1,half\n#DIV/0!,2,3,half\n", "line 3: m is '#DIV/0!'"),
         (CLEAN.replace("4096", "4.10E+03"), "rounded"),
         ('m,n,k,name\n1,1,1,"a\n2,2,2,b\n', "quote"),
         ("m,n,k\n", "no problems"),

@@ -103,8 +103,11 @@ def _meant(name: str) -> str | None:
     """The column that an unknown name looks like a misspelling of."""
     if name in _OWN or name in aiter.COLUMNS or names_work(name):
         return None
-    alike = [column for column in _OFTEN_MISSPELT if column[0] == name[0]]
-    return next(iter(difflib.get_close_matches(name, alike, n=1, cutoff=0.75)), None)
+    for column in _OFTEN_MISSPELT:
+        is_close = difflib.SequenceMatcher(a=name, b=column).ratio() >= 0.8
+        if column[0] == name[0] and (is_close or sorted(name) == sorted(column)):
+            return column
+    return None
 
 
 def cells_of(item: Any) -> Fields:
