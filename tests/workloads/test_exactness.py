@@ -170,6 +170,7 @@ NOT_RUNNABLE = [
 ]
 
 
+@pytest.mark.filterwarnings("ignore:.*unknown column")
 @pytest.mark.parametrize(("text", "cause"), NOT_RUNNABLE)
 def test_a_line_that_cannot_run_as_it_is_stated_is_skipped_by_name(tmp_path, text, cause):
     line = 2 + text.count("\n")
@@ -178,7 +179,7 @@ def test_a_line_that_cannot_run_as_it_is_stated_is_skipped_by_name(tmp_path, tex
     assert found == [Problem(2, 3, 1, "fp16", "rrr")]
 
 
-@pytest.mark.filterwarnings("ignore:.*Skipping line")
+@pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("output", ["saved.csv", "saved.json"])
 def test_saving_a_line_does_not_make_it_a_simpler_problem(capsys, tmp_path, output):
     text = "\n".join(text for text, _ in NOT_RUNNABLE)

@@ -34,8 +34,10 @@ COLUMNS = (
 _SIZES = dict.fromkeys("mnk", "128")
 _ROCBLAS_GEMM = re.compile(r"(?:rocblas_)?([sdhcz]?)gemm((?:_strided)?_batched)?(_ex3?)?(?:_64)?")
 _SCALE_MODES = {"false": "0", "none": "0", "s": "1", "true": "1", "v": "2"}
-_EXTRA_WORK = ("scaleC", "scaleD", "scaleAlpha_vector", "amaxD", "use_e", "swizzleB")
-_EXTRA_WORK += ("amaxScaleA", "amaxScaleB")
+_EXTRA_WORK = (
+    *("scaleC", "scaleD", "scaleAlpha_vector", "amaxScaleA", "amaxScaleB", "amaxD"),
+    *("use_e", "swizzleB"),
+)
 # What is read below, and what matters only together with something that is.
 _KNOWN = {
     *COLUMNS,
@@ -147,10 +149,8 @@ def _clamp(fields: Fields, bias: bool) -> str | None:
     """The epilogue, or None without bounds: the library's log does not record them."""
     if "activation_arg1" not in fields and "activation_arg2" not in fields:
         return None
-    lowest, highest = (
-        _bound(fields, "activation_arg1", 0),
-        _bound(fields, "activation_arg2", math.inf),
-    )
+    lowest = _bound(fields, "activation_arg1", 0)
+    highest = _bound(fields, "activation_arg2", math.inf)
     total = "acc + bias" if bias else "acc"
     if math.isfinite(lowest) and math.isfinite(highest):
         return f"clamp({total}, {lowest}, {highest})"
