@@ -1,3 +1,4 @@
+import gzip
 import os
 
 import pytest
@@ -5,6 +6,7 @@ from hypothesis import HealthCheck, settings
 
 from cktune import Registry
 from cktune.runtime.discovery import open_device
+from tests.support import RELEASED
 
 settings.register_profile(
     "seeded",
@@ -25,6 +27,14 @@ def _private_cache(tmp_path_factory):
 def _empty_default_registry():
     yield
     Registry.default().clear()
+
+
+@pytest.fixture(scope="session")
+def fitted_h100_ranking(tmp_path_factory):
+    """The path of a ranking with a fitted heuristic, which is stored compressed."""
+    path = tmp_path_factory.mktemp("released") / "fitted.json"
+    path.write_bytes(gzip.decompress((RELEASED / "fitted.json.gz").read_bytes()))
+    return path
 
 
 def pytest_runtest_setup(item):

@@ -17,6 +17,8 @@ from cktune.model.arch import architecture
 from cktune.runtime.discovery import resolve_arch
 
 ROOT = Path(__file__).parent.parent
+RELEASED = ROOT / "tests/released/files"
+"""Files that cktune 0.1.0 stored. They never change, so tests also use them as fixtures."""
 CPU = resolve_arch("cpu")
 
 

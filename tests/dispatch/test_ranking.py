@@ -10,7 +10,7 @@ from cktune.model.arch import DeviceModel
 from cktune.model.records import Environment, Measurement, Record, Stage, Status
 from cktune.runtime.discovery import open_device
 from cktune.tuning.records import RecordWriter, read_records
-from tests.support import ROOT, assert_computes, cpu_kernel
+from tests.support import assert_computes, cpu_kernel
 
 HERE, PROBLEM, KERNEL = (
     open_device("cpu").model,
@@ -107,16 +107,6 @@ def test_records_read_back_and_a_torn_last_line_costs_only_itself(tmp_path):
     with writer.path.open("a") as file:
         file.write('{"format": "cktune-rec')
     assert list(read_records(tmp_path)) == [record()]
-
-
-def test_the_published_rankings_follow_from_the_published_records(tmp_path):
-    rankings = [p for p in ROOT.glob("results/*/*.json") if not p.name.startswith("shipped")]
-    assert rankings
-    for published in rankings:
-        rebuilt = tmp_path / f"{published.parent.name}-{published.name}"
-        for stored in read_records(published.with_suffix(".records")):
-            merge_into(rebuilt, stored)
-        assert rebuilt.read_text() == published.read_text()
 
 
 def test_a_ranked_kernel_that_is_later_caught_out_leaves_the_ranking(path):

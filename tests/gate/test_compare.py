@@ -13,7 +13,7 @@ from cktune.model.arch import DeviceModel
 from cktune.model.records import Environment, Measurement, Record, Stage, Status
 from cktune.report import results
 from cktune.tuning.records import RecordWriter
-from tests.support import ROOT, cli
+from tests.support import RELEASED, ROOT, cli
 
 H100 = Environment(DeviceModel("H100", "sm90", 132), "CUDA 13.0", "NVRTC 13.0", "cuBLAS 13", "0.1")
 
@@ -105,12 +105,12 @@ def test_what_is_never_a_pass(tmp_path, capsys, change, code, word):
     assert (done.code, word in done.out + done.err) == (code, True)
 
 
-def test_the_published_runs(capsys):
-    plain, tuned = (ROOT / f"results/h100/{name}.json" for name in ("tuned_no_pdl", "tuned"))
+def test_stored_runs_of_an_h100(capsys):
+    plain, tuned = RELEASED / "h100_no_pdl.json", RELEASED / "h100.json"
     done = cli(capsys, "compare", plain, tuned, "--json")
     verdicts = {result["name"]: result["verdict"] for result in done.json["results"]}
     assert (verdicts["square_512"], "slower" in verdicts.values()) == ("faster", False)
     same = cli(capsys, "compare", plain, plain.with_suffix(".records"))
     assert (same.code, "Advisory only" in same.out) == (0, True)
-    assert cli(capsys, "compare", plain, ROOT / "results/xeon/fp32.json").code == 4
+    assert cli(capsys, "compare", plain, RELEASED / "cpu.json").code == 4
     assert cli(capsys, "compare", plain, ROOT / "README.md").code == 2

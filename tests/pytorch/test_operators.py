@@ -10,7 +10,7 @@ import cktune
 from cktune import DeviceError, InputError, NotComparableError, Problem
 from cktune.runtime import cache
 from tests.pytorch.samples import PLAIN, SPLIT, K, N, layer_problem, ranking_of, taken, whole
-from tests.support import ROOT, cpu_kernel, python
+from tests.support import RELEASED, cpu_kernel, python
 
 torch = pytest.importorskip("torch", reason="tests PyTorch's operators")
 ck = pytest.importorskip("cktune.torch")
@@ -297,7 +297,7 @@ def test_bad_arguments_are_named(tmp_path):
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")
 def test_a_gpus_ranking_is_refused_without_one():
     with pytest.raises(DeviceError, match="H100"):
-        ck.prepare(ROOT / "results/h100/tuned.json")
+        ck.prepare(RELEASED / "h100.json")
 
 
 def test_without_pytorch_the_import_names_the_extra():

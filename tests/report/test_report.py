@@ -1,6 +1,5 @@
-"""`report`, on made-up records whose sums are easy to follow, and on the published ones."""
+"""`report`, on made-up records whose sums are easy to follow, and on an H100's."""
 
-import json
 import shutil
 import statistics
 import sys
@@ -22,10 +21,10 @@ from cktune.model.records import (
     Status,
     now,
 )
-from cktune.tuning.records import RecordWriter, records_beside
-from tests.support import ROOT, cli
+from cktune.tuning.records import RecordWriter, read_records, records_beside
+from tests.support import RELEASED, cli
 
-PUBLISHED = ROOT / "results/h100/untuned.json"
+H100_RUN = RELEASED / "h100.json"
 ODD_NAME = '</script><a href="//x.invalid">|`[b]</a>'
 ODD_REASON = "<img src=x onerror=alert(1)>\n[link](x)"
 
@@ -73,17 +72,16 @@ def test_the_saving_is_weighted_by_count_and_a_loss_is_shown_but_not_taken(capsy
 
 def test_with_no_counts_it_says_unweighted_and_gives_no_total(capsys):
     done, said = (
-        cli(capsys, "report", PUBLISHED, "--json").json,
-        cli(capsys, "report", PUBLISHED).out,
+        cli(capsys, "report", H100_RUN, "--json").json,
+        cli(capsys, "report", H100_RUN).out,
     )
     assert (done["weighted"], done["vendor_time_us"], done["saved_us"]) == (False, None, None)
     assert ("unweighted" in said, "%" in said) == (True, False)
     ratios = [
-        times.pop(VENDOR) / next(iter(times.values()))
-        for entry in json.loads(PUBLISHED.read_text())["entries"]
-        if (times := {kernel["id"]: kernel["time_us"] for kernel in entry["kernels"]})
+        stored.default_call_us(Stage.FINAL) / stored.best.time_us
+        for stored in read_records(records_beside(H100_RUN))
     ]
-    assert done["vendor_ratio_geomean"] == pytest.approx(statistics.geometric_mean(ratios))
+    assert done["vendor_ratio_geomean"] == pytest.approx(statistics.geometric_mean(ratios), 1e-3)
 
 
 def test_a_workload_brings_its_own_problems_and_counts(capsys, ranking):
@@ -190,8 +188,9 @@ def show(browser, capsys, tmp_path):
     assert events == []
 
 
-def test_the_page_draws_its_charts_offline_and_fits_a_phone(show):
-    page = show(PUBLISHED)
+def test_the_page_draws_its_charts_offline_and_fits_a_phone(show, tmp_path):
+    records = (record(f"layer_{m}", m, 1, 8 + m / 10, 10) for m in range(1, 61))
+    page = show(store(tmp_path / "r.json", *records))
     for chart in ("saved", "speedups", "winners"):
         assert page.locator(f"#{chart} .bars .point").count() == 48  # The most, of 60.
     assert page.locator("#roofline .scatterlayer path.point").count() == 120

@@ -10,14 +10,10 @@ import pytest
 
 from cktune import Dispatcher, InputError, Kernel, Problem, Ranking, Registry, fp16_rcr
 from cktune.dispatch.heuristic import Library
-from cktune.dispatch.ranking import shipped_ranking
 from cktune.dispatch.terms import Machine, Traits
-from cktune.tuning.fitting import best_library, efficiency
-from cktune.tuning.merging import gather_records
-from cktune.tuning.timings import timings_of
-from tests.support import ROOT, cli, python
+from cktune.tuning.fitting import best_library
+from tests.support import RELEASED, cli, python
 
-SHIPPED = ROOT / "results/h100/shipped-sm90.json"
 _HEADER = (
     "rocm_version,device_name,split_k,m,n,k,stride_a,stride_b,stride_c,dtype_a,dtype_b,dtype_acc,"
     "dtype_c,layout_a,layout_b,layout_c,structured_sparsity,name,latency(ms),tflops(TFlops),"
@@ -97,19 +93,20 @@ def test_a_small_library_holds_the_kernels_that_together_serve_best(fitted, tmp_
 
 
 @pytest.mark.parametrize(
-    ("source", "dtype", "warns"), [("imported", "fp16", False), ("shipped", "bf16", True)]
+    ("source", "dtype", "warns"), [("imported", "fp16", False), ("h100", "bf16", True)]
 )
 def test_the_header_compiles_and_picks_what_python_does(
-    fitted, tmp_path, capsys, source, dtype, warns
+    fitted, fitted_h100_ranking, tmp_path, capsys, source, dtype, warns
 ):
-    path = SHIPPED if source == "shipped" else fitted[0] / "ck.json"
+    path = fitted_h100_ranking if source == "h100" else fitted[0] / "ck.json"
     done = cli(capsys, "export", path, "-o", tmp_path / "heuristic.hpp")
     assert (done.code, "not from CK's own kernels" in done.err) == (0, warns)
     (tmp_path / "main.cpp").write_text(_PROGRAM)
     flags = "-std=c++17", "-Wall", "-Wextra", "-Werror"
     subprocess.run(["c++", *flags, "main.cpp", "-o", "main"], cwd=tmp_path, check=True)
     ranking, pick = Ranking.load(path), random.Random(0).randint
-    problems = [p for p in ranking.problems if p.dtype == dtype][:10]
+    gemms = [p for p in ranking.problems if isinstance(p, Problem)]
+    problems = [p for p in gemms if p == Problem(p.m, p.n, p.k, dtype)][:10]
     problems += [Problem(*(pick(1, 1 << pick(1, 14)) for _ in "mnk"), dtype) for _ in range(40)]
     shapes = "".join(f"{p.m} {p.n} {p.k}\n" for p in problems)
     printed = subprocess.run(
@@ -193,7 +190,7 @@ def test_a_table_that_leaves_something_open_exits_2(tmp_path, capsys, text, caus
 def test_imported_times_can_be_compared_but_not_mixed(fitted, tmp_path, capsys):
     ranking = fitted[0] / "ck.json"
     assert cli(capsys, "compare", ranking, ranking, "--threshold=20%", "--strict").code == 0
-    other = ROOT / "results/h100/tile.json"
+    other = RELEASED / "h100.json"
     assert cli(capsys, "fit", ranking, other, "-o", tmp_path / "r.json").code == 4
 
 
@@ -206,8 +203,8 @@ def test_imported_times_can_be_compared_but_not_mixed(fitted, tmp_path, capsys):
         lambda model: model["libraries"][-1]["kernels"].update(k=[0] * 10),
     ],
 )
-def test_a_damaged_heuristic_is_refused_on_loading(tmp_path, damage):
-    damage((document := json.loads(SHIPPED.read_text()))["heuristic"])
+def test_a_damaged_heuristic_is_refused_on_loading(fitted_h100_ranking, tmp_path, damage):
+    damage((document := json.loads(fitted_h100_ranking.read_text()))["heuristic"])
     (tmp_path / "r.json").write_text(json.dumps(document))
     with pytest.raises(InputError):
         Ranking.load(tmp_path / "r.json")
@@ -219,15 +216,6 @@ def test_the_terms_that_stored_heuristics_were_fitted_to_do_not_change():
     assert [time[0], *(terms**2).sum(axis=1)] == pytest.approx(
         [5.230870494863547, 150.60831939108448], rel=1e-9
     )
-
-
-def test_the_shipped_heuristic_agrees_with_the_published_records():
-    folders = [ROOT / "results/h100/tuned.records"]
-    efficiencies = list(
-        efficiency(shipped_ranking("sm90").model, timings_of(gather_records(folders)))
-    )
-    assert len(efficiencies) > 100
-    assert min(efficiencies) > 0.8
 
 
 def test_a_fresh_dispatcher_takes_the_users_kernels_then_the_shipped_ranking():
@@ -243,10 +231,17 @@ def test_a_fresh_dispatcher_takes_the_users_kernels_then_the_shipped_ranking():
     assert choice(17).source == "first_fit"
 
 
-def test_select_explains_why_the_others_lost(capsys):
+def test_select_explains_why_the_others_lost(fitted_h100_ranking, capsys):
     shapes = "16x4096x4096", "17x4096x4096", "17x4096x4095"
     done = cli(
-        capsys, "select", *shapes, "--dtype=bf16", "--ranking", SHIPPED, "--explain", "--json"
+        capsys,
+        "select",
+        *shapes,
+        "--dtype=bf16",
+        "--ranking",
+        fitted_h100_ranking,
+        "--explain",
+        "--json",
     )
     found = [
         (row["source"], row["rivals"][0]["reason"].split()[:3]) for row in done.json["selections"]

@@ -16,7 +16,7 @@ from cktune.tuning.feed import Feed
 from cktune.tuning.records import read_records
 from tests.measure.test_isolation import wait_until
 from tests.own_kernels import host_source, write_set
-from tests.support import CPU, ROOT, assert_computes, cli, cpu_kernel, python
+from tests.support import CPU, RELEASED, ROOT, assert_computes, cli, cpu_kernel, python
 
 ON_CPU = "--dtype=fp32", "--device=cpu", "--no-vendor"
 NAP = "if (NAP) usleep(NAP)"
@@ -172,9 +172,7 @@ def test_shards_cover_the_workload_once_and_merge(tmp_path, capsys):
         assert (done.json["problems"], done.json["replaced"], len(records(tmp_path))) == (3, 0, 3)
     assert tune(capsys, tmp_path, *shapes, "--set", path).json["unchanged"] == 3
     before = (tmp_path / "r.json").read_text()
-    assert (
-        cli(capsys, "merge", ROOT / "results/h100/tile.json", "-o", tmp_path / "r.json").code == 4
-    )
+    assert cli(capsys, "merge", RELEASED / "h100.json", "-o", tmp_path / "r.json").code == 4
     assert (tmp_path / "r.json").read_text() == before
 
 

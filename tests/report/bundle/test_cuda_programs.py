@@ -13,9 +13,9 @@ from cktune.report.bundle.shapes import Shape
 from tests.amd import unavailable
 from tests.report.bundle.probe_requests import WORKSPACE, addresses_of, launch_requests, request
 from tests.report.bundle.programs import FLAGS, HERE, build, export, ranking_of, run, stand_in
-from tests.support import ROOT, python
+from tests.support import RELEASED, ROOT, python
 
-TUNED = ROOT / "results/h100/tuned.json"
+TUNED = RELEASED / "h100.json"
 
 
 def tuned_on_an_h100(*names):

@@ -6,7 +6,7 @@ import pytest
 
 from cktune import InputError
 from cktune.report.bundle.folder import Folder
-from tests.support import ROOT, cli
+from tests.support import RELEASED, cli
 
 
 def snapshot(folder):
@@ -56,13 +56,13 @@ def test_a_manifest_cannot_remove_a_file_outside_its_folder(tmp_path):
 )
 def test_the_command_loses_nothing(tmp_path, capsys, name, text, output, message):
     (tmp_path / name).write_text(text)
-    ranking = ROOT / "results/xeon/fp32.json"
+    ranking = RELEASED / "cpu.json"
     done = cli(capsys, "export", ranking, "--format=bundle", "-o", tmp_path / output)
     assert (done.code, message in done.err) == (2, True), done.err
     assert snapshot(tmp_path) == {name: text.encode()}
 
 
 def test_a_bundles_options_are_refused_for_other_formats(tmp_path, capsys):
-    ranking = ROOT / "results/xeon/fp32.json"
+    ranking = RELEASED / "cpu.json"
     done = cli(capsys, "export", ranking, "--every-m=8", "-o", tmp_path / "times.csv")
     assert (done.code, "only to --format bundle" in done.err) == (2, True)

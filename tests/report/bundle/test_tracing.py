@@ -17,7 +17,7 @@ from cktune.report.bundle.contents import _check_known
 from cktune.report.bundle.shapes import Shape, served_shapes
 from cktune.report.bundle.symbols import Evaluation, Formulas, Symbol
 from cktune.report.bundle.tracing import Reach, Tracer
-from tests.support import ROOT, cpu_kernel
+from tests.support import RELEASED, cpu_kernel
 
 
 def evaluated(value, values):
@@ -62,7 +62,7 @@ def random_points(count, seed):
 
 
 def test_tuned_hopper_kernels_are_traced_for_any_m_alpha_and_beta():
-    ranking = Ranking.load(ROOT / "results/h100/tuned.json")
+    ranking = Ranking.load(RELEASED / "h100.json")
     one_of_each = {Shape.of(p): p for p in ranking.problems if isinstance(p, Problem)}
     for seed, problem in enumerate(one_of_each.values()):
         traced = Traced(Kernel(KernelKey.parse(ranking.incumbent(problem), "sm90")), problem)
@@ -88,7 +88,7 @@ def test_tile_kernels_are_traced_with_their_refusals(fields, problem):
 
 def test_a_shape_gets_the_shipped_heuristics_picks_and_its_order():
     ranking, problem = (
-        Ranking.load(ROOT / "results/h100/tuned.json"),
+        Ranking.load(RELEASED / "h100.json"),
         Problem(16, 256, 7168, "bf16"),
     )
     shape, selector = Shape.of(problem), Selector(None, "sm90")

@@ -1,0 +1,45 @@
+"""What `results/` publishes is consistent. No other test reads that folder."""
+
+from cktune.dispatch.ranking import Ranking, merge_into, shipped_ranking
+from cktune.model.key import KernelKey
+from cktune.model.records import VENDOR
+from cktune.tuning.fitting import efficiency
+from cktune.tuning.merging import gather_records
+from cktune.tuning.records import read_records, records_beside
+from cktune.tuning.timings import timings_of
+from tests.support import ROOT
+
+RESULTS = ROOT / "results"
+
+
+def measured_rankings():
+    paths = [path for path in RESULTS.glob("*/*.json") if not path.name.startswith("shipped")]
+    assert paths
+    return paths
+
+
+def test_the_published_rankings_follow_from_the_published_records(tmp_path):
+    for published in measured_rankings():
+        rebuilt = tmp_path / f"{published.parent.name}-{published.name}"
+        for record in read_records(records_beside(published)):
+            merge_into(rebuilt, record)
+        assert rebuilt.read_text() == published.read_text()
+
+
+def test_the_shipped_entries_are_published_ones_and_their_ids_parse():
+    published = [
+        entry for path in measured_rankings() for entry in Ranking.load(path).entries.values()
+    ]
+    shipped = shipped_ranking("sm90").entries.values()
+    assert shipped
+    for entry in shipped:
+        assert entry in published
+        for name in entry.times_us.keys() - {VENDOR}:
+            assert KernelKey.parse(name, "sm90").id == name
+
+
+def test_the_shipped_heuristic_agrees_with_the_published_records():
+    timings = timings_of(gather_records([RESULTS / "h100/tuned.records"]))
+    efficiencies = list(efficiency(shipped_ranking("sm90").model, timings))
+    assert len(efficiencies) > 100
+    assert min(efficiencies) > 0.8
