@@ -53,6 +53,7 @@ def bench(
     from cktune.report import results, tables
     from cktune.tuning import candidates
     from cktune.tuning.records import RecordWriter, records_beside
+    from cktune.tuning.saved_workloads import save_workload
     from cktune.workloads.reader import read_workloads
 
     workload = read_workloads(workloads, dtype, layout, m, epilogue)
@@ -71,6 +72,8 @@ def bench(
 
     def save(record: Record) -> None:
         if writer:
+            if not writer.path.exists():
+                save_workload(writer.path.parent, target.model, workload)
             writer.append(record)
         if output:
             merge_into(output, record)

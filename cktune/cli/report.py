@@ -33,6 +33,7 @@ def report(
     from cktune.report.escaping import printable
     from cktune.report.savings import savings_of
     from cktune.tuning.records import read_records, records_beside
+    from cktune.tuning.saved_workloads import read_saved_workloads
     from cktune.workloads.reader import read_workloads
 
     ending = output.suffix.lower() if output else None
@@ -46,8 +47,9 @@ def report(
     )
     folder = records or records_beside(path)
     stored = list(read_records(folder)) if records or folder.exists() else []
+    attempted = [] if workload else read_saved_workloads(folder, ranking.device)
     with parsing(folder, "folder of records"):
-        savings = savings_of(ranking, stored, workload)
+        savings = savings_of(ranking, stored, workload, attempted)
     if not savings.lines:
         raise InputError(f"{path} ranks no problems. Run `cktune tune` or `cktune bench` first.")
     if output and ending == ".md":

@@ -77,6 +77,7 @@ def tune(
     from cktune.tuning.candidates import warn_of_absence
     from cktune.tuning.cluster import Cluster, Settings
     from cktune.tuning.records import RecordWriter, read_like, records_beside
+    from cktune.tuning.saved_workloads import save_workload
     from cktune.tuning.schedule import Schedule, shard_of
     from cktune.tuning.space import SearchSpace, guiding_model
     from cktune.tuning.tuner import Tuner
@@ -124,6 +125,7 @@ def tune(
             tuners[0].check_room(
                 [i.problem for i in schedule.waiting if not schedule.is_finished(i)]
             )
+        save_workload(folder, kind, workload)
         finished, kept = _run(members, schedule, ranking, writer, output)
     outcome = report.outcome(workload, finished, schedule, kind)
     return _show_results(outcome, finished, kept, kind, as_json)

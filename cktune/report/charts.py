@@ -13,12 +13,14 @@ from cktune.model.convolution import ConvProblem
 from cktune.model.problem import Problem
 from cktune.report.escaping import printable
 from cktune.report.savings import Line, Savings
-from cktune.report.wording import winner
+from cktune.report.speedups import Result
+from cktune.report.wording import speedup_text, winner
 
 MOST_SHOWN = 48
 """Problems in a chart that names each. The roofline and the table have them all."""
 _LONGEST_LABEL = 44
 _OURS, _LOSS, _VENDOR, _INK, _GRID = "#1f6feb", "#d9730d", "#8c959f", "#24292f", "#e6eaef"
+_TIE = "#afb8c1"
 _TINTS = ("#a5c8f7", "#a7e0b8", "#f9d98c", "#d9bdf5", "#f7b3b8", "#9fe0e0", "#d5e69a", "#f5c6a0")
 _OTHER_TINT, _VENDOR_TINT = "#e9e4f0", "#d0d7de"
 
@@ -38,8 +40,8 @@ def saved(savings: Savings) -> go.Figure:
 
 
 def speedups(savings: Savings) -> go.Figure:
-    lines = _extremes(savings, lambda line: line.speedup or 0)
-    ratios = [line.speedup or 1 for line in lines]
+    lines = _extremes(savings, _ratio)
+    ratios = [_ratio(line) for line in lines]
     bounds = [line.interval or (ratio, ratio) for line, ratio in zip(lines, ratios, strict=True)]
     errors = {
         "array": [max(0, high - ratio) for (_, high), ratio in zip(bounds, ratios, strict=True)],
@@ -128,6 +130,10 @@ def winners(savings: Savings) -> go.Figure:
     return figure.update_layout(barmode="overlay")
 
 
+def _ratio(line: Line) -> float:
+    return line.speedup.ratio if line.speedup else 1
+
+
 def _extremes(savings: Savings, gain: Callable[[Line], float]) -> list[Line]:
     """Best first. Of too many the middle goes, so that the worst losses stay in sight."""
     lines = sorted(savings.compared, key=gain, reverse=True)
@@ -148,12 +154,18 @@ def _m(line: Line) -> int:
 def _bar_chart(
     savings: Savings, lines: Sequence[Line], bars: go.Bar, gains: list[float], title: str
 ) -> go.Figure:
-    colours = [_OURS if gain > 0 else _LOSS for gain in gains]
+    colours = [_bar_colour(line, gain) for line, gain in zip(lines, gains, strict=True)]
     bars.update(orientation="h", y=list(range(len(lines))), marker_color=colours, width=0.7)
     figure = _figure(70 + 20 * len(lines)).add_trace(bars.update(_hover(savings, lines)))
     names = _ticks([line.name for line in lines])
     figure.update_yaxes(names, range=[len(lines) - 0.4, -0.6], zeroline=False)
     return figure.update_xaxes(title_text=title)
+
+
+def _bar_colour(line: Line, gain: float) -> str:
+    if line.result is Result.TIE:
+        return _TIE
+    return _OURS if gain > 0 else _LOSS
 
 
 def _figure(height: int) -> go.Figure:
@@ -178,7 +190,7 @@ def _hover(savings: Savings, lines: Sequence[Line]) -> dict[str, Any]:
     def facts(line: Line) -> list[str]:
         times = {"cktune": line.time_us, "vendor": line.vendor_us}
         figures = [f"{who} {time:,.2f} µs" for who, time in times.items() if time]
-        figures += [f"{line.speedup:.2f}x"] if line.speedup else []
+        figures += [speedup_text(line)] if line.speedup else []
         return [line.name, str(line.problem), ", ".join(figures), winner(line, savings.device.arch)]
 
     texts = ["<br>".join(map(_text, facts(line))) for line in lines]

@@ -1,6 +1,5 @@
 """A run's records as the JSON document of `bench` and `verify`."""
 
-import statistics
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,6 +7,7 @@ from cktune.dispatch.selection import unserved
 from cktune.model.arch import DeviceModel
 from cktune.model.records import Measurement, Record, Status
 from cktune.model.statistics import median_interval
+from cktune.report.speedups import Speedup, SpeedupSummary
 
 
 def rows(record: Record) -> list[dict[str, Any]]:
@@ -21,6 +21,7 @@ def rows(record: Record) -> list[dict[str, Any]]:
 def _row(record: Record, measurement: Measurement) -> dict[str, Any]:
     problem, time = record.problem, measurement.time_us
     floor = record.roofline and record.roofline.floor_us(problem.flops, problem.bytes_moved)
+    speedup = _speedup(record, measurement)
     return {
         "name": record.name,
         "problem": problem.to_json() | {"count": record.count},
@@ -34,6 +35,7 @@ def _row(record: Record, measurement: Measurement) -> dict[str, Any]:
         "vendor_default_time_us": time and record.default_call_us(measurement.stage),
         "vendor_ratio": record.speedup(measurement),
         "vendor_ratio_interval": record.speedup_interval(measurement),
+        "vendor_result": speedup and speedup.result,
         "tflops": time and problem.flops / time / 1e6,
         "gb_per_s": time and problem.bytes_moved / time / 1e3,
         "roofline_share": floor / time if floor and time else None,
@@ -42,9 +44,20 @@ def _row(record: Record, measurement: Measurement) -> dict[str, Any]:
     }
 
 
-def speedups(records: Sequence[Record]) -> list[float]:
-    """The vendor's time over the winner's, for each problem that has both."""
-    return [ratio for record in records if record.best and (ratio := record.speedup(record.best))]
+def _speedup(record: Record, measurement: Measurement) -> Speedup | None:
+    ratio = record.speedup(measurement)
+    return Speedup(ratio, record.speedup_interval(measurement)) if ratio else None
+
+
+def speedups(records: Sequence[Record]) -> SpeedupSummary:
+    """Of each problem's best kernel, where the vendor library was timed too."""
+    found = [_speedup(record, record.best) for record in records if record.best]
+    return SpeedupSummary([speedup for speedup in found if speedup])
+
+
+def why_not_reached(record: Record) -> str | None:
+    """The reason, if this stands for a problem that `tune` never got to. Its row has no kernel."""
+    return next((m.reason for m in record.measurements if not m.kernel), None)
 
 
 def vendor_label(records: Sequence[Record]) -> str | None:
@@ -53,11 +66,12 @@ def vendor_label(records: Sequence[Record]) -> str | None:
 
 
 def document(device: DeviceModel, records: Sequence[Record]) -> dict[str, Any]:
-    ratios = speedups(records)
+    summary = speedups(records)
     return {
         "device": vars(device),
         "vendor": vendor_label(records),
         "method": next(filter(None, (record.method for record in records)), None),
-        "vendor_ratio_geomean": statistics.geometric_mean(ratios) if ratios else None,
+        "vendor_ratio_geomean": summary.geomean,
+        "vendor_ratio_geomean_range": summary.geomean_range,
         "results": [row for record in records for row in rows(record)],
     }

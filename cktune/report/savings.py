@@ -1,6 +1,6 @@
 """What a ranking buys: its kernels beside the vendor library, weighted by how often each runs."""
 
-import statistics
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -9,8 +9,15 @@ from typing import NamedTuple
 from cktune.dispatch.ranking import Entry, Ranking
 from cktune.model.arch import DeviceModel
 from cktune.model.problems import AnyProblem
-from cktune.model.records import VENDOR, Measurement, Record, Status
+from cktune.model.records import METHOD, VENDOR, Measurement, Record, Status
 from cktune.model.workload import NamedProblem, distinctly_named
+from cktune.report.speedups import Result, Speedup, SpeedupSummary
+
+NOT_REACHED = "not_reached"
+"""The status, among the failures, of a problem that no run has finished."""
+
+_History = dict[AnyProblem, list[Record]]
+"""Each problem's records, oldest first."""
 
 
 @dataclass(frozen=True)
@@ -21,6 +28,8 @@ class Line:
     problem: AnyProblem
     count: int
     kernel: str | None = None
+    method: str | None = None
+    """How its entry was timed. Where that is not the report's method, the line has no times."""
     time_us: float | None = None
     vendor_us: float | None = None
     vendor_serves: bool = False
@@ -31,19 +40,35 @@ class Line:
     """The one that these times come from."""
 
     @property
-    def speedup(self) -> float | None:
-        return self.vendor_us / self.time_us if self.vendor_us and self.time_us else None
+    def speedup(self) -> Speedup | None:
+        if not (self.vendor_us and self.time_us):
+            return None
+        return Speedup(self.vendor_us / self.time_us, self.interval)
+
+    @property
+    def result(self) -> Result | None:
+        return self.speedup.result if self.speedup else None
 
     @property
     def gain_us(self) -> float:
-        """Of cktune's kernel, over all calls. A loss is negative."""
-        return (
-            self.count * (self.vendor_us - self.time_us) if self.vendor_us and self.time_us else 0
-        )
+        """Of cktune's kernel, over all calls. A loss is negative, and a tie is nothing."""
+        if not (self.vendor_us and self.time_us) or self.result is Result.TIE:
+            return 0
+        return self.count * (self.vendor_us - self.time_us)
 
     @property
     def saved_us(self) -> float:
         return 0 if self.vendor_serves else self.gain_us
+
+    @property
+    def saved_range_us(self) -> tuple[float, float] | None:
+        """What is saved at each end of the speed-up's interval."""
+        if self.vendor_serves:
+            return 0, 0
+        if not (self.speedup and self.speedup.bounds):
+            return None
+        low, high = self.speedup.bounds
+        return self.weight_us * (1 - 1 / low), self.weight_us * (1 - 1 / high)
 
     @property
     def weight_us(self) -> float:
@@ -62,6 +87,8 @@ class Total(NamedTuple):
 
     vendor_us: float
     saved_us: float
+    saved_range_us: tuple[float, float] | None
+    """None if a problem has no interval."""
     own_saved_us: float
     """If cktune's kernels also ran where they lost."""
 
@@ -69,7 +96,8 @@ class Total(NamedTuple):
 @dataclass(frozen=True)
 class Savings:
     device: DeviceModel
-    methods: list[str]
+    method: str | None
+    """The one timing method that all the figures are by."""
     lines: list[Line]
     """The heaviest first."""
     failures: list[Failure]
@@ -77,6 +105,18 @@ class Savings:
     @cached_property
     def compared(self) -> list[Line]:
         return [line for line in self.lines if line.speedup]
+
+    @cached_property
+    def speedups(self) -> SpeedupSummary:
+        return SpeedupSummary([line.speedup for line in self.lines if line.speedup])
+
+    @property
+    def not_reached(self) -> list[str]:
+        return [failure.name for failure in self.failures if failure.status == NOT_REACHED]
+
+    @property
+    def by_other_methods(self) -> list[Line]:
+        return [line for line in self.lines if line.method not in (None, self.method)]
 
     @property
     def weighted(self) -> bool:
@@ -88,46 +128,65 @@ class Savings:
         lines = [line for line in self.lines if line.vendor_us]
         if not (self.weighted and lines):
             return None
+        ranges = [line.saved_range_us for line in lines if line.saved_range_us]
+        saved_range = sum(low for low, _ in ranges), sum(high for _, high in ranges)
         return Total(
             sum(line.weight_us for line in lines),
             sum(line.saved_us for line in lines),
+            saved_range if len(ranges) == len(lines) else None,
             sum(line.gain_us for line in lines),
         )
 
-    @property
-    def geomean(self) -> float | None:
-        ratios = [line.speedup for line in self.lines if line.speedup]
-        return statistics.geometric_mean(ratios) if ratios else None
-
 
 def savings_of(
-    ranking: Ranking, records: Iterable[Record], workload: Sequence[NamedProblem] | None = None
+    ranking: Ranking,
+    records: Iterable[Record],
+    workload: Sequence[NamedProblem] = (),
+    attempted: Sequence[NamedProblem] = (),
 ) -> Savings:
-    """Without a workload, the problems are the ranking's, with their latest counts."""
-    history: dict[AnyProblem, list[Record]] = {}
+    """Without a workload, the problems are the ranking's and those that runs `attempted`."""
+    history: _History = {}
     for record in sorted(records, key=lambda record: record.timestamp):
         if record.environment.device == ranking.device:
             history.setdefault(record.problem, []).append(record.beside_the_default_call())
+    items = distinctly_named(workload or _problems_of_runs(ranking, history, attempted))
+    entries = [ranking.entries[item.problem] for item in items if item.problem in ranking.entries]
+    method = _commonest_method(entries)
     lines, failures = [], []
-    for item in distinctly_named(workload or _last_run(ranking, history)):
-        own = history.get(item.problem, [])
-        lines.append(line := _line(item, ranking.entries.get(item.problem), own))
-        failures += _failures(line, own)
+    for item in items:
+        own_records = history.get(item.problem, [])
+        line = _line(item, ranking.entries.get(item.problem), own_records, method)
+        lines.append(line)
+        failures += _failures(line, own_records)
     lines.sort(key=lambda line: -line.weight_us)
-    return Savings(ranking.device, sorted(ranking.methods), lines, failures)
+    return Savings(ranking.device, method, lines, failures)
 
 
-def _last_run(ranking: Ranking, history: dict[AnyProblem, list[Record]]) -> list[NamedProblem]:
+def _commonest_method(entries: Sequence[Entry]) -> str | None:
+    """Times of two methods cannot be pooled. In a draw, today's method is taken."""
+    counts = Counter(entry.method for entry in entries)
+    return max(sorted(counts), key=lambda name: (counts[name], name == METHOD), default=None)
+
+
+def _problems_of_runs(
+    ranking: Ranking, history: _History, attempted: Sequence[NamedProblem]
+) -> list[NamedProblem]:
+    """With their latest counts. One that `fit` has left to its heuristic is not among them."""
     items = {
         problem: NamedProblem(entry.name, problem) for problem, entry in ranking.entries.items()
     }
-    for problem, (*_, last) in history.items():
-        if problem in items or not last.best:
-            items[problem] = NamedProblem(last.name, problem, int(last.count))
+    for problem, (*_, latest) in history.items():
+        if problem in items or not Entry.of(latest):
+            items[problem] = NamedProblem(latest.name, problem, int(latest.count))
+    for item in attempted:
+        if item.problem not in history:
+            items.setdefault(item.problem, item)
     return list(items.values())
 
 
-def _line(item: NamedProblem, entry: Entry | None, history: list[Record]) -> Line:
+def _line(
+    item: NamedProblem, entry: Entry | None, history: list[Record], method: str | None
+) -> Line:
     """The ranking has the times, and the record that it took them from has the rest."""
     line = Line(item.name, item.problem, item.count)
     if entry is None:
@@ -137,28 +196,54 @@ def _line(item: NamedProblem, entry: Entry | None, history: list[Record]) -> Lin
     line = replace(
         line,
         kernel=kernel,
-        time_us=times.get(kernel or ""),
-        vendor_us=times.get(VENDOR),
+        method=entry.method,
         vendor_serves=next(iter(times), None) == VENDOR,
         partial=entry.partial,
     )
-    for record in reversed(history):
+    if entry.method != method:
+        return line
+    # An entry's time is zero where its method has not timed that kernel.
+    time_us = times.get(kernel or "") or None
+    vendor_us = times.get(VENDOR) or None
+    if time_us is None:
+        return replace(line, vendor_us=vendor_us if line.vendor_serves else None)
+    for record in reversed([record for record in history if record.method == method]):
         for measured in record.measurements:
-            if measured.kernel == kernel and round(measured.time_us or 0, 3) == line.time_us:
-                vendor = line.vendor_us or record.vendor_time_us(measured.stage)
-                interval = record.speedup_interval(measured)
-                return replace(line, vendor_us=vendor, interval=interval, record=record)
-    return line
+            if measured.kernel == kernel and round(measured.time_us or 0, 3) == time_us:
+                # The entry may have the vendor's time from another run, even by another method.
+                same_rounds = record.vendor_time_us(measured.stage)
+                return replace(
+                    line,
+                    time_us=time_us,
+                    vendor_us=same_rounds and round(same_rounds, 3),
+                    interval=record.speedup_interval(measured),
+                    record=record,
+                )
+    return replace(line, time_us=time_us, vendor_us=vendor_us)
 
 
 def _failures(line: Line, history: list[Record]) -> list[Failure]:
-    """Those that no later run has cleared. Declining a problem counts only if every kernel did."""
+    """Those that no later run has cleared, and why a problem that has no entry lacks one."""
     latest = {m.kernel: m for record in history for m in (*record.vendor, *record.measurements)}
-    failed = [m for m in latest.values() if m.status is not Status.OK]
-    faults = [m for m in failed if m.status is not Status.UNSUPPORTED or m.kernel == VENDOR]
-    if not (line.kernel or line.vendor_serves or any(m.kernel != VENDOR for m in faults)):
-        absent = "no kernel can run it" if history else "the ranking has no entry for it"
-        faults += [m for m in failed if m.kernel != VENDOR][:1] or [
-            Measurement("", Status.UNSUPPORTED, absent)
-        ]
-    return [Failure(line.name, m.kernel, m.status, m.reason or "") for m in faults]
+    faults = [
+        Failure(line.name, m.kernel, m.status, m.reason or "")
+        for m in latest.values()
+        if m.status is not Status.OK and (m.status is not Status.UNSUPPORTED or m.kernel == VENDOR)
+    ]
+    if line.kernel or line.vendor_serves:
+        return faults
+    if not history:
+        return [Failure(line.name, "", NOT_REACHED, "the ranking has no entry for it")]
+    last_run = history[-1]
+    if last_run.best and not Entry.of(last_run):
+        stopped = Failure(line.name, "", NOT_REACHED, "its run stopped before the final timing")
+        return [*faults, stopped]
+    if any(fault.kernel != VENDOR for fault in faults):
+        return faults
+    if last_run.best:
+        reason = "the ranking has no entry for it"
+        return [*faults, Failure(line.name, "", Status.UNSUPPORTED, reason)]
+    # Declining a problem is a failure only where every kernel did, and one reason will do.
+    declined = next(iter(last_run.measurements), Measurement("", Status.UNSUPPORTED))
+    reason = declined.reason or "no kernel can run it"
+    return [*faults, Failure(line.name, declined.kernel, declined.status, reason)]

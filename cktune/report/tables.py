@@ -1,6 +1,5 @@
 """Terminal tables. Users' names go in as Text, so that none is ever read as markup."""
 
-import statistics
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -16,6 +15,9 @@ from cktune.model.key import KernelKey
 from cktune.model.records import Record, Status
 from cktune.report import results
 from cktune.report.escaping import printable
+from cktune.report.speedups import Result
+
+_MOST_NAMED = 5
 
 
 def table(*columns: str, rows: Iterable[Sequence[str | Text]] = ()) -> Table:
@@ -36,6 +38,15 @@ def table(*columns: str, rows: Iterable[Sequence[str | Text]] = ()) -> Table:
 
 def microseconds(time: float) -> str:
     return f"{time:,.{2 if time < 100 else 1 if time < 1000 else 0}f}"
+
+
+def first_few(names: Sequence[str]) -> str:
+    """Such as "a, b and c", or "a, b, c, d, e and 7 more"."""
+    shown = list(names[:_MOST_NAMED])
+    if len(names) > _MOST_NAMED:
+        shown.append(f"{len(names) - _MOST_NAMED:,} more")
+    *others, last = shown
+    return f"{', '.join(others)} and {last}" if others else last
 
 
 def short_name(identifier: str, arch: str) -> str:
@@ -61,34 +72,53 @@ def bench_table(records: Sequence[Record], top: int) -> Group:
         sound = [row for row in results.rows(record) if row["status"] is Status.OK]
         for place, row in enumerate(sound[:top]):
             kernel = short_name(row["kernel"], record.environment.device.arch)
-            kernel += " (partial)" * row["partial"]
+            if row["partial"]:
+                kernel += " (partial)"
             lines.append(["" if place else record.name, *_figures(row), kernel])
         if not sound:
-            lines.append([record.name, *[""] * 6, Text("no kernel ran it", "red")])
+            reason = results.why_not_reached(record)
+            outcome = f"not reached: {reason}" if reason else "no kernel ran it"
+            lines.append([record.name, *[""] * 6, Text(outcome, "red")])
     columns = "Problem", ">Time µs", ">±%", ">TFLOP/s", ">GB/s", ">Roof", ">Vendor", "Kernel"
     return Group(table(*columns, rows=lines), *map(Text, _summary(records)))
 
 
 def _figures(row: dict[str, Any]) -> list[str | Text]:
-    time, interval, ratio = row["time_us"], row["interval_us"], row["vendor_ratio"]
+    time, interval = row["time_us"], row["interval_us"]
     return [
         microseconds(time) + "*" * bool(row["throttled"]),
         f"{50 * (interval[1] - interval[0]) / time:.1f}" if interval else "",
         f"{row['tflops']:.{3 if row['tflops'] < 1 else 1}f}",
         f"{row['gb_per_s']:,.{1 if row['gb_per_s'] < 100 else 0}f}",
         f"{row['roofline_share']:.0%}" if row["roofline_share"] else "",
-        Text(f"{ratio:.2f}x", "green" if ratio >= 1 else "yellow") if ratio else "",
+        _against_the_vendor(row),
     ]
 
 
+def _against_the_vendor(row: dict[str, Any]) -> str | Text:
+    ratio, result = row["vendor_ratio"], row["vendor_result"]
+    if not ratio:
+        return ""
+    if result is Result.TIE:
+        return "tie"
+    colours = {Result.WIN: "green", Result.LOSS: "yellow"}
+    return Text(f"{ratio:.2f}x", colours.get(result, ""))
+
+
 def _summary(records: Sequence[Record]) -> list[str]:
-    lines = ["", _tally(records)]
-    if ratios := results.speedups(records):
-        lines.append(
-            f"Vendor is the time of {results.vendor_label(records)} over ours: geometric mean "
-            f"{statistics.geometric_mean(ratios):.3f}x, "
-            f"from {min(ratios):.2f}x to {max(ratios):.2f}x."
-        )
+    lines = ["", _tally([record for record in records if not results.why_not_reached(record)])]
+    if names := [printable(record.name) for record in records if results.why_not_reached(record)]:
+        lines.append(f"{len(names):,} problem(s) were never reached: {first_few(names)}.")
+    summary = results.speedups(records)
+    if summary.geomean:
+        mean = f"geometric mean {summary.geomean:.3f}x"
+        if summary.geomean_range:
+            low, high = summary.geomean_range
+            if low <= 1 <= high:
+                mean = "no clear difference overall"
+            mean += f" (range {low:.3f}x to {high:.3f}x)"
+        lines.append(f"Vendor is the time of {results.vendor_label(records)} over ours: {mean}.")
+        lines.append(f"Our best kernel is {summary.tally()}.")
     if any(record.clocks and record.clocks.throttled for record in records):
         lines.append("* The device was throttling, for the vendor as for us.")
     return lines

@@ -3,18 +3,38 @@
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from cktune.model.records import METHOD
+from cktune.model.records import BACK_TO_BACK, IMPORTED, METHOD, TILE_ENGINE
 from cktune.model.types import Op
 from cktune.report.escaping import markdown_code, markdown_table
-from cktune.report.savings import Line, Savings
-from cktune.report.tables import microseconds, short_name
+from cktune.report.savings import Line, Savings, Total
+from cktune.report.speedups import Result, SpeedupSummary
+from cktune.report.tables import first_few, microseconds, short_name
 
 Quote = Callable[[str], str]
-_METHOD = (
+
+_CHECKED_AND_PAIRED = (
     "Each kernel was checked against an fp64 reference, then timed in the same shuffled rounds as "
-    "the vendor library, back to back and with cold caches. A time is the median over the rounds. "
+    "the vendor library, with cold caches. A time is the median over the rounds."
+)
+_TIMED_ELSEWHERE = "Imported times were measured elsewhere, and cktune has not verified them."
+_METHODS = {
+    METHOD: (
+        f"{_CHECKED_AND_PAIRED} On a GPU a small unrelated kernel ran between launches, as other "
+        "work does in a model, and its own time was subtracted."
+    ),
+    BACK_TO_BACK: (
+        f"{_CHECKED_AND_PAIRED} Launches ran back to back, where a kernel marked pdl overlaps the "
+        "one before it and so gains more than it does in a model. Tune again for today's method."
+    ),
+    TILE_ENGINE: _TIMED_ELSEWHERE,
+    IMPORTED: _TIMED_ELSEWHERE,
+}
+_HOW_RESULTS_COUNT = (
+    "A kernel wins or loses only where the 95% interval of its speed-up is clear of 1, and a tie "
+    "saves nothing. A range has every problem at one end of its interval, and then at the other. "
     "Only these problems are counted, and not the rest of a program."
 )
+_NO_RANGE = "no range, for want of samples"
 
 
 class Table(NamedTuple):
@@ -24,47 +44,103 @@ class Table(NamedTuple):
 
 
 def headline(savings: Savings) -> str:
-    if total := savings.total:
-        share = total.saved_us / total.vendor_us
-        kind = "GEMM" if all(line.problem.op is Op.GEMM for line in savings.lines) else "kernel"
-        if share < 0:
-            return f"These kernels take {-share:.1%} more {kind} time than the vendor library"
-        return f"Tuning saves {share:.1%} of your {kind} time"
-    if savings.geomean:
-        return f"Unweighted: {savings.geomean:.2f}x the vendor library's speed"
-    return "The vendor library was not timed, so there is no saving to show"
+    if savings.total:
+        claim = _time_saved(savings, savings.total)
+    elif savings.compared:
+        claim = _mean_speedup(savings.speedups)
+    else:
+        return "The vendor library was not timed, so there is no saving to show"
+    counted = sum(bool(line.vendor_us) for line in savings.lines)
+    if counted < len(savings.lines):
+        claim += f", on {counted:,} of {len(savings.lines):,} problems"
+    if _with_a_stand_in(savings):
+        claim += ", with the vendor library in another data type"
+    return claim
+
+
+def _time_saved(savings: Savings, total: Total) -> str:
+    kind = "GEMM" if all(line.problem.op is Op.GEMM for line in savings.lines) else "kernel"
+    share = total.saved_us / total.vendor_us
+    saves = f"Tuning saves {share:.1%} of your {kind} time"
+    costs = f"These kernels take {-share:.1%} more {kind} time than the vendor library"
+    if total.saved_range_us is None:
+        return f"{costs if share < 0 else saves} ({_NO_RANGE})"
+    low, high = (saved / total.vendor_us for saved in total.saved_range_us)
+    if low > 0:
+        return f"{saves} (range {low:.1%} to {high:.1%})"
+    if high < 0:
+        return f"{costs} (range {-high:.1%} to {-low:.1%})"
+    if low == high:
+        return f"Tuning saves none of your {kind} time"
+    return f"No clear saving in {kind} time (range {low:,.1%} to {high:.1%})"
+
+
+def _mean_speedup(speedups: SpeedupSummary) -> str:
+    claim = f"Unweighted: {speedups.geomean:.2f}x the vendor library's speed"
+    if speedups.geomean_range is None:
+        return f"{claim} ({_NO_RANGE})"
+    low, high = speedups.geomean_range
+    if low <= 1 <= high:
+        claim = "Unweighted: no clear difference from the vendor library's speed"
+    return f"{claim} (range {low:.2f}x to {high:.2f}x)"
+
+
+def _with_a_stand_in(savings: Savings) -> int:
+    """How many problems the vendor library ran in another type, such as fp32 for fp16."""
+    return sum(bool(line.record and not line.record.vendor_is_exact) for line in savings.compared)
 
 
 def findings(savings: Savings, quote: Quote = str) -> list[str]:
-    compared, said = savings.compared, []
+    sentences = []
     if total := savings.total:
-        said.append(
+        sentences.append(
             f"Weighted by count, the vendor library takes {duration(total.vendor_us)} and this "
             f"ranking {duration(total.vendor_us - total.saved_us)}.{_leaders(savings, quote)}"
         )
     elif not savings.weighted:
-        said.append(
+        sentences.append(
             "The workload has no counts, so the figures are unweighted and there is no total. "
             "A log or a count column gives one."
         )
-    if compared:
-        said.append(_wins(savings))
-    if left_out := sum(not line.vendor_us for line in savings.lines) if compared else 0:
-        said.append(f"{left_out:,} problem(s) have no vendor time, and are in none of the figures.")
-    records = [line.record for line in compared if line.record]
-    cautions = {
+    if savings.compared:
+        sentences.append(_wins(savings))
+    return sentences + _left_out(savings, quote) + _cautions(savings)
+
+
+def _left_out(savings: Savings, quote: Quote) -> list[str]:
+    """Which problems are in none of the figures, and why."""
+    sentences = []
+    if names := savings.not_reached:
+        listed = first_few([quote(name) for name in names])
+        sentences.append(f"{len(names):,} problem(s) were never reached: {listed}.")
+    if others := savings.by_other_methods:
+        methods = " or ".join(sorted({quote(str(line.method)) for line in others}))
+        sentences.append(
+            f"The figures are by the timing method {quote(str(savings.method))}. They leave out "
+            f"{len(others):,} problem(s) timed by {methods}, whose times do not compare."
+        )
+    no_vendor = sum(not line.vendor_us for line in savings.lines) - len(names) - len(others)
+    if no_vendor and savings.compared:
+        sentences.append(
+            f"{no_vendor:,} problem(s) have no vendor time, and are in none of the figures."
+        )
+    return sentences
+
+
+def _cautions(savings: Savings) -> list[str]:
+    records = [line.record for line in savings.compared if line.record]
+    intervals = [line.interval for line in savings.compared if line.interval]
+    counts = {
         "were only partly tuned": sum(line.partial for line in savings.lines),
         "have a speed-up that is uncertain by over 10%, as on a busy device": sum(
-            line.interval[1] > 1.1**2 * line.interval[0] for line in compared if line.interval
+            high > 1.1**2 * low for low, high in intervals
         ),
         "were timed while the device throttled, for both sides": sum(
             bool(record.clocks and record.clocks.throttled) for record in records
         ),
-        "are compared with the vendor library in another data type": sum(
-            bool(record.vendor and not record.vendor_is_exact) for record in records
-        ),
+        "are compared with the vendor library in another data type": _with_a_stand_in(savings),
     }
-    return said + [f"{number:,} problem(s) {what}." for what, number in cautions.items() if number]
+    return [f"{count:,} problem(s) {what}." for what, count in counts.items() if count]
 
 
 def _leaders(savings: Savings, quote: Quote) -> str:
@@ -72,21 +148,17 @@ def _leaders(savings: Savings, quote: Quote) -> str:
     if not gains:
         return ""
     share = sum(line.saved_us for line in gains[:3]) / sum(line.saved_us for line in gains)
-    *others, last = (quote(line.name) for line in gains[:3])
-    return f" {share:.0%} of the gain is in {', '.join(others)}{' and ' * bool(others)}{last}."
+    return f" {share:.0%} of the gain is in {first_few([quote(g.name) for g in gains[:3]])}."
 
 
 def _wins(savings: Savings) -> str:
-    compared, total = savings.compared, savings.total
-    said = (
-        f"cktune's kernels are faster on {sum(line.gain_us > 0 for line in compared):,} of "
-        f"{len(compared):,} problem(s), with a geometric mean speed-up of {savings.geomean:.2f}x."
-    )
-    if served := sum(line.vendor_serves for line in compared):
-        said += f" On {served:,} the ranking calls the vendor library instead"
-        alone = total and f"; without that the saving is {total.own_saved_us / total.vendor_us:.1%}"
-        said += f"{alone or ''}."
-    return said
+    text = f"cktune's kernels are {savings.speedups.tally()}."
+    if served := sum(line.vendor_serves for line in savings.compared):
+        text += f" On {served:,} the ranking calls the vendor library instead"
+        if total := savings.total:
+            text += f"; without that the saving is {total.own_saved_us / total.vendor_us:.1%}"
+        text += "."
+    return text
 
 
 def duration(time_us: float) -> str:
@@ -98,23 +170,36 @@ def winner(line: Line, arch: str) -> str:
     return "vendor" if line.vendor_serves else short_name(line.kernel, arch) if line.kernel else ""
 
 
-def problems(savings: Savings) -> Table:
-    def time(value: float | None) -> str:
-        return microseconds(value) if value else ""
+def speedup_text(line: Line) -> str:
+    if line.speedup is None:
+        return ""
+    return "tie" if line.result is Result.TIE else f"{line.speedup.ratio:.2f}x"
 
-    rows = [
-        [
-            *(line.name, str(line.problem), f"{line.count:,}"),
-            *(time(line.vendor_us), time(line.time_us)),
-            f"{line.speedup:.2f}x" if line.speedup else "",
-            f"{line.saved_us:,.1f}" if line.speedup else "",
-            _roof(line),
-            winner(line, savings.device.arch) + " (partial)" * line.partial,
-        ]
-        for line in savings.lines
+
+def problems(savings: Savings) -> Table:
+    times = ">Vendor µs", ">cktune µs", ">Speed-up", ">Interval", ">Saved µs", ">Roof"
+    columns = "=Problem", "=Sizes and types", ">Count", *times, "=Winner"
+    return Table(columns, [_problem_row(savings, line) for line in savings.lines])
+
+
+def _problem_row(savings: Savings, line: Line) -> list[str]:
+    kernel = winner(line, savings.device.arch)
+    if line.partial:
+        kernel += " (partial)"
+    if line.method not in (None, savings.method):
+        kernel += f" (timed by {line.method})"
+    return [
+        line.name,
+        str(line.problem),
+        f"{line.count:,}",
+        microseconds(line.vendor_us) if line.vendor_us else "",
+        microseconds(line.time_us) if line.time_us else "",
+        speedup_text(line),
+        f"{line.interval[0]:.2f} to {line.interval[1]:.2f}" if line.interval else "",
+        f"{line.saved_us:,.1f}" if line.speedup else "",
+        _roof(line),
+        kernel,
     ]
-    times = ">Vendor µs", ">cktune µs", ">Speed-up", ">Saved µs", ">Roof"
-    return Table(("=Problem", "=Sizes and types", ">Count", *times, "=Winner"), rows)
 
 
 def _roof(line: Line) -> str:
@@ -141,41 +226,52 @@ def environment(savings: Savings) -> Table:
             [title, listed(getattr(record.environment, name) for record in records)]
             for title, name in (versions | {"cktune": "cktune"}).items()
         ),
-        ["Timing method", listed(savings.methods)],
+        ["Timing method", listed([savings.method])],
         ["Measured on", listed(record.timestamp[:10] for record in records)],
     ]
     return Table(("Item", "=Value"), rows)
 
 
 def method(savings: Savings) -> list[str]:
-    said = [_METHOD] if METHOD in savings.methods else []
-    if any("_pdl-" in (line.kernel or "") for line in savings.lines):
-        said.append(
-            "A kernel marked pdl starts while the one before it ends, and gains less after a "
-            "kernel that does not cooperate."
-        )
-    if {*savings.methods} - {METHOD}:
-        said.append("Imported times were measured elsewhere, and cktune has not verified them.")
-    if not any(line.record for line in savings.lines):
-        said.append("No records were found, so counts, intervals and failures are not known.")
-    return said
+    sentences = []
+    if savings.method:
+        unknown = "This version of cktune does not know the method that these times were taken by."
+        sentences += [_METHODS.get(savings.method, unknown), _HOW_RESULTS_COUNT]
+        if not any(line.record for line in savings.lines):
+            sentences.append(
+                "No records were found, so counts, intervals and failures are not known."
+            )
+    return sentences
+
+
+def no_failures(savings: Savings) -> str:
+    """What stands in place of an empty table of failures."""
+    has_records = any(line.record for line in savings.lines)
+    return "None were recorded." if has_records else "Not known, since there are no records."
 
 
 def document(savings: Savings) -> dict[str, Any]:
     total = savings.total
     return {
         "device": vars(savings.device),
+        "method": savings.method,
         "weighted": savings.weighted,
         "vendor_time_us": total and total.vendor_us,
         "saved_us": total and total.saved_us,
-        "vendor_ratio_geomean": savings.geomean,
+        "saved_range_us": total and total.saved_range_us,
+        "vendor_ratio_geomean": savings.speedups.geomean,
+        "vendor_ratio_geomean_range": savings.speedups.geomean_range,
+        "not_reached": savings.not_reached,
         "results": [
             {
                 "name": line.name,
                 "problem": line.problem.to_json() | {"count": line.count},
                 "kernel": line.kernel,
+                "method": line.method,
                 "time_us": line.time_us,
                 "vendor_time_us": line.vendor_us,
+                "vendor_ratio_interval": line.interval,
+                "vendor_result": line.result,
                 "saved_us": line.saved_us if line.vendor_us else None,
             }
             for line in savings.lines
@@ -187,7 +283,7 @@ def as_markdown(savings: Savings) -> str:
     faults = failures(savings)
     parts = [f"# {headline(savings)}", *findings(savings, markdown_code)]
     parts += ["## Problems", _markdown_table(problems(savings))]
-    parts += ["## Failures", _markdown_table(faults) if faults.rows else "None were recorded."]
+    parts += ["## Failures", _markdown_table(faults) if faults.rows else no_failures(savings)]
     parts += ["## Environment and method", _markdown_table(environment(savings)), *method(savings)]
     return "\n\n".join(parts) + "\n"
 

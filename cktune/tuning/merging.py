@@ -14,6 +14,7 @@ from cktune.model.arch import DeviceModel
 from cktune.model.problems import AnyProblem
 from cktune.model.records import VENDOR, Record
 from cktune.tuning.records import is_record_file, read_records, records_beside
+from cktune.tuning.saved_workloads import is_saved_workload
 
 
 def holds_records(path: Path) -> bool:
@@ -67,7 +68,8 @@ def _no_collections() -> Iterator[None]:
 def copy_records(path: Path, folder: Path) -> None:
     """A record file only grows, so a copy that is a part of its source is brought up to date."""
     source = path if holds_records(path) else records_beside(path)
-    for file in filter(is_record_file, source.iterdir() if source.is_dir() else [source]):
+    found = source.iterdir() if source.is_dir() else [source]
+    for file in [each for each in found if is_record_file(each) or is_saved_workload(each)]:
         with files.writing(folder):
             data, copy = file.read_bytes(), folder / file.name
             old = copy.read_bytes() if copy.exists() else b""

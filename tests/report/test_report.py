@@ -76,7 +76,7 @@ def test_with_no_counts_it_says_unweighted_and_gives_no_total(capsys):
         cli(capsys, "report", H100_RUN).out,
     )
     assert (done["weighted"], done["vendor_time_us"], done["saved_us"]) == (False, None, None)
-    assert ("unweighted" in said, "%" in said) == (True, False)
+    assert (said.startswith("Unweighted: "), "saves" in said) == (True, False)
     ratios = [
         stored.default_call_us(Stage.FINAL) / stored.best.time_us
         for stored in read_records(records_beside(H100_RUN))
@@ -96,7 +96,8 @@ def test_a_workload_brings_its_own_problems_and_counts(capsys, ranking):
 def test_a_vendor_that_cannot_be_dispatched_does_not_hide_a_loss(capsys, tmp_path):
     stand_in = replace(record("one", 1, 2, 15, 10), vendor_is_exact=False)
     said = cli(capsys, "report", store(tmp_path / "r.json", stand_in)).out
-    assert ("take 50.0% more" in said, "another data type" in said) == (True, True)
+    headline = said.splitlines()[0]
+    assert ("take 50.0% more" in headline, "another data type" in headline) == (True, True)
 
 
 def test_a_speed_up_from_unsteady_rounds_is_called_uncertain(capsys, ranking):
@@ -123,7 +124,7 @@ def test_in_markdown_users_text_stays_text(capsys, ranking):
     html = MarkdownIt().enable("table").render(page.read_text())
     assert [tag for tag in ("<a", "<img", "</script") if tag in html] == []
     rows = html.split("<table>")[1].split("<tr>")[2:]
-    assert [row.count("<td") for row in rows] == [9] * 5
+    assert [row.count("<td") for row in rows] == [10] * 5
     assert ("&lt;img src=x" in html, "too odd" in html) == (True, True)
 
 
@@ -203,7 +204,9 @@ def test_on_the_page_a_loss_points_left_and_users_text_stays_text(show, ranking)
     page = show(ranking)
     *wins, loss = (bar.bounding_box() for bar in page.locator("#speedups .bars .point").all())
     assert loss["x"] + loss["width"] == pytest.approx(wins[0]["x"], abs=1.5)
-    assert page.inner_text("h1") == "Tuning saves 15.0% of your GEMM time"
+    assert page.inner_text("h1") == (
+        "Tuning saves 15.0% of your GEMM time (range 15.0% to 15.0%), on 3 of 5 problems"
+    )
     assert ODD_NAME in page.locator("#saved .ytick text").all_text_contents()
     assert ODD_REASON.replace("\n", "\\n") in page.inner_text("#failures")
     page.locator("#saved .bars .point").first.hover(force=True)
