@@ -1,14 +1,13 @@
 """Tuning on a Dask cluster that has a worker for each device. Only this process writes files."""
 
 import contextlib
+import os
 import secrets
 import socket
 import threading
-import warnings
-from collections import Counter
-from collections.abc import Callable
+from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from cktune.dispatch.heuristic import Model
 from cktune.errors import CktuneError, DeviceError, InputError
@@ -20,6 +19,7 @@ from cktune.tuning.tuner import Job, Tuner
 from cktune.version import __version__
 
 _CONNECT_SECONDS, _WORKER_SECONDS, _IDLE_SECONDS = 10, 60, 30
+_POLL_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,13 @@ class Settings:
     model: Model
     options: Options
     run: str = field(default_factory=lambda: secrets.token_hex(8))
+
+
+class _Identity(NamedTuple):
+    version: str
+    device: DeviceModel
+    hardware: frozenset[str]
+    """The card, or each of the cores, that the worker's kernels run on."""
 
 
 class Cluster:
@@ -45,6 +52,7 @@ class Cluster:
             raise InputError(f"{address!r} is not a scheduler's address: {error}") from None
         except OSError:
             raise DeviceError(f"No Dask scheduler answers at {address}.") from None
+        self._hardware: dict[str, frozenset[str]] = {}
 
     def devices(self, spec: str) -> dict[str, DeviceModel]:
         """By worker. One that cannot tune is an error, since the job asked for its device."""
@@ -56,41 +64,42 @@ class Cluster:
         for worker, answer in answers.items():
             if isinstance(answer, Exception):
                 raise DeviceError(f"The worker {worker} cannot tune: {answer}")
-            if answer[0] != __version__:
-                raise DeviceError(f"The worker {worker} has cktune {answer[0]}, not {__version__}.")
-        cards = Counter(answer[2] for answer in answers.values())
-        if shared := next((card for card, count in cards.items() if card and count > 1), None):
-            warnings.warn(
-                f"Several workers have the card {shared}. Unless it is partitioned they spoil each "
-                "other's times: set CUDA_VISIBLE_DEVICES or HIP_VISIBLE_DEVICES for each.",
-                stacklevel=1,
-            )
-        return {worker: answer[1] for worker, answer in sorted(answers.items())}
+            if answer.version != __version__:
+                raise DeviceError(
+                    f"The worker {worker} has cktune {answer.version}, not {__version__}."
+                )
+        self._hardware = {worker: answer.hardware for worker, answer in answers.items()}
+        return {worker: answer.device for worker, answer in sorted(answers.items())}
 
     def member(self, worker: str, settings: Settings) -> "RemoteTuner":
-        return RemoteTuner(self._client, worker, settings)
+        return RemoteTuner(self._client, worker, self._hardware[worker], settings)
 
     def close(self) -> None:
         self._client.close()
 
 
 class RemoteTuner:
-    def __init__(self, client: Any, worker: str, settings: Settings) -> None:
-        self._client, self.label, self._settings = client, worker, settings
+    def __init__(
+        self, client: Any, worker: str, hardware: frozenset[str], settings: Settings
+    ) -> None:
+        self.label, self.hardware = worker, hardware
+        self._client, self._settings = client, settings
 
     def tune(self, job: Job) -> Record:
-        # Pinned, so that Dask never moves it to a device that is unlike, or busy with another.
-        future = self._client.submit(_tune, self._settings, job, workers=[self.label], pure=False)
         try:
-            while self.label in self._client.nthreads():
-                with contextlib.suppress(TimeoutError):
-                    record: Record = future.result(timeout=1)
-                    return record
+            # Pinned, so that Dask never moves it to a device that is unlike, or busy with another.
+            task = self._client.submit(_tune, self._settings, job, workers=[self.label], pure=False)
+            fetched = _fetch_in_background(task)
+            # A pinned task waits for ever for its worker to come back, so the worker is watched.
+            while not wait([fetched], timeout=_POLL_SECONDS).done:
+                if self.label not in self._client.nthreads():
+                    task.cancel()
+                    raise DeviceError("the worker has left the cluster")
+            return fetched.result()
         except CktuneError:
             raise
         except Exception as error:  # Dask has many kinds, for a lost worker or scheduler.
             raise DeviceError(f"{type(error).__name__}: {error}") from None
-        raise DeviceError("the worker has left the cluster")
 
     def close(self) -> None:
         with contextlib.suppress(Exception):  # It may be gone.
@@ -98,26 +107,47 @@ class RemoteTuner:
                 self._client.run(_release, self._settings.run, workers=[self.label])
 
 
+def _fetch_in_background(task: Any) -> Future[Record]:
+    """Waits for a Dask task's result with no timeout.
+
+    A timeout that falls just as the result is being fetched cancels a request that all of the
+    client's fetches share. Every later fetch then fails, as if its worker had been lost.
+    """
+    fetched: Future[Record] = Future()
+
+    def fetch() -> None:
+        try:
+            fetched.set_result(task.result())
+        except BaseException as error:  # It is raised again in the thread that waits.
+            fetched.set_exception(error)
+
+    threading.Thread(target=fetch, daemon=True).start()
+    return fetched
+
+
 # What follows runs on the workers. Each keeps one tuner, which lives from job to job.
 
 _one_job = threading.Lock()
 _tuners: dict[str, Tuner] = {}
-_cancel_release: list[Callable[[], None]] = []
+_idle_timers: list[threading.Timer] = []
 
 
-def _identify(spec: str) -> tuple[str, DeviceModel, str | None]:
+def _identify(spec: str) -> _Identity:
     device = open_device(spec)
     if device.target != device.model.arch:
         raise InputError(f"{device.spec} checks kernels, but its times mean nothing.")
-    return __version__, device.model, (bus := device.bus_id()) and f"{socket.gethostname()} {bus}"
+    card = device.bus_id()
+    parts = [card] if card else [f"core {core}" for core in os.sched_getaffinity(0)]
+    host = socket.gethostname()
+    return _Identity(__version__, device.model, frozenset(f"{host} {part}" for part in parts))
 
 
 def _tune(settings: Settings, job: Job) -> Record:
     for other in _tuners.keys() - {settings.run}:  # A killed command's job may still be running.
         _release(other)
     with _one_job:
-        while _cancel_release:
-            _cancel_release.pop()()
+        while _idle_timers:
+            _idle_timers.pop().cancel()
         if settings.run not in _tuners:
             device = open_device(settings.device)
             _tuners[settings.run] = Tuner(device, settings.sets, settings.model, settings.options)
@@ -125,10 +155,17 @@ def _tune(settings: Settings, job: Job) -> Record:
             return _tuners[settings.run].tune(job)
         finally:
             # A command that was killed cannot say so, and its tuner holds the device's memory.
-            timer = threading.Timer(_IDLE_SECONDS, _release, [settings.run])
+            timer = threading.Timer(_IDLE_SECONDS, _release_if_still_idle, [settings.run])
             timer.daemon = True
+            _idle_timers.append(timer)
             timer.start()
-            _cancel_release.append(timer.cancel)
+
+
+def _release_if_still_idle(run: str) -> None:
+    """Runs on a timer's thread. A job may have begun too late to cancel that timer."""
+    with _one_job:
+        if threading.current_thread() in _idle_timers:
+            _release(run)
 
 
 def _release(run: str) -> None:

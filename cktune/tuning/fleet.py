@@ -19,6 +19,8 @@ _ATTEMPTS = 2  # A problem that ends one device may end them all.
 
 class Member(Protocol):
     label: str
+    hardware: frozenset[str]
+    """Names the card or the cores that it runs on. Members that share any take turns."""
 
     def tune(self, job: Job) -> Record:
         """Raises DeviceError when the device is lost."""
@@ -41,12 +43,23 @@ def alike(devices: dict[str, DeviceModel], wanted: DeviceModel | None) -> dict[s
     return {name: model for name, model in devices.items() if model == kind}
 
 
+def _able_to_start(idle: Sequence[Member], busy: Sequence[Member]) -> list[Member]:
+    """Two jobs on the same hardware would spoil each other's times."""
+    chosen: list[Member] = []
+    for member in idle:
+        if all(member.hardware.isdisjoint(other.hardware) for other in (*busy, *chosen)):
+            chosen.append(member)
+    return chosen
+
+
 def tune_all(
     members: Sequence[Member], schedule: Schedule, started: Callable[[Job], None]
 ) -> Generator[tuple[Job, Record], None, None]:
     """Each record as it is finished. Jobs are dealt and results handed over in this thread."""
     results: queue.SimpleQueue[tuple[Member, Job, Record | BaseException]] = queue.SimpleQueue()
-    idle, busy, losses = list(members), 0, Counter[AnyProblem]()
+    idle = list(members)
+    busy: list[Member] = []
+    losses = Counter[AnyProblem]()
 
     def work(member: Member, job: Job) -> None:
         try:
@@ -56,16 +69,20 @@ def tune_all(
 
     try:
         while True:
-            while idle and (job := schedule.take(len(idle) + busy)):
-                started(job)
-                threading.Thread(target=work, args=(idle.pop(0), job), daemon=True).start()
-                busy += 1
+            available = _able_to_start(idle, busy)
+            device_count = len(available) + len(busy)
+            for member in available:
+                if job := schedule.take(device_count):
+                    started(job)
+                    idle.remove(member)
+                    busy.append(member)
+                    threading.Thread(target=work, args=(member, job), daemon=True).start()
             if not busy:
                 return
             member, job, result = results.get()
-            busy -= 1
+            busy.remove(member)
             if isinstance(result, Record):
-                idle.append(member)
+                idle.insert(0, member)  # It keeps its turn, since it has its kernels loaded.
                 schedule.learn(result)
                 yield job, result
             elif isinstance(result, DeviceError) and (idle or busy):

@@ -76,6 +76,7 @@ class Tuner:
             vendor_version(device) if options.vendor else "",
         )
         self.label, self._device, self._model, self._options = device.spec, device, model, options
+        self.hardware = frozenset({device.spec})
         self._space = SearchSpace(sets, device.model, model)
         self._supervisor = Supervisor(device, options)
         self._feed = Feed(pool or CompilerPool(), overlaps=device.backend is not Backend.CPU)

@@ -126,10 +126,8 @@ def test_times_of_two_methods_are_never_pooled(capsys, tmp_path, other):
         (other, None),
     ]
     page = markdown(capsys, ranking)
-    assert ("on 1 of 2 problems" in page, f"1 problem(s) timed by `{other}`" in page) == (
-        True,
-        True,
-    )
+    assert "on 1 of 2 problems" in page
+    assert f"1 problem(s) timed by `{other}`" in page
     assert "measured elsewhere" not in page
 
 
