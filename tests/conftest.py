@@ -5,6 +5,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from cktune import Registry
+from cktune.runtime import host
 from cktune.runtime.discovery import open_device
 from tests.support import RELEASED
 
@@ -18,9 +19,40 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def _is_xdist_worker(config):
+    return hasattr(config, "workerinput")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_cmdline_main(config):
+    """Runs the whole suite on every core, unless `-n` says otherwise or pytest-xdist is missing.
+
+    Tests must not share a GPU, so where there is one that takes `-m "not gpu"`.
+    """
+    if not config.pluginmanager.hasplugin("xdist") or _is_xdist_worker(config):
+        return
+    names_tests = config.args_source is pytest.Config.ArgsSource.ARGS
+    if names_tests or config.option.numprocesses is not None:
+        return
+    if config.option.markexpr == "not gpu" or open_device().backend == "cpu":
+        config.option.numprocesses = "auto"
+        if config.option.dist == "no":
+            config.option.dist = "loadfile"  # A file's tests share fixtures that are slow to make.
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """Unlike pytest-xdist's own count, this respects a container's CPU quota."""
+    return host.threads()
+
+
 @pytest.fixture(scope="session", autouse=True)
-def _private_cache(tmp_path_factory):
-    os.environ.setdefault("CKTUNE_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+def _private_cache(request, tmp_path_factory):
+    """One cache of compiled code for the whole run, which its workers share."""
+    folder = tmp_path_factory.getbasetemp()
+    if _is_xdist_worker(request.config):
+        folder = folder.parent
+    os.environ.setdefault("CKTUNE_CACHE_DIR", str(folder / "cache"))
 
 
 @pytest.fixture(autouse=True)
