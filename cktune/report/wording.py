@@ -195,7 +195,7 @@ def _problem_row(savings: Savings, line: Line) -> list[str]:
         microseconds(line.vendor_us) if line.vendor_us else "",
         microseconds(line.time_us) if line.time_us else "",
         speedup_text(line),
-        f"{line.interval[0]:.2f} to {line.interval[1]:.2f}" if line.interval else "",
+        f"{line.interval[0]:.3f} to {line.interval[1]:.3f}" if line.interval else "",
         f"{line.saved_us:,.1f}" if line.speedup else "",
         _roof(line),
         kernel,

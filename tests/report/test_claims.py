@@ -58,7 +58,7 @@ def test_a_speed_up_whose_interval_holds_1_is_a_tie_and_saves_nothing(capsys, tm
     assert headline(capsys, ranking) == "No clear saving in GEMM time (range -1,900.0% to 94.0%)."
     page = markdown(capsys, ranking)
     assert "faster on 0, tied on 1 and slower on 0 of 1" in page
-    assert ("| tie | 0.05 to 16.70 |" in page, "2.27x" in page) == (True, False)
+    assert ("| tie | 0.050 to 16.700 |" in page, "2.27x" in page) == (True, False)
 
 
 @pytest.mark.parametrize(
