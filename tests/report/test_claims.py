@@ -138,11 +138,22 @@ def test_the_vendors_time_from_another_run_is_not_compared(capsys, tmp_path):
     assert (row["time_us"], row["vendor_time_us"]) == (20, None)
 
 
+def test_a_leader_that_todays_method_has_not_timed_claims_nothing(capsys, tmp_path):
+    entry = Entry("kept", WIN.problem, METHOD, {"user_kept": 0.0, "mine": 50, VENDOR: 100})
+    ranking = store(tmp_path / "r.json", WIN)
+    ranking.write_text(Ranking(WIN.environment.device, [entry]).text())
+    done = cli(capsys, "report", ranking, "--json").json
+    assert (done["saved_us"], done["results"][0]["time_us"]) == (None, None)
+
+
 def test_the_report_describes_the_method_that_its_figures_are_by(capsys, tmp_path):
     assert cli(capsys, "report", RELEASED / "h100.json", "-o", tmp_path / "old.md").code == 0
     page = (tmp_path / "old.md").read_text()
     assert ("`graph-rotating-1`" in page, "back to back" in page) == (True, True)
     assert ("subtracted" in page, "measured elsewhere" in page) == (False, False)
+    page = markdown(capsys, store(tmp_path / "today.json", WIN))
+    assert (f"`{METHOD}`" in page, "subtracted" in page) == (True, True)
+    assert "back to back" not in page
     imported = store(tmp_path / "imported.json", replace(WIN, method=IMPORTED))
     page = markdown(capsys, imported)
     assert ("measured elsewhere" in page, "fp64 reference" in page) == (True, False)
