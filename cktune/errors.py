@@ -17,6 +17,10 @@ class InputError(CktuneError, ValueError):
     exit_code = 2
 
 
+class NewerFormatError(InputError):
+    """A file is from a later release."""
+
+
 class NoKernelError(CktuneError, LookupError):
     """No kernel serves the problem, or the one asked for does not."""
 

@@ -1,6 +1,9 @@
 """Finding the shipped files, and reading and writing users' files without losing any."""
 
 import codecs
+import errno
+import gzip
+import io
 import json
 import os
 import secrets
@@ -10,7 +13,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from cktune.errors import InputError
+from cktune.errors import InputError, NewerFormatError
 
 # A wheel carries native/, profiles/ and the shipped rankings inside the package, and a checkout
 # has them beside it.
@@ -42,10 +45,19 @@ def read_text(path: Path) -> str:
 
 
 @contextmanager
+def open_bytes(path: Path) -> Iterator[io.BufferedReader | gzip.GzipFile]:
+    """A file whose name ends in .gz is decompressed."""
+    with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
+        yield file
+
+
+@contextmanager
 def parsing(origin: object, kind: str) -> Iterator[None]:
     """Turns whatever a damaged document provokes into one error that names it."""
     try:
         yield
+    except NewerFormatError as error:
+        raise NewerFormatError(f"{origin}: {error}") from None
     except InputError as error:
         raise InputError(f"{origin}: {error}") from None
     except KeyError as error:
@@ -61,7 +73,7 @@ def check_format(document: Any, name: str, version: int) -> None:
     if type(document["version"]) is not int:
         raise InputError(f"its version is {document['version']!r}, which is not a whole number.")
     if document["version"] > version:
-        raise InputError(
+        raise NewerFormatError(
             f"this is version {document['version']} of the {name} format, and this cktune reads "
             f"up to version {version}. Upgrade cktune."
         )
@@ -80,34 +92,74 @@ def writing(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise InputError(
-            f"Cannot write {path}: {error.strerror}. Name a path in a folder you can write to."
+            f"Cannot write {path}: {error.strerror or error}. "
+            "Name a path in a folder you can write to."
         ) from None
 
 
-def _sibling(path: Path) -> Path:
-    return path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp")
+def _temporary_in(folder: Path) -> Path:
+    return folder / f".cktune-{secrets.token_hex(4)}.tmp"
+
+
+def _exists(path: Path) -> bool:
+    """Unlike `Path.exists`, it raises for a loop of links and for a file used as a folder."""
+    try:
+        path.stat()
+    except FileNotFoundError:
+        return False
+    return True
+
+
+def _probe_folder(path: Path) -> None:
+    """Raises OSError unless a file can be made in this folder, once that has been made itself."""
+    existing = Path(os.path.realpath(path))
+    while not _exists(existing):
+        existing = existing.parent
+    probe = _temporary_in(existing)
+    probe.touch()
+    probe.unlink()
+
+
+def _check_reachable(path: Path) -> None:
+    """`missing/../x` reads as absent, yet a write to it would replace `x`."""
+    for prefix in (path, *path.parents):
+        if prefix.name == ".." and not _exists(prefix):
+            raise FileNotFoundError(errno.ENOENT, f"{prefix.parent} does not exist")
 
 
 def check_writable(path: Path) -> None:
     """Fails now, rather than after the measuring, if `replace_file` could not write the path."""
     with writing(path):
-        target = Path(os.path.realpath(path))
-        if os.path.lexists(target):
-            target.open("r+b").close()
-        probe = _sibling(target)
-        probe.touch()
-        probe.unlink()
+        _check_reachable(path)
+        if _exists(path):
+            if path.is_char_device():
+                return
+            if not (path.is_file() or path.is_dir()):
+                raise OSError(errno.EINVAL, "it is not a regular file")
+            path.open("r+b").close()
+        _probe_folder(Path(os.path.realpath(path)).parent)
+
+
+def check_writable_folder(path: Path) -> None:
+    """Likewise for a folder, which need not exist yet."""
+    with writing(path):
+        _check_reachable(path)
+        _probe_folder(path)
 
 
 def replace_file(path: Path, data: bytes) -> None:
-    """Publishes by rename, so that a reader sees the old file or the new one, never a part."""
+    """Publishes by rename, so that a reader sees the old file or the new one, never a part.
+
+    Missing parent folders are made.
+    """
     check_writable(path)
     with writing(path):
-        target = path.resolve()
-        if target.exists() and not target.is_file():
-            target.write_bytes(data)  # A rename would replace a device such as /dev/null.
+        if path.is_char_device():
+            path.write_bytes(data)  # A rename would replace a device such as /dev/null.
             return
-        temporary = _sibling(target)
+        target = path.resolve()
+        target.parent.mkdir(parents=True, exist_ok=True)
+        temporary = _temporary_in(target.parent)
         try:
             with temporary.open("wb") as file:
                 file.write(data)

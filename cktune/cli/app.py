@@ -1,6 +1,5 @@
 """The command line. Commands import what they need when they run, so that it starts quickly."""
 
-import io
 import sys
 import warnings
 from collections.abc import Callable, Sequence
@@ -15,10 +14,11 @@ from cktune.cli.describe import describe
 from cktune.cli.doctor import doctor
 from cktune.cli.imports import import_files
 from cktune.cli.report import report
+from cktune.cli.streams import guarded_stderr, guarded_stdout
 from cktune.cli.tune import tune
 from cktune.cli.verify import verify
 from cktune.cli.write import write
-from cktune.errors import CktuneError
+from cktune.errors import CktuneError, InputError
 from cktune.version import __version__
 
 
@@ -116,12 +116,14 @@ def _root(
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")  # An ASCII locale has no µ.
-    with warnings.catch_warnings():
+    with guarded_stderr(), warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: note(f"Warning: {message}", "yellow")
         try:
-            app(arguments, prog_name="cktune")
+            with guarded_stdout():
+                app(arguments, prog_name="cktune")
         except CktuneError as error:
             note(f"Error: {error}", "bold red")
             sys.exit(error.exit_code)
+        except OSError as error:  # Such as a folder that cannot be listed, or an overlong name.
+            note(f"Error: {error}", "bold red")
+            sys.exit(InputError.exit_code)

@@ -10,6 +10,7 @@ from typer import Exit, Option
 
 from cktune.cli import options
 from cktune.cli.console import note, show, show_json
+from cktune.cli.paths import check_ranking_outputs, workload_files
 from cktune.cli.running import announce, kernel_choice, open_for_timing, run_with_progress
 
 if TYPE_CHECKING:
@@ -56,6 +57,7 @@ def bench(
     from cktune.tuning.saved_workloads import save_workload
     from cktune.workloads.reader import read_workloads
 
+    check_ranking_outputs(output, records, [*workload_files(workloads), *(sets or ()), ranking])
     workload = read_workloads(workloads, dtype, layout, m, epilogue)
     target = open_for_timing(device)
     choice = kernel_choice(target.model.arch, sets, kernels, ranking)

@@ -7,8 +7,10 @@ from typer import Exit, Option
 
 from cktune.cli import options
 from cktune.cli.console import note, show, show_json
+from cktune.cli.paths import kernel_files
 from cktune.cli.running import kernel_choice
 from cktune.errors import InputError
+from cktune.outputs import FileKind, check_outputs
 
 _PREVIEW_CHARACTERS = 500
 _RIVALS = 5
@@ -112,6 +114,7 @@ def export_json(
     if arch is None and architecture(target).backend is Backend.CPU:
         target = options.CK_ARCH
     choice = kernel_choice(target, set_names, None, None)
+    check_outputs([(output, FileKind.REGISTRY)], kernel_files(choice))
     registry = Registry("+".join(kernel_set.name for kernel_set in choice.loaded_sets))
     for kernel in choice.kernels():
         registry.register_kernel(kernel)

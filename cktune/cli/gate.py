@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import os
 import re
 import warnings
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -13,9 +13,11 @@ from typer import Argument, Exit, Option
 
 from cktune.cli import options
 from cktune.cli.console import console, note, show, show_json
+from cktune.cli.paths import kernel_files, workload_files
 from cktune.cli.running import announce, kernel_choice, open_for_timing
 from cktune.errors import InputError, NotComparableError
-from cktune.files import check_writable, replace_file, shipped
+from cktune.files import replace_file, shipped
+from cktune.outputs import FileKind, Input, check_outputs
 
 if TYPE_CHECKING:
     from cktune.gate.baseline import Baseline
@@ -61,44 +63,49 @@ def record(
     as_json: options.Json = False,
 ) -> None:
     """Store each problem's kernel, with its machine code and times, as a baseline."""
-    from cktune.gate.baseline import replaceable
+    from cktune.gate.baseline import check_nothing_is_lost, replaceable
+    from cktune.gate.gated_set import able_kernels
     from cktune.gate.static import record_static
     from cktune.gate.timed import TimedGate
+    from cktune.gate.workload import WorkloadSource
     from cktune.report.progress import ProgressDisplay
     from cktune.runtime.discovery import resolve_arch
     from cktune.tuning.candidates import of_type
     from cktune.workloads.reader import read_workloads
 
+    inputs = [*workload_files(workloads), *(sets or ()), ranking]
+    check_outputs([(output, FileKind.BASELINE)], inputs)
     workload = read_workloads(workloads or [], dtype, layout, m, epilogue)
+    source = WorkloadSource.of(workloads or [], dtype, layout, m, epilogue)
+    problems = tuple(item.problem for item in workload)
     progress = ProgressDisplay(console(stderr=True))
     if static:
         choice = kernel_choice(resolve_arch(arch), sets, kernels, ranking)
-        old, field = replaceable(output, f"static, for {choice.arch}"), choice.field()
-        able = {
-            k.id: k for item in workload for k in field(item.problem) if k.supports(item.problem)
-        }
+        old = replaceable(output, f"static, for {choice.arch}")
         chosen = (
-            list(able.values())
+            able_kernels(choice.field(), problems)
             if workload
             else of_type(choice.kernels(dtype, layout), dtype, layout)
         )
         if not chosen:
             raise InputError(f"No {choice.arch} kernel fits those problems, types and layouts.")
+        if old:
+            check_nothing_is_lost(output, old, source, choice, problems, (k.id for k in chosen))
         with progress:
-            baseline = record_static(choice, chosen, progress)
+            baseline = replace(record_static(choice, chosen, progress), static_problems=problems)
     elif not workload or arch:
         raise InputError("A timed baseline needs a workload, and --arch goes only with --static.")
     else:
         target = open_for_timing(device)
         choice = kernel_choice(target.model.arch, sets, kernels, ranking)
-        old = replaceable(output, f"timed on {target.model}")
+        if old := replaceable(output, f"timed on {target.model}"):
+            check_nothing_is_lost(output, old, source, choice, problems, ())
         announce(target)
         with progress:
             baseline = TimedGate(target, timeout, progress).record(workload, choice)
-    baseline.save(output)
-    kept = {entry.item.problem for entry in baseline.entries}
-    if old and (dropped := sum(entry.item.problem not in kept for entry in old.entries)):
-        warnings.warn(f"{output} no longer gates {dropped} problem(s) that it did.", stacklevel=1)
+    replace(baseline, workload=source).save(output)
+    if old and (dropped := len(old.problems.keys() - set(problems))):
+        note(f"{dropped} problem(s) have left the workload, and so {output}.")
     _show_baseline(baseline, output, as_json)
 
 
@@ -127,6 +134,18 @@ def check(
     sets: options.SetNames = None,
     kernels: options.KernelIds = None,
     ranking: options.RankingPath = None,
+    workloads: Annotated[
+        list[str] | None,
+        Option(
+            "--workload",
+            metavar="WORKLOAD",
+            help="Where to look for new problems; by default the recorded one. May be repeated.",
+        ),
+    ] = None,
+    dtype: options.Dtype = None,
+    layout: options.LayoutName = None,
+    m: options.Sizes = None,
+    epilogue: options.Epilogue = None,
     threshold: Threshold = "3%",
     strict: Strict = False,
     accept: Accept = None,
@@ -140,33 +159,40 @@ def check(
     junit: Junit = None,
     as_json: options.Json = False,
 ) -> None:
-    """Run a baseline's own kernels interleaved with today's, and fail on a slowdown."""
+    """Time a baseline's own kernels beside today's, and fail on a slowdown or a fault."""
     from cktune.gate.baseline import Baseline
+    from cktune.gate.gated_set import GatedSet
     from cktune.gate.static import check_static
     from cktune.gate.timed import TimedGate
+    from cktune.gate.workload import WorkloadSource
     from cktune.report.progress import ProgressDisplay
     from cktune.runtime.discovery import resolve_arch
 
     share, baseline = _share(threshold), Baseline.load(path)
-    _check_outputs([markdown, junit], [path])
     if arch and resolve_arch(arch) != baseline.choice.arch:
         raise NotComparableError(f"{path} is {baseline.subject}, and says nothing of {arch}.")
+    target = None if static or not baseline.entries else _like_device(device, baseline, path)
     given = kernel_choice(baseline.choice.arch, sets, kernels, ranking)
+    choice = _todays_choice(baseline.choice, given)
+    source = (baseline.workload or WorkloadSource()).with_options(dtype, layout, m, epilogue)
+    notes = [] if workloads else _unseen_workloads(baseline)
+    if not (target or ranking) and choice.ranking and not Path(choice.ranking).exists():
+        # A job without a device may lack the ranking, and can still judge the recorded kernels.
+        notes.append(f"{choice.ranking} is not here, so its new picks were not looked for.")
+        choice = replace(choice, ranking=None, ids=tuple(baseline.footprints))
+        baseline = replace(baseline, choice=choice)
+    _name_sources(choice, given, [] if workloads else source.files, path)
+    inputs = [path, *kernel_files(choice), *workload_files(workloads), *source.files]
+    _check_reports(markdown, junit, inputs)
+    field = choice.field(lenient=choice.ids == baseline.choice.ids)
+    gated = GatedSet(baseline, choice, field, source.read(workloads or ()))
     with ProgressDisplay(console(stderr=True)) as progress:
-        if static or not baseline.entries:
-            if kernels or ranking:
-                raise InputError(
-                    "A static check rebuilds the recorded ids, so it takes only --set."
-                )
-            choice = replace(given, sets=given.sets or baseline.choice.sets)
-            _name_sources(choice, given, path)
-            outcome = check_static(baseline, choice, progress)
-        else:
-            target = _like_device(device, baseline, path)
-            choice = _todays_choice(baseline.choice, given)
-            _name_sources(choice, given, path)
+        if target:
             announce(target)
-            outcome = TimedGate(target, timeout, progress).check(baseline, choice, share)
+            outcome = TimedGate(target, timeout, progress).check(gated, share)
+        else:
+            outcome = check_static(gated, progress)
+    outcome = replace(outcome, notes=(*outcome.notes, *notes))
     _conclude(outcome.under(accept or [], strict), markdown, junit, as_json)
 
 
@@ -187,8 +213,8 @@ def compare(
     from cktune.gate import compare as judging
     from cktune.gate.stored_runs import read_run
 
+    _check_reports(markdown, junit, [first, second])
     share, runs = _share(threshold), (read_run(first), read_run(second))
-    _check_outputs([markdown, junit], [first, second])
     _conclude(judging.compare(*runs, share).under(accept or [], strict), markdown, junit, as_json)
 
 
@@ -204,21 +230,26 @@ def _share(text: str) -> float:
     return share
 
 
-def _name_sources(choice: KernelChoice, given: KernelChoice, baseline: Path) -> None:
+def _name_sources(
+    choice: KernelChoice, given: KernelChoice, workloads: Sequence[str], baseline: Path
+) -> None:
     """The files that only the baseline names, lest they be those of another checkout."""
-    for name in (*choice.sets, choice.ranking):
+    present = [name for name in workloads if Path(name).is_file()]
+    for name in (*choice.sets, choice.ranking, *present):
         if name and name not in (*given.sets, given.ranking, *shipped("sets")):
             note(f"Reading {Path(name).absolute()}, which {baseline} was recorded with.")
 
 
-def _check_outputs(outputs: list[Path | None], inputs: list[Path]) -> None:
-    taken = set(map(os.path.realpath, inputs))
-    for output in filter(None, outputs):
-        precious = output.suffix.lower() not in ("", ".md", ".markdown", ".txt", ".xml")
-        if (real := os.path.realpath(output)) in taken or (precious and output.is_file()):
-            raise InputError(f"{output} is not a report, and would be written over.")
-        check_writable(output)
-        taken.add(real)
+def _unseen_workloads(baseline: Baseline) -> list[str]:
+    """Notes on where a check cannot look for new problems."""
+    advice = "so new problems were not looked for. Name the workload with --workload."
+    if baseline.workload:
+        return [f"{name} is not here, {advice}" for name in baseline.workload.missing_files]
+    return [f"The baseline does not name its workload, {advice}"] if baseline.entries else []
+
+
+def _check_reports(markdown: Path | None, junit: Path | None, inputs: Sequence[Input]) -> None:
+    check_outputs([(markdown, FileKind.REPORT), (junit, FileKind.REPORT)], inputs)
 
 
 def _like_device(spec: str, baseline: Baseline, path: Path) -> Device:

@@ -12,8 +12,10 @@ from typer import Argument, Exit, Option, style
 
 from cktune.cli import options
 from cktune.cli.console import note, show, show_json
+from cktune.cli.paths import check_ranking_outputs, workload_files
 from cktune.errors import InputError
 from cktune.files import replace_file
+from cktune.outputs import FileKind, check_outputs
 
 if TYPE_CHECKING:
     from cktune.workloads.measurements import Reading, Timing
@@ -65,6 +67,10 @@ def import_files(
     wants_times = ending == ".json" or any((records, arch, device_name, compute_units))
     if wants_workload and wants_times:
         raise InputError("--m and -o FILE.csv are for workloads, and the other options for times.")
+    if wants_times:
+        check_ranking_outputs(output, records, workload_files(paths))
+    else:
+        check_outputs([(output, FileKind.WORKLOAD)], workload_files(paths))
     defaults, scans, readings = Defaults.of(dtype, layout, m, epilogue), [], {}
     for path in paths:
         with opened(located(path)) as source:
@@ -122,15 +128,10 @@ def _show_readings(scan: Scan) -> None:
 
 
 def _save(scans: list[Scan], output: Path) -> None:
-    from cktune.files import check_writable
     from cktune.report.escaping import spreadsheet_text
     from cktune.workloads.reader import distinct_calls
     from cktune.workloads.saving import as_csv
 
-    check_writable(output)
-    for source in (Path(scan.origin) for scan in scans):
-        if output.exists() and source.exists() and output.samefile(source):
-            raise InputError(f"{output} is being read, and would be written over.")
     replace_file(output, as_csv(calls := distinct_calls(scans), spreadsheet_text).encode())
     note(f"Wrote {len(calls):,} problem(s) to {output}.")
 

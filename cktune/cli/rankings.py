@@ -9,9 +9,11 @@ from typer import Argument, Option
 
 from cktune.cli import options
 from cktune.cli.console import console, note, show_json
+from cktune.cli.paths import check_ranking_outputs, kernel_files
 from cktune.cli.running import kernel_choice
-from cktune.errors import InputError, NotComparableError, unknown_name
+from cktune.errors import InputError, unknown_name
 from cktune.files import replace_file
+from cktune.outputs import FileKind, check_outputs
 
 Output = Annotated[
     Path, Option("--output", "-o", metavar="RANKING", help="Its other entries are kept.")
@@ -36,22 +38,19 @@ def fit(
     from cktune.tuning import fitting, merging
     from cktune.tuning.timings import timings_of
 
+    check_outputs([(output, FileKind.RANKING)], sources)
     records = merging.gather_records(sources)
     device = merging.one_device(record.environment.device for record in records)
-    if len(methods := sorted({record.method for record in records if record.method})) > 1:
-        raise NotComparableError(f"These records were timed by {' and '.join(methods)}.")
-    if not (timings := timings_of(records)):
+    method, comparable = merging.one_method(records)
+    if not (timings := timings_of(comparable)):
         raise InputError("These records hold no timings.")
     open_for_merging(output, device)
     with ProgressDisplay(console(stderr=True)) as progress:
-        model = replace(
-            fitting.fit(timings, device, max_kernels, progress.fitting), method=methods[0]
-        )
+        model = replace(fitting.fit(timings, device, max_kernels, progress.fitting), method=method)
     library = {name for each in model.libraries.values() for name in each.ids}
     with editing(output, device) as ranking:
-        for problem, record in {record.problem: record for record in records}.items():
-            # An entry gives way only to a record in which its winner ran too.
-            if ranking.incumbent(problem) in (None, *(m.kernel for m in record.measurements)):
+        for record in {record.problem: record for record in records}.values():
+            if merging.supersedes(record, ranking):
                 ranking.absorb(record)
         if max_kernels:
             merging.restrict(ranking, library, timings.keys())
@@ -89,6 +88,7 @@ def merge(
     from cktune.tuning import merging
     from cktune.tuning.records import records_beside
 
+    check_ranking_outputs(output, None, sources)
     parts = [merging.ranking_of(source) for source in sources]
     device, replaced = merging.one_device(part.device for part in parts), 0
     with editing(output, device, create=True) as ranking:
@@ -143,9 +143,8 @@ def export(
         raise unknown_name("--format", chosen, [*writers, "bundle"])
     if set_names or every_m:
         raise InputError("--set and --every-m apply only to --format bundle.")
+    check_outputs([(output, FileKind.EXPORT)], [path])
     ranking = Ranking.load(path)
-    if output.exists() and (output.samefile(path) or output.suffix.lower() == ".json"):
-        raise InputError(f"{output} is not an export, and would be written over.")
     replace_file(output, data := writers[chosen](ranking).encode())
     if chosen == "header" and ranking.methods != {TILE_ENGINE}:
         warnings.warn(
@@ -166,7 +165,9 @@ def _export_bundle(
     from cktune.report.progress import ProgressDisplay
 
     ranking = Ranking.load(path)
-    registry = kernel_choice(ranking.device.arch, set_names, None, None).selector.registry
+    choice = kernel_choice(ranking.device.arch, set_names, None, None)
+    check_outputs([(output, FileKind.BUNDLE)], [path, *kernel_files(choice)])
+    registry = choice.selector.registry
     with ProgressDisplay(console(stderr=True)) as progress:
         summary = export_bundle(ranking, output, registry, every_m, progress)
     if as_json:

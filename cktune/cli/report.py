@@ -7,8 +7,10 @@ from typer import Argument, Option
 
 from cktune.cli import options
 from cktune.cli.console import note, show_json
+from cktune.cli.paths import workload_files
 from cktune.errors import InputError, extra
 from cktune.files import parsing, replace_file
+from cktune.outputs import FileKind, check_outputs
 
 
 def report(
@@ -41,6 +43,7 @@ def report(
         raise InputError(f"{output} must end in .html or .md.")
     if (dtype or layout or m) and not workloads:
         raise InputError("--dtype, --layout and --m describe a --workload, and none is named.")
+    check_outputs([(output, FileKind.REPORT)], [path, records, *workload_files(workloads)])
     ranking, workload = (
         Ranking.load(path),
         read_workloads(workloads or [], dtype, layout, m, epilogue),

@@ -14,6 +14,7 @@ from typer import Exit, Option
 
 from cktune.cli import options
 from cktune.cli.console import console, note, show, show_json
+from cktune.cli.paths import check_ranking_outputs, workload_files
 from cktune.cli.running import open_for_timing
 from cktune.errors import InputError
 
@@ -85,6 +86,7 @@ def tune(
 
     if scheduler and device.lower() == "all":
         raise InputError("A Dask worker has one device, so --device all does not go with it.")
+    check_ranking_outputs(output, records, [*workload_files(workloads), *(sets or ()), model])
     deadline = time.monotonic() + (seconds := _seconds(budget))
     workload = shard_of(read_workloads(workloads, dtype, layout, m, epilogue), *_shard(shard))
     wanted, settings = ranked_device(output), Options(True, vendor, timeout)

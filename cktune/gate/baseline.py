@@ -6,18 +6,19 @@ import hashlib
 import json
 import statistics
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from cktune import files
 from cktune.errors import InputError, NotComparableError
+from cktune.gate.workload import WorkloadSource, portable_path
 from cktune.kernels.user.key import USER_PREFIX
 from cktune.measure.messages import Candidate
 from cktune.model.arch import architecture
 from cktune.model.plan import LaunchPlan
-from cktune.model.problems import read_problem
+from cktune.model.problems import AnyProblem, read_problem
 from cktune.model.records import Environment
 from cktune.model.source import MATRIX_INSTRUCTIONS, CodeObject
 from cktune.model.workload import NamedProblem
@@ -67,6 +68,21 @@ class Baseline:
     """None in a static baseline, which has no entries either."""
     method: str | None = None
     entries: tuple[Entry, ...] = ()
+    workload: WorkloadSource | None = None
+    """A file without a `gated` section has the defaults of this field and those below."""
+    gated_kernels: frozenset[str] | None = None
+    """Every id that was in the gated set, whether or not it was chosen."""
+    broken_kernels: frozenset[str] = frozenset()
+    """Those that crashed, hung or did not compile, and so lost their race."""
+    static_problems: tuple[AnyProblem, ...] = ()
+    """The workload of a static baseline."""
+    libraries: Mapping[str, str] | None = None
+    """The SHA-256, by file name, of each shared library that the stored code links."""
+
+    @property
+    def problems(self) -> dict[AnyProblem, None]:
+        """In order, and quick to search."""
+        return dict.fromkeys([*(e.item.problem for e in self.entries), *self.static_problems])
 
     @property
     def subject(self) -> str:
@@ -93,29 +109,43 @@ class Baseline:
                 document["method"],
                 tuple(_read_entry(stored, document["code"]) for stored in document["problems"]),
             )
+            if "gated" in document:
+                baseline = dataclasses.replace(baseline, **_read_gated(document))
             if not baseline.footprints or bool(baseline.entries) != bool(environment):
                 raise InputError("it holds nothing to check. Record it again.")
             return baseline
 
     def save(self, path: Path) -> None:
-        choice, entries = self.choice, self.entries
-        sets, ranking = map(_relative, choice.sets), choice.ranking and _relative(choice.ranking)
+        choice, entries = _portable(self.choice), self.entries
         head = {
             **{"format": FORMAT, "version": _VERSION, "arch": choice.arch},
             **{"compiler": self.compiler, "timestamp": self.timestamp, "method": self.method},
             "environment": self.environment and dataclasses.asdict(self.environment),
-            "chosen_by": {"sets": list(sets), "kernels": choice.ids, "ranking": ranking},
+            "chosen_by": {"sets": choice.sets, "kernels": choice.ids, "ranking": choice.ranking},
         }
         footprints = {name: f and f._asdict() for name, f in sorted(self.footprints.items())}
         code = {e.code.digest: base64.b64encode(zlib.compress(e.code.binary, 9)) for e in entries}
         # A line for each kernel and each problem, so that a diff reads well.
         parts = [
             *_members(head),
+            *self._gated_block(),
             _block('"kernels": {', _members(footprints), "}"),
             _block('"problems": [', [json.dumps(_written(entry)) for entry in entries], "]"),
             _block('"code": {', _members({name: b.decode() for name, b in code.items()}), "}"),
         ]
         files.replace_file(path, f"{_block('{', parts, '}')}\n".encode())
+
+    def _gated_block(self) -> list[str]:
+        if self.gated_kernels is None:
+            return []
+        gated = {
+            "workload": self.workload and dataclasses.asdict(self.workload),
+            "other_kernels": sorted(self.gated_kernels - self.footprints.keys()),
+            "broken_kernels": sorted(self.broken_kernels),
+            "static_problems": [problem.to_json() for problem in self.static_problems],
+            "libraries": self.libraries,
+        }
+        return [_block('"gated": {', _members(gated), "}")]
 
 
 def replaceable(path: Path, subject: str) -> Baseline | None:
@@ -135,6 +165,31 @@ def replaceable(path: Path, subject: str) -> Baseline | None:
     return old
 
 
+def check_nothing_is_lost(
+    path: Path,
+    old: Baseline,
+    workload: WorkloadSource,
+    choice: KernelChoice,
+    problems: Iterable[AnyProblem],
+    kernels: Iterable[str],
+) -> None:
+    """Refuses a recording that would stop gating something, unless it repeats the old one.
+
+    A repeat drops only what the user has taken out of the workload file or the kernel set.
+    """
+    if old.entries:
+        is_repeat = old.workload == workload and bool(workload.files or workload.names)
+        dropped, noun = len(old.problems.keys() - set(problems)), "problem"
+    else:
+        is_repeat = old.workload == workload and old.choice == _portable(choice)
+        dropped, noun = len(old.footprints.keys() - set(kernels)), "kernel"
+    if dropped and not is_repeat:
+        raise InputError(
+            f"{path} gates {dropped} {noun}(s) that this recording would drop. It is left as "
+            "it is: include them, delete it, or name another file."
+        )
+
+
 def _members(table: Mapping[str, Any]) -> list[str]:
     return [f"{json.dumps(name)}: {json.dumps(value)}" for name, value in table.items()]
 
@@ -143,11 +198,21 @@ def _block(opening: str, lines: list[str], closing: str) -> str:
     return "\n".join([opening, ",\n".join(lines), closing]) if lines else opening + closing
 
 
-def _relative(name: str) -> str:
-    """A path inside the working folder must also serve in another checkout."""
-    folder = Path(name).parent.resolve()
-    inside = Path(name).is_absolute() and folder.is_relative_to(Path.cwd())
-    return str(folder.relative_to(Path.cwd()) / Path(name).name) if inside else name
+def _portable(choice: KernelChoice) -> KernelChoice:
+    sets = tuple(map(portable_path, choice.sets))
+    ranking = choice.ranking and portable_path(choice.ranking)
+    return dataclasses.replace(choice, sets=sets, ranking=ranking)
+
+
+def _read_gated(document: Mapping[str, Any]) -> dict[str, Any]:
+    gated = document["gated"]
+    return {
+        "workload": gated["workload"] and WorkloadSource.from_json(gated["workload"]),
+        "gated_kernels": frozenset([*document["kernels"], *gated["other_kernels"]]),
+        "broken_kernels": frozenset(gated["broken_kernels"]),
+        "static_problems": tuple(map(read_problem, gated["static_problems"])),
+        "libraries": gated["libraries"] and dict(gated["libraries"]),
+    }
 
 
 def _seal(stored: Mapping[str, Any]) -> str:

@@ -34,5 +34,10 @@ def gather(
         verdict = Verdict.of_interval(interval, threshold)
         spent = interval and len(ratios) >= min(affordable, _FIRST_ROUNDS << _DOUBLINGS)
         if verdict is not Verdict.UNSURE or spent:
-            return Evidence(verdict, statistics.median(ratios), interval, len(ratios))
+            break
         ratios += rounds(len(ratios))
+    ratio = statistics.median(ratios)
+    # Noise must not excuse a slowdown that is certain, and probably far past the threshold.
+    if interval and interval[0] > 1 and ratio > 1 + 2 * threshold:
+        verdict = Verdict.SLOWER
+    return Evidence(verdict, ratio, interval, len(ratios))

@@ -4,14 +4,16 @@ from collections.abc import Sequence
 
 from cktune.errors import CompileError, InputError
 from cktune.gate.baseline import Baseline, Footprint
+from cktune.gate.gated_set import GatedSet, able_kernels, gated_ids, new_kernels_note
 from cktune.gate.verdicts import Finding, Outcome, Verdict
 from cktune.kernels.kernel import Kernel
 from cktune.kernels.reflection import describe_code
 from cktune.measure.compiling import compile_all
-from cktune.model.records import now
+from cktune.model.records import Status, now
 from cktune.model.source import MATRIX_INSTRUCTIONS, CodeObject
+from cktune.model.workload import NamedProblem
 from cktune.runtime import cache
-from cktune.tuning.candidates import KernelChoice
+from cktune.tuning.candidates import KernelChoice, of_type
 from cktune.tuning.programs import Progress
 
 
@@ -31,15 +33,17 @@ def compilers(kernels: Sequence[Kernel]) -> str:
 
 def record_static(choice: KernelChoice, kernels: Sequence[Kernel], progress: Progress) -> Baseline:
     footprints = {}
-    for name, found in _inspect(kernels, progress).items():
+    for name, found in inspect(kernels, progress).items():
         if isinstance(found, CompileError):
             raise CompileError(f"{name} does not compile, so nothing was recorded: {found}")
         footprints[name] = found
-    return Baseline(choice, compilers(kernels), now(), footprints)
+    gated = gated_ids(choice, kernels)
+    return Baseline(choice, compilers(kernels), now(), footprints, gated_kernels=gated)
 
 
-def check_static(baseline: Baseline, choice: KernelChoice, progress: Progress) -> Outcome:
-    """Rebuilds each recorded kernel from today's source."""
+def check_static(gated: GatedSet, progress: Progress) -> Outcome:
+    """Rebuilds each recorded kernel from today's source, and compiles the rest of the gated set."""
+    baseline, choice = gated.baseline, gated.choice
     _ = choice.selector  # A set that cannot be read is bad input, not a lost kernel.
     kernels, findings = [], []
     for name in baseline.footprints:
@@ -47,10 +51,21 @@ def check_static(baseline: Baseline, choice: KernelChoice, progress: Progress) -
             kernels.append(choice.named(name))
         except InputError as error:
             findings.append(Finding(name, Verdict.WORSE, reason=f"it no longer exists. {error}"))
-    for name, found in _inspect(kernels, progress).items():
-        verdict, reason = _judge(baseline.footprints[name], found)
-        findings.append(Finding(name, verdict, reason=reason, kernel=name, baseline_kernel=name))
-    notes = []
+    offered = [*_on_offer(gated, kernels), *gated.new_users_kernels]
+    others = [kernel for kernel in offered if kernel.id not in baseline.footprints]
+    compiled = set()
+    for name, found in inspect([*kernels, *others], progress).items():
+        if name in baseline.footprints:
+            verdict, reason = _judge(baseline.footprints[name], found)
+            finding = Finding(name, verdict, reason=reason, kernel=name, baseline_kernel=name)
+            findings.append(finding)
+        elif not isinstance(found, CompileError):
+            compiled.add(name)
+        elif not gated.excuses(name, Status.COMPILE_ERROR):
+            reason = f"it does not compile: {found}"
+            findings.append(Finding(name, Verdict.BROKEN, reason=reason, kernel=name))
+    findings += [_new_problem(gated, item) for item in gated.new_problems]
+    notes = new_kernels_note(filter(gated.is_new, compiled), "compiled")
     if kernels and (today := compilers(kernels)) != baseline.compiler:
         notes.append(f"The compiler was {baseline.compiler}, and is now {today}.")
     return Outcome(
@@ -58,7 +73,32 @@ def check_static(baseline: Baseline, choice: KernelChoice, progress: Progress) -
     )
 
 
-def _inspect(
+def _on_offer(gated: GatedSet, recorded: Sequence[Kernel]) -> list[Kernel]:
+    """The kernels that `gate record` would take today."""
+    choice, source = gated.choice, gated.baseline.workload
+    offered = able_kernels(gated.field, gated.problems)
+    if gated.baseline.problems:
+        return offered
+    if choice.ids:
+        return [] if choice.ids == gated.baseline.choice.ids else choice.kernels()
+    if source:
+        listed = choice.kernels(source.dtype, source.layout)
+        return offered + of_type(listed, source.dtype, source.layout)
+    if choice.ranking:
+        return offered + choice.kernels()
+    # The baseline does not say how it narrowed its sets, so its own kernels must show that.
+    operations = dict.fromkeys(kernel.operation for kernel in recorded)
+    return offered + [kernel for each in operations for kernel in choice.computing(each)]
+
+
+def _new_problem(gated: GatedSet, item: NamedProblem) -> Finding:
+    if kernels := gated.kernels_for(item.problem):
+        reason = f"{len(kernels)} kernel(s) can run it, and verifying them takes a device"
+        return Finding(item.name, Verdict.NEW, item.problem, reason)
+    return Finding(item.name, Verdict.MISSING, item.problem, "a new problem: no kernel runs it")
+
+
+def inspect(
     kernels: Sequence[Kernel], progress: Progress
 ) -> dict[str, Footprint | CompileError | None]:
     compiled = compile_all([kernel.source() for kernel in kernels], progress.compiling)

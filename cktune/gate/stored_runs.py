@@ -28,7 +28,7 @@ def read_run(path: Path) -> dict[AnyProblem, Record]:
 
 def _records(path: Path) -> Iterable[Record]:
     if holds_records(path):
-        return read_records(path)
+        return read_records(path, strict=True)  # A skipped line could hide a slowdown or a fault.
     text = files.read_text(path)
     with files.parsing(path, "ranking, baseline or run"):
         document = json.loads(text)

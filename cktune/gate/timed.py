@@ -2,7 +2,7 @@
 
 import statistics
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 
@@ -10,6 +10,8 @@ from cktune.errors import NoKernelError, NotComparableError
 from cktune.gate import static
 from cktune.gate.baseline import Baseline, Entry
 from cktune.gate.evidence import gather
+from cktune.gate.gated_set import GatedSet, able_kernels, gated_ids
+from cktune.gate.untimed import faults, verify_untimed
 from cktune.gate.verdicts import Finding, Outcome, Verdict
 from cktune.kernels.kernel import Kernel
 from cktune.kernels.user.key import UserKey
@@ -17,10 +19,11 @@ from cktune.measure.duel import OLD, Duel, ForfeitError
 from cktune.measure.messages import Candidate, Options
 from cktune.measure.supervisor import Supervisor
 from cktune.model.problems import AnyProblem
-from cktune.model.records import METHOD, Measurement, Status, now
+from cktune.model.records import METHOD, Measurement, Record, Status, now
 from cktune.model.statistics import brief
 from cktune.model.workload import NamedProblem
 from cktune.runtime.device import Device
+from cktune.runtime.libraries import is_shared, library_digests
 from cktune.tuning.bench import Run
 from cktune.tuning.candidates import Field, KernelChoice
 from cktune.tuning.programs import Programs, Progress, environment_of
@@ -38,7 +41,9 @@ class TimedGate:
 
     def record(self, workload: Sequence[NamedProblem], choice: KernelChoice) -> Baseline:
         """Each kernel duels itself, so that its stored times are taken as a check's will be."""
-        kernels, entries = self._choose(workload, choice.field(), {}), []
+        field, entries = choice.field(), []
+        kernels, races = self._choose(workload, field, {})
+        broken = _broken_kernels(races)
         with closing(Supervisor(self._device, self._options)) as supervisor:
             candidates = self._candidates(supervisor, kernels)
             for done, item in enumerate(workload):
@@ -46,35 +51,47 @@ class TimedGate:
                 entry = _first_entry(supervisor, item, candidates[item.problem])
                 entries.append(replace(entry, ranked=choice.ranks(item.problem)))
         chosen = {kernel.id: kernel for kernel in kernels.values() if isinstance(kernel, Kernel)}
-        for key in (kernel.key for kernel in chosen.values()):
-            if isinstance(key, UserKey) and key.recipe.links_libraries:
-                warnings.warn(
-                    f"{key.id} may link a shared library, which a baseline does not hold: a "
-                    "change in it would affect both sides. Link it statically.",
-                    stacklevel=1,
-                )
         return Baseline(
-            *(choice, static.compilers(list(chosen.values())), now()),
-            {e.kernel: static.footprint(chosen[e.kernel], e.code) for e in entries},
-            *(environment_of(self._device), METHOD, tuple(entries)),
+            choice=choice,
+            compiler=static.compilers(list(chosen.values())),
+            timestamp=now(),
+            footprints={e.kernel: static.footprint(chosen[e.kernel], e.code) for e in entries},
+            environment=environment_of(self._device),
+            method=METHOD,
+            entries=tuple(entries),
+            gated_kernels=gated_ids(choice, able_kernels(field, kernels)),
+            broken_kernels=broken,
+            libraries=_shared_libraries(chosen.values()),
         )
 
-    def check(self, baseline: Baseline, choice: KernelChoice, threshold: float) -> Outcome:
-        entries, field = baseline.entries, choice.field(lenient=choice.ids == baseline.choice.ids)
+    def check(self, gated: GatedSet, threshold: float) -> Outcome:
+        baseline, choice, entries = gated.baseline, gated.choice, gated.baseline.entries
         recorded = {entry.item.problem: entry.kernel for entry in entries}
-        kernels = self._choose([entry.item for entry in entries], field, recorded)
+        kernels, races = self._choose([entry.item for entry in entries], gated.field, recorded)
+        judged = {problem: {k.id} for problem, k in kernels.items() if isinstance(k, Kernel)}
+        for race in races:
+            judged[race.problem] = {m.kernel for m in race.measurements}
+            if failures := faults(gated, race):
+                kernels[race.problem] = failures[0]
         for entry in entries:
             if entry.ranked and choice.ranking and not choice.ranks(entry.item.problem):
                 kernels[entry.item.problem] = _absent(
                     f"{choice.ranking} ranks no kernel that can run it"
                 )
+        timed = [kernel for kernel in kernels.values() if isinstance(kernel, Kernel)]
+        notes = _check_libraries(baseline, timed)
         with closing(Supervisor(self._device, self._options)) as supervisor:
             today = self._candidates(supervisor, kernels)
             findings = judge(supervisor, entries, today, threshold, self._progress)
-        drifts = [f.drift for f in findings if f.drift and baseline.method == METHOD]
+        if baseline.method != METHOD:  # Only drift rests on stored times.
+            findings = [replace(finding, drift=None) for finding in findings]
+        untimed, remarks = verify_untimed(
+            self._device, gated, judged, self._options, self._progress
+        )
+        findings += untimed
+        notes += remarks + self._changes(baseline, static.compilers(timed))
+        drifts = [finding.drift for finding in findings if finding.drift]
         drift = statistics.median(drifts) if drifts else None
-        built = static.compilers([k for k in kernels.values() if isinstance(k, Kernel)])
-        notes = self._changes(baseline, built)
         if drift and abs(drift - 1) > threshold:
             notes.append(
                 f"The baseline's own kernels take {drift:.2f} times as long as when recorded. "
@@ -89,14 +106,15 @@ class TimedGate:
         pairs = {
             "The driver": (then.driver, today.driver),
             "The compiler": (baseline.compiler, compiler or baseline.compiler),
+            "The timing method": (baseline.method, METHOD),
             "cktune": (then.cktune, today.cktune),
         }
         return [f"{what} was {a}, and is now {b}." for what, (a, b) in pairs.items() if a != b]
 
     def _choose(
         self, workload: Sequence[NamedProblem], field: Field, recorded: Mapping[AnyProblem, str]
-    ) -> dict[AnyProblem, Kernel | Measurement]:
-        """Each problem's kernel, or why it has none.
+    ) -> tuple[dict[AnyProblem, Kernel | Measurement], list[Record]]:
+        """Each problem's kernel or why it has none, and the records of any races that it took.
 
         The recorded one is kept while it is on offer: a new race would add its luck to the ratio.
         """
@@ -109,21 +127,16 @@ class TimedGate:
             elif not able:
                 reason = offered[0].why_not(problem) if offered else "none has its type and layout"
                 chosen[problem] = _absent(f"no kernel runs it: {reason}")
+        races: list[Record] = []
         if contested := [item for item in workload if item.problem not in chosen]:
             run = Run(self._device, contested, field, self._options, self._progress)
             with closing(run.records()) as records:
-                for record in records:
-                    for m in record.failures:
-                        message = f"{m.status}: {m.kernel} on {record.name}: {m.reason}"
-                        warnings.warn(message, stacklevel=1)
-                    wrong = [m for m in record.failures if m.status is Status.WRONG]
-                    if recorded and wrong:  # A check does not pass over a wrong result.
-                        chosen[record.problem] = wrong[0]
-                        continue
-                    winner = record.best and record.best.kernel
-                    found = (k for k in field(record.problem) if k.id == winner)
-                    chosen[record.problem] = next(found, record.measurements[0])
-        return chosen
+                races = list(records)
+        for race in races:
+            winner = race.best and race.best.kernel
+            found = (kernel for kernel in field(race.problem) if kernel.id == winner)
+            chosen[race.problem] = next(found, race.measurements[0])
+        return chosen, races
 
     def _candidates(
         self, supervisor: Supervisor, kernels: Mapping[AnyProblem, Kernel | Measurement]
@@ -135,6 +148,43 @@ class TimedGate:
             problem: self._programs.candidate(k, problem) if isinstance(k, Kernel) else k
             for problem, k in kernels.items()
         }
+
+
+def _broken_kernels(races: Sequence[Record]) -> frozenset[str]:
+    """Those that crashed, hung or did not compile. A wrong one ends the recording."""
+    for race in races:
+        for failure in race.failures:
+            fault = f"{failure.status}: {failure.kernel} on {race.name}: {failure.reason}"
+            if failure.status is Status.WRONG:
+                raise NoKernelError(
+                    f"Nothing was recorded, since a kernel of the gated set is {fault}. "
+                    "Fix it, constrain it, or take it out of the set."
+                )
+            warnings.warn(fault, stacklevel=1)
+    return frozenset(failure.kernel for race in races for failure in race.failures)
+
+
+def _shared_libraries(kernels: Iterable[Kernel]) -> dict[str, str]:
+    flags = {kernel.key.recipe.flags for kernel in kernels if isinstance(kernel.key, UserKey)}
+    digests = (pair for each in sorted(flags) for pair in library_digests(each).items())
+    return {name: digest for name, digest in digests if is_shared(name)}
+
+
+def _check_libraries(baseline: Baseline, kernels: Sequence[Kernel]) -> list[str]:
+    """Stored code loads today's shared libraries, so a slower one would slow both sides alike.
+
+    It returns notes on those that the baseline has no digest to compare with.
+    """
+    today = _shared_libraries(kernels)
+    if baseline.libraries is None:
+        return [f"A change in {name} goes unseen until you record again." for name in today]
+    for name, digest in today.items():
+        if baseline.libraries.get(name, digest) != digest:
+            raise NotComparableError(
+                f"{name} has changed, and the baseline's kernels would load the new one too. "
+                "Link it statically, so that a baseline holds its code, and record again."
+            )
+    return []
 
 
 def _absent(reason: str) -> Measurement:

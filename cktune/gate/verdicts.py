@@ -19,6 +19,7 @@ class Verdict(Choice):
     FASTER = "faster"
     BETTER = "better"
     SAME = "same"
+    NEW = "new"
     UNSURE = "unsure"
     WORSE = "worse"
     SLOWER = "slower"
@@ -53,7 +54,7 @@ class Finding:
     name: str
     verdict: Verdict
     problem: AnyProblem | None = None
-    """None in the static gate, where the name is a kernel's id."""
+    """None where the name is a kernel's id, and it was only compiled."""
     reason: str | None = None
     ratio: float | None = None
     interval: Interval | None = None

@@ -14,9 +14,11 @@ from cktune.kernels import schema
 from cktune.kernels.families import FAMILIES
 from cktune.kernels.kernel import Kernel
 from cktune.kernels.sets import KernelSet
+from cktune.kernels.user.key import UserKey
 from cktune.model.arch import architectures
 from cktune.model.key import KernelKey
 from cktune.model.types import Direction
+from cktune.outputs import FileKind, check_outputs
 from cktune.runtime.discovery import resolve_arch
 
 
@@ -137,6 +139,9 @@ class Registry:
         return files.to_json(schema.write(self.name, entries, statistics)) + "\n"
 
     def export_json_to_file(self, path: str | os.PathLike[str], statistics: bool = True) -> None:
+        """Refuses to replace a source of these kernels, or a stored file of another kind."""
+        sources = [kernel.key.recipe.source for kernel in self if isinstance(kernel.key, UserKey)]
+        check_outputs([(Path(path), FileKind.REGISTRY)], sources)
         files.replace_file(Path(path), self.export_json(statistics).encode())
 
     @classmethod

@@ -55,6 +55,7 @@ class KernelSet:
     def __init__(self, name: str, description: str = "") -> None:
         self.name, self.description = name, description
         self._declarations: list[_Declaration] = []
+        self._path: Path | None = None
 
     def add(
         self, signature: Signature, algorithm: Algorithm, arch: str | Sequence[str] = ANY
@@ -93,6 +94,13 @@ class KernelSet:
     @property
     def archs(self) -> list[str]:
         return sorted({arch for declaration in self._declarations for arch in declaration.archs})
+
+    @property
+    def files(self) -> list[Path]:
+        """The file that it was loaded from, if any, and the sources of its users' kernels."""
+        patterns = (declaration.pattern for declaration in self._declarations)
+        sources = [pattern.source for pattern in patterns if isinstance(pattern, Recipe)]
+        return [self._path, *sources] if self._path else sources
 
     def expand(
         self,
@@ -152,12 +160,16 @@ class KernelSet:
         known = shipped("sets")
         path = known.get(os.fspath(source), Path(source))
         if path.suffix.lower() == ".py":
-            return _read_python(path)
-        if path.suffix.lower() == ".json":
-            return _read_json(path)
-        if path.suffix or os.path.isfile(path):  # noqa: PTH113 (Path raises on an overlong name)
-            return _read_toml(path)
-        raise unknown_name("kernel set", os.fspath(source), [*known, "a .toml, .json or .py file"])
+            loaded = _read_python(path)
+        elif path.suffix.lower() == ".json":
+            loaded = _read_json(path)
+        elif path.suffix or os.path.isfile(path):  # noqa: PTH113 (Path raises on an overlong name)
+            loaded = _read_toml(path)
+        else:
+            choices = [*known, "a .toml, .json or .py file"]
+            raise unknown_name("kernel set", os.fspath(source), choices)
+        loaded._path = path
+        return loaded
 
 
 def distinct(keys: Iterable[KernelKey]) -> list[KernelKey]:

@@ -98,6 +98,11 @@ def _remarks(outcome: Outcome) -> list[str]:
             f"Ratio is the time now over the time before{control}. A problem is slower when "
             f"its whole interval is above {1 + outcome.threshold:.4g}."
         )
+        if not outcome.advisory:
+            remarks[-1] += (
+                f" So is one whose interval is above 1 and whose ratio is above "
+                f"{1 + 2 * outcome.threshold:.4g}."
+            )
     if throttled := sum(finding.throttled for finding in outcome.findings):
         remarks.append(f"The device was throttling on {throttled} problem(s), for both sides.")
     return [*remarks, *outcome.notes]
@@ -129,8 +134,9 @@ def _interval(finding: Finding) -> str:
 
 def _detail(outcome: Outcome, finding: Finding) -> str:
     facts = [finding.reason] if finding.reason else []
-    if finding.kernel and finding.kernel != finding.baseline_kernel:
-        facts.insert(0, f"now {short_name(finding.kernel, outcome.arch)}")
+    if finding.kernel and finding.kernel not in (finding.baseline_kernel, finding.name):
+        kernel = short_name(finding.kernel, outcome.arch)
+        facts.insert(0, f"now {kernel}" if finding.baseline_kernel else kernel)
     return "; ".join(facts)
 
 

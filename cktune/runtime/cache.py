@@ -10,9 +10,10 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from cktune.errors import InputError
-from cktune.files import replace_file, writing
+from cktune.files import replace_file
 from cktune.model.source import CodeObject, Resources, Source
 from cktune.runtime.compilers import Compiler, compiler_for
+from cktune.runtime.libraries import library_digests
 
 _LAYOUT = 2
 """Raise it when an entry's header gains a fact."""
@@ -53,7 +54,7 @@ def compiled(source: Source) -> CodeObject:
     """The source's code, from the cache or else compiled in this process."""
     if code := lookup(source):
         return code
-    began = time.time_ns()
+    path, began = _entry(source), time.time_ns()
     code = compiler_of(source).compile(source.text)
     inputs = _digests(code.inputs)
     if any(Path(name).stat().st_ctime_ns > began for name in inputs):
@@ -61,10 +62,7 @@ def compiled(source: Source) -> CodeObject:
     resources = code.resources and dataclasses.asdict(code.resources)
     facts = {"sha256": code.digest, "resources": resources, "symbol": code.symbol, "inputs": inputs}
     header = json.dumps(facts).encode()
-    path = _entry(source)
     try:
-        with writing(path):
-            path.parent.mkdir(parents=True, exist_ok=True)
         replace_file(path, header + b"\n" + code.binary)
     except InputError:
         warnings.warn(
@@ -81,5 +79,8 @@ def _digests(names: Iterable[str]) -> dict[str, str]:
 
 def _entry(source: Source) -> Path:
     compiler = compiler_of(source)
-    key = json.dumps([_LAYOUT, compiler.version, compiler.flags, source.arch, source.text])
+    libraries = library_digests(source.user_flags).items() if source.user_flags else ()
+    key = json.dumps(
+        [_LAYOUT, compiler.version, compiler.flags, source.arch, source.text, *libraries]
+    )
     return cache_folder() / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.code"

@@ -22,7 +22,6 @@ from cktune.runtime.amd_metadata import read_resources
 from cktune.runtime.compilers import EMULATED, Compiler, HostCompiler, first_error, judge_ptxas_log
 
 _SOURCE, _DEPENDENCIES = "cktune_entry.cpp", "cktune_entry.d"
-_LIST_DEPENDENCIES = ("-MMD", "-MF", _DEPENDENCIES)
 
 
 @cache
@@ -45,6 +44,15 @@ class _Toolchain(ABC):
 
     @abstractmethod
     def _build(self, folder: Path) -> CodeObject: ...
+
+    @property
+    def _rules_flag(self) -> str:
+        """-MM leaves out system headers, and with them the user's own behind -isystem."""
+        return "-M" if any(flag.startswith("-isystem") for flag in self.flags) else "-MM"
+
+    @property
+    def _list_dependencies(self) -> tuple[str, ...]:
+        return f"{self._rules_flag}D", "-MF", _DEPENDENCIES
 
     def compile(self, text: str) -> CodeObject:
         with tempfile.TemporaryDirectory(prefix="cktune-") as name:
@@ -88,7 +96,7 @@ class _Host(_Toolchain):
         # Libraries among the flags must follow the source that needs them.
         self._run(folder, _SOURCE, *self.flags, "-o", "kernel.so")
         # Flags may name more sources, and a file of rules would keep only the last one's.
-        rules = self._run(folder, _SOURCE, *self.flags, "-MM", only_output=True)
+        rules = self._run(folder, _SOURCE, *self.flags, self._rules_flag, only_output=True)
         (folder / _DEPENDENCIES).write_bytes(os.fsencode(rules))
         return CodeObject((folder / "kernel.so").read_bytes())
 
@@ -108,7 +116,9 @@ class _Nvcc(_Toolchain):
         self.flags = ("-std=c++17", *arch.compiler_flags, *flags)
 
     def _build(self, folder: Path) -> CodeObject:
-        self._run(folder, *self.flags, *_LIST_DEPENDENCIES, "-x", "cu", "-ptx", _SOURCE, "-o=k.ptx")
+        self._run(
+            folder, *self.flags, *self._list_dependencies, "-x", "cu", "-ptx", _SOURCE, "-o=k.ptx"
+        )
         assembly = (folder / "k.ptx").read_text(errors="replace")
         marker = re.search(r"^.* cktune_entry = (\S+);$", assembly, re.MULTILINE)
         if not marker or f".entry {marker[1]}(" not in assembly:
@@ -139,7 +149,7 @@ class _Hipcc(_Toolchain):
         self.flags = ("-x", "hip", target, "--cuda-device-only", "-std=c++17", "-O3", *flags)
 
     def _build(self, folder: Path) -> CodeObject:
-        self._run(folder, *self.flags, *_LIST_DEPENDENCIES, "-S", _SOURCE, "-o", "k.s")
+        self._run(folder, *self.flags, *self._list_dependencies, "-S", _SOURCE, "-o", "k.s")
         assembly = (folder / "k.s").read_text(errors="replace")
         marker = re.search(r"^cktune_entry:\s+\.quad\s+(\S+)", assembly, re.MULTILINE)
         if not marker or f".amdhsa_kernel {marker[1]}\n" not in assembly:

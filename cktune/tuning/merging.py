@@ -2,6 +2,7 @@
 
 import gc
 import hashlib
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -12,9 +13,11 @@ from cktune.dispatch.ranking import Ranking
 from cktune.errors import InputError, NotComparableError
 from cktune.model.arch import DeviceModel
 from cktune.model.problems import AnyProblem
-from cktune.model.records import VENDOR, Record
-from cktune.tuning.records import is_record_file, read_records, records_beside
+from cktune.model.records import IMPORTED, METHOD, TILE_ENGINE, VENDOR, Record
+from cktune.tuning.records import is_record_file, read_records, record_files, records_beside
 from cktune.tuning.saved_workloads import is_saved_workload
+
+_IMPORT_METHODS = {TILE_ENGINE, IMPORTED}
 
 
 def holds_records(path: Path) -> bool:
@@ -41,6 +44,43 @@ def one_device(devices: Iterable[DeviceModel]) -> DeviceModel:
     return first
 
 
+def one_method(records: Sequence[Record]) -> tuple[str | None, list[Record]]:
+    """A timing method, and the records with only that method's times.
+
+    A folder that has outlived a release holds several of cktune's methods. The one that has timed
+    the most problems is taken. A fault holds whatever the method, so every record keeps those.
+    """
+    problems: dict[str, set[AnyProblem]] = {}
+    for record in records:
+        if record.method:
+            problems.setdefault(record.method, set()).add(record.problem)
+    if len(problems) > 1 and problems.keys() & _IMPORT_METHODS:
+        raise NotComparableError(f"These records were timed by {' and '.join(sorted(problems))}.")
+    chosen = max(problems, key=lambda name: (len(problems[name]), name == METHOD), default=None)
+    for other in sorted(problems.keys() - {chosen}):
+        warnings.warn(
+            f"Using the times by {chosen}, and not those of {len(problems[other]):,} problem(s) "
+            f"by {other}: two methods' times are never compared.",
+            stacklevel=1,
+        )
+    return chosen, [record if record.method == chosen else _faults_of(record) for record in records]
+
+
+def _faults_of(record: Record) -> Record:
+    return replace(record, measurements=tuple(record.failures), vendor=(), method=None)
+
+
+def supersedes(record: Record, ranking: Ranking) -> bool:
+    """An entry gives way only to a record in which its winner ran too.
+
+    One that was timed by today's method does not give way to the times of another.
+    """
+    entry = ranking.entries.get(record.problem)
+    if entry and entry.method == METHOD and record.method not in (METHOD, None):
+        return False
+    return ranking.incumbent(record.problem) in (None, *(m.kernel for m in record.measurements))
+
+
 def ranking_of(path: Path) -> Ranking:
     """A ranking file, or what follows from records."""
     if not holds_records(path):
@@ -49,6 +89,9 @@ def ranking_of(path: Path) -> Ranking:
         records = gather_records([path])
         ranking = Ranking(one_device(record.environment.device for record in records))
         for record in records:
+            entry = ranking.entries.get(record.problem)
+            if entry and record.best and record.method not in (entry.method, None):
+                del ranking.entries[record.problem]  # None of its times may join the new ones.
             ranking.absorb(record)
     return ranking
 
@@ -68,13 +111,14 @@ def _no_collections() -> Iterator[None]:
 def copy_records(path: Path, folder: Path) -> None:
     """A record file only grows, so a copy that is a part of its source is brought up to date."""
     source = path if holds_records(path) else records_beside(path)
-    found = source.iterdir() if source.is_dir() else [source]
-    for file in [each for each in found if is_record_file(each) or is_saved_workload(each)]:
+    found = list(filter(is_record_file, [source]))
+    if source.is_dir():
+        found = [*record_files(source), *filter(is_saved_workload, source.iterdir())]
+    for file in found:
         with files.writing(folder):
             data, copy = file.read_bytes(), folder / file.name
             old = copy.read_bytes() if copy.exists() else b""
             if not old.startswith(data):
-                folder.mkdir(exist_ok=True)
                 other = folder / f"{hashlib.sha256(data).hexdigest()[:8]}-{file.name}"
                 files.replace_file(copy if data.startswith(old) else other, data)
 

@@ -12,6 +12,7 @@ from typing import Any
 from cktune.errors import DeviceError, InputError
 from cktune.files import replace_file
 from cktune.model.problems import AnyProblem
+from cktune.outputs import FileKind, check_outputs
 from cktune.workloads.formats import pytorch
 from cktune.workloads.problems import why_not_runnable, workload_of
 from cktune.workloads.readings import Call, Reading
@@ -41,6 +42,7 @@ class Capture:
         """Writes it as cktune's CSV."""
         if not self._seen:
             raise InputError("No GEMM or convolution was captured, so there is nothing to save.")
+        check_outputs([(Path(path), FileKind.WORKLOAD)])
         replace_file(Path(path), as_csv(self._calls()).encode())
 
     def _calls(self) -> list[Call]:

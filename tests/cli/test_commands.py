@@ -144,7 +144,7 @@ def test_a_problem_that_no_kernel_runs_exits_1_with_the_reason(capsys):
         ("bench 8x8x8 --kernel user_mine_fp16_rcr", "--set"),
         ("verify", "--edges"),
         ("bench 2000000x2000000x8 --device cpu", "GiB free"),
-        ("bench 8x8x8 -o absent/r.json", "Cannot write"),
+        ("bench 8x8x8 -o mine.json/r.json", "Cannot write"),
         ("bench 8x8x8 -o .", "Cannot write"),
         ("bench 8x8x8 --records mine.json", "Cannot write"),
         ("bench 8x8x8 -o mine.json", "left as it is"),

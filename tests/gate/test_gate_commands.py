@@ -164,8 +164,8 @@ def test_a_damaged_or_newer_baseline_exits_2_and_is_not_written_over(
 
 def test_a_failed_recording_leaves_the_old_baseline(baseline, tmp_path, capsys):
     before, wrong = baseline.read_text(), write_set(tmp_path, host_source(depth="k - 1"))
-    options = "--device=cpu", "--set", wrong, "-o", baseline
-    done = cli(capsys, "gate", "record", "8x8x8,dtype=fp32", *options)
+    options = "--dtype=fp32", "--device=cpu", "--set", wrong, "-o", baseline
+    done = cli(capsys, "gate", "record", "16x32x32", "24x32x32", *options)
     assert (done.code, "no working kernel" in done.err, baseline.read_text()) == (1, True, before)
 
 

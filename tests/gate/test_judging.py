@@ -8,6 +8,7 @@ import pytest
 
 from cktune import NotComparableError, Problem
 from cktune.gate.baseline import Entry
+from cktune.gate.evidence import gather
 from cktune.gate.timed import judge
 from cktune.gate.verdicts import Outcome, Verdict
 from cktune.measure.messages import Setup, Timings
@@ -117,6 +118,14 @@ def test_a_ratio_on_the_threshold_is_unsure_and_fails_only_when_strict():
         True,
         False,
     )
+
+
+def test_noise_does_not_excuse_a_certain_slowdown_far_past_the_threshold():
+    def rounds(count):
+        return [1.02, 1.25, 1.25, 1.02, 1.6, 1.25, 1.02, 1.6] * (count // 8)
+
+    evidence = gather(rounds, affordable=16, threshold=0.03, problems=1)
+    assert (evidence.interval[0], evidence.ratio, evidence.verdict) == (1.02, 1.25, "slower")
 
 
 def test_a_crash_in_the_rounds_is_pinned_on_its_side():

@@ -132,7 +132,7 @@ def test_in_markdown_users_text_stays_text(capsys, ranking):
     ("arguments", "message"),
     [
         ("r.json -o r.json", "must end in"),
-        ("r.json -o absent/r.md", "Cannot write"),
+        ("r.json -o r.json/r.md", "Cannot write"),
         ("r.json --records absent", "cannot be read"),
         ("r.json --dtype bf16", "--workload"),
         ("absent.json", "No such file"),

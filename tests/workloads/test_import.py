@@ -157,7 +157,7 @@ def test_a_name_stays_text_in_the_csv_and_on_the_terminal(capsys, tmp_path):
         ("vague.csv -o w.csv", "ambiguous"),
         ("w.csv -o w.txt", "must end in .csv"),
         ("w.csv -o r.json", "kernel column"),
-        ("w.csv -o absent/w.csv", "Cannot write"),
+        ("w.csv -o w.csv/w.csv", "Cannot write"),
         ("w.csv --m 1,,2", "--m is ''"),
         ("w.csv --m 0", "at least 1"),
         ("w.csv --m 1 --arch gfx942", "for workloads"),

@@ -126,11 +126,6 @@ class Recipe:
         fixed = {name for rule in self.constraints for name in rule.names & {"alpha", "beta"}}
         return fixed.union(*(expression.names for expression in (*scalars, *self.grid)))
 
-    @property
-    def links_libraries(self) -> bool:
-        """Of the user's own, which the compiled code then needs at run time."""
-        return any(re.match(r"-L|-Wl,.*rpath|.*\.so[.\d]*$", flag) for flag in self.flags)
-
     def combinations(self) -> Iterator[Constants]:
         """The constants' values that pass every constraint on constants alone."""
         names = [name for name, _ in self.constants]

@@ -1,0 +1,98 @@
+"""Verifying what a timed check does not time: the set's other kernels, and new problems."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from dataclasses import replace
+
+from cktune.errors import CompileError
+from cktune.gate.gated_set import GatedSet, new_kernels_note
+from cktune.gate.static import inspect
+from cktune.gate.verdicts import Finding, Verdict
+from cktune.kernels.kernel import Kernel
+from cktune.measure.messages import Options
+from cktune.model.problems import AnyProblem
+from cktune.model.records import Measurement, Record, Status
+from cktune.model.workload import NamedProblem
+from cktune.runtime.device import Device
+from cktune.tuning.bench import Run
+from cktune.tuning.edges import plain_problems
+from cktune.tuning.programs import Progress
+
+
+def verify_untimed(
+    device: Device,
+    gated: GatedSet,
+    judged: Mapping[AnyProblem, set[str]],
+    options: Options,
+    progress: Progress,
+) -> tuple[list[Finding], list[str]]:
+    """A finding for each new problem and each faulty kernel, and notes.
+
+    `judged` has, for each of the baseline's problems, the kernels that already have a verdict.
+    """
+    items = [*(entry.item for entry in gated.baseline.entries), *gated.new_problems]
+    fields = {item.problem: gated.kernels_for(item.problem) for item in items}
+    in_use = {kernel.id for kernels in fields.values() for kernel in kernels}
+    for problem, ids in judged.items():
+        fields[problem] = [kernel for kernel in fields[problem] if kernel.id not in ids]
+
+    # A new kernel that runs none of those problems is tried on a plain one of its own types.
+    only_compiled: list[Kernel] = []
+    for kernel in (kernel for kernel in gated.new_users_kernels if kernel.id not in in_use):
+        (problem,) = plain_problems([kernel])
+        if not kernel.supports(problem):
+            only_compiled.append(kernel)
+            continue
+        if problem not in fields:
+            items.append(NamedProblem(str(problem), problem))
+        fields.setdefault(problem, []).append(kernel)
+
+    records: dict[AnyProblem, Record] = {}
+    if work := [item for item in items if fields[item.problem]]:
+        run = Run(device, work, fields.__getitem__, replace(options, timed=False), progress)
+        with closing(run.records()) as results:
+            records = {record.problem: record for record in results}
+    sound = {m.kernel for record in records.values() for m in record.measurements}
+    sound -= {m.kernel for record in records.values() for m in record.failures}
+
+    findings = [_new_problem(gated, i, records.pop(i.problem, None)) for i in gated.new_problems]
+    findings += _faulty_kernels(gated, list(records.values()))
+    compiled = []
+    for name, found in inspect(only_compiled, progress).items():
+        if isinstance(found, CompileError):
+            reason = f"it does not compile: {found}"
+            findings.append(Finding(name, Verdict.BROKEN, reason=reason, kernel=name))
+        else:
+            compiled.append(name)
+    notes = new_kernels_note(filter(gated.is_new, sound), "passed verification")
+    notes += new_kernels_note(compiled, "run no gated problem, and were only compiled")
+    return findings, notes
+
+
+def faults(gated: GatedSet, record: Record) -> list[Measurement]:
+    """Those that fail a check, wrong results first."""
+    found = [m for m in record.failures if not gated.excuses(m.kernel, m.status)]
+    return sorted(found, key=lambda m: m.status is not Status.WRONG)
+
+
+def _new_problem(gated: GatedSet, item: NamedProblem, record: Record | None) -> Finding:
+    finding = Finding(item.name, Verdict.NEW, item.problem)
+    if record and (failures := faults(gated, record)):
+        first = failures[0]
+        verdict, reason = Verdict.of_failure(first.status), f"a new problem: {first.reason}"
+        return replace(finding, verdict=verdict, reason=reason, kernel=first.kernel)
+    if not (record and record.best):
+        return replace(finding, verdict=Verdict.MISSING, reason="a new problem: no kernel runs it")
+    return replace(finding, reason="verified, and timed once the baseline is recorded again")
+
+
+def _faulty_kernels(gated: GatedSet, records: Sequence[Record]) -> list[Finding]:
+    """One finding for each kernel, of its gravest fault."""
+    findings: dict[str, Finding] = {}
+    for record in records:
+        for fault in faults(gated, record):
+            name, verdict = fault.kernel, Verdict.of_failure(fault.status)
+            if name not in findings or verdict.gravity > findings[name].verdict.gravity:
+                reason = f"on {record.name}: {fault.reason}"
+                findings[name] = Finding(name, verdict, record.problem, reason, kernel=name)
+    return list(findings.values())
