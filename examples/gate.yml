@@ -4,6 +4,8 @@
 #   cktune gate record shapes.csv --set kernels.toml -o perf/baseline.json
 #   cktune gate record --static --arch gfx942 --set kernels.toml -o perf/static.json
 #
+# A check reads shapes.csv and kernels.toml again, and verifies what a pull request adds to them.
+#
 # To accept a slowdown, record the baseline again in the pull request and have a maintainer add
 # the label accept-slowdown. A wrong result fails whatever the label.
 name: performance

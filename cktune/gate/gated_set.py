@@ -66,5 +66,5 @@ def new_kernels_note(ids: Iterable[str], passed: str) -> list[str]:
         return []
     shown = ", ".join(names[:_IDS_NAMED])
     if len(names) > _IDS_NAMED:
-        shown += ", ..."
-    return [f"{len(names)} kernel(s) that the baseline lacks {passed}: {shown}."]
+        shown += f" and {len(names) - _IDS_NAMED} more"
+    return [f"{len(names)} kernel(s) that are not in the baseline {passed}: {shown}."]

@@ -65,7 +65,7 @@ def check_static(gated: GatedSet, progress: Progress) -> Outcome:
             reason = f"it does not compile: {found}"
             findings.append(Finding(name, Verdict.BROKEN, reason=reason, kernel=name))
     findings += [_new_problem(gated, item) for item in gated.new_problems]
-    notes = new_kernels_note(filter(gated.is_new, compiled), "compiled")
+    notes = new_kernels_note(filter(gated.is_new, compiled), "compile")
     if kernels and (today := compilers(kernels)) != baseline.compiler:
         notes.append(f"The compiler was {baseline.compiler}, and is now {today}.")
     return Outcome(

@@ -58,7 +58,7 @@ def _of_ranking(path: Path) -> Iterator[Record]:
         if Entry.of(record) == ranking.entries.get(record.problem)
     }
     for problem, entry in ranking.entries.items():
-        times = [_timed(kernel, time) for kernel, time in entry.times_us.items()]
+        times = [_timed(kernel, time) for kernel, time in entry.times_us.items() if time]
         bare = _bare(entry.name, problem, ranking.device, None, entry.method, times)
         yield sources.get(problem, bare)
 

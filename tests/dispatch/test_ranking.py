@@ -106,7 +106,8 @@ def test_records_read_back_and_a_torn_last_line_costs_only_itself(tmp_path):
     writer.append(record())
     with writer.path.open("a") as file:
         file.write('{"format": "cktune-rec')
-    assert list(read_records(tmp_path)) == [record()]
+    with pytest.warns(UserWarning, match="line 2 is unfinished"):
+        assert list(read_records(tmp_path)) == [record()]
 
 
 def test_a_ranked_kernel_that_is_later_caught_out_leaves_the_ranking(path):
