@@ -9,14 +9,16 @@ from cktune.gate.gated_set import GatedSet, new_kernels_note
 from cktune.gate.static import inspect
 from cktune.gate.verdicts import Finding, Verdict
 from cktune.kernels.kernel import Kernel
-from cktune.measure.messages import Options
+from cktune.measure.messages import Candidate, Options
+from cktune.measure.supervisor import Supervisor
+from cktune.measure.worker import WorkerLostError
 from cktune.model.problems import AnyProblem
 from cktune.model.records import Measurement, Record, Status
 from cktune.model.workload import NamedProblem
 from cktune.runtime.device import Device
 from cktune.tuning.bench import Run
 from cktune.tuning.edges import plain_problems
-from cktune.tuning.programs import Progress
+from cktune.tuning.programs import Programs, Progress
 
 
 def verify_untimed(
@@ -52,6 +54,7 @@ def verify_untimed(
         run = Run(device, work, fields.__getitem__, replace(options, timed=False), progress)
         with closing(run.records()) as results:
             records = {record.problem: record for record in results}
+        _soak(device, gated, fields, records, options, progress)
     sound = {m.kernel for record in records.values() for m in record.measurements}
     sound -= {m.kernel for record in records.values() for m in record.failures}
 
@@ -67,6 +70,50 @@ def verify_untimed(
     notes = new_kernels_note(filter(gated.is_new, sound), "passed verification")
     notes += new_kernels_note(compiled, "run no gated problem, and were only compiled")
     return findings, notes
+
+
+def _soak(
+    device: Device,
+    gated: GatedSet,
+    fields: Mapping[AnyProblem, Sequence[Kernel]],
+    records: dict[AnyProblem, Record],
+    options: Options,
+    progress: Progress,
+) -> None:
+    """Gives each new or user's kernel one long run, for a fault that only some launches have.
+
+    What it finds goes into `records`. A long run takes up to a second, so others are spared it.
+    """
+    first_problems: dict[str, tuple[Kernel, AnyProblem]] = {}
+    knows_new_kernels = gated.baseline.gated_kernels is not None
+    for problem, record in records.items():
+        passed = {m.kernel for m in record.measurements if m.status is Status.OK}
+        for kernel in (kernel for kernel in fields[problem] if kernel.id in passed):
+            if kernel._is_users or (knows_new_kernels and gated.is_new(kernel.id)):
+                first_problems.setdefault(kernel.id, (kernel, problem))
+    if not first_problems:
+        return
+    programs, loaded = Programs(device, progress), None
+    programs.compile(first_problems.values())
+    with closing(Supervisor(device, options)) as supervisor:
+        for kernel, problem in first_problems.values():
+            if problem != loaded:
+                supervisor.load(loaded := problem)
+            if failure := _long_run_failure(supervisor, programs.candidate(kernel, problem)):
+                record = records[problem]
+                others = [m for m in record.measurements if m.kernel != kernel.id]
+                records[problem] = replace(record, measurements=(*others, failure))
+
+
+def _long_run_failure(supervisor: Supervisor, own: Candidate | Measurement) -> Measurement | None:
+    if isinstance(own, Measurement):
+        return own
+    try:
+        fault = supervisor.verify(own) or supervisor.soak(own)
+    except WorkerLostError as loss:
+        return Measurement(own.id, loss.status, str(loss))
+    supervisor.dismiss(own)
+    return Measurement(own.id, Status.WRONG, fault) if fault else None
 
 
 def faults(gated: GatedSet, record: Record) -> list[Measurement]:

@@ -13,11 +13,9 @@ from cktune.dispatch.ranking import Ranking
 from cktune.errors import InputError, NotComparableError
 from cktune.model.arch import DeviceModel
 from cktune.model.problems import AnyProblem
-from cktune.model.records import IMPORTED, METHOD, TILE_ENGINE, VENDOR, Record
+from cktune.model.records import METHOD, OWN_METHODS, VENDOR, Record
 from cktune.tuning.records import is_record_file, read_records, record_files, records_beside
 from cktune.tuning.saved_workloads import is_saved_workload
-
-_IMPORT_METHODS = {TILE_ENGINE, IMPORTED}
 
 
 def holds_records(path: Path) -> bool:
@@ -54,7 +52,7 @@ def one_method(records: Sequence[Record]) -> tuple[str | None, list[Record]]:
     for record in records:
         if record.method:
             problems.setdefault(record.method, set()).add(record.problem)
-    if len(problems) > 1 and problems.keys() & _IMPORT_METHODS:
+    if len(problems) > 1 and not problems.keys() <= OWN_METHODS:
         raise NotComparableError(f"These records were timed by {' and '.join(sorted(problems))}.")
     chosen = max(problems, key=lambda name: (len(problems[name]), name == METHOD), default=None)
     for other in sorted(problems.keys() - {chosen}):
@@ -89,9 +87,6 @@ def ranking_of(path: Path) -> Ranking:
         records = gather_records([path])
         ranking = Ranking(one_device(record.environment.device for record in records))
         for record in records:
-            entry = ranking.entries.get(record.problem)
-            if entry and record.best and record.method not in (entry.method, None):
-                del ranking.entries[record.problem]  # None of its times may join the new ones.
             ranking.absorb(record)
     return ranking
 

@@ -10,7 +10,15 @@ import pytest
 from cktune import InputError, NotComparableError, Problem, Ranking
 from cktune.dispatch.ranking import merge_into
 from cktune.model.arch import DeviceModel
-from cktune.model.records import METHOD, Environment, Measurement, Record, Stage, Status
+from cktune.model.records import (
+    BACK_TO_BACK,
+    METHOD,
+    Environment,
+    Measurement,
+    Record,
+    Stage,
+    Status,
+)
 from cktune.tuning import merging
 from cktune.tuning.records import RecordWriter, read_like, read_records
 from cktune.tuning.timings import timings_of
@@ -128,24 +136,24 @@ def test_a_record_too_long_to_read_back_is_not_written(tmp_path):
 
 
 def test_a_search_resumes_only_from_todays_method(tmp_path):
-    store(tmp_path, record(1, "earlier"), record(2))
+    store(tmp_path, record(1, BACK_TO_BACK), record(2))
     assert read_like(tmp_path, DEVICE) == [record(2)]
 
 
 def test_an_entry_merged_from_records_has_the_times_of_one_method(tmp_path):
-    store(tmp_path, record(method="earlier", timestamp="1"), replace(record(), vendor=()))
+    store(tmp_path, record(method=BACK_TO_BACK, timestamp="1"), replace(record(), vendor=()))
     (entry,) = merging.ranking_of(tmp_path).entries.values()
-    assert (entry.method, entry.times_us) == (METHOD, {FIRST: 10, SECOND: 20})
+    assert (entry.method, entry.times_us) == (METHOD, {"vendor": 0, FIRST: 10, SECOND: 20})
 
 
 def test_a_fit_takes_the_times_of_one_method_and_the_faults_of_all():
-    earlier = [record(m, "earlier", "1") for m in (1, 2)]
+    earlier = [record(m, BACK_TO_BACK, "1") for m in (1, 2)]
     wrong = Measurement(SECOND, Status.WRONG, "why")
     today = replace(record(1), measurements=(timed(FIRST, 77.0), wrong))
-    with pytest.warns(UserWarning, match=f"times by earlier, and not those of 1 .* by {METHOD}"):
+    with pytest.warns(UserWarning, match=f"by {BACK_TO_BACK}, and not .* by {METHOD}"):
         method, comparable = merging.one_method([*earlier, today])
     times = list(timings_of(comparable).values())
-    assert (method, times) == ("earlier", [{FIRST: 10}, {FIRST: 10, SECOND: 20}])
+    assert (method, times) == (BACK_TO_BACK, [{FIRST: 10}, {FIRST: 10, SECOND: 20}])
     with pytest.raises(NotComparableError):
         merging.one_method([today, record(method="tile_engine")])
 
@@ -153,7 +161,14 @@ def test_a_fit_takes_the_times_of_one_method_and_the_faults_of_all():
 def test_a_fit_on_earlier_records_keeps_an_entry_of_todays_method(tmp_path, capsys):
     pytest.importorskip("sklearn", reason="needs the fit extra")
     merge_into(ranking := tmp_path / "r.json", record())
-    store(tmp_path / "old", record(method="earlier", time_us=1.0))
+    store(tmp_path / "old", record(method=BACK_TO_BACK, time_us=1.0))
     assert cli(capsys, "fit", tmp_path / "old", "-o", ranking).code == 0
     (entry,) = Ranking.load(ranking).entries.values()
     assert (entry.method, entry.times_us[FIRST]) == (METHOD, 10)
+
+
+def test_compare_passes_over_a_ranked_kernel_that_has_no_time(tmp_path, capsys):
+    merge_into(ranking := tmp_path / "r.json", record(method=BACK_TO_BACK))
+    merge_into(ranking, replace(record(), vendor=()))
+    done = cli(capsys, "compare", ranking, ranking, "--threshold=50%", "--json")
+    assert (done.code, done.json["results"][0]["time_us"]) == (0, 10)

@@ -69,6 +69,7 @@ def record(capsys, *arguments):
     [
         ("timed.json", WRONG, "wrong"),
         ("timed.json", host_source(after="abort()"), "broken"),
+        ("timed.json", host_source(after="if (calls % 50 == 0) c[0] += 1"), "wrong"),
         ("timed.json", NOT_CODE, "broken"),
         ("timed.json --static", NOT_CODE, "broken"),
         ("ranked.json", WRONG, "wrong"),
@@ -76,7 +77,7 @@ def record(capsys, *arguments):
         ("bare_timed.json", WRONG, "wrong"),
         ("bare_static.json", NOT_CODE, "broken"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_a_faulty_new_kernel_fails_even_when_accepted(capsys, baseline, text, verdict):
     add_kernel(text)
