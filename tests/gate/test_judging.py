@@ -39,7 +39,7 @@ class Machine:
     def verify(self, candidate, launches=0):
         return None
 
-    recheck = verify
+    recheck = soak = verify
 
     def screen(self, candidate, hopeless_us):
         return Timings([100], [1], None)
