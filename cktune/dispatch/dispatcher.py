@@ -246,22 +246,23 @@ class Dispatcher:
 
     def _forget_choices(self) -> None:
         self._revision = self._registry._revision
-        self._calls: dict[AnyProblem, Call] = {}
+        self._calls: dict[tuple[AnyProblem, frozenset[str]], Call] = {}
         self._selections: dict[AnyProblem, Selection] = {}
 
     def _call(self, problem: AnyProblem) -> Call:
-        call = self._calls.get(problem)
+        key = problem, problem.transposed  # Equal problems may take different arrays.
+        call = self._calls.get(key)
         if call and self._revision == self._registry._revision:
             return call
         problem.checked()
         with self._lock:
             if self._revision != self._registry._revision:
                 self._forget_choices()
-            if problem not in self._calls:
-                self._calls[problem] = Call(
+            if key not in self._calls:
+                self._calls[key] = Call(
                     problem, self._device, partial(self._choose, problem), self._workspaces
                 )
-            return self._calls[problem]
+            return self._calls[key]
 
     def _select(self, problem: AnyProblem, alignments: Alignments | None) -> Selection:
         guided = self._strategy is SelectionStrategy.HEURISTIC

@@ -42,6 +42,11 @@ class Matrix:
         return self.batch, self.rows, self.columns
 
     @property
+    def logical_shape(self) -> tuple[int, ...]:
+        """That of the array which a caller usually passes."""
+        return self.shape if self.batch > 1 else self.shape[1:]
+
+    @property
     def strides(self) -> tuple[int, int, int]:
         """Elements from one batch, row and column to the next."""
         batch = self.inner if self.interleaved else self.outer * self.ld
@@ -68,7 +73,11 @@ class Tensor(Matrix):
     """A dense array of any rank, whose lines are its innermost axis."""
 
     forms: tuple[Form, ...] = ()
-    """The ways in which a caller's array may describe it, the usual one first."""
+    """The ways in which a caller's array may describe it, the logical one first."""
+
+    @property
+    def logical_shape(self) -> tuple[int, ...]:
+        return self.forms[0][0]
 
     @classmethod
     def of(cls, name: str, dtype: DataType, stored: Sequence[int], *forms: Form) -> Self:

@@ -32,6 +32,8 @@ class Problem(ProblemBase):
     With an `epilogue` that sum is `acc`, and C gets the formula's value.
     """
 
+    __slots__ = ("transposed",)  # A slot keeps it out of vars(), which holds the fields.
+
     op = Op.GEMM
 
     m: int
@@ -91,6 +93,13 @@ class Problem(ProblemBase):
             broadcast=Broadcast.NONE if batch == 1 else shared,
             epilogue=canonical_epilogue(epilogue),
         )
+        object.__setattr__(self, "transposed", frozenset())
+
+    def __setstate__(self, state: tuple[dict[str, Any], dict[str, Any]]) -> None:
+        """By default pickle and copy assign to the slot, which a frozen class refuses."""
+        fields, slots = state
+        vars(self).update(fields)
+        object.__setattr__(self, "transposed", slots["transposed"])
 
     @classmethod
     def from_ab(
@@ -99,7 +108,8 @@ class Problem(ProblemBase):
         """The problem `a @ b`, each operand transposed first where its flag says so.
 
         An operand is a shape, taken as row-major, or a tensor or array, whose type and strides
-        count too. `from_ab(x, w, transpose_b=True)` and `from_ab(x, w.T)` are both `rcr`.
+        count too. `from_ab(x, w, transpose_b=True)` and `from_ab(x, w.T)` are both `rcr`,
+        and equal. The first also remembers its flag, so that it takes a square `w` as it is.
         Beside a batch, a single matrix is broadcast.
         """
         left, right = _describe("A", a, transpose_a), _describe("B", b, transpose_b)
@@ -121,7 +131,10 @@ class Problem(ProblemBase):
             found["dtype"] = left.dtype
         if hasattr(b, "dtype"):
             found["b_dtype"] = right.dtype
-        return cls(left.rows, right.columns, left.columns, layout=layout, **found | fields)
+        problem = cls(left.rows, right.columns, left.columns, layout=layout, **found | fields)
+        flags = {"A": transpose_a, "B": transpose_b}
+        object.__setattr__(problem, "transposed", frozenset(name for name in flags if flags[name]))
+        return problem
 
     @property
     def operation(self) -> Operation:

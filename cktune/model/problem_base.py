@@ -52,6 +52,12 @@ class ProblemBase(ABC):
     """A kernel reads A, B and the extras, and writes C."""
 
     op: ClassVar[Op]
+    transposed: frozenset[str] = frozenset()
+    """The operands, of "A" and "B", that the caller has said they will pass transposed.
+
+    It describes the caller's arrays and not the work, so it is no field of a problem: equality,
+    rankings and JSON ignore it.
+    """
 
     @property
     @abstractmethod

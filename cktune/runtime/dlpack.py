@@ -48,11 +48,12 @@ def read(producer: Any, stream: int) -> View:
     capsule = producer.__dlpack__(stream=handle) if on_gpu else producer.__dlpack__()
     tensor = _Tensor.from_address(_capsule_pointer(capsule, b"dltensor"))
     kind = _DEVICES.get(tensor.device_type, f"DLPack device {tensor.device_type}")
+    family = _TYPE_FAMILIES.get(tensor.code, "unknown")
+    dtype = _FLOAT8.get(tensor.code, f"{family}{tensor.bits}")
     return View(
         address=tensor.data + tensor.byte_offset,
         device=f"{kind}:{tensor.device_id}" if on_gpu else kind,
-        dtype=_FLOAT8.get(tensor.code)
-        or f"{_TYPE_FAMILIES.get(tensor.code, 'unknown')}{tensor.bits}",
+        dtype=dtype if tensor.lanes == 1 else f"{dtype}x{tensor.lanes}",
         shape=tuple(tensor.shape[: tensor.ndim]),
         strides=tuple(tensor.strides[: tensor.ndim]) if tensor.strides else None,
     )

@@ -36,10 +36,12 @@ class Executable:
         launches = [device.bind(code, launch) for launch in plan.launches]
         return cls(launches, plan.workspace_bytes, plan.alignment)
 
-    def __call__(self, addresses: Sequence[int], stream: int) -> None:
+    def launch(self, addresses: Sequence[int], stream: int) -> None:
         with self._arguments_in_use:
             for launch in self._launches:
                 launch(addresses, stream)
+
+    __call__ = launch  # So it serves as a BoundLaunch. Python calls a named method faster.
 
 
 class Workspaces:
@@ -92,17 +94,18 @@ class Call:
     ) -> None:
         handle = stream_handle(stream, self._device, (a, b, c))
         addresses = self._reader.addresses(a, b, c, handle)
+        a_start, b_start, c_start = addresses
         executable = self._usual
         if (
             extras
             or self._has_extras
             or executable.workspace_bytes
-            or (addresses[0] | addresses[1] | addresses[2]) % executable.alignment
+            or (a_start | b_start | c_start) % executable.alignment
         ):
-            more = self._reader.extras(extras or _NO_EXTRAS, addresses[2], handle)
+            more = self._reader.extras(extras or _NO_EXTRAS, c_start, handle)
             self._enqueue(self._executable_for(addresses, more), addresses, more, handle)
         else:  # The usual case, in as few Python calls as it can take.
-            executable((*addresses, 0), handle)
+            executable.launch((a_start, b_start, c_start, 0), handle)
 
     def run(self, a: Operand, b: Operand, c: Operand, stream: Stream, extras: Extras) -> float:
         handle = stream_handle(stream, self._device, (a, b, c))
@@ -136,8 +139,8 @@ class Call:
         self, executable: Executable, addresses: Sequence[int], more: Sequence[int], stream: int
     ) -> None:
         if not executable.workspace_bytes:
-            executable((*addresses, 0, *more), stream)
+            executable.launch((*addresses, 0, *more), stream)
             return
         with self._workspaces.in_use:  # Two threads must not interleave their passes over it.
             workspace = self._workspaces.reserve(executable.workspace_bytes, stream)
-            executable((*addresses, workspace, *more), stream)
+            executable.launch((*addresses, workspace, *more), stream)

@@ -6,18 +6,15 @@ from functools import lru_cache
 from itertools import combinations
 from typing import NamedTuple
 
-import numpy as np
-
 from cktune.errors import InputError
-from cktune.model.arch import Backend
-from cktune.model.matrix import element_strides
 from cktune.model.types import DataType
-from cktune.runtime import cache, dlpack, host
+from cktune.runtime import cache
 from cktune.runtime.buffers import GpuBuffer, GpuTimer, as_device
 from cktune.runtime.device import Device
 from cktune.runtime.dlpack import View
 from cktune.runtime.executable import Executable
 from cktune.runtime.operands import Operand, Stream, stream_handle
+from cktune.runtime.views import check_device, view_of
 from cktune.writer import WrittenKernel
 from cktune.writer.arguments import StorageArgument
 from cktune.writer.tensors import positive
@@ -76,10 +73,10 @@ class CompiledKernel:
 
     def _locate(self, tensor: StorageArgument, operand: Operand, stream: int) -> _Memory:
         name, wanted = tensor.tensor, DataType(tensor.dtype.value).array_name
-        own = "cpu" if self._device.backend is Backend.CPU else self._device.spec
-        view = _view(tensor, operand, stream, own, wanted)
-        if _place(view.device) != _place(own):
-            raise InputError(f"{name} is on {view.device}, and the kernel on {own}.")
+        view = view_of(operand, name, tensor.written, self._device, stream)
+        if view is None:
+            view = _view_of_memory(tensor, operand, self._device.spec, wanted)
+        check_device(name, view.device, self._device)
         if view.dtype != wanted:
             raise InputError(f"{name} is {view.dtype}, not {wanted}.")
         packed = (math.prod(view.shape[axis + 1 :]) for axis in range(len(view.shape)))
@@ -94,21 +91,9 @@ class CompiledKernel:
         return _Memory(tensor, view.address, view.shape)
 
 
-def _view(tensor: StorageArgument, operand: Operand, stream: int, device: str, dtype: str) -> View:
+def _view_of_memory(tensor: StorageArgument, operand: Operand, device: str, dtype: str) -> View:
     """`device` and `dtype` stand in for what a raw address or a buffer does not say."""
     name = tensor.tensor
-    if isinstance(operand, np.ndarray):
-        if tensor.written and not operand.flags.writeable:
-            raise InputError(f"{name} is read-only.")
-        strides = element_strides(operand)
-        return View(operand.ctypes.data, "cpu", str(operand.dtype), operand.shape, strides)
-    if hasattr(operand, "data_ptr") and hasattr(operand, "stride"):
-        if device.startswith(Backend.HIP):
-            host.check_one_hip_runtime()
-        kind, shape = str(operand.dtype).removeprefix("torch."), tuple(operand.shape)
-        return View(operand.data_ptr(), str(operand.device), kind, shape, operand.stride())
-    if hasattr(operand, "__dlpack__"):
-        return dlpack.read(operand, stream)
     match operand:
         case (GpuBuffer() | int() as memory, [*sizes]):
             shape = tuple(positive(size, f"A size of {name}") for size in sizes)
@@ -125,8 +110,3 @@ def _view(tensor: StorageArgument, operand: Operand, stream: int, device: str, d
     if memory.nbytes < (needed := math.prod(shape) * tensor.dtype.size):
         raise InputError(f"{name} has {memory.nbytes:,} bytes, and needs {needed:,}.")
     return View(memory.address, memory.device, dtype, shape, None)
-
-
-def _place(device: str) -> str:
-    """PyTorch calls an AMD GPU cuda too."""
-    return "cpu" if device.startswith(("cpu", "emu")) else device.replace("hip", "cuda")

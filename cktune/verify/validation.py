@@ -41,6 +41,8 @@ def validate_result(
     result: npt.ArrayLike, reference: npt.ArrayLike, rtol: float = 1e-3, atol: float = 1e-3
 ) -> Validation:
     """Holds each element to `atol + rtol * |reference|`. NaN and infinity fail."""
+    if np.iscomplexobj(result) or np.iscomplexobj(reference):
+        raise InputError("An array is complex. Compare the real and the imaginary parts in turn.")
     found, expected = np.asarray(result, np.float64), np.asarray(reference, np.float64)
     if found.shape != expected.shape:
         raise InputError(f"The result has shape {found.shape}, the reference {expected.shape}.")

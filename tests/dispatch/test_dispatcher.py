@@ -176,10 +176,3 @@ def test_column_slices_of_one_matrix_do_not_count_as_overlapping():
     wide = np.hstack([a, np.zeros((20, 30), a.dtype)])
     SMALL.run(wide[:, :40], b, wide[:, 40:], Problem(20, 30, 40, "fp32", lda=70, ldc=70))
     np.testing.assert_array_equal(wide[:, 40:], a @ b)
-
-
-def test_a_square_operand_that_will_be_used_transposed_is_pointed_out():
-    a, b, c = operands(problem := Problem(8, 8, 8, "fp32"))
-    with pytest.warns(UserWarning, match="used transposed"):
-        SMALL.run(a, b.T, c, problem)
-    np.testing.assert_array_equal(c, a @ b)
