@@ -71,7 +71,8 @@ def patch(
     obstacles = {name: why for name, layer in layers.items() if (why := _why_not(layer))}
     able = [layer for name, layer in layers.items() if name not in obstacles]
     occupied = [parameter.device for parameter in model.parameters()]
-    choices = load(ranking, problems, device, occupied)
+    biased = {(layer.out_features, layer.in_features) for layer in able if layer.bias is not None}
+    choices = load(ranking, problems, device, occupied, biased)
     if obstacles:
         name, why = next(iter(obstacles.items()))
         warnings.warn(

@@ -1,26 +1,28 @@
 """Compiling and loading a ranking's winners. Nothing else in this package compiles."""
 
 import os
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 
 from cktune.dispatch.dispatcher import Dispatcher
 from cktune.dispatch.ranking import Ranking
-from cktune.errors import DeviceError, InputError, NotComparableError
+from cktune.errors import CompileError, DeviceError, InputError, NotComparableError
 from cktune.kernels.kernel import Kernel, Runnable, bind
 from cktune.measure.compiling import compile_all
 from cktune.model.arch import Backend, architecture
+from cktune.model.fusion import BIAS
 from cktune.model.plan import ALIGNED
 from cktune.model.problem import Problem
 from cktune.model.problems import AnyProblem
 from cktune.model.records import VENDOR
+from cktune.model.types import Layout
 from cktune.runtime import host
 from cktune.runtime.device import Device
 from cktune.runtime.discovery import device_for, open_device
 from cktune.runtime.executable import Executable
-from cktune.torch.products import can_arise
+from cktune.torch.products import can_arise, must_fuse_bias
 
 RankingSource = str | os.PathLike[str] | Ranking
 
@@ -34,7 +36,7 @@ class Loaded:
     executable: Executable
 
     def rebound(self, problem: Problem) -> "Loaded":
-        """A kernel keeps its code and a device its modules, so this only makes a plan."""
+        """A kernel keeps its code and a device its modules, so another M only makes a plan."""
         return Loaded(self.kernel, self.device, bind(self.kernel, problem, self.device, ALIGNED))
 
 
@@ -43,6 +45,8 @@ class Choice:
     loaded: Loaded | None
     """None leaves the problem to PyTorch."""
     reason: str
+    with_bias: Loaded | None = None
+    """For a plain product: the same kernel with a bias fused in, where that was compiled."""
 
 
 Choices = dict[torch.device, dict[Problem, Choice]]
@@ -53,17 +57,32 @@ def load(
     problems: AnyProblem | Iterable[AnyProblem],
     device: str | torch.device | None,
     occupied: Sequence[torch.device] = (),
+    biased_sizes: Collection[tuple[int, int]] | None = None,
 ) -> Choices:
-    """With no device, for the `occupied` ones of the ranking's kind, or else the current one."""
+    """With no device, for the `occupied` ones of the ranking's kind, or else the current one.
+
+    `biased_sizes` has the N and K of the layers that have a bias. None means that any may.
+    """
     if not isinstance(source, str | os.PathLike | Ranking):
         raise InputError(f"A ranking is a path or a Ranking, not a {type(source).__name__}.")
     ranking = source if isinstance(source, Ranking) else Ranking.load(source)
     ranked = [each for each in ranking.problems if isinstance(each, Problem) and can_arise(each)]
     wanted = list(dict.fromkeys([*ranked, *_asked_for(problems)]))
+    biased = {each for each in wanted if _needs_bias_variant(each, biased_sizes)}
+    biased -= {replace(each, epilogue="") for each in wanted if each.epilogue}
     return {
-        place: _choices(ranking, wanted, _open(ranking, place))
+        place: _choices(ranking, wanted, biased, _open(ranking, place))
         for place in _places(ranking, device, occupied)
     }
+
+
+def _needs_bias_variant(problem: Problem, sizes: Collection[tuple[int, int]] | None) -> bool:
+    """Whether a linear layer with a bias could come to this plain product, and must fuse it."""
+    if problem.epilogue or problem.batch > 1 or not must_fuse_bias(problem):
+        return False
+    if sizes is None:  # Other layouts come from backward passes, which have no bias.
+        return problem.layout is Layout.RCR
+    return (problem.n, problem.k) in sizes
 
 
 def _asked_for(problems: AnyProblem | Iterable[AnyProblem]) -> list[Problem]:
@@ -109,11 +128,18 @@ def _open(ranking: Ranking, place: torch.device) -> Device:
     return device
 
 
-def _choices(ranking: Ranking, problems: list[Problem], device: Device) -> dict[Problem, Choice]:
+def _choices(
+    ranking: Ranking, problems: list[Problem], biased: set[Problem], device: Device
+) -> dict[Problem, Choice]:
+    """The kernels of the `biased` problems are loaded a second time, with a bias fused in."""
     dispatcher = Dispatcher(device=device.spec)
     dispatcher.set_heuristic(ranking)
-    picks = ((dispatcher.select_kernel(problem), problem) for problem in problems)
-    sources = list({each.source(problem) for each, problem in picks if isinstance(each, Kernel)})
+    picks = {problem: dispatcher.select_kernel(problem) for problem in problems}
+    kernels = {problem: pick for problem, pick in picks.items() if isinstance(pick, Kernel)}
+    fused = {plain: replace(plain, epilogue=BIAS) for plain in biased & kernels.keys()}
+    fused = {plain: each for plain, each in fused.items() if kernels[plain].supports(each)}
+    sources = {kernel.source(problem) for problem, kernel in kernels.items()}
+    sources |= {kernels[plain].source(each) for plain, each in fused.items()}
     if len(sources) > 1:  # On a machine that did not tune them, each takes about a second.
         compile_all(sources, lambda done, total: None)
     choices = {}
@@ -126,5 +152,15 @@ def _choices(ranking: Ranking, problems: list[Problem], device: Device) -> dict[
         else:
             loaded = Loaded(kernel, device, bind(kernel, problem, device, ALIGNED))
             is_ranked = kernel.id in ranking.measured(problem)
-            choices[problem] = Choice(loaded, "ranked" if is_ranked else "the dispatcher's pick")
+            reason = "ranked" if is_ranked else "the dispatcher's pick"
+            with_bias = _with_bias(loaded, fused[problem]) if problem in fused else None
+            choices[problem] = Choice(loaded, reason, with_bias)
     return choices
+
+
+def _with_bias(loaded: Loaded, fused: Problem) -> Loaded | None:
+    """Only the plain kernel was tuned. If this build fails, calls with a bias are PyTorch's."""
+    try:
+        return loaded.rebound(fused)
+    except CompileError:
+        return None

@@ -44,6 +44,15 @@ def can_arise(problem: Problem) -> bool:
     )
 
 
+def must_fuse_bias(problem: Problem) -> bool:
+    """Whether adding a bias in a second pass would round twice.
+
+    An fp32 output holds the sum as the kernel had it. A narrower one has rounded it, perhaps to
+    infinity, although the sum and the bias together would have fitted.
+    """
+    return problem.out_dtype is not DataType.FP32
+
+
 def allows_tf32() -> bool:
     """On a GPU."""
     return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
@@ -58,6 +67,8 @@ def of_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Product:
     alike = (bias.dtype, bias.device, bias.shape) == (x.dtype, x.device, weight.shape[:1])
     if not (alike and bias.is_contiguous()):
         raise NotAGemmError("the bias is not a contiguous vector like a row of the output")
+    if bias.is_neg():
+        raise NotAGemmError("an operand is a negated view")
     return product.with_epilogue(BIAS)
 
 

@@ -124,8 +124,7 @@ class Router:
             else:
                 choice = self._choose(product.problem, tensors[0].device)
                 if choice is _UNPREPARED and product.problem.epilogue:
-                    product = product.with_epilogue("")  # The bias then takes a second pass.
-                    choice = self._choose(product.problem, tensors[0].device)
+                    product, choice = self._by_plain_product(product, tensors[0].device)
                 kernel = choice.loaded.kernel.id if choice.loaded else None
                 tally = self._tally(product.problem, kernel, choice.reason)
                 route = _Route(product, choice.loaded, tally)
@@ -133,6 +132,17 @@ class Router:
                 self._routes.clear()
             self._routes[key] = route
             return route
+
+    def _by_plain_product(self, product: Product, place: torch.device) -> tuple[Product, Choice]:
+        """For a call with a bias, of which only the product without it may have been prepared."""
+        plain = product.with_epilogue("")
+        choice = self._choose(plain.problem, place)
+        if choice.loaded is None or not products.must_fuse_bias(plain.problem):
+            return plain, choice  # PyTorch takes the call, or the bias a second pass.
+        fused = choice.with_bias
+        if fused is None or not fused.kernel.supports(product.problem):
+            return product, Choice(None, "the plain product's kernel was not loaded with a bias")
+        return product, Choice(fused.rebound(product.problem), f"{choice.reason}, with a bias")
 
     def _choose(self, problem: Problem, place: torch.device) -> Choice:
         if (choices := self._choices.get(place)) is None:
@@ -155,7 +165,8 @@ class Router:
             return Choice(None, f"at M = {nearest.m} {choice.reason}")
         if reason := choice.loaded.kernel.why_not(problem):
             return Choice(None, f"the kernel of M = {nearest.m} cannot run it: {reason}")
-        return Choice(choice.loaded.rebound(problem), f"the kernel of M = {nearest.m}")
+        loaded = choice.loaded.rebound(problem)
+        return Choice(loaded, f"the kernel of M = {nearest.m}", choice.with_bias)
 
     def _tally(self, problem: Problem | None, kernel: str | None, reason: str) -> _Tally:
         with self._lock:

@@ -117,6 +117,8 @@ def test_an_operand_that_the_kernel_finds_misaligned_goes_to_pytorch():
         lambda: (whole(8, K).double(), whole(N, K).double(), None),
         lambda: (whole(8, K).to_sparse(), whole(N, K), None),
         lambda: (torch._neg_view(whole(8, K)), whole(N, K), None),
+        lambda: (whole(8, K), torch._neg_view(whole(N, K)), None),
+        lambda: (whole(8, K), whole(N, K), torch._neg_view(whole(N))),
     ],
 )
 def test_what_is_not_a_plain_gemm_is_pytorchs(prepared, make):
