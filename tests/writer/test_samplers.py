@@ -175,3 +175,13 @@ def test_folding_keeps_values_and_bounds_hold():
         assert low <= value <= high
         assert (value % multiple if multiple else value) == 0
         assert value_of(tile.node, dict(zip(variables, values, strict=True))) == value
+
+
+@pytest.mark.parametrize("place", IN_EACH_DIALECT)
+def test_by_default_a_load_gives_zero_outside_the_tensor(place):
+    writer = Writer("padding")
+    short, long = writer.tensor("short", "fp32", (3,)), writer.tensor("long", "fp32", (8,))
+    sampler = writer.cover(long, height=1, width=4)
+    writer.store(long, writer.load(short, sampler), sampler)
+    (found,) = run(writer.kernel(), place, np.float32([1, 2, 3]), np.full(8, 9, np.float32))
+    assert found.tolist() == [1, 2, 3, 0, 0, 0, 0, 0]
