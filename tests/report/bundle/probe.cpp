@@ -1,6 +1,8 @@
 // Answers requests about a bundle, one to a line. Each is a verb, a problem, and how many elements
 // its operands are misaligned by. Enums are given by their numbers, and a default type is -1.
 #include <cktune/dispatcher.h>
+#include <sys/wait.h>
+#include <unistd.h>
 
 #include <atomic>
 #include <cstdio>
@@ -56,11 +58,37 @@ int wrong_in_threads(const Dispatcher& dispatcher, const Problem& largest) {
   return wrong;
 }
 
+// Each child meets a new problem, while other threads of the parent were choosing and running.
+bool children_are_right(const Dispatcher& dispatcher, const Problem& problem) {
+  std::atomic<bool> finished = false;
+  std::thread running([&] {
+    while (!finished) is_right(dispatcher, problem, 0);
+  });
+  std::thread choosing([&] {
+    while (!finished) dispatcher.select_kernel(problem);
+  });
+  int status = 0;
+  for (int i = 0; i < 50 && status == 0; ++i) {
+    if (fork() == 0) {
+      alarm(30);
+      Problem other = problem;
+      other.m += 1;
+      _exit(!is_right(dispatcher, other, 0));
+    }
+    wait(&status);
+  }
+  finished = true;
+  running.join();
+  choosing.join();
+  return status == 0;
+}
+
 std::string answer(const Dispatcher& dispatcher, const std::string& verb) {
   const Problem problem = next_problem();
   const long offset = next();
   if (verb == "check") return is_right(dispatcher, problem, offset) ? "ok" : "wrong";
   if (verb == "race") return std::to_string(wrong_in_threads(dispatcher, problem)) + " wrong";
+  if (verb == "fork") return children_are_right(dispatcher, problem) ? "ok" : "wrong or hung";
   if (verb == "workspace") {
     return std::to_string(dispatcher.workspace_size(problem, alignment_of(offset)));
   }

@@ -73,6 +73,34 @@ def test_scalars_misaligned_operands_and_threads_give_right_products(ask, cpu_bu
     assert ask(cpu_bundle, [*requests, request("race", DEEP)]) == [*["ok"] * 9, "0 wrong"]
 
 
+def test_a_child_forked_while_other_threads_are_in_calls_gives_right_products(ask, cpu_bundle):
+    assert ask(cpu_bundle, [request("fork", DEEP)]) == ["ok"]
+
+
+def test_a_c_that_overlaps_an_input_is_refused_and_one_beside_it_is_not(ask, tmp_path):
+    sliced = Problem(4, 6, 10, "fp32", lda=16, ldc=16)
+    ranking = ranking_of(open_device("cpu").model, {sliced: [SPLIT.id]}, [SPLIT])
+    a, b, *_ = addresses_of(sliced, 0)
+    accepted = (
+        "needs a workspace"  # The next check, which keeps it from running on these addresses.
+    )
+    expected = {
+        a + 4 * 9: "C overlaps A",
+        a + 4 * 10: accepted,
+        a + 4 * 11: "C overlaps A",
+        a - 4 * 6: accepted,
+        a - 4 * 5: "C overlaps A",
+        b + 4 * 59: "C overlaps B",
+        b + 4 * 60: accepted,
+        b - 4 * 53: "C overlaps B",
+        b - 4 * 54: accepted,
+    }
+    requests = [request("run", sliced, 0, a, b, c, 0, 0, 0, 0, 0) for c in expected]
+    answers = ask(export(ranking, tmp_path / "bundle", every_m=4), requests)
+    for answer, part in zip(answers, expected.values(), strict=True):
+        assert part in answer
+
+
 def test_a_call_that_cannot_run_says_why(ask, cpu_bundle):
     a, b, c, *_ = addresses_of(SQUARE, 0)
 

@@ -7,6 +7,7 @@
 
 #include "cpu_device.h"
 #include "cuda_device.h"
+#include "fork_safety.h"
 #include "hip_device.h"
 #include "selection.h"
 
@@ -53,6 +54,11 @@ void check_operands(const Addresses& addresses, const Choice& choice, const Prob
     }
   }
   if (addresses[2] == addresses[0] || addresses[2] == addresses[1]) refuse("C is A or B");
+  for (int slot = 0; slot < 2; ++slot) {
+    if (overlaps(addresses[slot], choice.extents[slot], addresses[2], choice.extents[2])) {
+      refuse(std::string("C overlaps ") + "AB"[slot]);
+    }
+  }
   const std::uintptr_t a_scale = addresses[4], b_scale = addresses[5];
   if (problem.scale == Scale::kNone) {
     if (a_scale || b_scale) refuse("it has no scales, so set its `scale` or pass none");
@@ -134,8 +140,8 @@ class Dispatcher::State {
 
   std::vector<void*> modules_;
   std::unordered_map<Key, std::shared_ptr<const Choice>, KeyHash> choices_;
-  std::shared_mutex choices_lock_;
-  std::mutex binding_lock_;
+  ForkSafeMutex choices_lock_;
+  ForkSafeMutex binding_lock_;
 };
 
 Dispatcher::Dispatcher(const std::string& folder, int device, Launching launching)

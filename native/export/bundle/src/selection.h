@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "launch.h"
+#include "overlap.h"
 
 namespace cktune::bundle {
 
@@ -93,6 +94,7 @@ struct Choice {
   Index kernel = 0;
   std::vector<ReadyLaunch> launches = {};
   std::size_t workspace_bytes = 0, alignment = 1;
+  std::array<Extent, 3> extents = {};  // Of A, B and C.
 };
 
 class Selector {
@@ -115,6 +117,7 @@ class Selector {
       const Candidate& candidate = shape->candidates.at(place);
       Choice choice = plan(candidate);
       choice.shape = shape;
+      choice.extents = extents_of(*shape, problem_.m);
       if (choice.reason.empty()) return choice;
       if (reason.empty()) {
         reason = "the first choice is " + contents_.kernels.at(candidate.kernel).id + ", but " +

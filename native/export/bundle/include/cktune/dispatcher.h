@@ -101,7 +101,7 @@ class Dispatcher {
   std::size_t workspace_size(const Problem& problem, Alignment alignment = Alignment::kFull) const;
 
   // Enqueues the product on a cudaStream_t or hipStream_t, and does not wait for it. On the CPU it
-  // returns when the product is done. C must not overlap A or B.
+  // returns when the product is done. A C that overlaps A or B is refused.
   void run(const void* a, const void* b, void* c, const Problem& problem, Workspace workspace = {},
            void* stream = nullptr, Scales scales = {}) const;
 
