@@ -3,6 +3,7 @@
 import os
 import threading
 import warnings
+import weakref
 from collections.abc import Iterable
 from enum import Enum
 from functools import cached_property, partial
@@ -17,8 +18,9 @@ from cktune.model.plan import Alignments
 from cktune.model.problems import AnyProblem
 from cktune.model.records import IMPORTED, TILE_ENGINE
 from cktune.runtime.device import Device
-from cktune.runtime.discovery import device_for, open_device
+from cktune.runtime.discovery import device_for, inherits_gpu, open_device
 from cktune.runtime.executable import Call, Executable, Workspaces
+from cktune.runtime.forking import freed_in_child
 from cktune.runtime.operands import DTensors, Extras, Operand, Scales, Stream
 from cktune.verify.validation import Validation
 from cktune.verify.verifier import validate_product
@@ -44,9 +46,10 @@ class Dispatcher:
         self._named_device = None if device is None else open_device(device)
         self._strategy = SelectionStrategy.HEURISTIC  # With none set, the shipped one.
         self._heuristic: Heuristic | None = None
-        self._lock = threading.RLock()
+        self._lock = freed_in_child(threading.RLock())
         self._executables: dict[tuple[str, AnyProblem, Alignments], Executable] = {}
         self._forget_choices()
+        _dispatchers.add(self)
 
     @classmethod
     def from_ranking(
@@ -245,9 +248,10 @@ class Dispatcher:
         return Workspaces(self._device)
 
     def _forget_choices(self) -> None:
-        self._revision = self._registry._revision
+        revision = self._registry._revision
         self._calls: dict[tuple[AnyProblem, frozenset[str]], Call] = {}
         self._selections: dict[AnyProblem, Selection] = {}
+        self._revision = revision  # Last, so that no thread or child takes an old choice for new.
 
     def _call(self, problem: AnyProblem) -> Call:
         key = problem, problem.transposed  # Equal problems may take different arrays.
@@ -289,3 +293,16 @@ class Dispatcher:
             if (key := (kernel.id, problem, alignments)) not in self._executables:
                 self._executables[key] = bind(kernel, problem, self._device, alignments)
             return self._executables[key]
+
+
+_dispatchers: weakref.WeakSet[Dispatcher] = weakref.WeakSet()
+
+
+def _drop_inherited_calls() -> None:
+    """A new Call refuses a GPU that came through a fork, so a launch need not check each time."""
+    if inherits_gpu():
+        for dispatcher in _dispatchers:
+            dispatcher._calls.clear()
+
+
+os.register_at_fork(after_in_child=_drop_inherited_calls)

@@ -20,6 +20,7 @@ from cktune.model.key import KernelKey
 from cktune.model.types import Direction
 from cktune.outputs import FileKind, check_outputs
 from cktune.runtime.discovery import resolve_arch
+from cktune.runtime.forking import freed_in_child
 
 
 class Priority(IntEnum):
@@ -36,7 +37,7 @@ class Registry:
     def __init__(self, name: str = "unnamed") -> None:
         self.name = name
         self._entries: dict[tuple[str, str], tuple[Kernel, Priority]] = {}
-        self._lock = threading.Lock()
+        self._lock = freed_in_child(threading.Lock())
         self._revision = 0  # Tells dispatchers that their choices may be out of date.
 
     @classmethod

@@ -2,19 +2,21 @@
 
 import weakref
 from contextlib import ExitStack
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 import numpy.typing as npt
 
 from cktune.errors import InputError
 from cktune.runtime.device import Device
-from cktune.runtime.discovery import open_device
+from cktune.runtime.discovery import check_usable, open_device
 
 
 def as_device(device: str | Device) -> Device:
     """PyTorch's device objects pass too, by their names."""
-    return device if hasattr(device, "bind") else open_device(str(device))  # type: ignore[return-value]
+    opened = cast(Device, device) if hasattr(device, "bind") else open_device(str(device))
+    check_usable(opened)
+    return opened
 
 
 class GpuBuffer:

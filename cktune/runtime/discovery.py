@@ -1,6 +1,7 @@
 """Opening devices by name, and finding the best one."""
 
 import importlib
+import os
 import re
 import threading
 import warnings
@@ -14,10 +15,13 @@ from cktune.runtime.compilers import EMULATED, NVIDIA_EXTRA
 from cktune.runtime.cpu import CpuDevice
 from cktune.runtime.device import Device
 from cktune.runtime.emulator import EmulatedDevice
+from cktune.runtime.forking import freed_in_child
 
 # A GPU whose driver has made these is present, whether or not cktune can use it.
 _DRIVER_FILES = {Backend.HIP: "/dev/kfd", Backend.CUDA: "/dev/nvidiactl"}
-_opening = threading.RLock()
+_opening = freed_in_child(threading.RLock())
+_gpu_process: int | None = None
+"""The id of the process that first opened a GPU."""
 
 
 def open_device(spec: str = "auto") -> Device:
@@ -58,6 +62,20 @@ def resolve_arch(name: str | None) -> str:
     return architecture(name).name
 
 
+def inherits_gpu() -> bool:
+    """Whether this process was forked from one that had opened a GPU."""
+    return _gpu_process is not None and _gpu_process != os.getpid()
+
+
+def check_usable(device: Device) -> None:
+    """A fork leaves a GPU's driver without its threads, and perhaps with its locks held."""
+    if inherits_gpu() and device.backend is not Backend.CPU:
+        raise DeviceError(
+            f"{device.spec} cannot be used in a process that was forked after a GPU was opened. "
+            'Start the process with the "spawn" method.'
+        )
+
+
 def gpu_present(backend: Backend) -> bool:
     return Path(_DRIVER_FILES[backend]).exists()
 
@@ -74,6 +92,13 @@ def _open_emulator(arch_name: str) -> Device:
 
 @cache
 def _open_gpu(backend: Backend, index: int) -> Device:
+    device = _new_gpu(backend, index)
+    global _gpu_process
+    _gpu_process = _gpu_process or os.getpid()
+    return device
+
+
+def _new_gpu(backend: Backend, index: int) -> Device:
     if backend is Backend.HIP:
         try:
             from cktune.runtime.hip import HipDevice

@@ -1,7 +1,6 @@
 """A GPU emulated on the host, to prove a kernel's own source right where there is no such GPU."""
 
 import ctypes
-import threading
 from collections.abc import Sequence
 
 from cktune.errors import DeviceError, InputError
@@ -13,6 +12,7 @@ from cktune.runtime.compilers import EMULATED
 from cktune.runtime.cpu import CpuDevice
 from cktune.runtime.device import BoundLaunch
 from cktune.runtime.emulated_maps import encode, span_bytes
+from cktune.runtime.forking import lock_delaying_fork
 
 # Few, so that a persistent block takes several tiles even of a small problem.
 _COMPUTE_UNITS = 3
@@ -35,7 +35,7 @@ class _Launch(ctypes.Structure):
 class EmulatedDevice(CpuDevice):
     """Its memory is the host's. A fault that the emulator finds is a DeviceError, as a GPU's is."""
 
-    _one_grid_at_a_time = threading.Lock()
+    _one_grid_at_a_time = lock_delaying_fork()  # The emulator keeps its state in globals.
 
     def __init__(self, arch_name: str) -> None:
         arch = architecture(arch_name)

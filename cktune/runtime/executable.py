@@ -12,9 +12,12 @@ from cktune.model.source import CodeObject
 from cktune.model.types import Op
 from cktune.runtime.buffers import GpuBuffer, GpuTimer
 from cktune.runtime.device import BoundLaunch, Device
+from cktune.runtime.forking import freed_in_child
 from cktune.runtime.operands import Extras, Operand, OperandReader, Stream, stream_handle
 
 _NO_EXTRAS = Extras()
+_PER_THREAD_STREAM = 2
+"""cudaStreamPerThread and hipStreamPerThread: one handle, for another stream in each thread."""
 
 
 class Executable:
@@ -29,7 +32,7 @@ class Executable:
         """Set where a launch leaves its result elsewhere. It copies the last to C, on a stream."""
         self.settling_launches = 0
         """So many search or allocate, and must be made before any is captured or timed."""
-        self._arguments_in_use = threading.Lock()
+        self._arguments_in_use = freed_in_child(threading.Lock())
 
     @classmethod
     def of_plan(cls, device: Device, code: CodeObject, plan: LaunchPlan) -> Self:
@@ -50,12 +53,13 @@ class Workspaces:
     def __init__(self, device: Device) -> None:
         self._device = device
         # An outgrown buffer is kept: a captured graph may still hold its address.
-        self._buffers: dict[int, list[GpuBuffer]] = {}
-        self.in_use = threading.RLock()
+        self._buffers: dict[int | threading.Thread, list[GpuBuffer]] = {}
+        self.in_use = freed_in_child(threading.RLock())
 
     def reserve(self, size: int, stream: int) -> int:
+        owner = threading.current_thread() if stream == _PER_THREAD_STREAM else stream
         with self.in_use:
-            buffers = self._buffers.setdefault(stream, [])
+            buffers = self._buffers.setdefault(owner, [])
             if not buffers or buffers[-1].nbytes < size:
                 buffers.append(GpuBuffer(1 << (size - 1).bit_length(), self._device))
             return buffers[-1].address

@@ -13,6 +13,7 @@ from cktune.model.problems import AnyProblem
 from cktune.runtime import layouts
 from cktune.runtime.buffers import GpuBuffer
 from cktune.runtime.device import Device
+from cktune.runtime.discovery import check_usable
 from cktune.runtime.dlpack import View
 from cktune.runtime.views import check_device, is_torch_tensor, view_of
 
@@ -59,6 +60,7 @@ class OperandReader:
     """Checks operands against one problem. Nothing is copied."""
 
     def __init__(self, problem: AnyProblem, device: Device) -> None:
+        check_usable(device)
         self._problem = problem
         a, b, c = problem.operands
         self._a = _Slot(a, device, declared_transposed="A" in problem.transposed)

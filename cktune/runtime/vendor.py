@@ -22,6 +22,7 @@ from cktune.runtime import cublaslt, host
 from cktune.runtime.device import Device
 from cktune.runtime.eager import Eager
 from cktune.runtime.executable import Executable
+from cktune.runtime.forking import lock_delaying_fork
 from cktune.runtime.torch_memory import TorchMemory, matrix_form
 
 P = TypeVar("P")
@@ -78,6 +79,7 @@ class _NumPy:
     """NumPy has a BLAS for fp32 only, so the 16-bit types are set beside that."""
 
     label = f"NumPy {np.__version__} fp32"
+    _in_blas = lock_delaying_fork()  # A fork hangs in OpenBLAS while its threads are at work.
 
     def equivalent(self, problem: Problem) -> Problem | None:
         return replace(problem, dtype=DataType.FP32, b_dtype=DataType.FP32, out_dtype=DataType.FP32)
@@ -90,9 +92,11 @@ class _NumPy:
             a, b, c = view_a(addresses[0]), view_b(addresses[1]), view_c(addresses[2])
             if beta:
                 c *= beta
-                c += alpha * (a @ b)
+                with self._in_blas:
+                    c += alpha * (a @ b)
             else:
-                np.matmul(a, b, out=c)
+                with self._in_blas:
+                    np.matmul(a, b, out=c)
                 if alpha != 1:
                     c *= alpha
             for view in biases:

@@ -11,6 +11,7 @@ from cktune.model.types import DataType
 from cktune.runtime import cache
 from cktune.runtime.buffers import GpuBuffer, GpuTimer, as_device
 from cktune.runtime.device import Device
+from cktune.runtime.discovery import check_usable
 from cktune.runtime.dlpack import View
 from cktune.runtime.executable import Executable
 from cktune.runtime.operands import Operand, Stream, stream_handle
@@ -58,6 +59,7 @@ class CompiledKernel:
         return Executable.of_plan(self._device, self._code, plan)
 
     def _prepare(self, operands: Sequence[Operand], stream: int) -> tuple[Executable, list[int]]:
+        check_usable(self._device)
         tensors = self._kernel.tensors
         if len(operands) != len(tensors):
             names = ", ".join(tensor.tensor for tensor in tensors)

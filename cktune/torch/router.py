@@ -10,6 +10,7 @@ from torch import Tensor
 
 from cktune.model.problem import Problem
 from cktune.model.problems import AnyProblem
+from cktune.runtime.forking import freed_in_child
 from cktune.runtime.operands import stream_handle
 from cktune.torch import products
 from cktune.torch.loading import Choice, Choices, Loaded, RankingSource, load
@@ -61,7 +62,7 @@ class Router:
         self._choices: Choices = {}
         self._routes: dict[tuple[Any, ...], _Route] = {}
         self._tallies: dict[tuple[Problem | None, str | None, str], _Tally] = {}
-        self._lock = threading.RLock()
+        self._lock = freed_in_child(threading.RLock())
 
     def add(self, choices: Choices) -> None:
         with self._lock:
@@ -188,7 +189,7 @@ def _traits(tensor: Tensor) -> tuple[Any, ...]:
 # An operator's arguments can be numbers but not objects. A compiled graph may hold a number for
 # as long as the process lives, so no router is ever dropped.
 _routers = {SHARED: Router()}
-_numbering = threading.Lock()
+_numbering = freed_in_child(threading.Lock())
 
 
 def numbered(number: int) -> Router:

@@ -18,6 +18,7 @@ from cktune import (
 )
 from cktune.runtime import cache
 from cktune.runtime.cpu import CpuDevice
+from cktune.runtime.executable import Workspaces
 from tests.faulty import Faulty
 from tests.support import assert_computes, cpu_kernel, operands, product
 
@@ -120,6 +121,14 @@ def test_threads_share_a_dispatcher_and_its_workspace():
                 assert_computes, itertools.repeat(dispatcher.launch), problems, itertools.count()
             )
         )
+
+
+def test_each_threads_own_default_stream_has_its_own_workspace():
+    workspaces, per_thread_stream = Workspaces(CpuDevice()), 2
+    with ThreadPoolExecutor(1) as other:
+        for stream, is_shared in ((0, True), (per_thread_stream, False)):
+            theirs = other.submit(workspaces.reserve, 64, stream).result()
+            assert (workspaces.reserve(64, stream) == theirs) is is_shared
 
 
 class OnlyDlpack:

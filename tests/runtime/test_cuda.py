@@ -47,6 +47,23 @@ def test_each_launch_carries_its_own_addresses_and_stream(driver):
     assert (first["stream"], second["stream"]) == (0, 77)
 
 
+def test_a_forked_child_is_refused_the_gpu_before_it_calls_the_driver(driver):
+    script = f"""{_LAUNCHES}
+import os, sys, pytest
+sys.stdout.flush()
+if os.fork() == 0:
+    for call in (dispatcher.launch, dispatcher.run, dispatcher.validate):
+        with pytest.raises(DeviceError, match="forked.*spawn"):
+            call(1 << 30, 2 << 30, 3 << 30, problem)
+    with pytest.raises(DeviceError, match="forked"):
+        GpuBuffer(8, "cuda")
+    os._exit(0)
+assert os.wait()[1] == 0
+dispatcher.launch(1 << 30, 2 << 30, 3 << 30, problem)"""
+    done = python("-c", script, **driver)
+    assert done.code == 0, done.err
+
+
 def test_a_users_kernel_is_found_by_its_mangled_name_and_gets_its_own_grid(driver):
     need_toolchain("sm90")
     script = f"""from cktune import *
