@@ -4,7 +4,6 @@ A child process has only the thread that forked. An ordinary lock that another t
 moment stays held in the child, which waits for it for ever.
 """
 
-import inspect
 import os
 import sys
 import threading
@@ -51,13 +50,10 @@ def _cached_property_locks() -> list[Any]:
     """In Python 3.11 a cached property holds a lock while it computes, which may be to compile."""
     if sys.version_info >= (3, 12):
         return []
-    locks = []
-    for name, module in list(sys.modules.items()):
-        if name.startswith("cktune."):
-            for _, each_class in inspect.getmembers(module, inspect.isclass):
-                members = vars(each_class).values()
-                locks += [vars(x)["lock"] for x in members if isinstance(x, cached_property)]
-    return locks
+    modules = [module for name, module in sys.modules.items() if name.startswith("cktune.")]
+    classes = {x for module in modules for x in vars(module).values() if isinstance(x, type)}
+    members = [member for each in classes for member in vars(each).values()]
+    return [vars(member)["lock"] for member in members if isinstance(member, cached_property)]
 
 
 os.register_at_fork(after_in_child=_free_locks)
