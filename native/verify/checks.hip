@@ -98,7 +98,7 @@ CKTUNE_EXPORT(reference)
 
 // Counts the wrong elements of a slab in tally[0]. The largest of tally[1] is the worst one: the
 // top 24 bits of its error over its bound, then its index counted down from 2^40. A sum beyond
-// C's `largest` number may overflow. NaN fails, unless a formula has no other value there.
+// C's `largest` number may overflow. NaN is right only where the reference is NaN too.
 CKTUNE_KERNEL compare(const C* c, const Expected* expected, u64* tally, i64 lines, i64 n, i64 ldc,
                       float largest, float slack) {
   const auto clamp = [=](double x) { return x > largest ? largest : x < -largest ? -largest : x; };
@@ -108,7 +108,8 @@ CKTUNE_KERNEL compare(const C* c, const Expected* expected, u64* tally, i64 line
     const auto [value, bound] = expected[index];
     const float error = magnitude(clamp(found) - clamp(value));
     if (error <= slack * bound) return;
-    if (kFeedsFormula && (bound > 0x1.fffffep127f || (value != value && found != found))) return;
+    if (value != value && found != found) return;
+    if (kFeedsFormula && bound > 0x1.fffffep127f) return;
     const u64 severity = bit_cast<u32>(magnitude(bound > 0 ? error / bound : error)) >> 8;
     const u64 rank = severity << 40 | ((1ull << 40) - 1 - index);
     ++wrong;

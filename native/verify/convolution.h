@@ -36,6 +36,8 @@ struct Run {
 
 // Calls visit(output pixel, tap, input pixel) for each term that one pixel or tap takes part in.
 // That of the result is `fixed`, and the loops run over the taps, or for bwd_weight the outputs.
+// The input pixel is -1 in the padding of x, whose zeros make a NaN of any factor that is not
+// finite.
 template <class Visit>
 CKTUNE_INLINE void for_each_term(const Convolution& p, i64 fixed, Visit visit) {
   const Convolution::Axis &d = p.axes[0], &h = p.axes[1], &w = p.axes[2];
@@ -50,16 +52,16 @@ CKTUNE_INLINE void for_each_term(const Convolution& p, i64 fixed, Visit visit) {
                          : kDirection == 1 ? (own - shift) / int(axis.stride)
                                            : free;
       const i64 input = output * axis.stride + shift;
-      if (kDirection == 1 ? input == own && output >= 0 && output < axis.output
-                          : input >= 0 && input < axis.input)
-        inner(output, tap, input);
+      if (kDirection != 1 || (input == own && output >= 0 && output < axis.output))
+        inner(output, tap, input < axis.input ? input : -1);
     }
   };
   along(d, fixed / result(w) / result(h), [&](i64 od, i64 td, i64 id) {
     along(h, fixed / result(w) % result(h), [&](i64 oh, i64 th, i64 ih) {
       along(w, fixed % result(w), [&](i64 ow, i64 tw, i64 iw) {
+        const bool padding = id < 0 || ih < 0 || iw < 0;
         visit((od * h.output + oh) * w.output + ow, (td * h.filter + th) * w.filter + tw,
-              (id * h.input + ih) * w.input + iw);
+              padding ? -1 : (id * h.input + ih) * w.input + iw);
       });
     });
   });
@@ -85,11 +87,14 @@ CKTUNE_KERNEL convolve(const A* a, const B* b, Expected* expected, Convolution p
     Run run{int(smaller<i64>(Run::kRun, channels - first))};
     for (i64 n = 0; n < (kDirection == 2 ? p.n : 1); ++n) {
       for_each_term(p, pixel, [&](i64 output, i64 tap, i64 input) {
+        const B zero{};
         for (i64 c = 0; c < p.c && kDirection == 0; ++c)
-          run.add(a[x(outer, c, input)], b + w(first, c, tap), p.w.first);
+          run.add(input < 0 ? A{} : a[x(outer, c, input)], b + w(first, c, tap), p.w.first);
         for (i64 k = 0; k < p.k && kDirection == 1; ++k)
           run.add(a[y(outer, k, output)], b + w(k, first, tap), p.w.channel);
-        if (kDirection == 2) run.add(a[y(n, outer, output)], b + x(n, first, input), p.x.channel);
+        if (kDirection == 2 && input < 0) run.add(a[y(n, outer, output)], &zero, 0);
+        if (kDirection == 2 && input >= 0)
+          run.add(a[y(n, outer, output)], b + x(n, first, input), p.x.channel);
       });
     }
     CKTUNE_UNROLL

@@ -25,6 +25,8 @@ struct Bound {
       return {decltype(Expected::value)(i64(exact)),
               margin};  // It wraps, as the hardware's sums do.
     } else {
+      // An infinite margin would let any number pass for an infinity.
+      if (!(magnitude(exact) <= 0x1.fffffep127f)) return {float(exact), 0};
       C rounded;
       encode(rounded, exact);
       const bool strict = sum_error == 0 && relative == 0 && absolute == 0 && !kFeedsFormula;

@@ -102,8 +102,10 @@ def test_the_reference_reads_every_8_bit_float_as_ml_dtypes_does(arch, dtype):
     a, b, c = operands(problem, arch=arch)
     a[...], b.view(np.uint8)[...] = 1, np.arange(256)
     c[...] = b
-    verdict = Dispatcher(device=f"emu:{arch}").validate(a, b, c, problem, tolerance=0)
-    assert verdict.wrong == (~np.isfinite(c)).sum() <= 8
+    dispatcher, special = Dispatcher(device=f"emu:{arch}"), ~np.isfinite(c)
+    assert dispatcher.validate(a, b, c, problem, tolerance=0)
+    c[special] = 0
+    assert dispatcher.validate(a, b, c, problem, tolerance=0).wrong == special.sum() > 0
 
 
 def test_integer_results_are_held_exactly_beyond_fp32():
