@@ -53,8 +53,11 @@ def tensor_for(tensor, generator, offset=0):
     return view.view(dtype)
 
 
-def case_of(problem, seed=0, arch=support.CPU, offset=0):
-    """A, B, C, the D tensors by name, and what C must become before it is rounded."""
+def case_of(problem, seed=0, arch=support.CPU, offset=0, edit=None):
+    """A, B, C, the D tensors by name, and what C must become before it is rounded.
+
+    `edit(a, b, c, d)` may change the operands' values first.
+    """
     generator = np.random.default_rng(seed)
     if isinstance(problem, Problem):
         a, b, c = support.operands(problem, seed, arch=arch, offset=offset)
@@ -62,19 +65,22 @@ def case_of(problem, seed=0, arch=support.CPU, offset=0):
             m.name: support.array_for(m, generator.integers(-3, 4, m.shape), arch, offset)
             for m in problem.d_tensors
         }
-        values = d | {"acc": support.product(problem, a, b, c, support.scales_for(problem, seed))}
     else:
         a, b = (tensor_for(tensor, generator, offset) for tensor in problem.operands[:2])
         c = tensor_for(problem.operands[2], None, offset)
         d = {tensor.name: tensor_for(tensor, generator, offset) for tensor in problem.d_tensors}
-    if isinstance(problem, ConvProblem):
+    if edit:
+        edit(a, b, c, d)
+    if isinstance(problem, Problem):
+        values = d | {"acc": support.product(problem, a, b, c, support.scales_for(problem, seed))}
+    elif isinstance(problem, ConvProblem):
         shapes = {
             Spread.ROW: (-1, *[1] * len(problem.input)),
             Spread.COLUMN: (problem.n, 1, *problem.output),
         }
         values = {name: x.reshape(shapes.get(Spread.of(name), x.shape)) for name, x in d.items()}
         values["acc"] = convolve(problem, a, b)
-    elif not isinstance(problem, Problem):
+    else:
         values = dict(zip(problem.fusion.tensors, (a, b, *d.values()), strict=False))
         b = b if len(values) > 1 else None
     formula = problem.fusion.formula if problem.fusion else Formula("acc")

@@ -71,6 +71,19 @@ CKTUNE_INLINE void finish_copies() {
 #endif
 }
 
+// Orders the accesses of a wave's lanes among themselves. All of them must call it.
+CKTUNE_INLINE void wave_sync() {
+#if defined(CKTUNE_EMULATOR)
+  emulator::pause(emulator::Pause::kWaveInstruction);
+#elif defined(CKTUNE_AMD)
+  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "wavefront");
+  __builtin_amdgcn_wave_barrier();
+  __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "wavefront");
+#else
+  __syncwarp();
+#endif
+}
+
 // Orders this thread's accesses for every block of the grid, whichever die it is on.
 CKTUNE_INLINE void grid_fence() {
 #if defined(__CUDACC_RTC__)

@@ -3,6 +3,7 @@
 // loop sees neither types, layouts nor edges, nor whether it is a convolution.
 //
 // cktune/kernels/cpu.py defines the constants ahead of this file.
+#include "common/border_taps.h"
 #include "common/fusion.h"
 #include "common/reflection.h"
 #include "common/reorder.h"
@@ -79,6 +80,26 @@ struct Output {
   }
 };
 
+#if defined(CKTUNE_CONVOLUTION)
+
+// Recomputes the NaNs among a tile's sums. See common/border_taps.h.
+static void recompute_nans(Scratch& scratch, const BackwardDataTerms& terms, u32 first_row,
+                           u32 first_column, int rows, int columns) {
+  bool all_finite = true;
+  for (int column = 0; column < columns; ++column)
+    all_finite &= __builtin_isfinite(scratch.sums[0][column]);
+  if (all_finite) return;
+  const auto load_one = [](const Element* from) { return load_first(from, 1)[0]; };
+  for (int row = 0; row < rows; ++row) {
+    for (int column = 0; column < columns; ++column) {
+      float& sum = scratch.sums[row][column];
+      if (is_nan(sum)) sum = terms.sum(first_row + row, first_column + column, load_one);
+    }
+  }
+}
+
+#endif
+
 CKTUNE_KERNEL gemm(const Element* a, const Element* b, float* partials, i64 m, i64 n, i64 k,
                    i64 lda, i64 ldb, i64 a_step, i64 b_step, Output c, Window all) {
   Scratch& scratch = *static_cast<Scratch*>(host::this_block.shared);
@@ -104,6 +125,12 @@ CKTUNE_KERNEL gemm(const Element* a, const Element* b, float* partials, i64 m, i
       }
     }
   }
+#if defined(CKTUNE_CONVOLUTION)
+  if (kBackwardData && has_taps_outside(all)) {
+    const BackwardDataTerms terms{a, b, window, u32(batch), u32(n), u32(begin), u32(end)};
+    recompute_nans(scratch, terms, first_row, first_column, rows, columns);
+  }
+#endif
 
   for (int row = 0; row < rows; ++row) {
     const float* sums = scratch.sums[row];

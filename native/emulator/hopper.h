@@ -36,6 +36,15 @@ inline unsigned __shfl_sync(unsigned, unsigned value, int source) {
   return value;
 }
 
+inline bool __any_sync(unsigned, bool vote) {
+  emulator::warp_instruction("__any_sync", &vote, [&](bool** const* lanes) {
+    bool any = false;
+    for (int i = 0; i < emulator::kLanes; ++i) any |= **lanes[i];
+    for (int i = 0; i < emulator::kLanes; ++i) **lanes[i] = any;
+  });
+  return vote;
+}
+
 inline bool elect_one() {
   emulator::warp_instruction("elect", [] {});
   return emulator::lane() == 0;

@@ -115,8 +115,12 @@ CKTUNE_INLINE void consume(int warp, const Output& c, const TensorMap& output_ma
     } else if (kSplitInCluster
                    ? SumByWarp{exchange}.gather(sums, warp)
                    : !kStreamK || join_stream(sums, work.stream(), piece, workspace, tile_warp)) {
-      scaling.apply(sums);
-      kStagedStore ? staged.store(sums, origin) : DirectStore(c, work.extent, origin).store(sums);
+      if (needs_recomputing(sums, work.extent, origin)) {
+        store_recomputing(sums, c, work.extent, origin);
+      } else {
+        scaling.apply(sums);
+        kStagedStore ? staged.store(sums, origin) : DirectStore(c, work.extent, origin).store(sums);
+      }
     }
     if constexpr (!kPersistent) break;
     piece = next;

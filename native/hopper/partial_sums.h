@@ -2,6 +2,7 @@
 // are added in a fixed order, so a result is rounded once, and is the same in every launch.
 #pragma once
 #include "hopper/epilogue.h"
+#include "hopper/recompute.h"
 
 namespace hopper {
 
@@ -50,6 +51,8 @@ struct SumByGroup : ClusterExchange {
       CKTUNE_UNROLL
       for (int from = 0; from < kSplitK; ++from) add(total, parts[from]);
       const int index = slice * kRun + place;
+      recompute_nans(total, scaling.extent, scaling.origin, index / kBandGroups,
+                     index % kBandGroups);
       scaling.apply(total, index / kBandGroups, index % kBandGroups);
       direct.store(total, index / kBandGroups, index % kBandGroups);
     }
@@ -166,6 +169,7 @@ CKTUNE_KERNEL add_slices(u8* workspace, const __grid_constant__ Output c,
     ParkedSums(workspace, slice * work.units * kClusterBlocks + block, 4 * consumer + warp)
         .add_to(total, band, group);
   }
+  recompute_nans(total, extent, origin, band, group);
   Scaling{c, extent, origin, c.factor()}.apply(total, band, group);
   DirectStore(c, extent, origin).store(total, band, group);
 }

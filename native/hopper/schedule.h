@@ -26,6 +26,7 @@ struct Extent {
   u32 step_bytes;                   // What lands in a stage.
 #if defined(CKTUNE_CONVOLUTION)
   Window all;
+  const Stored *a, *b;  // For hopper/recompute.h, which does without TMA.
 
   CKTUNE_INLINE Window window(u32 batch) const { return all.of_batch(batch); }
 #else

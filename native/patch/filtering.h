@@ -2,6 +2,7 @@
 #pragma once
 #include "common/conversions.h"
 #include "common/fusion.h"
+#include "patch/recompute.h"
 #include "patch/transfers.h"
 
 #if !CKTUNE_WEIGHT_GRADIENT
@@ -39,7 +40,7 @@ CKTUNE_INLINE void spread_filters(const Element* w, u32 set) {
     const u32 in = merged * kIn + (kBackwardData ? k : c),
               out = merged * kOut + (kBackwardData ? c : k);
     CKTUNE_UNROLL
-    for (int phase = 0; phase < kFootprintH * kFootprintW; ++phase) {
+    for (int phase = 0; phase < kPhases; ++phase) {
       const int y =
           window_pixel(tap / kFilterW, phase / kFootprintW, kStrideH, kDilationH, kPadH, kOriginH);
       const int x =
@@ -106,12 +107,17 @@ struct Task {
   }
 };
 
-CKTUNE_INLINE void store_results(Element* tensor, Place place, const Fusion& fusion) {
+// Returns whether any of this thread's sums was NaN.
+CKTUNE_INLINE bool store_results(Element* tensor, Place place, const Fusion& fusion) {
+  NanCheck<Staged> check;
 #pragma unroll 2
-  for (u32 unit = thread_index(); unit < Result::kUnits; unit += kThreads) {
+  for (u32 pass = 0; pass < ceil_div(Result::kUnits, kThreads); ++pass) {
+    const u32 unit = thread_index() + pass * kThreads;
+    if (Result::kUnits % kThreads != 0 && unit >= Result::kUnits) continue;
     const Result result(place, unit);
     if (!result.inside) continue;
     const auto staged = load_shared<Pack<Staged, Result::kRun>>(result.offset<Staged>());
+    check.add(staged);
     if constexpr (kStagesSums) {
       Pack<Element, Result::kRun> run;
       CKTUNE_UNROLL
@@ -120,6 +126,25 @@ CKTUNE_INLINE void store_results(Element* tensor, Place place, const Fusion& fus
       store_global(tensor + result.index(), run);
     } else {
       store_global(tensor + result.index(), staged);
+    }
+  }
+  return check.found();
+}
+
+// Overwrites the results that this thread has just stored from a NaN.
+CKTUNE_INLINE void recompute_nans(const Element* from, const Element* w, Element* to, Place place,
+                                  const Fusion& fusion) {
+  CKTUNE_NO_UNROLL
+  for (u32 unit = opaque(thread_index()); unit < Result::kUnits; unit += kThreads) {
+    const Result result(place, unit);
+    CKTUNE_NO_UNROLL
+    for (u32 i = 0; i < Result::kRun && result.inside; ++i) {
+      if (!is_nan(widen(load_shared<Staged>(result.offset<Staged>() + i * sizeof(Staged)))))
+        continue;
+      const Sum sum = direct_sum(from, w, result.pixel, result.channel + i);
+      Element value;
+      narrow(value, fusion.apply(sum, result.pixel, result.channel + i));
+      store_global(to + result.index() + i, value);
     }
   }
 }
@@ -154,7 +179,8 @@ filter(const Element* from, const Element* w, Element* to, u32 patches, Fusion f
     block_sync();
     if constexpr (kStages == 1) load_next(0);
     if constexpr (kStages == 2) buffer = kStageBytes - buffer;
-    store_results(to, {mine.set, patch}, fusion);
+    if (__builtin_expect(store_results(to, {mine.set, patch}, fusion), false))
+      recompute_nans(from, w, to, {opaque(mine.set), opaque(patch)}, fusion);
   }
 }
 CKTUNE_EXPORT(filter)

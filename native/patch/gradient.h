@@ -1,13 +1,13 @@
 // bwd_weight: the windows, transposed, times dy. That is the gradient of the spread-out filters,
 // and a block keeps all of it in registers while it goes through its patches.
 #pragma once
+#include "patch/recompute.h"
 #include "patch/transfers.h"
 
 #if CKTUNE_WEIGHT_GRADIENT
 
 namespace patch {
 
-constexpr int kPhases = kFootprintH * kFootprintW;
 constexpr i64 kWeights = i64{kGroups} * kOut * kTaps * kIn;
 static_assert(kWaves == kBundles * kWindowParts * kColumnParts);
 
@@ -167,13 +167,23 @@ correlate(const Element* dy, const Element* x, Sum* partials, u32 patches) {
 CKTUNE_EXPORT(correlate)
 
 // Adds every worker's and phase's part of 32 weights, in a fixed order.
-CKTUNE_KERNEL_OF(512) add_parts(const Sum* partials, Element* dw, u32 parts) {
+CKTUNE_KERNEL_OF(512)
+add_parts(const Sum* partials, Element* dw, u32 parts, const Element* dy, const Element* x,
+          u32 patches) {
   const i64 weight = i64{block_index()} * 32 + thread_index() % 32;
   Sum sum = 0;
   begin_kernel();
 #pragma unroll 8
   for (u32 part = thread_index() / 32; part < parts; part += 16)
     sum += load_global<Sum>(partials + part * kWeights + smaller(weight, kWeights - 1));
+  if (is_nan(sum) && weight < kWeights) {
+    sum = 0;
+    CKTUNE_NO_UNROLL
+    for (u32 part = thread_index() / 32; part < parts && !is_nan(sum); part += 16) {
+      const Sum stored = load_global<Sum>(partials + part * kWeights + weight);
+      sum += is_nan(stored) ? direct_part(dy, x, weight, part, parts / kPhases, patches) : stored;
+    }
+  }
   after_last_load();
   store_shared(thread_index() * sizeof(Sum), sum);
   block_sync();

@@ -14,6 +14,7 @@ constexpr int kPixel = kBundles * kInPadded;
 constexpr int kPatchRows = (kLinesHigh - 1) * kStepH + kWindowH;
 constexpr int kWindowChunks = ceil_div(kWindowW * kInPadded, kVector);
 constexpr int kTaps = kFilterH * kFilterW;
+constexpr int kPhases = kFootprintH * kFootprintW;
 
 // The eight lines of one read are a period apart. They fall into different banks if that is an odd
 // number of chunks, so an even period gets one chunk of padding.

@@ -5,7 +5,7 @@
 // cktune/kernels/tile/ defines the constants ahead of this file.
 #include "common/reflection.h"
 #include "common/reorder.h"
-#include "tile/epilogue.h"
+#include "tile/recompute.h"
 #include "tile/stream.h"
 
 namespace tile {
@@ -66,13 +66,17 @@ gemm(const Element* a, const Element* b, Output* c, Sum* partials, i64 lda, i64 
     if (kPadDepth && vectors_end < end) run_checked(wave, operands, vectors_end, end - 1, k);
 
     const u32 rows = m - work.row, columns = n - work.column;
+    const u32 first_k = kSplitK > 1 ? begin * kDepth : 0;  // Stream-K stores only whole sums.
+    const Origin origin{a, b, all, n, work.batch, work.row, work.column, first_k, end * kDepth};
     if constexpr (kSplitK > 1) {
       const i64 line = (i64{work.batch} * kSplitK + work.slice) * m + work.row;
-      store(wave, Partials{partials + line * n + work.column, n, rows, columns});
+      const Partials to{partials + line * n + work.column, n, rows, columns};
+      store_and_recompute(wave, to, origin);
     } else if (!kStreamK || join_stream(wave, stream, piece, partials)) {
       Output* corner = c + batch * c_step + (kPhased ? 0 : work.row * ldc) + work.column;
-      store(wave, Destination{corner, ldc, work.row, rows, columns,
-                              factors.from(batch, work.row, work.column), window});
+      const Destination to{
+          corner, ldc, work.row, rows, columns, factors.from(batch, work.row, work.column), window};
+      store_and_recompute(wave, to, origin);
     }
     if constexpr (!kPersistent) break;
   }

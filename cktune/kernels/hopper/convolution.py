@@ -5,11 +5,11 @@ from dataclasses import replace
 
 from cktune.kernels.hopper.geometry import LINE_BYTES, Geometry
 from cktune.kernels.hopper.sides import Side
-from cktune.kernels.window import Walk, gathered_channels, is_phased
+from cktune.kernels.window import Walk, gathered_channels, is_phased, window_of
 from cktune.model.convolution import ConvProblem
 from cktune.model.key import Epilogue, KernelKey
 from cktune.model.matrix import Matrix, dense
-from cktune.model.plan import Slot, TensorMap, round_up
+from cktune.model.plan import Pointer, Scalar, Slot, TensorMap, round_up
 from cktune.model.problem_base import Product
 from cktune.model.types import Direction
 
@@ -62,6 +62,12 @@ def implicit_operands(problem: ConvProblem) -> tuple[Matrix, Matrix, Matrix]:
         Matrix("B", dtype, batch, k, n, backward, n if backward else k),
         Matrix("C", dtype, g, m, n, True, g * n, interleaved=True),
     )
+
+
+def extent_members(problem: ConvProblem) -> tuple[Scalar | Pointer, ...]:
+    """Those that a convolution adds to an Extent, in native/hopper/schedule.h."""
+    inputs = (Pointer(slot, problem.operands[slot].span_bytes) for slot in (Slot.A, Slot.B))
+    return *window_of(problem, LINE), *inputs
 
 
 def side_of(geometry: Geometry, problem: ConvProblem, slot: Slot) -> Side:

@@ -1,11 +1,16 @@
 """A Hopper kernel's launches for one problem: packing, the GEMM, and the sum of a deep split."""
 
 from cktune.kernels.common import alpha_and_beta, has_row_scales, scale_pointers
-from cktune.kernels.hopper.convolution import LINE, implicit_operands, padded_product, side_of
+from cktune.kernels.hopper.convolution import (
+    extent_members,
+    implicit_operands,
+    padded_product,
+    side_of,
+)
 from cktune.kernels.hopper.geometry import LINE_BYTES, Geometry, oriented
 from cktune.kernels.hopper.sides import TMA_ALIGNMENT, Side, matrix_map, suits_tma
 from cktune.kernels.specialising import fusion_members
-from cktune.kernels.window import MatrixProblem, is_phased, window_of
+from cktune.kernels.window import MatrixProblem, is_phased
 from cktune.model.convolution import ConvProblem
 from cktune.model.key import KernelKey, Shape
 from cktune.model.plan import (
@@ -51,7 +56,7 @@ def plan_of(geometry: Geometry, problem: MatrixProblem, alignments: Alignments) 
         sides = [side_of(geometry, problem, slot) for slot in order]
         c, window, alignment = (
             implicit_operands(problem)[Slot.C],
-            window_of(problem, LINE),
+            extent_members(problem),
             TMA_ALIGNMENT,
         )
     else:

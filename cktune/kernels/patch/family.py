@@ -129,7 +129,7 @@ class Patch:
             launch("correlate", *grid, (a, b, partials, patches), dynamic * geometry.shared_bytes),
             launch(
                 *("add_parts", ceil_div(weights, _ADDED_WEIGHTS), _ADD_THREADS),
-                (partials, c, uint32(parts)),
+                (partials, c, uint32(parts), a, b, patches),
                 dynamic * 4 * _ADD_THREADS,
             ),
         )
