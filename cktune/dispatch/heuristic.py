@@ -10,15 +10,8 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import numpy.typing as npt
 
-from cktune.dispatch.terms import (
-    TERMS,
-    Machine,
-    Sizes,
-    Traits,
-    direct_microseconds,
-    estimate,
-    reuse_in,
-)
+from cktune.dispatch.estimates import LATEST_TERMS, TERMS
+from cktune.dispatch.terms import Machine, Sizes, Traits, direct_microseconds, reuse_in
 from cktune.errors import InputError
 from cktune.kernels.families import space_of
 from cktune.model.key import KernelKey, Pipeline
@@ -36,6 +29,7 @@ LARGEST_CORRECTION = 1.5
 """As a logarithm. Far from its measurements a network may say anything."""
 
 _TYPE_NAMES = frozenset(DataType)
+_MAY_BE_ZERO = "overlap", "stream_k", "packs", "unaligned_cost", "multistage"
 _TWINS = {DataType.FP16: DataType.BF16, DataType.BF16: DataType.FP16}
 
 
@@ -76,14 +70,17 @@ class Library:
                     keys |= {} if space_of(key).violation(key) else {place: key}
         return keys
 
-    def terms(self, problem: AnyProblem, units: int | None = None) -> tuple[Array, Array]:
+    def terms(
+        self, problem: AnyProblem, units: int | None = None, name: str = LATEST_TERMS
+    ) -> tuple[Array, Array]:
         """Analytic log times, and a row of terms for each kernel."""
         machine = self.machine._replace(units=units) if units else self.machine
+        estimate = TERMS[name].estimate
         times, terms = estimate(Sizes.of(problem), Traits(*self.traits), machine, reuse_in(problem))
         for place, key in self._direct_keys.items() if problem.op is not Op.GEMM else ():
             if key.signature.op is problem.op:
                 times[place] = math.log(direct_microseconds(key, problem, machine))
-        return times, np.array(terms).T
+        return times, np.array(np.broadcast_arrays(*terms)).T
 
     def words(self, vocabulary: Sequence[str]) -> Array:
         places = {word: place for place, word in enumerate(vocabulary)}
@@ -146,6 +143,8 @@ class Model:
     method: str | None = None
     """How its measurements were made."""
     quality: Quality | None = None
+    terms: str = LATEST_TERMS
+    """Which analytic model its correction was fitted to."""
 
     def corrects(self, problem: AnyProblem) -> bool:
         """What was learned from GEMMs says too little about other kinds of problem."""
@@ -153,7 +152,7 @@ class Model:
 
     def log_times(self, problem: AnyProblem, library: Library, units: int | None = None) -> Array:
         """Good for ordering one problem's kernels, and only rough as times."""
-        times, terms = library.terms(problem, units)
+        times, terms = library.terms(problem, units, self.terms)
         if self.correction is None or not self.corrects(problem):
             return times
         return times + self.correction(terms, _offsets(self.correction, library))
@@ -191,17 +190,23 @@ class Model:
                     return library, (old, new)
         return None, ("", "")
 
+    def stored_traits(self, library: Library) -> Array:
+        """The rows of its traits that these terms read."""
+        return library.traits[: TERMS[self.terms].traits]
+
     def to_json(self) -> dict[str, Any]:
         correction = self.correction
         return {
-            "terms": TERMS,
+            "terms": self.terms,
             "method": self.method,
             "held_out": self.quality and self.quality._asdict(),
             "libraries": [
                 {
                     **operation.fields,
                     "machine": list(library.machine),
-                    "kernels": dict(zip(library.ids, _plain(library.traits.T), strict=True)),
+                    "kernels": dict(
+                        zip(library.ids, _plain(self.stored_traits(library).T), strict=True)
+                    ),
                 }
                 for operation, library in sorted(self.libraries.items())
             ],
@@ -218,8 +223,8 @@ class Model:
 
     @classmethod
     def from_json(cls, document: Mapping[str, Any], arch: str) -> Self:
-        if document["terms"] != TERMS:
-            raise InputError(f"its heuristic has the terms {document['terms']!r}. Upgrade cktune.")
+        if (name := document["terms"]) not in TERMS:
+            raise InputError(f"its heuristic has the terms {name!r}. Upgrade cktune.")
         stored, quality = document["correction"], document["held_out"]
         correction = stored and Correction(
             tuple(map(str, stored["vocabulary"])),
@@ -227,10 +232,10 @@ class Model:
             tuple(tuple((_array(w), _array(b)) for w, b in net) for net in stored["networks"]),
         )
         libraries = dict(_read_library(stored, arch) for stored in document["libraries"])
-        model = cls(libraries, correction, document["method"], quality and Quality(**quality))
+        model = cls(libraries, correction, document["method"], quality and Quality(**quality), name)
         for library in list(libraries.values())[:1]:
             with np.errstate(all="raise", under="ignore"):  # What does not fit raises here.
-                terms = library.terms(Problem(1, 1, 1))[1]
+                terms = library.terms(Problem(1, 1, 1), name=name)[1]
                 if correction:
                     correction(terms, _offsets(correction, library))
         return model
@@ -252,7 +257,7 @@ def _read_library(stored: Mapping[str, Any], arch: str) -> tuple[Operation, Libr
     dtype, b_dtype, out_dtype = (DataType(stored[name]) for name in Operation._fields[:3])
     kernels = {str(name): Traits(*_array(row)) for name, row in stored["kernels"].items()}
     library = Library.of(Machine(*_array(stored["machine"]).tolist()), kernels, arch)
-    sizes = np.delete(library.traits, [Traits._fields.index(n) for n in ("overlap", "stream_k")], 0)
+    sizes = np.delete(library.traits, list(map(Traits._fields.index, _MAY_BE_ZERO)), 0)
     if not kernels or min(library.machine) <= 0 or sizes.min() <= 0:
         raise InputError(
             "its heuristic has a library that is empty, or a size that is not positive."

@@ -9,13 +9,14 @@ from cktune.kernels.cpu import Cpu
 from cktune.kernels.elementwise import Elementwise
 from cktune.kernels.family import Family, Fields, Knob
 from cktune.kernels.hopper.family import Hopper
+from cktune.kernels.multistage.family import Multistage
 from cktune.kernels.patch.family import Patch
 from cktune.kernels.tile.family import Tile
 from cktune.model.arch import architecture, architectures
 from cktune.model.key import KernelKey, Shape, default_fields
 from cktune.model.types import Op
 
-FAMILIES: tuple[Family[Any], ...] = (Hopper(), Tile(), Cpu(), Patch(), Elementwise())
+FAMILIES: tuple[Family[Any], ...] = (Hopper(), Tile(), Multistage(), Cpu(), Patch(), Elementwise())
 """Where several serve an architecture, the one that suits most problems comes first."""
 
 

@@ -27,6 +27,16 @@ class Habits(NamedTuple):
     """How many blocks surely fit on a compute unit."""
     stages: int = 8
     """About how many steps' loads a compute unit has in flight."""
+    packs: int = 0
+    """1 if it first copies an operand that is misaligned, or that lies the wrong way."""
+    unaligned_cost: float = 0.0
+    """How much longer it takes where an operand is misaligned, as a share of its usual time."""
+    multistage: int = 0
+    """1 for that family, which has an estimate of its own. The next two are for that alone."""
+    most_resident: int = 1
+    """How many blocks fit on a compute unit when K is a single step."""
+    split_blocks: int = 1
+    """How many blocks for each compute unit its split of K aims at."""
 
 
 class Generator(Protocol[P]):

@@ -35,6 +35,7 @@ class Pipeline(Choice):
     MEM = "mem"
     COMPV3 = "compv3"
     COMPV4 = "compv4"
+    MULTISTAGE = "multistage"
     PATCH = "patch"
     ELEMENTWISE = "elementwise"
     USER = "user"

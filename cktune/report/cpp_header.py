@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from cktune.dispatch.estimates import TERMS
 from cktune.dispatch.heuristic import LARGEST_CORRECTION, Array, Library, Model
 from cktune.dispatch.ranking import Ranking
-from cktune.dispatch.terms import Machine, Sizes, Traits, estimate
+from cktune.dispatch.terms import Machine, Sizes, Traits
 from cktune.errors import InputError
 from cktune.files import NATIVE
 from cktune.model.problem import gemm_of
@@ -27,12 +28,16 @@ class _Value(np.lib.mixins.NDArrayOperatorsMixin):
         self.text, self._lines = text, lines
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **_: Any) -> "_Value":
-        name, texts = ufunc.__name__, [getattr(x, "text", None) or repr(float(x)) for x in inputs]
+        name, texts = ufunc.__name__, list(map(_spelled, inputs))
         call = f"std::{_CALLS.get(name, name)}({', '.join(texts)})"
         value = _Value(f"v{len(self._lines)}", self._lines)
         expression = f" {_INFIX[name]} ".join(texts) if name in _INFIX else call
         self._lines.append(f"const double {value.text} = {expression};")
         return value
+
+
+def _spelled(number: Any) -> str:
+    return number.text if isinstance(number, _Value) else repr(float(number))
 
 
 def as_header(ranking: Ranking) -> str:
@@ -63,7 +68,7 @@ def as_header(ranking: Ranking) -> str:
 
 def model_header() -> str:
     """The model's code with no data, which a bundle reads at run time."""
-    return _filled("model.h", {"TERMS": _terms()})
+    return _filled("model.h", {name.upper(): _terms(name) for name in TERMS})
 
 
 def _filled(name: str, parts: Mapping[str, str]) -> str:
@@ -71,16 +76,16 @@ def _filled(name: str, parts: Mapping[str, str]) -> str:
     return "".join(f"{parts.get(line.strip().removeprefix('// @'), line)}\n" for line in lines)
 
 
-def _terms() -> str:
+def _terms(name: str) -> str:
     lines: list[str] = []
 
     def values(kind: Any, array: str) -> Any:
         return kind(*(_Value(f"{array}[{i}]", lines) for i in range(len(kind._fields))))
 
-    time, terms = estimate(
+    time, terms = TERMS[name].estimate(
         values(Sizes, "size"), values(Traits, "kernel"), values(Machine, "machine")
     )
-    result = f"return {{{time.text}, {_braced(term.text for term in terms)}}};"
+    result = f"return {{{time.text}, {_braced(map(_spelled, terms))}}};"
     return "\n".join(f"  {line}" for line in [*lines, result])
 
 
@@ -89,7 +94,9 @@ def _family(operation: Operation, exact: list[str], model: Model) -> str:
     kernels = []
     if library:
         words = library.words(model.correction.vocabulary if model.correction else ())
-        for name, traits, row in zip(library.ids, library.traits.T, words, strict=True):
+        for name, traits, row in zip(
+            library.ids, model.stored_traits(library).T, words, strict=True
+        ):
             indices = _braced(map(str, np.flatnonzero(row)))
             kernels.append(f"\n    {{{cpp_string(name)}, {_numbers(traits)}, {indices}}}")
     names = map(cpp_string, operation.fields.values())

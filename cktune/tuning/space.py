@@ -16,7 +16,7 @@ from cktune.kernels.sets import KernelSet
 from cktune.model.arch import DeviceModel
 from cktune.model.problem_base import Operation
 from cktune.model.problems import AnyProblem
-from cktune.model.records import Measurement, Status
+from cktune.model.records import BACK_TO_BACK, Measurement, Status
 from cktune.tuning.candidates import KernelChoice
 
 _FAVOURITES = 10
@@ -32,7 +32,8 @@ def guiding_model(path: Path | None, ranking: Ranking) -> Model:
             raise InputError(f"{path} has no heuristic. `cktune fit` makes one.")
         return named.model
     shipped = shipped_ranking(arch)
-    return ranking.model or (shipped and shipped.model) or Model()
+    own = ranking.model if ranking.model and ranking.model.method != BACK_TO_BACK else None
+    return own or (shipped and shipped.model) or Model()
 
 
 class SearchSpace:

@@ -51,14 +51,24 @@ using i64 = long long;
 #define CKTUNE_NO_UNROLL _Pragma("GCC unroll 1")
 #elif defined(CKTUNE_EMULATOR)
 #define CKTUNE_UNROLL
+#define CKTUNE_UNROLL_BY_FOUR
 #define CKTUNE_NO_UNROLL
 #else
 #define CKTUNE_EXPORT(kernel)
 #define CKTUNE_UNROLL _Pragma("unroll")
+#define CKTUNE_UNROLL_BY_FOUR _Pragma("unroll 4")
 #define CKTUNE_NO_UNROLL _Pragma("unroll 1")
 #endif
 
 #define CKTUNE_KERNEL CKTUNE_KERNEL_OF(128)
+
+// Keeps to few enough registers for so many blocks to share a compute unit.
+#if defined(__CUDACC_RTC__)
+#define CKTUNE_KERNEL_RESIDENT(threads, blocks) \
+  extern "C" __global__ void __launch_bounds__(threads, blocks)
+#else
+#define CKTUNE_KERNEL_RESIDENT(threads, blocks) CKTUNE_KERNEL_OF(threads)
+#endif
 
 // For HIP a constant outside any function is the host's, which cannot call a device function.
 #if defined(__HIP__)

@@ -71,8 +71,10 @@ struct Heuristic {
       for (const detail::Measured& entry : family.measured)
         if (entry.m == m && entry.n == n && entry.k == k)
           ids.assign(entry.ids.begin(), entry.ids.end());
-      const detail::Numbers size{double(m), double(n),          double(k),
-                                 1,         family.input_bytes, family.output_bytes};
+      detail::Numbers size{double(m), double(n), double(k), 1};
+      size.insert(size.end(), {family.input_bytes, family.output_bytes});
+      size.insert(size.end(), {double(layout[0] == 'r'), double(layout[1] == 'c')});
+      size.insert(size.end(), {0, 0, 0});  // The leading dimensions are tight.
       std::vector<std::pair<double, const char*>> predicted;
       for (const detail::Kernel& kernel : family.kernels) {
         if (std::count(ids.begin(), ids.end(), kernel.id)) continue;

@@ -42,9 +42,20 @@ struct Correction {
 };
 
 // The logarithm of the microseconds, from waves, tile fill and rooflines; and the terms behind it.
-inline std::pair<double, Numbers> estimate(const Numbers& size, const Numbers& kernel,
-                                           const Numbers& machine) {
-  // @TERMS
+using Estimate = std::pair<double, Numbers>;
+
+inline Estimate waves_1(const Numbers& size, const Numbers& kernel, const Numbers& machine) {
+  // @WAVES-1
+}
+
+inline Estimate waves_2(const Numbers& size, const Numbers& kernel, const Numbers& machine) {
+  // @WAVES-2
+}
+
+// A kernel is stored with only the traits that its heuristic's terms read.
+inline Estimate estimate(const Numbers& size, const Numbers& kernel, const Numbers& machine) {
+  constexpr std::size_t kWaves1Traits = 12;
+  return (kernel.size() == kWaves1Traits ? waves_1 : waves_2)(size, kernel, machine);
 }
 
 // What kernels are sorted by. It is rounded as in Python, so that equals keep their order.

@@ -50,6 +50,7 @@ CKTUNE_INLINE void mma_sync(T* d, const u32* a, const u32* b) {
 #endif
   CKTUNE_MMA(fp16, fp16, "m16n8k16.row.col.f32.f16.f16.f32", "+f", F16, F16)
   CKTUNE_MMA(bf16, bf16, "m16n8k16.row.col.f32.bf16.bf16.f32", "+f", BF16, BF16)
+  CKTUNE_MMA(tf32, tf32, "m16n8k8.row.col.f32.tf32.tf32.f32", "+f", F32, F32)
   CKTUNE_MMA(int8, int8, "m16n8k32.row.col.s32.s8.s8.s32", "+r", I8, I8)
   CKTUNE_MMA(fp8, fp8, "m16n8k32.row.col.f32.e4m3.e4m3.f32", "+f", FP8, FP8)
   CKTUNE_MMA(fp8, bf8, "m16n8k32.row.col.f32.e4m3.e5m2.f32", "+f", FP8, BF8)

@@ -68,9 +68,8 @@ class Hopper:
         geometry = Geometry(key)
         fitting = architecture(key.arch).shared_bytes // geometry.shared_bytes
         alone = key.algorithm.persistent or geometry.consumers > 1
-        return Habits(
-            1.0, geometry.cluster_blocks, 1 if alone else min(fitting, 2), geometry.stages
-        )
+        resident = 1 if alone else min(fitting, 2)
+        return Habits(1.0, geometry.cluster_blocks, resident, geometry.stages, packs=1)
 
     def violation(self, key: KernelKey) -> str | None:
         return Geometry(key).violation()

@@ -76,7 +76,7 @@ class Tile:
         """From Hopper on, mma.sync is not the fastest instruction. Tight registers mean spills."""
         outdated = key.arch in ("sm90", "sm100") and key.signature.dtype is not DataType.FP32
         crowded = Geometry(key).register_load() > COMFORTABLE_LOAD
-        return Habits((0.55 if outdated else 0.85) * (0.85 if crowded else 1))
+        return Habits((0.55 if outdated else 0.85) * (0.85 if crowded else 1), unaligned_cost=1.0)
 
     def violation(self, key: KernelKey) -> str | None:
         return Geometry(key).violation()

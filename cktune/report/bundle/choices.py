@@ -114,5 +114,5 @@ class Chooser:
 def _modelled(model: Model, operation: Operation, units: int) -> Tier:
     library, rename = model.library_for(operation)
     assert library
-    here = Library(library.machine._replace(units=units), library.ids, library.traits)
+    here = Library(library.machine._replace(units=units), library.ids, model.stored_traits(library))
     return Tier([name.replace(*rename, 1) for name in library.ids], here, model.correction)

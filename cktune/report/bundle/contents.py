@@ -26,6 +26,8 @@ from cktune.report.bundle.symbols import Formula, Formulas, Operator, Symbol
 from cktune.report.bundle.tracing import Case
 
 FORMAT, VERSION = "cktune-bundle", 1
+_CONTENTS_VERSION = 2
+"""Version 1 had only the terms "waves-1". A library that knows no others must refuse these."""
 
 _ENDINGS = {Backend.CUDA: "cubin", Backend.HIP: "hsaco", Backend.CPU: "so"}
 _KNOWN_FIELDS: Mapping[type, str] = {
@@ -73,7 +75,7 @@ def as_contents(
         written,
     )
     body = b"\n".join(map(_encoded, sections)) + b"\n"
-    return f"{FORMAT} {VERSION} {zlib.crc32(body)}\n".encode() + body
+    return f"{FORMAT} {_CONTENTS_VERSION} {zlib.crc32(body)}\n".encode() + body
 
 
 class _Table:

@@ -140,9 +140,9 @@ class Reader {
     constexpr std::string_view kFormat = "cktune-bundle ";
     if (rest_.substr(0, kFormat.size()) != kFormat) throw damaged(path_);
     rest_.remove_prefix(kFormat.size());
-    if (const Whole version = whole(); version != kBundleVersion) {
+    if (const Whole version = whole(); version < 1 || version > kBundleVersion) {
       throw Error(path_ + " is of version " + std::to_string(version) +
-                  ", and this program reads version " + std::to_string(kBundleVersion) +
+                  ", and this program reads up to version " + std::to_string(kBundleVersion) +
                   ". Build the program with that bundle's own sources.");
     }
     if (const Whole checksum = whole(); checksum != checksum_of(rest_)) throw damaged(path_);

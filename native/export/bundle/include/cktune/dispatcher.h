@@ -16,7 +16,7 @@
 namespace cktune {
 
 // The format of the bundles that this library reads.
-inline constexpr int kBundleVersion = 1;
+inline constexpr int kBundleVersion = 2;
 
 enum class DataType { kFp16, kBf16, kFp32, kFp8, kBf8, kInt8, kInt32, kTf32 };
 

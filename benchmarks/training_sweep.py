@@ -1,0 +1,115 @@
+"""Times many kernels on many problems, quickly and roughly, as records for a fit.
+
+Usage: python -m benchmarks.training_sweep WORKLOAD... --records DIR [--kernels SET] [--verify]
+
+The analytic model's favourites, and some others at random, each get one launch. Those near the
+best then get two samples of one length. No ranking comes of this, so by default nothing is verified.
+"""
+
+import random
+import time
+from collections.abc import Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from cktune.cli.console import console
+from cktune.dispatch.heuristic import Library, Model
+from cktune.dispatch.terms import Machine, Traits
+from cktune.kernels.kernel import Kernel
+from cktune.measure.contest import Contest
+from cktune.measure.messages import Candidate, Options
+from cktune.measure.supervisor import Supervisor
+from cktune.model.arch import DeviceModel
+from cktune.model.problems import AnyProblem
+from cktune.model.records import VENDOR, Measurement, Stage, Status
+from cktune.report.progress import ProgressDisplay
+from cktune.runtime.discovery import open_device
+from cktune.tuning.bench import record_of
+from cktune.tuning.candidates import KernelChoice
+from cktune.tuning.programs import Programs, environment_of
+from cktune.tuning.records import RecordWriter
+from cktune.workloads.reader import read_workloads
+
+_TRAINING_SET = Path(__file__).with_name("training.toml")
+_PLAUSIBLE = 1.5  # As a logarithm of the predicted time over the best's.
+_NEAR, _LONE_LAUNCH_US = 1.6, 6.0
+_SAMPLE_US, _MOST_LAUNCHES = 200.0, 16
+
+
+class Sweep(Contest):
+    def run(self, candidates: Sequence[Candidate], verify: bool) -> None:
+        if verify:
+            candidates = [c for c in candidates if self._survives(c, self._supervisor.verify)]
+        field = list(candidates)
+        # The library's first call cannot be captured, so it is made here.
+        if self.setup.vendor and self._survives(Candidate(VENDOR), self._supervisor.verify):
+            field += [Candidate(VENDOR), *self._alternatives]
+        pilots = self._fastest_of_two(field, 1)
+        best = min(pilots[c.id] for c in candidates)
+        near = [c for c in field if pilots[c.id] <= _NEAR * best + _LONE_LAUNCH_US]
+        launches = max(1, min(_MOST_LAUNCHES, round(_SAMPLE_US / best)))
+        times = self._fastest_of_two(near, launches)
+        # A lone launch's time includes its events', which the others show.
+        overheads = sorted(pilots[name] - time for name, time in times.items())
+        overhead = overheads[len(overheads) // 2]
+        for candidate in field:
+            time_us = round(times.get(candidate.id, pilots[candidate.id] - overhead), 3)
+            timed = Measurement(candidate.id, Status.OK, stage=Stage.SCREEN, time_us=time_us)
+            if candidate.program:
+                self._latest[candidate.id] = timed
+            else:
+                self._vendor[candidate.id, Stage.SCREEN] = timed
+
+    def _fastest_of_two(self, field: Sequence[Candidate], launches: int) -> dict[str, float]:
+        schedule = [(candidate, launches) for candidate in field] * 2
+        times = self._supervisor.time(schedule, 1.0).times_us
+        return {c.id: min(times[place :: len(field)]) for place, c in enumerate(field)}
+
+
+def promising(
+    kernels: Sequence[Kernel], problem: AnyProblem, device: DeviceModel, count: int
+) -> list[Kernel]:
+    """The analytic model's favourites, and a third at random, where it may be wrong."""
+    machine = Machine.of(device.arch, problem.dtype, device.compute_units)
+    traits = {kernel.id: Traits.of_key(kernel.key) for kernel in kernels}
+    times = Model().log_times(problem, Library.of(machine, traits, device.arch))
+    ordered = [kernels[i] for i in times.argsort() if times[i] <= times.min() + _PLAUSIBLE]
+    best, rest = ordered[: count * 2 // 3], ordered[count * 2 // 3 :]
+    return best + random.Random(str(problem)).sample(rest, min(len(rest), count - len(best)))
+
+
+def main(
+    workloads: list[str],
+    records: Annotated[Path, typer.Option()],
+    kernels: Path = _TRAINING_SET,
+    sample: Annotated[int, typer.Option(help="Kernels for each problem.")] = 60,
+    seconds: Annotated[float, typer.Option(help="Start no problem after so long.")] = 3600,
+    verify: bool = False,
+    vendor: bool = False,
+    spec: Annotated[str, typer.Option("--device")] = "auto",
+) -> None:
+    deadline = time.monotonic() + seconds
+    device, workload = open_device(spec), read_workloads(workloads)
+    field, writer = KernelChoice(device.model.arch, (str(kernels),)).field(), RecordWriter(records)
+    chosen = {}
+    for item in workload:
+        if able := [kernel for kernel in field(item.problem) if kernel.supports(item.problem)]:
+            chosen[item] = promising(able, item.problem, device.model, sample)
+    with ProgressDisplay(console(stderr=True)) as progress:
+        programs = Programs(device, progress)
+        programs.compile((k, item.problem) for item, found in chosen.items() for k in found)
+    with closing(Supervisor(device, Options(vendor=vendor))) as supervisor:
+        for item, found in chosen.items():
+            if time.monotonic() > deadline:
+                break
+            entries = [programs.candidate(kernel, item.problem) for kernel in found]
+            sweep = Sweep(supervisor, item.problem, supervisor.load(item.problem))
+            sweep.run([entry for entry in entries if isinstance(entry, Candidate)], verify)
+            writer.append(record_of(item, environment_of(device), sweep.measurements, sweep))
+
+
+if __name__ == "__main__":
+    typer.run(main)

@@ -1,0 +1,252 @@
+"""The analytic model: waves, tile fill and rooflines, for many kernels at once.
+
+A stored heuristic was fitted to the terms of one of these functions, and names it. So to change a
+term, add a function under a new name. They use only arithmetic and ufuncs, which lets `export`
+spell them in C++.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from cktune.dispatch.terms import Machine, Numbers, Sizes, Traits
+
+Estimate = tuple[Numbers, list[Numbers]]
+"""The logarithm of the microseconds, and the terms from which a correction is learned."""
+
+WAVES_1_TRAITS = 12
+K = dict(
+    clk=1.0,
+    smem_mma=1 / 128,
+    smem_fma=1 / 48,
+    c16=1 / 64,
+    c4=1 / 24,
+    c2=1 / 14,
+    step=8.0,
+    block=60.0,
+    out=0.1,
+    outmis=0.1,
+    lat=0.6,
+    serial=1.0,
+    l2=1.6,
+    mem=0.9,
+    start=1.2,
+    red=1.5,
+    redb=1.0,
+    pack0=1.3,
+    packb=1.0,
+    hmis=0.5,
+    sync=0.3,
+    mul=1.0,
+    p=3.0,
+    fix=0.3,
+    hstart=0.0,
+    pdl=1.0,
+    tmis=1.0,
+)
+
+
+def waves_1(size: Sizes, kernel: Traits, machine: Machine, reuse: float = 1.0) -> Estimate:
+    """A tiled kernel on aligned operands. The constants are from a fit to an H100's times."""
+    tile_m, tile_n, tile_k, split_k, cluster_m, cluster_n, overlap, pace = kernel[:8]
+    cluster, resident, stages, stream_k = kernel[8:WAVES_1_TRAITS]
+    rows = np.ceil(size.m / (tile_m * cluster_m)) * cluster_m
+    columns = np.ceil(size.n / (tile_n * cluster_n)) * cluster_n
+    blocks = rows * columns * split_k * size.batch
+    # A cluster cannot span two groups of about 16 compute units, so large ones leave some idle.
+    idle = 0.085 * _above(cluster, 2) + 0.025 * (16 - np.floor(16 / cluster) * cluster)
+    slots = np.maximum(np.floor(machine.units * (1 - idle) / cluster), 1) * cluster
+    waves = np.ceil(blocks / slots) * (1 - stream_k) + blocks / slots * stream_k
+    rounds = np.ceil(waves / resident)
+    busy = blocks / (waves * machine.units)
+    steps = np.ceil(np.ceil(size.k / tile_k) / split_k)
+    used_m, used_n = np.minimum(tile_m, size.m), np.minimum(tile_n, size.n)
+
+    # A small tile moves more for each product, which costs most where loads are not hidden.
+    reloads = 0.93 + (2 + 60 * (1 - pace)) * (1 / tile_m + 1 / tile_n)
+    multiply = 2 * tile_m * tile_n * tile_k * reloads / (machine.unit_flops_per_us * pace)
+    unit_bytes_per_us = 3.5 * machine.bytes_per_us / machine.units  # From the last-level cache.
+    outside = (tile_m - used_m) * (cluster_n - 1) + (tile_n - used_n) * (cluster_m - 1)
+    lines = used_m / cluster_n**0.1 + used_n / cluster_m**0.1 + 0.65 * outside
+    fetch = lines * tile_k * size.input_bytes * (0.26 + 0.74 * busy) / (unit_bytes_per_us * pace)
+    latency = 0.66 / stages + 0.05 + 0.0002 * tile_k
+    loop = waves * steps * (multiply**6 + fetch**6 + latency**6) ** (1 / 6)
+    inputs = (size.m + size.n) * size.k * size.input_bytes / reuse
+    moved = inputs + size.m * size.n * size.output_bytes
+    memory = size.batch * moved / (0.9 * machine.bytes_per_us)
+    is_split = _above(split_k, 1)
+    stored = 2.2 * used_m * used_n * size.output_bytes + 12 * tile_m * tile_n * is_split
+    # Under Stream-K a block parks one tile's sums, and collects those of its helpers in turn.
+    parked = stream_k * 4 * tile_m * tile_n * (1 + np.maximum(1 / waves, 1))
+    ends = (waves * stored + parked) / unit_bytes_per_us + 1.9 * (rounds - 1) * is_split + 2 * fetch
+    start = (
+        2.4 - overlap + 0.35 * _above(cluster_m * cluster_n, 1) + 2 * _above(split_k, 8) + stream_k
+    )
+    time = (loop**3 + memory**3) ** (1 / 3) + ends + start  # Limits near each other both count.
+
+    ratios = (
+        *(tile_m, tile_n, tile_k, split_k, cluster_m, cluster_n, cluster, pace, stages, resident),
+        *(rows, columns, waves, rounds, steps, time, blocks / machine.units, steps / stages),
+        *(loop / memory, multiply / fetch, latency / fetch, used_m / tile_m, used_n / tile_n),
+    )
+    shares = (
+        *(blocks / (waves * slots), size.m / (rows * tile_m), size.n / (columns * tile_n)),
+        *(size.k / (steps * split_k * tile_k), 1 / waves, is_split, overlap, outside / lines),
+        *(loop / time, memory / time, ends / time, 1 / time),
+    )
+    return np.log(time), [*map(np.log, ratios), *shares]
+
+
+class _Operand(NamedTuple):
+    size_bytes: Numbers
+    unaligned: Numbers
+    """1 if its lines do not start on multiples of 16 bytes."""
+    odd: Numbers
+    """1 if they do not even start on multiples of 4."""
+
+    @classmethod
+    def of(cls, lines: Numbers, length: Numbers, ld: Numbers, element_bytes: Numbers) -> "_Operand":
+        pitch = (ld + length * (1 - np.minimum(ld, 1))) * element_bytes
+        unaligned, odd = (np.ceil(pitch / unit) - np.floor(pitch / unit) for unit in (16, 4))
+        return cls(lines * length * element_bytes, unaligned, odd)
+
+
+def _operands(size: Sizes) -> tuple[_Operand, _Operand, _Operand]:
+    def of_input(extent: Numbers, k_major: Numbers, ld: Numbers) -> _Operand:
+        lines = _either(k_major, extent, size.k)
+        length = _either(k_major, size.k, extent)
+        return _Operand.of(size.batch * lines, length, ld, size.input_bytes)
+
+    return (
+        of_input(size.m, size.a_k_major, size.lda),
+        of_input(size.n, size.b_k_major, size.ldb),
+        _Operand.of(size.batch * size.m, size.n, size.ldc, size.output_bytes),
+    )
+
+
+def waves_2(size: Sizes, kernel: Traits, machine: Machine, reuse: float = 1.0) -> Estimate:
+    """Adds alignment, layout, packing passes and the multistage family."""
+    a, b, c = _operands(size)
+    tiles = np.ceil(size.m / kernel.tile_m) * np.ceil(size.n / kernel.tile_n) * size.batch
+    all_steps = np.ceil(size.k / kernel.tile_k)
+    filling = np.maximum(np.floor(machine.units * kernel.split_blocks / tiles), 2)
+    limit = np.minimum(np.minimum(kernel.split_k, all_steps), filling)
+    slices = _either(
+        kernel.multistage, np.ceil(all_steps / np.ceil(all_steps / limit)), kernel.split_k
+    )
+    kernel = kernel._replace(split_k=slices)
+
+    log_tiled, terms = waves_1(size, kernel, machine, reuse)
+    not_16_bit = np.minimum((size.input_bytes - 2) ** 2, 1)  # wgmma transposes only those.
+    packing = 0.0
+    for operand, k_major in ((a, size.a_k_major), (b, size.b_k_major)):
+        packed = kernel.packs * np.maximum(operand.unaligned, not_16_bit * (1 - k_major))
+        packing = packing + packed * (
+            K["pack0"] + K["packb"] * 2 * operand.size_bytes / machine.bytes_per_us
+        )
+    unaligned_stores = K["hmis"] * kernel.packs * c.unaligned * c.size_bytes / machine.bytes_per_us
+    slowdown = 1 + K["tmis"] * kernel.unaligned_cost * np.maximum(a.unaligned, b.unaligned)
+    tiled = np.exp(log_tiled) * slowdown + packing + unaligned_stores + K["hstart"]
+
+    parts = _multistage(size, kernel, machine, tiles)
+    time = _either(kernel.multistage, parts.time, tiled)
+    sides = size.m, size.n, size.k, size.batch, size.input_bytes
+    ratios = (*sides, time, kernel.waves_m, kernel.waves_n, kernel.waves_k, kernel.most_resident)
+    shares = (
+        *(a.unaligned, a.odd, b.unaligned, b.odd, c.unaligned, size.a_k_major, size.b_k_major),
+        *(kernel.multistage, kernel.packs, packing / time, np.log(reuse)),
+        *(kernel.multistage * part / parts.time for part in parts[1:]),
+    )
+    return np.log(time), [*terms, *map(np.log, ratios), *shares]
+
+
+class _Parts(NamedTuple):
+    """Microseconds."""
+
+    time: Numbers
+    issue: Numbers
+    latency: Numbers
+    memory: Numbers
+    cache: Numbers
+    second_pass: Numbers
+
+
+def _multistage(size: Sizes, kernel: Traits, machine: Machine, tiles: Numbers) -> _Parts:
+    a, b, c = _operands(size)
+    blocks, steps = (
+        tiles * kernel.split_k,
+        np.ceil(np.ceil(size.k / kernel.tile_k) / kernel.split_k),
+    )
+    waves = kernel.waves_m * kernel.waves_n * kernel.waves_k
+    per_unit = np.ceil(blocks / machine.units)
+    # A short K leaves stages unused, which makes room for more blocks.
+    room = kernel.resident * kernel.stages / np.minimum(steps, kernel.stages)
+    resident = np.minimum(np.floor(room), kernel.most_resident)
+    used_m, used_n = np.minimum(kernel.tile_m, size.m), np.minimum(kernel.tile_n, size.n)
+    line_bytes = kernel.tile_k * size.input_bytes
+    cycle = 1 / 1700
+
+    multiply = (
+        K["mul"]
+        * 2
+        * kernel.tile_m
+        * kernel.tile_n
+        * kernel.tile_k
+        / (machine.unit_flops_per_us * kernel.pace)
+    )
+    fragments = (kernel.tile_m * kernel.waves_n + kernel.tile_n * kernel.waves_m) * line_bytes
+    by_fma = _above(kernel.pace * 10, 7) * _above(size.input_bytes, 3)
+    reads = cycle * fragments * _either(by_fma, K["smem_fma"], K["smem_mma"])
+    copies, stalls = 0.0, 0.0
+    for operand, k_major, side, used in (
+        (a, size.a_k_major, kernel.tile_m, used_m),
+        (b, size.b_k_major, kernel.tile_n, used_n),
+    ):
+        copied = _either(k_major, used, side) * line_bytes
+        copies = copies + cycle * copied * (
+            K["c16"] + K["c4"] * operand.unaligned + K["c2"] * operand.odd
+        )
+        stalls = stalls + K["sync"] * operand.odd * np.ceil(copied / (1024 * waves))
+    step = (multiply**2 + reads**2) ** 0.5 + copies + cycle * K["step"] * waves
+    sums = kernel.tile_m * kernel.tile_n * kernel.waves_k / 32 + used_m * used_n * (
+        K["out"] + K["outmis"] * c.unaligned
+    )
+    block = steps * step + cycle * (sums + K["block"] * waves)
+    issue = per_unit * block
+
+    trips = np.maximum(K["lat"] * np.maximum(1, steps / (kernel.stages - 1)), steps * stalls)
+    alone = K["serial"] * block * np.maximum(4 / waves, 1)
+    latency = np.maximum(per_unit / resident, 1) * (trips + alone + K["fix"])
+    memory = (a.size_bytes + b.size_bytes + c.size_bytes) / (K["mem"] * machine.bytes_per_us)
+    cache = tiles * size.k * (used_m + used_n) * size.input_bytes / (K["l2"] * machine.bytes_per_us)
+    partials = 4 * size.batch * size.m * size.n * kernel.split_k
+    second_pass = _above(kernel.split_k, 1) * (
+        K["red"] + K["redb"] * partials / machine.bytes_per_us
+    )
+    p = K["p"]
+    body = (issue**p + latency**p + memory**p + cache**p) ** (1 / p)
+    time = K["start"] + K["pdl"] * (1 - kernel.overlap) + body + second_pass
+    return _Parts(time, issue, latency, memory, cache, second_pass)
+
+
+def _either(flag: Numbers, if_set: Numbers, if_clear: Numbers) -> Numbers:
+    return flag * if_set + (1 - flag) * if_clear
+
+
+def _above(count: Numbers, limit: int) -> Numbers:
+    """1 or 0."""
+    return np.minimum(np.maximum(count - limit, 0), 1)
+
+
+class Terms(NamedTuple):
+    estimate: Callable[..., Estimate]
+    traits: int
+    """How many of a kernel's traits it reads. Only those are stored."""
+
+
+TERMS: Mapping[str, Terms] = {
+    "waves-1": Terms(waves_1, WAVES_1_TRAITS),
+    "waves-2": Terms(waves_2, len(Traits._fields)),
+}
+LATEST_TERMS = "waves-2"

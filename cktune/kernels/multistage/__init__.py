@@ -1,0 +1,1 @@
+"""The multistage family: any alignment in one launch, small tiles, and fp32 by FMA."""

@@ -1,0 +1,221 @@
+"""The multistage family's knobs, source and launch plan."""
+
+from collections.abc import Mapping
+from functools import cache, partial
+from itertools import product
+
+from cktune.kernels.common import alpha_and_beta, layout_knobs, output_types
+from cktune.kernels.family import Fields, Habits, Knob
+from cktune.kernels.multistage.geometry import (
+    ADD_THREADS,
+    MOST_SLICES,
+    Geometry,
+    instruction_tile,
+    slices_of,
+)
+from cktune.kernels.specialising import assemble, fusion_members
+from cktune.model.arch import SIMDS, Architecture, Backend
+from cktune.model.key import DependentLaunch, KernelKey, Pipeline, Shape
+from cktune.model.plan import (
+    Alignments,
+    Group,
+    Launch,
+    LaunchPlan,
+    Pointer,
+    Slot,
+    ceil_div,
+    int64,
+    uint32,
+)
+from cktune.model.problem import Problem
+from cktune.model.source import Source
+from cktune.model.types import DataType, Op
+
+_MOST_THREADS = 2**32 - 1  # HIP counts a grid in threads, in 32 bits.
+_LARGEST_SPLIT_OUTPUT = 1 << 26
+_SLICES_A_THREAD = 8
+_WAVES = [Shape(*w) for w in product((1, 2, 4, 8), repeat=3) if w[0] * w[1] * w[2] <= 16]
+
+
+class Multistage:
+    name = "multistage"
+
+    def serves(self, arch: Architecture, op: Op) -> bool:
+        return op is Op.GEMM and bool(arch.instructions)
+
+    def knobs(self, arch: Architecture, op: Op) -> Mapping[str, Knob]:
+        dtypes = [DataType.FP16, DataType.BF16, DataType.FP32]
+        if arch.backend is Backend.CUDA:
+            dtypes.append(DataType.TF32)
+        overlaps = [DependentLaunch.LATE] if arch.dependent_launch else []
+        return {
+            "dtype": dtypes,
+            **layout_knobs(op),
+            "pipeline": (Pipeline.MULTISTAGE,),
+            "out_dtype": output_types,
+            "tile": lambda fields: _tiles(fields["dtype"]),
+            "warp": lambda fields: [instruction_tile(arch, fields["dtype"])],
+            "wave": partial(_waves, arch),
+            "split_k": (1, 2, 4, 8, 32, 128, MOST_SLICES),
+            "stages": (0, 2, 4, 6),
+            "dependent_launch": (*overlaps, DependentLaunch.OFF),
+            "prefetch": _prefetches,
+        }
+
+    def habits(self, key: KernelKey) -> Habits:
+        """From Hopper on, mma.sync is not the fastest instruction."""
+        geometry = Geometry(key)
+        outdated = key.arch in ("sm90", "sm100") and not geometry.uses_fma
+        return Habits(
+            pace=0.5 if outdated else 0.8,
+            resident=geometry.resident_blocks(geometry.shared_bytes),
+            stages=geometry.stages,
+            multistage=1,
+            most_resident=geometry.resident_blocks(geometry.shared_bytes_for(1)),
+            split_blocks=geometry.split_blocks_per_unit,
+        )
+
+    def violation(self, key: KernelKey) -> str | None:
+        return Geometry(key).violation()
+
+    def why_not(self, key: KernelKey, problem: Problem) -> str | None:
+        geometry, splits = Geometry(key), key.signature.split_k > 1
+        if splits and problem.k <= geometry.tile.k:
+            return f"K = {problem.k} is too short to split into steps of {geometry.tile.k}"
+        if splits and problem.batch * problem.m * problem.n > _LARGEST_SPLIT_OUTPUT:
+            return "C is so large that splitting K would only waste memory"
+        if 2 * geometry.tiles(problem.product) * geometry.threads > _MOST_THREADS:
+            return "it has too many tiles for one grid"
+        return None
+
+    def traits(self, key: KernelKey) -> Mapping[str, str]:
+        geometry, algorithm, split_k = Geometry(key), key.algorithm, key.signature.split_k
+        wave = algorithm.wave
+        instruction = "plain FMA" if geometry.uses_fma else geometry.arch.instruction_family
+        return {
+            "Pipeline": f"multistage: a ring of {geometry.stages} stages, at any alignment",
+            "Waves": f"{wave.m}x{wave.n} over the tile, and {wave.k} along K",
+            "Instruction": f"{algorithm.warp}: {instruction}",
+            "Split of K": f"until the GPU is full, at most {split_k}" if split_k > 1 else "none",
+            "Dependent launch": algorithm.dependent_launch,
+            "Steps prefetched": str(algorithm.prefetch),
+        }
+
+    def source(self, key: KernelKey, problem: Problem | None) -> Source:
+        geometry, signature, algorithm = Geometry(key), key.signature, key.algorithm
+        constants: dict[str, int | DataType] = {
+            "Element": signature.dtype,
+            "BElement": signature.dtype,
+            "Sum": signature.acc_dtype,
+            "Output": signature.out_dtype,
+            "kARowMajor": signature.layout.a_row_major,
+            "kBRowMajor": signature.layout.b_row_major,
+            "kRows": algorithm.tile.m,
+            "kColumns": algorithm.tile.n,
+            "kDepth": algorithm.tile.k,
+            "kWavesM": algorithm.wave.m,
+            "kWavesN": algorithm.wave.n,
+            "kWavesK": algorithm.wave.k,
+            "kWaveSize": geometry.arch.wave_size,
+            "kThreads": geometry.threads,
+            "kResidentBlocks": geometry.resident_blocks(geometry.shared_bytes_for(1)),
+            "kWarpRows": algorithm.warp.m,
+            "kWarpColumns": algorithm.warp.n,
+            "kWarpDepth": algorithm.warp.k,
+            # tile/instruction.h reads these three.
+            "kWarpSide": algorithm.warp.m,
+            "kInstructionDepth": algorithm.warp.k,
+            "kPlainFma": False,
+            "kTransposingCopies": geometry.transposing_copies,
+            "kUnrolledTurns": geometry.unrolled_turns,
+            "kStages": geometry.stages,
+            "kStatedStages": algorithm.stages,
+            "kSharedBytes": geometry.shared_bytes,
+            "kSplitK": signature.split_k,
+            "kAddThreads": ADD_THREADS,
+            "kDependentLaunch": geometry.dependent,
+            "kPrefetchSteps": algorithm.prefetch,
+        }
+        switches = (
+            f"#define CKTUNE_FMA {geometry.uses_fma:d}\n"
+            f"#define CKTUNE_SPLITS {signature.split_k > 1:d}"
+        )
+        return assemble("multistage/gemm.hip", key, problem, constants, switches)
+
+    def plan(self, key: KernelKey, problem: Problem, alignments: Alignments) -> LaunchPlan:
+        geometry = Geometry(key)
+        tiles, steps = geometry.tiles(problem.product), ceil_div(problem.k, geometry.tile.k)
+        wanted = geometry.arch.typical.compute_units * geometry.split_blocks_per_unit
+        steps_each = ceil_div(steps, slices_of(key.signature.split_k, tiles, steps, wanted))
+        slices = ceil_div(steps, steps_each)
+        outputs = problem.m * problem.n
+        workspace_bytes = 4 * slices * problem.batch * outputs if slices > 1 else 0
+
+        a, b, c = (
+            (Pointer(slot, matrix.span_bytes), int64(matrix.ld), int64(matrix.batch_step))
+            for slot, matrix in enumerate(problem.operands)
+        )
+        destination = Group((*c, *alpha_and_beta(problem), *fusion_members(problem)))
+        partials = Pointer(Slot.WORKSPACE, workspace_bytes)
+        numbers = problem.m, problem.n, problem.k, slices, steps_each * geometry.tile.k
+        sizes = Group(tuple(map(uint32, numbers)))
+        is_dynamic = geometry.arch.backend is Backend.CUDA  # AMD's shared memory is static.
+        launches = [
+            Launch(
+                "gemm",
+                tiles * slices,
+                geometry.threads,
+                (Group(a), Group(b), destination, partials, sizes),
+                shared_bytes=geometry.shared_bytes_for(steps_each) if is_dynamic else 0,
+                dependent=geometry.dependent,
+            )
+        ]
+        if slices > 1:
+            way_bits = _way_bits(slices)
+            launches.append(
+                Launch(
+                    "add_slices",
+                    problem.batch * ceil_div(outputs, ADD_THREADS >> way_bits),
+                    ADD_THREADS,
+                    (destination, partials, sizes, uint32(way_bits)),
+                    shared_bytes=4 * ADD_THREADS if is_dynamic else 0,
+                    dependent=geometry.dependent,
+                )
+            )
+        return LaunchPlan(tuple(launches), workspace_bytes)
+
+
+def _way_bits(slices: int) -> int:
+    """The logarithm of how many threads add up one element's slices."""
+    return next((bits for bits in range(5) if slices <= _SLICES_A_THREAD << bits), 5)
+
+
+@cache
+def _tiles(dtype: DataType) -> list[Shape]:
+    sides = (64, 16, 32, 128, 256)
+    smallest_m, smallest_n = ((4, 8), (8,)) if dtype is DataType.FP32 else ((), ())
+    depths = [line_bytes // dtype.size for line_bytes in (128, 32, 64, 256, 512, 1024)]
+    tiles = product((*sides, *smallest_m), (*sides, *smallest_n), depths)
+    return [Shape(*tile) for tile in tiles]
+
+
+def _waves(arch: Architecture, fields: Fields) -> list[Shape]:
+    return _ranked_waves(arch.wave_size, fields["tile"], fields["warp"])
+
+
+@cache
+def _ranked_waves(wave_size: int, tile: Shape, warp: Shape) -> list[Shape]:
+    """First a wave for each SIMD, or more where a thread would hold many sums. Among those, few
+    along K, whose sums must be added, and then the squarest."""
+
+    def unfitness(wave: Shape) -> tuple[bool, float, int, int, float]:
+        rows, columns, depth = (side / count for side, count in zip(tile, wave, strict=True))
+        too_small = rows < warp.m or columns < warp.n or depth < warp.k
+        sums = max(rows * columns / wave_size, 64)
+        return too_small, sums, abs(wave.m * wave.n * wave.k - SIMDS), wave.k, rows + columns
+
+    return sorted(_WAVES, key=unfitness)
+
+
+def _prefetches(fields: Fields) -> tuple[int, ...]:
+    return (0,) if fields["dependent_launch"] is DependentLaunch.OFF else (2, 0, 4)

@@ -1,0 +1,130 @@
+// From the waves' sums to memory. They pass through shared memory, where the waves along K are
+// added up and from where neighbouring threads store neighbouring elements, at any alignment.
+#pragma once
+#include "common/conversions.h"
+#include "common/fusion.h"
+#include "common/memory.h"
+
+namespace multistage {
+
+// The whole of C, or the part of one matrix from some element on.
+struct Destination {
+  using Stored = Output;
+
+  Output* corner;
+  i64 ld, batch_step;
+  float alpha, beta;  // C is not read when beta is zero, so it may hold NaN.
+  Fusion fusion;
+
+  CKTUNE_INLINE Destination from(u32 batch, u32 row, u32 column) const {
+    Destination moved = *this;
+    moved.corner += batch * batch_step + row * ld + column;
+    moved.fusion = fusion.from(batch, row, column);
+    return moved;
+  }
+
+  CKTUNE_INLINE bool reads() const { return beta != 0; }
+
+  // `value` is the old element, if it was read.
+  template <bool kRead>
+  CKTUNE_INLINE void update(Output& value, float sum, u32 row, u32 column) const {
+    sum = kRead ? alpha * sum + beta * widen(value) : alpha * sum;
+    narrow(value, fusion.apply(sum, row, column));
+  }
+};
+
+// One slice's partial sums in the workspace, from a tile's corner on.
+struct Partials {
+  using Stored = float;
+
+  float* corner;
+  i64 ld;
+
+  CKTUNE_INLINE bool reads() const { return false; }
+
+  template <bool kRead>
+  CKTUNE_INLINE void update(float& value, float sum, u32, u32) const {
+    value = sum;
+  }
+};
+
+// The tile's sums in shared memory: a layer for each wave along K.
+struct SharedSums {
+  static constexpr int kPitch = (kColumns + 8) * sizeof(float), kLayerBytes = kRows * kPitch;
+  static_assert(kWavesK * kLayerBytes <= kSharedBytes);
+
+  CKTUNE_INLINE static u32 at(u32 layer, u32 row, u32 column) {
+    return layer * kLayerBytes + row * kPitch + column * u32(sizeof(float));
+  }
+
+  template <int kRun>
+  CKTUNE_INLINE static Pack<float, kRun> total(u32 offset) {
+    Pack<float, kRun> sums = load_shared<Pack<float, kRun>>(offset);
+    CKTUNE_UNROLL
+    for (int layer = 1; layer < kWavesK; ++layer) {
+      const auto more = load_shared<Pack<float, kRun>>(offset + layer * kLayerBytes);
+      CKTUNE_UNROLL
+      for (int i = 0; i < kRun; ++i) sums.at[i] += more.at[i];
+    }
+    return sums;
+  }
+};
+
+// Each thread stores runs of kRun elements. As few threads lie along a row as its width needs, so
+// that a narrow C still keeps them all busy.
+template <int kRun, bool kRead, class Target>
+CKTUNE_INLINE void store_runs(const Target& target, u32 rows, u32 columns) {
+  using Run = Pack<typename Target::Stored, kRun>;
+  // So many rows go together, so that their loads overlap.
+  constexpr int kBatch = smaller(4, ceil_div(kRows * kColumns / kRun, kThreads));
+  u32 along_bits = 0;
+  CKTUNE_UNROLL
+  for (int along = 1; along < smaller(kThreads, kColumns / kRun); along *= 2) {
+    along_bits += along * kRun < columns;
+  }
+  const u32 first_row = thread_index() >> along_bits, down = kThreads >> along_bits;
+  const u32 first_column = (thread_index() - (first_row << along_bits)) * kRun;
+  CKTUNE_NO_UNROLL
+  for (u32 column = first_column; column < columns; column += kThreads * kRun) {
+    auto* to = target.corner + first_row * target.ld + column;
+    u32 offset = SharedSums::at(0, first_row, column);
+    const i64 step = down * target.ld;
+    CKTUNE_NO_UNROLL
+    for (u32 row = first_row; row < rows; row += kBatch * down) {
+      Run runs[kBatch];
+      Pack<float, kRun> sums[kBatch];
+      CKTUNE_UNROLL
+      for (int i = 0; i < kBatch; ++i) {
+        if (row + i * down >= rows) continue;
+        if constexpr (kRead) runs[i] = load_global<Run>(to + i * step);
+        sums[i] = SharedSums::total<kRun>(offset + i * down * SharedSums::kPitch);
+      }
+      CKTUNE_UNROLL
+      for (int i = 0; i < kBatch; ++i) {
+        if (row + i * down >= rows) continue;
+        CKTUNE_UNROLL
+        for (int j = 0; j < kRun; ++j) {
+          target.template update<kRead>(runs[i].at[j], sums[i].at[j], row + i * down, column + j);
+        }
+        store_global(to + i * step, runs[i]);
+      }
+      to += kBatch * step;
+      offset += kBatch * down * SharedSums::kPitch;
+    }
+  }
+}
+
+// Of the tile, so many rows and columns are inside the matrix.
+template <class Target>
+CKTUNE_INLINE void store_tile(const Target& target, u32 rows, u32 columns) {
+  const bool aligned = is_aligned(target.corner, 4 * sizeof(typename Target::Stored));
+  if (aligned && (target.ld | columns) % 4 == 0) {
+    target.reads() ? store_runs<4, true>(target, rows, columns)
+                   : store_runs<4, false>(target, rows, columns);
+  } else {
+    target.reads() ? store_runs<1, true>(target, rows, columns)
+                   : store_runs<1, false>(target, rows, columns);
+  }
+}
+
+}  // namespace multistage

@@ -1,0 +1,193 @@
+// The multistage GEMM: a ring of shared-memory stages that asynchronous copies keep full. It takes
+// any alignment and layout in one launch, with tiles down to a single instruction, so it serves the
+// problems that are bound by memory or latency: matrix-vector products, deep reductions, a short K
+// and batches of small matrices. With large tiles it is also the FMA kernel for fp32.
+//
+// cktune/kernels/multistage/ defines the constants ahead of this file.
+#include "common/overlap.h"
+#include "common/reflection.h"
+#include "multistage/epilogue.h"
+#include "multistage/operand.h"
+#if CKTUNE_FMA
+#include "multistage/fma_wave.h"
+#else
+#include "multistage/matrix_wave.h"
+#endif
+
+namespace multistage {
+
+constexpr int kStageBytes = OperandA::Tile::kBytes + OperandB::Tile::kBytes;
+static_assert(kStages * kStageBytes <= kSharedBytes);
+static_assert(kThreads == kWavesM * kWavesN * kWavesK * kWaveSize);
+
+struct Input {
+  const Element* data;
+  i64 ld, batch_step;
+};
+
+struct Sizes {
+  u32 m, n, k;
+  u32 slices, slice_depth;  // How K is split among blocks. The depth is a multiple of kDepth.
+};
+
+struct Work {
+  u32 batch, slice, row, column;
+};
+
+// Neighbouring blocks share a tile of the larger operand, and the smaller one stays in L2.
+CKTUNE_INLINE Work locate(u32 block, const Sizes& sizes) {
+  const u32 tile_rows = (sizes.m + kRows - 1) / kRows;
+  const u32 tile_columns = (sizes.n + kColumns - 1) / kColumns;
+  const bool rows_first = sizes.m < sizes.n;
+  const u32 inner = rows_first ? tile_rows : tile_columns;
+  const u32 part = block / (tile_rows * tile_columns), tile = block % (tile_rows * tile_columns);
+  const u32 slow = tile / inner, fast = tile - slow * inner;
+  const u32 batch = kSplitK > 1 ? part / sizes.slices : part;
+  const u32 slice = kSplitK > 1 ? part - batch * sizes.slices : 0;
+  return {batch, slice, (rows_first ? fast : slow) * kRows, (rows_first ? slow : fast) * kColumns};
+}
+
+CKTUNE_INLINE void multiply_stage(Wave& wave, u32 stage) {
+  constexpr int kTurn = kWavesK * kWarpDepth;
+  const OperandA::Tile a{stage * kStageBytes};
+  const OperandB::Tile b{stage * kStageBytes + OperandA::Tile::kBytes};
+  CKTUNE_NO_UNROLL
+  for (int first = 0; first < kDepth; first += kUnrolledTurns * kTurn) {
+    CKTUNE_UNROLL
+    for (int turn = 0; turn < kUnrolledTurns; ++turn) {
+      wave.multiply(a, b, first + turn * kTurn + wave.layer * kWarpDepth);
+    }
+  }
+}
+
+// The copies run kStages - 1 steps ahead of the multiplications.
+CKTUNE_INLINE void run_main_loop(Wave& wave, const OperandA& a, const OperandB& b, u32 begin,
+                                 u32 end) {
+  const int steps = ceil_div<u32>(end - begin, kDepth);
+  u32 filled = 0, drained = 0;
+  CKTUNE_NO_UNROLL
+  for (int ahead = 0; ahead < steps + kStages - 1; ++ahead) {
+    const bool multiplies = ahead >= kStages - 1;
+    if (multiplies) {
+      wait_for_copies<kStages - 2>();
+      block_sync();
+    }
+    if (ahead < steps) {
+      const u32 k = begin + ahead * kDepth;
+      a.copy({filled * kStageBytes}, k, end);
+      b.copy({filled * kStageBytes + OperandA::Tile::kBytes}, k, end);
+      filled = filled + 1 == kStages ? 0 : filled + 1;
+    }
+    commit_copies();
+    if (multiplies) {
+      multiply_stage(wave, drained);
+      drained = drained + 1 == kStages ? 0 : drained + 1;
+    }
+  }
+}
+
+CKTUNE_KERNEL_RESIDENT(kThreads, kResidentBlocks)
+gemm(Input a_input, Input b_input, Destination c, float* partials, Sizes sizes) {
+  const Work work = locate(block_index(), sizes);
+  const OperandA a(a_input.data + work.batch * a_input.batch_step, a_input.ld, sizes.m, work.row);
+  const OperandB b(b_input.data + work.batch * b_input.batch_step, b_input.ld, sizes.n,
+                   work.column);
+  const u32 begin = work.slice * sizes.slice_depth;
+  const u32 end = begin + smaller(sizes.slice_depth, sizes.k - begin);
+  if constexpr (kDependentLaunch) {
+    CKTUNE_NO_UNROLL
+    for (u32 k = begin; k < smaller<u32>(end, begin + kPrefetchSteps * kDepth); k += kDepth) {
+      a.prefetch(k, end);
+      b.prefetch(k, end);
+    }
+    wait_for_previous_kernel();
+  }
+
+  Wave wave;
+  run_main_loop(wave, a, b, begin, end);
+  if constexpr (kDependentLaunch) release_next_kernel();
+
+  block_sync();
+  wave.for_each_run([&](u32 row, u32 column, auto run) {
+    store_shared(SharedSums::at(wave.layer, row, column), run);
+  });
+  block_sync();
+  const u32 rows = smaller<u32>(sizes.m - work.row, kRows);
+  const u32 columns = smaller<u32>(sizes.n - work.column, kColumns);
+  if (kSplitK > 1 && sizes.slices > 1) {
+    const i64 line = (i64{work.batch} * sizes.slices + work.slice) * sizes.m + work.row;
+    store_tile(Partials{partials + line * sizes.n + work.column, sizes.n}, rows, columns);
+  } else {
+    store_tile(c.from(work.batch, work.row, work.column), rows, columns);
+  }
+}
+CKTUNE_EXPORT(gemm)
+
+#if CKTUNE_SPLITS
+// The second pass of split-K. 2^`way_bits` threads share an element's slices. The order of the sum
+// is fixed and it is rounded once, so a result is the same in every launch.
+CKTUNE_KERNEL_OF(kAddThreads)
+add_slices(Destination c, const float* partials, Sizes sizes, u32 way_bits) {
+  static_assert(kAddThreads * sizeof(float) <= kSharedBytes);
+  const u32 width = kAddThreads >> way_bits, ways = 1 << way_bits;
+  const u32 elements = sizes.m * sizes.n, blocks_each = ceil_div(elements, width);
+  const u32 batch = block_index() / blocks_each, way = thread_index() / width;
+  const u32 element = block_index() % blocks_each * width + thread_index() % width;
+  const u32 row = element / sizes.n, column = element % sizes.n;
+  const float* first = partials + i64{batch} * sizes.slices * elements + element;
+  if constexpr (kDependentLaunch) {
+    release_next_kernel();
+    wait_for_previous_kernel();
+  }
+
+  constexpr int kInFlight = 8;
+  float sum = 0;
+  CKTUNE_NO_UNROLL
+  for (u32 slice = way; slice < sizes.slices && element < elements; slice += kInFlight * ways) {
+    float parts[kInFlight] = {};
+    CKTUNE_UNROLL
+    for (int i = 0; i < kInFlight; ++i) {
+      const u32 own = slice + i * ways;
+      if (own < sizes.slices) parts[i] = load_global<float>(first + i64{own} * elements);
+    }
+    CKTUNE_UNROLL
+    for (int i = 0; i < kInFlight; ++i) sum += parts[i];
+  }
+  if (ways > 1) {
+    store_shared(thread_index() * sizeof(float), sum);
+    block_sync();
+    CKTUNE_UNROLL_BY_FOUR
+    for (u32 other = 1; other < ways && way == 0; ++other) {
+      sum += load_shared<float>((other * width + thread_index()) * sizeof(float));
+    }
+  }
+  if (way == 0 && element < elements) {
+    const Destination own = c.from(batch, row, column);
+    Output value{};
+    if (own.reads()) {
+      value = load_global<Output>(own.corner);
+      own.update<true>(value, sum, 0, 0);
+    } else {
+      own.update<false>(value, sum, 0, 0);
+    }
+    store_global(own.corner, value);
+  }
+}
+CKTUNE_EXPORT(add_slices)
+#endif
+
+CKTUNE_DATA reflect::Instance cktune_instance =
+    reflect::Instance("multistage")
+        .with("dtype", reflect::type_name<Element>())
+        .with_layout(kARowMajor, kBRowMajor)
+        .with("pipeline", "multistage")
+        .with("out_dtype", reflect::type_name<Output>())
+        .with("tile", reflect::Shape{kRows, kColumns, kDepth})
+        .with("warp", reflect::Shape{kWarpRows, kWarpColumns, kWarpDepth})
+        .with("wave", reflect::Shape{kWavesM, kWavesN, kWavesK})
+        .with("split_k", kSplitK)
+        .with("stages", kStatedStages)
+        .with("dependent_launch", kDependentLaunch ? "late" : "off")
+        .with("prefetch", kPrefetchSteps);
+
+}  // namespace multistage

@@ -1,0 +1,203 @@
+// One operand's way from global memory into a stage of shared memory, at any alignment.
+#pragma once
+#include "multistage/copies.h"
+
+namespace multistage {
+
+// A tile of kExtent rows of A, or columns of B, by kDepth. A line is contiguous in memory, and runs
+// along K if the tile is K-major. Each line is padded, which staggers the lines across the banks.
+template <int kExtent, bool kKMajor_>
+struct SharedTile {
+  static constexpr bool kKMajor = kKMajor_;
+  static constexpr int kLines = kKMajor ? kExtent : kDepth;
+  static constexpr int kLineBytes = (kKMajor ? kDepth : kExtent) * sizeof(Element);
+  // tf32 is read from four lines of eight words at once.
+  static constexpr int kPitch = kLineBytes + (kSame<Element, tf32> && !kKMajor ? 32 : 16);
+  static constexpr int kBytes = kLines * kPitch;
+
+  u32 start;
+
+  // `index` is a row of A or a column of B.
+  CKTUNE_INLINE u32 at(u32 index, u32 k) const {
+    return start + (kKMajor ? index : k) * kPitch + (kKMajor ? k : index) * u32(sizeof(Element));
+  }
+
+  // The elements from one byte of K on, which is how AMD's matrix instructions take them.
+  template <int kCount>
+  CKTUNE_INLINE Words<kCount> read(u32 index, u32 byte) const {
+    constexpr int kPiece = kKMajor ? smaller(kCount, 16) : sizeof(Element);
+    using Piece = Pack<Element, kPiece / sizeof(Element)>;
+    Pack<Piece, kCount / kPiece> pieces;
+    CKTUNE_UNROLL
+    for (int i = 0; i < kCount / kPiece; ++i) {
+      pieces.at[i] = load_shared<Piece>(at(index, (byte + i * kPiece) / sizeof(Element)));
+    }
+    return bit_cast<Words<kCount>>(pieces);
+  }
+};
+
+// What lies past the end of K is copied as zeros. What lies past the end of M or N is not copied at
+// all: it reaches only sums that are never stored.
+template <int kExtent, bool kKMajor>
+class Operand {
+ public:
+  // A large FMA tile needs both operands along M and N, or its register reads share banks.
+  static constexpr bool kTransposed = kKMajor && kTransposingCopies;
+  using Tile = SharedTile<kExtent, kKMajor && !kTransposed>;
+
+  // The tile's first row or column is `first`, of `size`.
+  CKTUNE_INLINE Operand(const Element* matrix, i64 ld, u32 size, u32 first)
+      : corner_(reinterpret_cast<const u8*>(matrix + (kKMajor ? first * ld : first))),
+        pitch_(ld * sizeof(Element)),
+        extent_(smaller<u32>(size - first, kExtent)),
+        low_bits_((reinterpret_cast<u64>(corner_) | pitch_) % 16) {}
+
+  // Starts to copy the step that begins at `k`, of `depth` in all.
+  CKTUNE_INLINE void copy(Tile tile, u32 k, u32 depth) const {
+    const Region region = region_at(k, depth);
+    if constexpr (kTransposed) {
+      copy_units<4, 8>(tile, region);  // Eight lanes to a line leave no bank conflict.
+    } else if (low_bits_ == 0) {
+      copy_units<16, kThreads>(tile, region);
+    } else {
+      copy_words(tile, region);
+      if (sizeof(Element) < 4 && low_bits_ % 4 && k + kDepth < depth) prefetch(k + kDepth, depth);
+    }
+  }
+
+  CKTUNE_INLINE void prefetch(u32 k, u32 depth) const {
+    constexpr int kUnit = 64, kAlong = ceil_div(kLineBytes, kUnit);
+    const Region region = region_at(k, depth);
+    CKTUNE_NO_UNROLL
+    for (u32 unit = thread_index(); unit < region.lines * kAlong; unit += kThreads) {
+      const u32 line = unit / kAlong, byte = unit % kAlong * kUnit;
+      if (byte < region.line_bytes) prefetch_to_l2(region.start + line * pitch_ + byte);
+    }
+  }
+
+ private:
+  static constexpr int kLines = kKMajor ? kExtent : kDepth;
+  static constexpr int kLineBytes = (kKMajor ? kDepth : kExtent) * sizeof(Element);
+
+  // The part of one step's tile that is inside the matrix.
+  struct Region {
+    const u8* start;
+    u32 lines, line_bytes;
+
+    CKTUNE_INLINE bool is_needed(u32 line, u32 byte) const {
+      return kKMajor ? line < lines : byte < line_bytes;
+    }
+
+    // Of a unit that is needed.
+    template <int kUnit>
+    CKTUNE_INLINE u32 bytes_inside(u32 line, u32 byte) const {
+      if (kKMajor ? byte >= line_bytes : line >= lines) return 0;
+      return kUnit == sizeof(Element) ? kUnit : smaller<u32>(line_bytes - byte, kUnit);
+    }
+  };
+
+  CKTUNE_INLINE Region region_at(u32 k, u32 depth) const {
+    const u32 left = smaller<u32>(depth - k, kDepth), size = sizeof(Element);
+    if constexpr (kKMajor) return {corner_ + u64{k} * size, extent_, left * size};
+    return {corner_ + k * pitch_, left, extent_ * size};
+  }
+
+  CKTUNE_INLINE static u32 place(Tile tile, u32 line, u32 byte) {
+    if constexpr (kTransposed) return tile.at(line, byte / sizeof(Element));
+    return tile.start + line * Tile::kPitch + byte;
+  }
+
+  // The main path, unrolled. At most kMostAlong neighbouring threads take one line.
+  template <int kUnit, int kMostAlong>
+  CKTUNE_INLINE void copy_units(Tile tile, const Region& region) const {
+    // With constant bounds the compiler drops every check.
+    if (region.lines == kLines && region.line_bytes == kLineBytes) {
+      copy_units_within<kUnit, kMostAlong>(tile, {region.start, kLines, kLineBytes});
+    } else {
+      copy_units_within<kUnit, kMostAlong>(tile, region);
+    }
+  }
+
+  template <int kUnit, int kMostAlong>
+  CKTUNE_INLINE void copy_units_within(Tile tile, const Region& region) const {
+    constexpr int kAlong = smaller(kLineBytes / kUnit, kMostAlong), kDown = kThreads / kAlong;
+    const u32 first_line = thread_index() / kAlong % kDown;
+    const u32 first_byte = thread_index() % kAlong * kUnit;
+    if (kDown > kLines && first_line >= kLines) return;
+    const u8* from = region.start + first_line * pitch_ + first_byte;
+    const u32 first_place = place(tile, first_line, first_byte);
+    CKTUNE_UNROLL
+    for (int down = 0; down < kLines; down += kDown, from += kDown * pitch_) {
+      CKTUNE_UNROLL
+      for (int along = 0; along < kLineBytes; along += kAlong * kUnit) {
+        const u32 line = first_line + down, byte = first_byte + along;
+        const u32 to = first_place + place({0}, down, along);
+        if (region.is_needed(line, byte)) {
+          copy_async<kUnit>(to, from + along, region.template bytes_inside<kUnit>(line, byte));
+        } else {
+          leave_stale<kUnit>(to);
+        }
+      }
+    }
+  }
+
+  // For lines that are not aligned to 16 bytes. It is a loop over batches, so that it costs the
+  // main path few registers.
+  CKTUNE_INLINE void copy_words(Tile tile, const Region& region) const {
+    constexpr int kAlong = kLineBytes / 4, kWords = kLines * kAlong;
+    constexpr int kBatch = smaller(8, ceil_div(kWords, kThreads));
+#if defined(CKTUNE_EMULATOR)
+    const u32 end = kWords;
+#else
+    const u32 end = kKMajor ? region.lines * kAlong : kWords;
+#endif
+    CKTUNE_NO_UNROLL
+    for (u32 first = thread_index(); first < end; first += kBatch * kThreads) {
+      // A batch starts at a multiple of its length, so these sums never carry.
+      const u32 first_line = first / kAlong, first_byte = first % kAlong * 4;
+      const u8* start = region.start + first_line * pitch_ + first_byte;
+      const auto for_each_word = [&](auto visit) {
+        CKTUNE_UNROLL
+        for (int i = 0; i < kBatch; ++i) {
+          const u32 down = i * kThreads / kAlong, along = i * kThreads % kAlong * 4;
+          const u32 line = first_line + down, byte = first_byte + along;
+          const u32 to = place(tile, first_line, first_byte) + place({0}, down, along);
+          const bool needed = region.is_needed(line, byte);
+          const u32 inside = needed ? region.template bytes_inside<4>(line, byte) : 0;
+          visit(i, to, start + down * pitch_ + along, needed, inside);
+        }
+      };
+      if (sizeof(Element) == 4 || low_bits_ % 4 == 0) {
+        for_each_word([](int, u32 to, const u8* from, bool needed, u32 inside) {
+          needed ? copy_async<4>(to, from, inside) : leave_stale<4>(to);
+        });
+      } else {  // No copy takes less than a word. All the loads go ahead of the first store.
+        Words<4> words[kBatch];
+        for_each_word([&](int i, u32, const u8* from, bool, u32 inside) {
+          words[i] = load_elements<4>(from, inside);
+        });
+        for_each_word([&](int i, u32 to, const u8*, bool, u32) { store_shared(to, words[i]); });
+      }
+    }
+  }
+
+  const u8* corner_;
+  i64 pitch_;
+  u32 extent_;    // How many of the tile's rows or columns are inside the matrix.
+  u32 low_bits_;  // Zero if every line is aligned to 16 bytes.
+};
+
+using OperandA = Operand<kRows, kARowMajor>;
+using OperandB = Operand<kColumns, !kBRowMajor>;
+
+// Where a wave works. The waves along K take a step's slices in turn.
+struct WavePlace {
+  static constexpr int kHeight = kRows / kWavesM, kWidth = kColumns / kWavesN;
+
+  u32 lane = thread_index() % kWaveSize;
+  u32 column = thread_index() / kWaveSize % kWavesN * kWidth;
+  u32 row = thread_index() / (kWaveSize * kWavesN) % kWavesM * kHeight;
+  u32 layer = thread_index() / (kWaveSize * kWavesN * kWavesM);
+};
+
+}  // namespace multistage
