@@ -96,14 +96,15 @@ emulator::Box tiled_box(const TensorMap& map, Coordinates at) {
   return {map, {3, {at.inner, at.outer, at.batch}, false, {}}};
 }
 
-template <class Coordinates>
+// There is no cache, so an eviction policy changes nothing.
+template <class Coordinates, class... Eviction>
 void tma_multicast(unsigned to, const TensorMap& map, Coordinates at, Barrier landed,
-                   uint16_t blocks) {
+                   uint16_t blocks, Eviction...) {
   load_box(to, tiled_box(map, at), landed.address, blocks);
 }
 
-template <class Coordinates>
-void tma_load(unsigned to, const TensorMap& map, Coordinates at, Barrier landed) {
+template <class Coordinates, class... Eviction>
+void tma_load(unsigned to, const TensorMap& map, Coordinates at, Barrier landed, Eviction...) {
   tma_multicast(to, map, at, landed, 1 << emulator::own_rank());
 }
 

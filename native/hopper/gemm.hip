@@ -31,10 +31,30 @@ constexpr int kProducerRegisters = kCrowded ? 24 : 40;
 constexpr int kConsumerRegisters = kCrowded ? 240 : 232;
 static_assert(kProducerRegisters + 2 * kConsumerRegisters <= 3 * 168);
 
+// B, in a model the weights, starts for L2 while the barriers are set up and the previous kernel
+// drains. L2 is coherent, so this is safe even if that kernel is still writing B.
+CKTUNE_INLINE void prefetch_b(const TensorMap& row_map, const TensorMap& column_map,
+                              const Schedule& work) {
+  const Piece piece = work.first();
+  const Tile tile = work.tile(piece.unit);
+  CKTUNE_NO_UNROLL
+  for (int step = 0; step < smaller<int>(kPrefetchSteps, piece.steps); ++step) {
+    const int k = (piece.first_step + step) * kDepth;
+    if constexpr (kSwapped) {
+      const RowTile rows{row_map, int(work.cluster_column)};
+      rows.prefetch(tile.row, k, tile.batch & work.extent.row_batches);
+    } else {
+      const ColumnTile columns{column_map, int(work.cluster_row)};
+      columns.prefetch(tile.column, k, tile.batch & work.extent.column_batches);
+    }
+  }
+}
+
 CKTUNE_INLINE void produce(const TensorMap& row_map, const TensorMap& column_map,
                            const Schedule& work, Ring ring) {
-  RowTile rows{row_map, int(work.cluster_column), 0};
-  ColumnTile columns{column_map, int(work.cluster_row), 0};
+  RowTile rows{row_map, int(work.cluster_column)};
+  ColumnTile columns{column_map, int(work.cluster_row)};
+  if (work.reads_b_once()) (kSwapped ? rows.eviction : columns.eviction) = Eviction::kFirst;
   for (u32 i = 0; i < kClusterColumns; ++i) rows.sharers |= 1 << work.rank_of(work.cluster_row, i);
   for (u32 i = 0; i < kClusterRows; ++i)
     columns.sharers |= 1 << work.rank_of(i, work.cluster_column);
@@ -42,17 +62,7 @@ CKTUNE_INLINE void produce(const TensorMap& row_map, const TensorMap& column_map
   const Extent& extent = work.extent;
   Piece piece = work.first();
   Tile tile = work.tile(piece.unit);
-  if constexpr (kDependentLaunch) {
-    // B, in a model the weights, can start for L2 while the previous kernel drains. L2 is
-    // coherent, so this is safe even if that kernel is still writing B.
-    CKTUNE_NO_UNROLL
-    for (int step = 0; step < smaller<int>(kPrefetchSteps, piece.steps); ++step) {
-      const int k = (piece.first_step + step) * kDepth;
-      kSwapped ? rows.prefetch(tile.row, k, tile.batch & extent.row_batches)
-               : columns.prefetch(tile.column, k, tile.batch & extent.column_batches);
-    }
-    wait_for_previous_kernel();
-  }
+  if constexpr (kDependentLaunch) wait_for_previous_kernel();
   for (; piece.steps; piece = work.after(piece), tile = work.tile(piece.unit)) {
     const int end = (piece.first_step + piece.steps) * kDepth;
     const Window window = extent.window(tile.batch);
@@ -149,6 +159,7 @@ gemm(const __grid_constant__ TensorMap row_map, const __grid_constant__ TensorMa
     prefetch_map(row_map);
     prefetch_map(column_map);
     if constexpr (kStagedStore) prefetch_map(output_map);
+    if constexpr (kPrefetchSteps > 0) prefetch_b(row_map, column_map, work);
   }
   if (warp == 0) {
     static_assert(kStages <= 32);

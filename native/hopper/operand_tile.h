@@ -26,8 +26,9 @@ struct OperandTile {
   static_assert(kBoxLines % 8 == 0 && (kSharers - 1) * kPartLines < kBoxLines);
 
   const TensorMap& map;
-  int sharer;   // This block's position among those that share the tile.
-  u16 sharers;  // Their cluster ranks, as a mask.
+  int sharer;       // This block's position among those that share the tile.
+  u16 sharers = 0;  // Their cluster ranks, as a mask.
+  Eviction eviction = Eviction::kNormal;
 
   template <class Visit>
   CKTUNE_INLINE void for_each_part(int origin, int k, int batch, Visit visit) const {
@@ -57,9 +58,9 @@ struct OperandTile {
       }
 #endif
       if constexpr (kSharers > 1) {
-        tma_multicast(tile + offset, map, at, landed, sharers);
+        tma_multicast(tile + offset, map, at, landed, sharers, eviction);
       } else {
-        tma_load(tile + offset, map, at, landed);
+        tma_load(tile + offset, map, at, landed, eviction);
       }
     });
   }

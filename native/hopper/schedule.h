@@ -67,6 +67,13 @@ struct Schedule {
   CKTUNE_INLINE static u32 clusters() { return gridDim.x / kClusterBlocks; }
   CKTUNE_INLINE StreamK stream() const { return {units, all_steps, clusters(), cluster}; }
 
+  // Whether one cluster covers all of M, so that no part of B is loaded twice.
+  CKTUNE_INLINE bool reads_b_once() const {
+    const bool broadcast =
+        extent.batches > 1 && !(kSwapped ? extent.row_batches : extent.column_batches);
+    return !kConvolution && !broadcast && (kSwapped ? unit_columns : unit_rows) == 1;
+  }
+
   // A phase that no tap reaches still takes a step, of zeros.
   CKTUNE_INLINE u32 steps_of(u32 unit) const {
     if constexpr (!kPhased) return all_steps;
@@ -94,6 +101,9 @@ struct Schedule {
   // Units run down strips of kStripUnits rows, so that the tiles in flight form a near-square
   // that shares its operands in L2. Odd strips run backwards, to start on what is still there.
   CKTUNE_INLINE Tile tile(u32 unit) const {
+    // A single line of units needs none of the divisions, which would delay a short kernel's loads.
+    if (extent.batches == 1 && unit_rows == 1) return tile_at(0, 0, unit);
+    if (extent.batches == 1 && unit_columns == 1) return tile_at(0, unit, 0);
     const u32 batch = unit / (unit_rows * unit_columns);
     const u32 in_batch = unit % (unit_rows * unit_columns);
     const u32 strip = in_batch / (kStripUnits * unit_columns);
@@ -101,6 +111,11 @@ struct Schedule {
     const u32 height = smaller<u32>(kStripUnits, unit_rows - strip * kStripUnits);
     const u32 row = strip * kStripUnits + in_strip % height;
     const u32 column = strip % 2 ? unit_columns - 1 - in_strip / height : in_strip / height;
+    return tile_at(batch, row, column);
+  }
+
+  // `row` and `column` count units.
+  CKTUNE_INLINE Tile tile_at(u32 batch, u32 row, u32 column) const {
     return {
         int(batch), smaller(int(row * kClusterRows + cluster_row) * kRows, extent.last_row),
         smaller(int(column * kClusterColumns + cluster_column) * kTileColumns, extent.last_column)};

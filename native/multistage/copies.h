@@ -30,17 +30,18 @@ CKTUNE_INLINE Words<kUnit> load_elements(const u8* from, u32 inside) {
 }
 
 // Copies kUnit aligned bytes, of which only the first `inside` are read and the rest are zero.
-template <int kUnit>
+// Only whole vectors can bypass L1.
+template <int kUnit, bool kThroughL1 = true>
 CKTUNE_INLINE void copy_async(u32 offset, const u8* from, u32 inside) {
 #if defined(__CUDACC_RTC__)
   const u32 to = u32(__cvta_generic_to_shared(shared_memory)) + offset;
-  if constexpr (kUnit == 16) {
+  if constexpr (kUnit == 16 && !kThroughL1) {
     asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
                  "r"(inside)
                  : "memory");
   } else {
-    asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], 4, %2;" ::"r"(to), "l"(from),
-                 "r"(inside)
+    asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], %3, %2;" ::"r"(to), "l"(from),
+                 "r"(inside), "n"(kUnit)
                  : "memory");
   }
 #else

@@ -4,6 +4,7 @@
 #include "common/conversions.h"
 #include "common/fusion.h"
 #include "common/memory.h"
+#include "multistage/spread.h"
 
 namespace multistage {
 
@@ -70,20 +71,14 @@ struct SharedSums {
   }
 };
 
-// Each thread stores runs of kRun elements. As few threads lie along a row as its width needs, so
-// that a narrow C still keeps them all busy.
+// Each thread stores runs of kRun elements, from every so many rows.
 template <int kRun, bool kRead, class Target>
 CKTUNE_INLINE void store_runs(const Target& target, u32 rows, u32 columns) {
   using Run = Pack<typename Target::Stored, kRun>;
   // So many rows go together, so that their loads overlap.
   constexpr int kBatch = smaller(4, ceil_div(kRows * kColumns / kRun, kThreads));
-  u32 along_bits = 0;
-  CKTUNE_UNROLL
-  for (int along = 1; along < smaller(kThreads, kColumns / kRun); along *= 2) {
-    along_bits += along * kRun < columns;
-  }
-  const u32 first_row = thread_index() >> along_bits, down = kThreads >> along_bits;
-  const u32 first_column = (thread_index() - (first_row << along_bits)) * kRun;
+  const Spread spread = spread_threads<smaller(kThreads, kColumns / kRun)>(columns / kRun);
+  const u32 first_row = spread.line, first_column = spread.position * kRun, down = spread.down;
   CKTUNE_NO_UNROLL
   for (u32 column = first_column; column < columns; column += kThreads * kRun) {
     auto* to = target.corner + first_row * target.ld + column;
@@ -114,16 +109,49 @@ CKTUNE_INLINE void store_runs(const Target& target, u32 rows, u32 columns) {
   }
 }
 
+// The same for a whole tile and no beta, where every index is a constant. With a short K, the
+// instructions spent here are most of a block's time.
+template <int kRun, class Target>
+CKTUNE_INLINE void store_whole_tile(const Target& target) {
+  constexpr int kAlong = smaller(kThreads, kColumns / kRun), kDown = kThreads / kAlong;
+  const u32 first_row = thread_index() / kAlong, first_column = thread_index() % kAlong * kRun;
+  if (kDown > kRows && first_row >= kRows) return;
+  auto* to = target.corner + first_row * target.ld + first_column;
+  CKTUNE_UNROLL_BY_FOUR
+  for (int down = 0; down < kRows; down += kDown, to += kDown * target.ld) {
+    CKTUNE_UNROLL
+    for (int along = 0; along < kColumns; along += kAlong * kRun) {
+      const u32 row = first_row + down, column = first_column + along;
+      const auto sums = SharedSums::total<kRun>(SharedSums::at(0, row, column));
+      Pack<typename Target::Stored, kRun> run;
+      CKTUNE_UNROLL
+      for (int i = 0; i < kRun; ++i) {
+        target.template update<false>(run.at[i], sums.at[i], row, column + i);
+      }
+      store_global(to + along, run);
+    }
+  }
+}
+
+template <int kRun, class Target>
+CKTUNE_INLINE void store_in_runs(const Target& target, u32 rows, u32 columns) {
+  if (target.reads()) {
+    store_runs<kRun, true>(target, rows, columns);
+  } else if (rows == kRows && columns == kColumns) {
+    store_whole_tile<kRun>(target);
+  } else {
+    store_runs<kRun, false>(target, rows, columns);
+  }
+}
+
 // Of the tile, so many rows and columns are inside the matrix.
 template <class Target>
 CKTUNE_INLINE void store_tile(const Target& target, u32 rows, u32 columns) {
   const bool aligned = is_aligned(target.corner, 4 * sizeof(typename Target::Stored));
   if (aligned && (target.ld | columns) % 4 == 0) {
-    target.reads() ? store_runs<4, true>(target, rows, columns)
-                   : store_runs<4, false>(target, rows, columns);
+    store_in_runs<4>(target, rows, columns);
   } else {
-    target.reads() ? store_runs<1, true>(target, rows, columns)
-                   : store_runs<1, false>(target, rows, columns);
+    store_in_runs<1>(target, rows, columns);
   }
 }
 

@@ -1,6 +1,7 @@
 // One operand's way from global memory into a stage of shared memory, at any alignment.
 #pragma once
 #include "multistage/copies.h"
+#include "multistage/spread.h"
 
 namespace multistage {
 
@@ -38,11 +39,15 @@ struct SharedTile {
 
 // What lies past the end of K is copied as zeros. What lies past the end of M or N is not copied at
 // all: it reaches only sums that are never stored.
-template <int kExtent, bool kKMajor>
+template <int kExtent, bool kKMajor, int kOtherExtent>
 class Operand {
  public:
-  // A large FMA tile needs both operands along M and N, or its register reads share banks.
+  // A large FMA tile reads a few values for each K, which needs both operands along M and N.
   static constexpr bool kTransposed = kKMajor && kTransposingCopies;
+  // Every block reads the same few lines of the narrow operand, or of both if K is short. L1 saves
+  // them from queueing at L2 for those. It would slow an operand that is streamed.
+  static constexpr bool kThroughL1 =
+      kSplitK == 1 && (kExtent < kOtherExtent || kDepth * sizeof(Element) <= 64);
   using Tile = SharedTile<kExtent, kKMajor && !kTransposed>;
 
   // The tile's first row or column is `first`, of `size`.
@@ -50,7 +55,7 @@ class Operand {
       : corner_(reinterpret_cast<const u8*>(matrix + (kKMajor ? first * ld : first))),
         pitch_(ld * sizeof(Element)),
         extent_(smaller<u32>(size - first, kExtent)),
-        low_bits_((reinterpret_cast<u64>(corner_) | pitch_) % 16) {}
+        low_bits_((reinterpret_cast<u64>(corner_) | (kKMajor && size == 1 ? 0 : pitch_)) % 16) {}
 
   // Starts to copy the step that begins at `k`, of `depth` in all.
   CKTUNE_INLINE void copy(Tile tile, u32 k, u32 depth) const {
@@ -133,7 +138,8 @@ class Operand {
         const u32 line = first_line + down, byte = first_byte + along;
         const u32 to = first_place + place({0}, down, along);
         if (region.is_needed(line, byte)) {
-          copy_async<kUnit>(to, from + along, region.template bytes_inside<kUnit>(line, byte));
+          copy_async<kUnit, kThroughL1>(to, from + along,
+                                        region.template bytes_inside<kUnit>(line, byte));
         } else {
           leave_stale<kUnit>(to);
         }
@@ -142,43 +148,54 @@ class Operand {
   }
 
   // For lines that are not aligned to 16 bytes. It is a loop over batches, so that it costs the
-  // main path few registers.
+  // main path few registers. As few threads lie along a line as its length needs.
   CKTUNE_INLINE void copy_words(Tile tile, const Region& region) const {
-    constexpr int kAlong = kLineBytes / 4, kWords = kLines * kAlong;
-    constexpr int kBatch = smaller(8, ceil_div(kWords, kThreads));
-#if defined(CKTUNE_EMULATOR)
-    const u32 end = kWords;
-#else
-    const u32 end = kKMajor ? region.lines * kAlong : kWords;
-#endif
+    constexpr int kMostAlong = smaller(kLineBytes / 4, kThreads);
+    constexpr int kBatch = smaller(8, ceil_div(kLines * kMostAlong, kThreads));
+    const u32 lines = kKMajor ? region.lines : kLines;
+    const u32 line_bytes = kKMajor ? kLineBytes : region.line_bytes;
+    const Spread spread = spread_threads<kMostAlong>(ceil_div(line_bytes, 4u));
+    const i64 step = spread.down * pitch_;
+    mark_stale_words(tile, region);
     CKTUNE_NO_UNROLL
-    for (u32 first = thread_index(); first < end; first += kBatch * kThreads) {
-      // A batch starts at a multiple of its length, so these sums never carry.
-      const u32 first_line = first / kAlong, first_byte = first % kAlong * 4;
-      const u8* start = region.start + first_line * pitch_ + first_byte;
-      const auto for_each_word = [&](auto visit) {
-        CKTUNE_UNROLL
-        for (int i = 0; i < kBatch; ++i) {
-          const u32 down = i * kThreads / kAlong, along = i * kThreads % kAlong * 4;
-          const u32 line = first_line + down, byte = first_byte + along;
-          const u32 to = place(tile, first_line, first_byte) + place({0}, down, along);
-          const bool needed = region.is_needed(line, byte);
-          const u32 inside = needed ? region.template bytes_inside<4>(line, byte) : 0;
-          visit(i, to, start + down * pitch_ + along, needed, inside);
+    for (u32 byte = 4 * spread.position; byte < line_bytes; byte += 4 * kThreads) {
+      const u8* from = region.start + spread.line * pitch_ + byte;
+      CKTUNE_NO_UNROLL
+      for (u32 first = spread.line; first < lines; first += kBatch * spread.down) {
+        const auto line_of = [&](int i) { return first + i * spread.down; };
+        const auto inside = [&](int i) {
+          return line_of(i) < lines ? region.template bytes_inside<4>(line_of(i), byte) : 0;
+        };
+        // No asynchronous copy takes less than a word. These loads have no branch among them, so
+        // they are all in flight together.
+        const bool by_elements = sizeof(Element) < 4 && low_bits_ % 4;
+        if (by_elements) {
+          Words<4> words[kBatch];
+          CKTUNE_UNROLL
+          for (int i = 0; i < kBatch; ++i) words[i] = load_elements<4>(from + i * step, inside(i));
+          CKTUNE_UNROLL
+          for (int i = 0; i < kBatch; ++i) {
+            if (line_of(i) < lines) store_shared(place(tile, line_of(i), byte), words[i]);
+          }
+        } else {
+          CKTUNE_UNROLL
+          for (int i = 0; i < kBatch; ++i) {
+            if (line_of(i) >= lines) continue;
+            copy_async<4>(place(tile, line_of(i), byte), from + i * step, inside(i));
+          }
         }
-      };
-      if (sizeof(Element) == 4 || low_bits_ % 4 == 0) {
-        for_each_word([](int, u32 to, const u8* from, bool needed, u32 inside) {
-          needed ? copy_async<4>(to, from, inside) : leave_stale<4>(to);
-        });
-      } else {  // No copy takes less than a word. All the loads go ahead of the first store.
-        Words<4> words[kBatch];
-        for_each_word([&](int i, u32, const u8* from, bool, u32 inside) {
-          words[i] = load_elements<4>(from, inside);
-        });
-        for_each_word([&](int i, u32 to, const u8*, bool, u32) { store_shared(to, words[i]); });
+        from += kBatch * step;
       }
     }
+  }
+
+  CKTUNE_INLINE static void mark_stale_words(Tile tile, const Region& region) {
+#if defined(CKTUNE_EMULATOR)
+    for (u32 word = thread_index(); word < kLines * kLineBytes / 4; word += kThreads) {
+      const u32 line = 4 * word / kLineBytes, byte = 4 * word % kLineBytes;
+      if (!region.is_needed(line, byte)) leave_stale<4>(place(tile, line, byte));
+    }
+#endif
   }
 
   const u8* corner_;
@@ -187,8 +204,8 @@ class Operand {
   u32 low_bits_;  // Zero if every line is aligned to 16 bytes.
 };
 
-using OperandA = Operand<kRows, kARowMajor>;
-using OperandB = Operand<kColumns, !kBRowMajor>;
+using OperandA = Operand<kRows, kARowMajor, kColumns>;
+using OperandB = Operand<kColumns, !kBRowMajor, kRows>;
 
 // Where a wave works. The waves along K take a step's slices in turn.
 struct WavePlace {

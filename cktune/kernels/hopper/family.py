@@ -213,7 +213,7 @@ def _overlaps(fields: Fields) -> tuple[DependentLaunch, ...]:
 
 def _prefetches(fields: Fields) -> tuple[int, ...]:
     able = fields["layout"].op is Op.GEMM and not fields["placed"]
-    return (0, 2, 3, 4, 6, 8, 16) if able else (0,)
+    return (0, 1, 2, 3, 4, 6, 8, 16) if able else (0,)
 
 
 def _element_types(geometry: Geometry) -> tuple[DataType, DataType]:

@@ -218,4 +218,4 @@ def _ranked_waves(wave_size: int, tile: Shape, warp: Shape) -> list[Shape]:
 
 
 def _prefetches(fields: Fields) -> tuple[int, ...]:
-    return (0,) if fields["dependent_launch"] is DependentLaunch.OFF else (2, 0, 4)
+    return (0,) if fields["dependent_launch"] is DependentLaunch.OFF else (0, 1, 2)
