@@ -59,7 +59,12 @@ LayoutName = Annotated[
     Option("--layout", metavar="ABC", help="rcr, rrr, crr or ccr, where a workload has none."),
 ]
 Sizes = Annotated[
-    str | None, Option("--m", metavar="M,M,...", help="Cross each (N, K) with these M instead.")
+    str | None,
+    Option(
+        "--m",
+        metavar="M,M..M,...",
+        help="Cross each (N, K) with these M instead. A range, such as 1..8192, picks a few sizes.",
+    ),
 ]
 Epilogue = Annotated[
     str | None,

@@ -20,8 +20,9 @@ from cktune.workloads.formats import logs, tables
 from cktune.workloads.formats.rows import Header
 from cktune.workloads.problems import why_not_runnable
 from cktune.workloads.readings import Call, Elementwise, Gemm, Kind, Prior, Reading, Skip
+from cktune.workloads.sizes import read_sizes
 from cktune.workloads.source import Source, is_comment, statements
-from cktune.workloads.values import Fields, data_type, whole
+from cktune.workloads.values import Fields, data_type
 
 MOST_DISTINCT = 50_000
 """Problems in one file, and reasons for skipping its lines."""
@@ -53,13 +54,10 @@ class Defaults:
         m: str | None = None,
         epilogue: str | None = None,
     ) -> Self:
-        sizes = () if m is None else tuple(whole("--m", size.strip()) for size in m.split(","))
-        if min(sizes, default=1) < 1:
-            raise InputError(f"--m is {m}, and each M must be at least 1.")
         return cls(
             None if dtype is None else data_type(dtype.strip()),
             Layout.of_gemm("rcr" if layout is None else layout).value,
-            tuple(dict.fromkeys(sizes)),
+            () if m is None else read_sizes(m),
             canonical_epilogue(epilogue) or None,
         )
 
