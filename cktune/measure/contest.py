@@ -13,6 +13,14 @@ from dataclasses import replace
 
 from cktune.measure.messages import Candidate, Setup
 from cktune.measure.rotation import launches_per_sample
+from cktune.measure.rounds import (
+    FEWEST_ROUNDS,
+    LIGHT_LOAD,
+    WARM_UP_SECONDS,
+    Evidence,
+    noise_of,
+    rounds_for,
+)
 from cktune.measure.supervisor import SOAK_LAUNCHES, SOAK_SECONDS, Supervisor
 from cktune.measure.worker import WorkerLostError
 from cktune.model.problems import AnyProblem
@@ -24,11 +32,8 @@ _HEAT_SIZE, _VENDOR_HEAT_SIZE = 16, 4
 _HEAT_CUT = 1.5  # Alone, a kernel differs from itself by up to a fifth, and more on a shared CPU.
 _HOPELESS = 2.0
 _LONE_LAUNCH_US = 20.0  # What events and an idle device can add to a single launch.
-_ROUNDS = {Stage.HEAT: (3, 7), Stage.FINAL: (7, 31)}
 _STAGE_SECONDS = 2.0
 _UPSET_RISK, _WORTH_CHANGING = 0.005, 0.002
-# A GPU runs at its boost clock for about 0.15 s before its power limit sets in.
-_WARM_UP_SECONDS = {Stage.HEAT: 0.02, Stage.FINAL: 0.2}
 _RUNNER_UP_SOAK_SECONDS = 0.05  # They are ranked too, but run only where the winner cannot.
 
 Trial = Callable[[Candidate], str | None]
@@ -53,6 +58,7 @@ class Contest:
         self._vendor: dict[tuple[str, Stage | None], Measurement] = {}
         self._alternatives = [Candidate(f"{VENDOR}:{i}") for i in range(setup.vendor_alternatives)]
         self._stage_seconds = _STAGE_SECONDS
+        self._after_heat = Evidence()
         self.clocks: Clocks | None = None
         self.holder: str | None = None
         """The defender, if no finalist clearly beat it."""
@@ -100,10 +106,11 @@ class Contest:
         """The least that a final of so many, and the vendor, would take."""
         own = heapq.nsmallest(finalists, (m.time_us for m in self.measurements if m.time_us))
         times = [*own, *(m.time_us for m in self.vendor[:1] if m.time_us)]
-        samples = _ROUNDS[Stage.FINAL][0] + 2  # One to warm up, and one to check.
+        samples = FEWEST_ROUNDS[Stage.FINAL] + 2  # One to warm up, and one to check.
         rounds = samples * sum(max(t / 1e6, 1e-3) for t in times)
         soak = min(SOAK_SECONDS, SOAK_LAUNCHES * min(own, default=0) / 1e6)
-        return _WARM_UP_SECONDS[Stage.FINAL] + rounds + soak
+        soak += sum(min(_RUNNER_UP_SOAK_SECONDS, SOAK_LAUNCHES * t / 1e6) for t in own[1:FINALISTS])
+        return WARM_UP_SECONDS[Stage.FINAL] + rounds + soak
 
     def decide(
         self,
@@ -111,10 +118,12 @@ class Contest:
         seconds: float = math.inf,
         defender: str | None = None,
         finalists: int = FINALISTS,
+        before_final: Callable[[], None] = lambda: None,
     ) -> None:
         """Heats and a final among screened candidates, smaller if `seconds` is short.
 
-        The defender has a place in the final, whatever its luck so far.
+        The defender has a place in the final, whatever its luck so far. `before_final` is called
+        once, as the final begins.
         """
         self._screen_vendor()
         while finalists > 2 and self.seconds_to_decide(finalists) > seconds:
@@ -127,6 +136,7 @@ class Contest:
             if close or len(self._alternatives) > 1:
                 vendor = self._vendor_field(_VENDOR_HEAT_SIZE)
                 self._stage(Stage.HEAT, [*vendor, *ranked[:finalists], *close])
+        before_final()
         # A finalist can still fail. The winner must have come through a final, so the next step up.
         while ranked := self._fastest(candidates):
             field = [c for place, c in enumerate(ranked) if place < finalists or c.id == defender]
@@ -272,9 +282,9 @@ class Contest:
             launches_per_sample(self._problem, self.setup.copies, self._time(c)) for c in field
         ]
         round_seconds = sum(n * self._time(c) for c, n in zip(field, launches, strict=True)) / 1e6
-        fewest, most = _ROUNDS[stage]
-        warm_up = math.ceil(_WARM_UP_SECONDS[stage] / max(round_seconds, 1e-3))
-        rounds = warm_up + max(fewest, min(most, int(self._stage_seconds / round_seconds)))
+        evidence = self._after_heat if stage is Stage.FINAL else self._after_screening(field)
+        warm_up, counted = rounds_for(stage, round_seconds, self._stage_seconds, evidence)
+        rounds = warm_up + counted
         shuffler = random.Random(stage.value)
         order = [i for _ in range(rounds) for i in shuffler.sample(range(len(field)), len(field))]
         timings = self._supervisor.time(
@@ -284,4 +294,21 @@ class Contest:
         samples: list[list[float]] = [[] for _ in field]
         for i, time in zip(order, timings.times_us, strict=True):
             samples[i].append(time)
-        self._note_times(field, stage, launches, [own[warm_up:] for own in samples])
+        samples = [own[warm_up:] for own in samples]
+        self._note_times(field, stage, launches, samples)
+        if stage is Stage.HEAT and len(field) > FINALISTS:
+            # NVML is slow to report throttling, so the load must be light as well.
+            unthrottled = self.clocks is not None and not self.clocks.throttled
+            self._after_heat = Evidence(noise_of(samples), unthrottled and self._is_light(field))
+
+    def _after_screening(self, field: Sequence[Candidate]) -> Evidence:
+        """A screening is too short to show the noise that a power limit adds to a heavy load."""
+        if not self._is_light(field):
+            return Evidence()
+        return Evidence(noise_of(self._latest[candidate.id].samples_us for candidate in field))
+
+    def _is_light(self, field: Sequence[Candidate]) -> bool:
+        if self.setup.roofline is None:
+            return False
+        flops_per_second = 1e6 * self._problem.flops / min(map(self._time, field))
+        return flops_per_second < LIGHT_LOAD * self.setup.roofline.flops_per_second

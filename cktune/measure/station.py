@@ -3,6 +3,7 @@
 import gc
 import time
 from collections.abc import Sequence
+from contextlib import ExitStack
 from functools import cache, cached_property, partial
 from typing import Any
 
@@ -13,6 +14,7 @@ from cktune.measure.spacer import Spacer
 from cktune.measure.timing import Arena, time_samples
 from cktune.model.arch import Backend
 from cktune.model.problems import AnyProblem
+from cktune.runtime.device import Graph
 from cktune.runtime.discovery import open_device
 from cktune.runtime.executable import Executable
 from cktune.runtime.vendor import vendor_for
@@ -195,21 +197,25 @@ class Station:
         subject, rig = self._entrants[name]
         arena, deadline = rig.arena, time.monotonic() + seconds
         done, run = 0, 1
-        while done < launches and (done == 0 or time.monotonic() < deadline):
-            began = time.monotonic()
-            for copy in range(run):
-                arena.operands.reset_output(copy)
-            graph = self._device.capture(self._stream, partial(arena.enqueue, subject, 0, run))
-            graph.launch(self._stream)
-            self._device.synchronize(self._stream)
-            graph.destroy()
-            for copy in range(run):
-                done += 1
-                if fault := rig.verifier.random.compare(subject, arena.operands, copy):
-                    return f"in launch {done} of a long run, {fault}"
-            now = time.monotonic()
-            affordable = int(run * (deadline - now) / (now - began))
-            run = max(1, min(_RECHECK_LAUNCHES, rig.copies, launches - done, affordable))
+        graphs: dict[int, Graph] = {}  # By their length. Most runs are as long as the last.
+        with ExitStack() as cleanup:
+            while done < launches and (done == 0 or time.monotonic() < deadline):
+                began = time.monotonic()
+                for copy in range(run):
+                    arena.operands.reset_output(copy)
+                if run not in graphs:
+                    enqueue = partial(arena.enqueue, subject, 0, run)
+                    graphs[run] = self._device.capture(self._stream, enqueue)
+                    cleanup.callback(graphs[run].destroy)
+                graphs[run].launch(self._stream)
+                self._device.synchronize(self._stream)
+                for copy in range(run):
+                    done += 1
+                    if fault := rig.verifier.random.compare(subject, arena.operands, copy):
+                        return f"in launch {done} of a long run, {fault}"
+                now = time.monotonic()
+                affordable = int(run * (deadline - now) / (now - began))
+                run = max(1, min(_RECHECK_LAUNCHES, rig.copies, launches - done, affordable))
         fault = rig.verifier.random.inspect(subject, arena.operands, 0)
         arena.restore(0, min(_RECHECK_LAUNCHES, rig.copies))
         return fault and f"after {done} launches, {fault}"

@@ -15,7 +15,7 @@ from cktune.model.source import Source
 from cktune.model.types import DIRECTIONS, DataType, Op
 from cktune.runtime import cache
 from cktune.runtime.buffers import GpuBuffer
-from cktune.runtime.device import Device
+from cktune.runtime.device import BoundLaunch, Device
 
 _GPU_THREADS = 128
 
@@ -67,23 +67,30 @@ class Checks:
         self.device, self.problem, self.stream, self.offset = device, problem, stream, offset
         self._code = cache.compiled(checks_source(problem, device.target))
         self._tally = GpuBuffer(16, device)
+        self._bound_tallies: dict[tuple[Any, ...], BoundLaunch] = {}
 
     def run(
         self, entry: str, work: int, addresses: list[int], *scalars: Any, more: Sequence[int] = ()
     ) -> None:
         """The addresses come first. Then an int is passed as 64 bits, a float as 32, and a tuple
         as a struct, whose Pointers name slots of `more` addresses after those."""
-        arguments: list[Argument] = [Pointer(slot) for slot in range(len(addresses))]
+        self._bind(entry, work, len(addresses), *scalars)([*addresses, *more], self.stream)
+
+    def _bind(self, entry: str, work: int, pointers: int, *scalars: Any) -> BoundLaunch:
+        arguments: list[Argument] = [Pointer(slot) for slot in range(pointers)]
         arguments += map(_argument, scalars)
         threads = 1 if architecture(self.device.model.arch).backend is Backend.CPU else _GPU_THREADS
         blocks = min(ceil_div(work, threads), 16 * self.device.model.compute_units)
         launch = Launch(entry, max(blocks, 1), threads, tuple(arguments))
-        self.device.bind(self._code, launch)([*addresses, *more], self.stream)
+        return self.device.bind(self._code, launch)
 
     def tally(self, entry: str, work: int, addresses: list[int], *scalars: float) -> list[int]:
         """Runs a kernel whose last address is a pair of counters, and returns them."""
         self.device.fill(self._tally.address, 0, self._tally.nbytes, self.stream)
-        self.run(entry, work, [*addresses, self._tally.address], *scalars)
+        # The same few checks follow every kernel, and binding one costs more than running it.
+        if (key := (entry, work, *scalars)) not in self._bound_tallies:
+            self._bound_tallies[key] = self._bind(entry, work, len(addresses) + 1, *scalars)
+        self._bound_tallies[key]([*addresses, self._tally.address], self.stream)
         return list(map(int, self._tally.copy_to_host(np.empty(2, np.uint64), self.stream)))
 
     def checksum(self, buffer: GpuBuffer) -> int:

@@ -3,13 +3,15 @@
 import random
 from itertools import product
 
+import pytest
+
 from cktune import Problem
 from cktune.dispatch.ranking import Entry
 from cktune.measure.contest import Contest
 from cktune.measure.messages import Candidate, Setup, Timings
 from cktune.measure.worker import WorkerLostError
-from cktune.model.arch import DeviceModel
-from cktune.model.records import Environment, Measurement, Status
+from cktune.model.arch import DeviceModel, Roofline
+from cktune.model.records import Clocks, Environment, Measurement, Status
 from cktune.model.workload import NamedProblem
 from cktune.tuning.bench import record_of
 
@@ -121,3 +123,32 @@ def test_the_baseline_is_the_vendors_best_but_the_ranking_holds_its_default_call
     assert record.speedup(record.best) == 0.8
     assert record.beside_the_default_call().speedup(record.best) == 1.2
     assert Entry.of(record).times_us == {"own": 10, "vendor": 12}
+
+
+@pytest.mark.parametrize(
+    ("peak_flops", "throttled", "noise", "heat", "final", "warms_up_fully"),
+    [
+        (1e15, False, 0.001, 3, 15, False),
+        (1e15, True, 0.001, 3, 15, True),
+        (1e15, None, 0.001, 3, 15, True),
+        (1e7, False, 0.001, 7, 15, True),
+        (1e7, True, 0.05, 7, 31, True),
+        (1e15, False, 0.05, 7, 31, False),
+    ],
+)
+def test_only_a_quiet_device_gets_fewer_rounds_and_only_a_light_load_less_warm_up(
+    peak_flops, throttled, noise, heat, final, warms_up_fully
+):
+    script, stage_us = Script({f"k{i}": 100 + i for i in range(16)}, noise), []
+    clocks, time = None if throttled is None else Clocks(1980, 2619, throttled), script.time
+
+    def time_with_clocks(schedule, expected_seconds):
+        stage_us.append(1e6 * expected_seconds)
+        return time(schedule, expected_seconds)._replace(clocks=clocks)
+
+    script.time = time_with_clocks
+    contest = Contest(script, Problem(8, 8, 8), Setup(5, 0, Roofline(peak_flops, 1), None, False))
+    contest.race([Candidate(name) for name in script.true_us])
+    rounds = {m.stage: len(m.samples_us) for m in contest.measurements}
+    assert (rounds["heat"], rounds["final"]) == (heat, final)
+    assert (stage_us[-1] > 200_000) == warms_up_fully
