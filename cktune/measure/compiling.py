@@ -24,20 +24,36 @@ class CompilerPool:
         self.width = host.cores()
         self._threads = ThreadPoolExecutor(self.width)
         self._futures: dict[Source, Future[Outcome]] = {}
+        # The sources that no thread has taken yet, each in the order that they came.
+        self._urgent: dict[Source, Future[Outcome]] = {}
+        self._can_wait: dict[Source, Future[Outcome]] = {}
         self._started: list[Worker] = []
         self._idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
         self._lock, self._closed = threading.Lock(), False
 
-    def submit(self, source: Source) -> Future[Outcome]:
-        """What the cache holds is finished at once."""
+    def submit(self, source: Source, urgent: bool = True) -> Future[Outcome]:
+        """What the cache holds is finished at once. Urgent sources go ahead of all the others."""
         with self._lock:
             if source not in self._futures:
                 if code := cache.lookup(source):
                     self._futures[source] = Future()
                     self._futures[source].set_result(code)
                 else:
-                    self._futures[source] = self._threads.submit(self._compile, source)
+                    self._threads.submit(self._compile_next)
+                    self._futures[source] = self._can_wait[source] = Future()
+            if urgent and source in self._can_wait:
+                self._urgent[source] = self._can_wait.pop(source)
             return self._futures[source]
+
+    def _compile_next(self) -> None:
+        """Runs once for each source that was queued."""
+        with self._lock:
+            waiting = self._urgent or self._can_wait
+            future = waiting.pop(source := next(iter(waiting)))
+        try:
+            future.set_result(self._compile(source))
+        except BaseException as error:  # It is raised again in whoever waits for the result.
+            future.set_exception(error)
 
     def _compile(self, source: Source) -> Outcome:
         try:
@@ -64,6 +80,8 @@ class CompilerPool:
         for worker in self._started:
             worker.kill()
         self._threads.shutdown()
+        for future in (*self._urgent.values(), *self._can_wait.values()):
+            future.cancel()
         for worker in self._started:
             worker.close()
 
