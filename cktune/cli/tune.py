@@ -28,8 +28,11 @@ if TYPE_CHECKING:
     from cktune.tuning.fleet import Member
     from cktune.tuning.records import RecordWriter
     from cktune.tuning.schedule import Schedule
+    from cktune.tuning.tuner import Job
 
 _SECONDS = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600}
+# Kept from the budget for the last final's overrun, ending the workers, and showing the results.
+_CLOSING_SECONDS, _CLOSING_SHARE = 1.0, 0.1
 
 
 def tune(
@@ -69,6 +72,7 @@ def tune(
     as_json: options.Json = False,
 ) -> None:
     """Search every legal kernel, or only those of --set. The same command resumes."""
+    began = time.monotonic()  # The imports take a share of a short budget.
     from cktune.dispatch.ranking import editing, open_for_merging, ranked_device
     from cktune.measure.compiling import CompilerPool
     from cktune.measure.messages import Options
@@ -87,7 +91,8 @@ def tune(
     if scheduler and device.lower() == "all":
         raise InputError("A Dask worker has one device, so --device all does not go with it.")
     check_ranking_outputs(output, records, [*workload_files(workloads), *(sets or ()), model])
-    deadline = time.monotonic() + (seconds := _seconds(budget))
+    seconds = _seconds(budget)
+    deadline = began + seconds - min(_CLOSING_SECONDS, _CLOSING_SHARE * seconds)
     workload = shard_of(read_workloads(workloads, dtype, layout, m, epilogue), *_shard(shard))
     wanted, settings = ranked_device(output), Options(True, vendor, timeout)
     writer = RecordWriter(folder := records or records_beside(output))
@@ -124,9 +129,8 @@ def tune(
                 Tuner(one, names, guide, settings, pool, writer.append) for one in like
             ]
             cleanup.callback(tuners[0].close)
-            tuners[0].check_room(
-                [i.problem for i in schedule.waiting if not schedule.is_finished(i)]
-            )
+            unfinished = [i.problem for i in schedule.waiting if not schedule.is_finished(i)]
+            tuners[0].start(unfinished, schedule.upcoming(len(tuners)))
         save_workload(folder, kind, workload)
         finished, kept = _run(members, schedule, ranking, writer, output)
     outcome = report.outcome(workload, finished, schedule, kind)
@@ -170,15 +174,19 @@ def _run(
     from cktune.report.progress import ProgressDisplay
     from cktune.tuning.fleet import tune_all
 
-    log, total = console(stderr=True), len(schedule.waiting)
+    log, jobs_done = console(stderr=True), 0
     finished: dict[AnyProblem, Record] = {}
     kept: set[AnyProblem] = set()
-    with ProgressDisplay(log) as progress:
-        results = tune_all(
-            members, schedule, lambda job: progress.measuring(job.item.name, len(finished), total)
-        )
-        with closing(results):
+    with ProgressDisplay(log, schedule.seconds_left) as progress:
+
+        def announce(job: Job) -> None:
+            progress.measuring(job.item.name, jobs_done, schedule.job_count)
+
+        with closing(tune_all(members, schedule, announce)) as results:
             for job, record in results:
+                jobs_done += 1
+                earlier = finished.get(record.problem)  # From its quick job.
+                shown = list(tables.faults(earlier)) if earlier else []
                 finished[record.problem] = replace(record, name=job.item.name, count=job.item.count)
                 if record == job.previous:
                     kept.add(record.problem)
@@ -187,7 +195,8 @@ def _run(
                 else:
                     writer.append(record)
                     for line in tables.faults(record):
-                        log.print(printable(line), style="bold red")
+                        if line not in shown:
+                            log.print(printable(line), style="bold red")
                 if record != job.previous or _never_merged(record, ranking):
                     merge_into(output, record)
     return finished, kept

@@ -31,7 +31,7 @@ class Feed:
     def foresee(self, kernels: Iterable[Kernel], problem: AnyProblem) -> None:
         """Starts on kernels that will be requested later."""
         for kernel in kernels:
-            self.pool.submit(kernel.source(problem))
+            self.pool.submit(kernel.source(problem), urgent=False)
             self.compiled.add(kernel.id)
 
     def settle(self) -> None:

@@ -83,7 +83,7 @@ def tune_all(
             busy.remove(member)
             if isinstance(result, Record):
                 idle.insert(0, member)  # It keeps its turn, since it has its kernels loaded.
-                schedule.learn(result)
+                schedule.learn(job, result)
                 yield job, result
             elif isinstance(result, DeviceError) and (idle or busy):
                 warnings.warn(f"Lost {member.label} on {job.item.name}: {result}", stacklevel=1)

@@ -62,12 +62,13 @@ def _hashed_words(library: Library) -> Array:
 
 class Search:
     def __init__(self, problem: AnyProblem, model: Model, history: Errors) -> None:
-        self._problem, self._model = problem, model
+        self.problem, self._model = problem, model
         self.patience = FITTED_PATIENCE if model.corrects(problem) else PATIENCE
         others = nearest(problem, history)
         self._history = [history[other] for other in others]
         closeness = np.exp([-_distance(problem, other) for other in others])
         self._closeness = closeness / max(closeness.sum(), 1e-3)
+        self._offered: set[Library] = set()
         self._names: list[str] = []
         self._places: dict[str, int] = {}
         self._prior: Array = np.zeros(0)
@@ -79,12 +80,13 @@ class Search:
 
     def offer(self, library: Library, usable: Sequence[bool] | None = None) -> None:
         """Adds candidates. Those already known are ignored."""
+        self._offered.add(library)
         rows = [i for i, name in enumerate(library.ids) if name not in self._places]
         if not (rows := [row for row in rows if usable is None or usable[row]]):
             return
         names = [library.ids[row] for row in rows]
-        prior = self._model.log_times(self._problem, library)[rows]
-        terms = library.terms(self._problem)[1][rows]
+        prior = self._model.log_times(self.problem, library)[rows]
+        terms = library.terms(self.problem)[1][rows]
         self._scales = self._scales or (terms.mean(0), np.maximum(terms.std(0), 0.1), prior.mean())
         centre, spread, level = self._scales
         history = np.zeros((len(names), len(self._history)))
@@ -97,7 +99,7 @@ class Search:
             [
                 _hashed_words(library)[rows],
                 _TERM_SCALE * (terms - centre) / spread,
-                _SLOPE_SCALE / (2 if self._model.corrects(self._problem) else 1) * (prior - level),
+                _SLOPE_SCALE / (2 if self._model.corrects(self.problem) else 1) * (prior - level),
                 _HISTORY_SCALE * weights * history,
                 np.ones(len(names)),
             ]
@@ -106,6 +108,9 @@ class Search:
         self._prior = np.concatenate([self._prior, prior + 0.75 * history @ self._closeness])
         self._places |= {name: len(self._names) + place for name, place in places.items()}
         self._names += names
+
+    def has_been_offered(self, library: Library) -> bool:
+        return library in self._offered
 
     def tell(self, name: str, time_us: float | None) -> None:
         """None for a kernel that failed."""
@@ -118,6 +123,10 @@ class Search:
     def reserve(self, names: Iterable[str]) -> None:
         """These will be measured anyway."""
         self._pending.update(names)
+
+    @property
+    def tried(self) -> Collection[str]:
+        return self._taken.keys()
 
     @property
     def patience_left(self) -> int:

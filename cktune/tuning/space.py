@@ -3,7 +3,6 @@
 import hashlib
 from collections.abc import Iterable
 from functools import lru_cache
-from itertools import islice
 from pathlib import Path
 
 from cktune.dispatch.heuristic import Library, Model
@@ -14,6 +13,7 @@ from cktune.kernels.kernel import Kernel
 from cktune.kernels.patterns import neighbours
 from cktune.kernels.sets import KernelSet
 from cktune.model.arch import DeviceModel
+from cktune.model.key import DependentLaunch
 from cktune.model.problem_base import Operation
 from cktune.model.problems import AnyProblem
 from cktune.model.records import BACK_TO_BACK, Measurement, Status
@@ -44,6 +44,7 @@ class SearchSpace:
         _ = self._choice.loaded_sets  # A bad set is refused before any work.
         self._kernels: dict[str, Kernel] = {}
         self._starts: dict[Operation, Library] = {}
+        self._late_twins: dict[str, str] = {}
         self.around = lru_cache(256)(self._around)
 
     def kernel(self, name: str) -> Kernel | None:
@@ -52,21 +53,43 @@ class SearchSpace:
 
     def start(self, operation: Operation) -> Library:
         if operation not in self._starts:
-            self._starts[operation] = self.library(operation, self._first_kernels(operation))
+            kernels = self._without_early_twins(self._first_kernels(operation))
+            self._starts[operation] = self.library(operation, kernels)
         return self._starts[operation]
 
     def favourites(self, problem: AnyProblem) -> list[str]:
         """The model's first picks among the kernels that it was fitted on, and so knows best."""
         offered = set(self.start(problem.operation).ids)
-        ranked = (name for name, _ in self._model.ranked(problem) if name in offered)
-        return list(islice((n for n in ranked if self._kernels[n].supports(problem)), _FAVOURITES))
+        found: list[str] = []
+        for ranked, _ in self._model.ranked(problem):
+            name = self._late_twins.get(ranked, ranked)
+            if name in offered and name not in found and self._kernels[name].supports(problem):
+                found.append(name)
+            if len(found) == _FAVOURITES:
+                break
+        return found
 
     def _around(self, operation: Operation, name: str) -> Library:
         kernel = None if self._choice.sets else self.kernel(name)
-        return self.library(
-            operation,
-            map(Kernel, neighbours(kernel.key)) if kernel and not kernel._is_users else (),
-        )
+        keys = neighbours(kernel.key) if kernel and not kernel._is_users else []
+        return self.library(operation, self._without_early_twins(list(map(Kernel, keys))))
+
+    def _without_early_twins(self, kernels: list[Kernel]) -> list[Kernel]:
+        """`dependent_launch` early and late time the same, since the spacer does not cooperate.
+
+        So only the late one is tried. A kernel set that has only the early one keeps it.
+        """
+        listed = {kernel.id for kernel in kernels}
+        kept = []
+        for kernel in kernels:
+            if kernel.key.algorithm.dependent_launch is DependentLaunch.EARLY:
+                late = Kernel(kernel.key.replace(dependent_launch=DependentLaunch.LATE))
+                if late.id in listed or not self._choice.sets:
+                    self._late_twins[kernel.id] = late.id
+                    kept.append(late)
+                    continue
+            kept.append(kernel)
+        return kept
 
     def library(self, operation: Operation, kernels: Iterable[Kernel]) -> Library:
         found = {kernel.id: kernel for kernel in kernels}

@@ -2,18 +2,18 @@
 
 import math
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
 from typing import NamedTuple
 
-from cktune.dispatch.heuristic import Library, Model
+from cktune.dispatch.heuristic import Model
 from cktune.errors import CompileError, DeviceError
 from cktune.kernels.kernel import Kernel
 from cktune.measure.compiling import CompilerPool
 from cktune.measure.contest import Contest
 from cktune.measure.messages import Candidate, Options
+from cktune.measure.spacer import spacer_source
 from cktune.measure.supervisor import Supervisor
 from cktune.model.arch import Backend
 from cktune.model.problems import AnyProblem
@@ -23,19 +23,24 @@ from cktune.runtime.device import Device
 from cktune.runtime.vendor import vendor_version
 from cktune.tuning.bench import record_of
 from cktune.tuning.feed import Feed
+from cktune.tuning.planner import QUICK_KERNELS, Planner
 from cktune.tuning.programs import candidate_of, environment_of
-from cktune.tuning.search import Search, errors_of
+from cktune.tuning.search import Search
 from cktune.tuning.space import SearchSpace
 from cktune.tuning.timings import Timings
 from cktune.verify.checks import checks_source
 
-_EXPLORED_LEADERS = 2
-_OPENING = 32
-_FEWEST_TRIED = 4
 _CHECKPOINT_SECONDS = 10.0
 
 Entrant = Candidate | Measurement
 """A kernel ready to run, or why it is not."""
+
+
+class Upcoming(NamedTuple):
+    """The problems of the next jobs, whose first kernels can compile ahead of them."""
+
+    quick: tuple[AnyProblem, ...] = ()
+    full: tuple[AnyProblem, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -48,9 +53,11 @@ class Job:
     incumbent: str | None = None
     """The kernel that the ranking holds."""
     history: Timings = field(default_factory=dict)
-    upcoming: tuple[AnyProblem, ...] = ()
+    upcoming: Upcoming = field(default_factory=Upcoming)
     patience: int = 0
     """Zero leaves it to the search."""
+    quick: bool = False
+    """It is only to find a verified winner, among the first few kernels."""
 
 
 class _Trial(NamedTuple):
@@ -75,23 +82,28 @@ class Tuner:
             checkpoint,
             vendor_version(device) if options.vendor else "",
         )
-        self.label, self._device, self._model, self._options = device.spec, device, model, options
+        self.label, self._device, self._options = device.spec, device, options
         self.hardware = frozenset({device.spec})
         self._space = SearchSpace(sets, device.model, model)
         self._supervisor = Supervisor(device, options)
         self._feed = Feed(pool or CompilerPool(), overlaps=device.backend is not Backend.CPU)
-        self._errors: dict[AnyProblem, Mapping[str, float]] = {}
+        self._planner = Planner(self._space, model)
         self._openings: dict[AnyProblem, list[str]] = {}
-        self._usable = lru_cache(32)(self._space.usable)
 
-    def check_room(self, problems: Sequence[AnyProblem]) -> None:
-        """The worker takes seconds to load the vendor library, so the compilers start meanwhile."""
-        if problems:
-            helper = ThreadPoolExecutor(1)
-            checked = helper.submit(self._supervisor.check_room, problems)
-            helper.shutdown(wait=False)
-            self._foresee(problems[:2], {})
-            checked.result()
+    def start(self, problems: Sequence[AnyProblem], upcoming: Upcoming) -> None:
+        """Starts the worker, and refuses a problem that would not fit in the device's memory.
+
+        The worker takes seconds to load the vendor library, so the compilers start meanwhile.
+        """
+        if not problems:
+            return
+        helper = ThreadPoolExecutor(1)
+        checked = helper.submit(self._supervisor.check_room, problems)
+        helper.shutdown(wait=False)
+        if self._feed.overlaps:
+            self._feed.pool.submit(spacer_source(self._device.target))
+        self._foresee(upcoming, {})
+        checked.result()
 
     def tune(self, job: Job) -> Record:
         """`job.previous` itself, where that search was finished and none of it is stale."""
@@ -110,13 +122,16 @@ class Tuner:
         fresh, stale = self._sort_out(previous, problem)
         if previous and stored and complete and not stale and self._vendor in ("", stored.vendor):
             return previous
-        search = self._search(problem, job.history)
+        search = self._planner.search(problem, job.history)
         search.patience = job.patience or search.patience
-        opening = self._openings.pop(problem, None) or self._space.favourites(problem)
+        if job.quick:
+            opening = self._planner.quick_opening(problem)
+        else:
+            opening = self._openings.pop(problem, []) or self._space.favourites(problem)
         wanted = job.incumbent, *stale, *(() if complete else opening)
         firsts = [name for name in wanted if name and name not in fresh]
         kernels = [k for k in self._kernels(dict.fromkeys(firsts)) if k.supports(problem)]
-        if search.finished and not kernels and not fresh:
+        if not (kernels or fresh or self._planner.has_candidates(problem)):
             return record_of(job.item, environment_of(self._device), self._space.refusals(problem))
         self._feed.request(kernels, problem)
         search.reserve(kernel.id for kernel in kernels)
@@ -134,10 +149,13 @@ class Tuner:
             made = record_of(job.item, environment_of(self._device), contest.measurements, contest)
             return replace(made, search=state._replace(partial=partial, stalled=stalled))
 
-        finished = self._explore(trial, deadline, complete, lambda: self._checkpoint(record(True)))
-        self._foresee(job.upcoming, job.history)  # The compilers would idle through the final.
-        candidates = [each for each in trial.entrants.values() if isinstance(each, Candidate)]
-        contest.decide(candidates, deadline - time.monotonic(), defender=job.incumbent)
+        only_first = complete or job.quick
+        finished = self._explore(
+            trial, deadline, only_first, lambda: self._checkpoint(record(True))
+        )
+        if job.quick and not self._is_exhausted(search, problem):
+            finished, deadline = False, time.monotonic()  # It gets the smallest final.
+        self._decide(trial, deadline - time.monotonic())
         return record(partial=not finished)
 
     def close(self) -> None:
@@ -171,19 +189,6 @@ class Tuner:
                 fresh[kernel.id] = stored, entrant
         return fresh, [name for name in measured if name not in fresh]
 
-    def _search(self, problem: AnyProblem, history: Timings) -> Search:
-        for other in history.keys() - self._errors.keys():
-            library = self._space.library(other.operation, self._kernels(history[other]))
-            self._errors[other] = errors_of(self._model, other, library, history[other])
-        search = Search(problem, self._model, {other: self._errors[other] for other in history})
-        self._offer(search, problem, self._space.start(problem.operation))
-        for name in self._space.favourites(problem)[:_EXPLORED_LEADERS]:
-            self._offer(search, problem, self._space.around(problem.operation, name))
-        return search
-
-    def _offer(self, search: Search, problem: AnyProblem, library: Library) -> None:
-        search.offer(library, self._usable(library, problem))
-
     def _open(self, problem: AnyProblem) -> Contest:
         checks = self._feed.pool.submit(checks_source(problem, self._device.target))
         self._supervisor.check_room([problem])
@@ -193,37 +198,56 @@ class Tuner:
             self._feed.settle()
         return Contest(self._supervisor, problem, self._supervisor.load(problem))
 
-    def _foresee(self, problems: Iterable[AnyProblem], history: Timings) -> None:
+    def _foresee(self, upcoming: Upcoming, history: Timings) -> None:
         """Chooses and compiles their first kernels early, so that a GPU need not wait for them."""
-        for problem in (p for p in problems if self._feed.overlaps and p not in self._openings):
-            search, names = self._search(problem, history), self._space.favourites(problem)
-            search.reserve(names)
-            names += search.propose(_OPENING - len(names), self._feed.compiled)
-            self._feed.foresee(self._kernels(names), problem)
-            self._openings[problem] = names
+        if not self._feed.overlaps:
+            return
+        for problem in (*upcoming.quick, *upcoming.full):
+            self._feed.pool.submit(checks_source(problem, self._device.target))
+        for problem in upcoming.quick:
+            self._feed.foresee(self._kernels(self._planner.quick_opening(problem)), problem)
+        for problem in upcoming.full:
+            if problem not in self._openings:
+                names = self._planner.opening(problem, history, self._feed.compiled)
+                self._feed.foresee(self._kernels(names), problem)
+                self._openings[problem] = names
+
+    def _is_exhausted(self, search: Search, problem: AnyProblem) -> bool:
+        """Whether a search has nothing left to try, as with a small kernel set."""
+        if self._planner.has_candidates(problem, beyond=search.tried):
+            return False
+        self._planner.widen(search)
+        return search.finished
 
     def _explore(
-        self, trial: _Trial, deadline: float, only_stale: bool, save: Callable[[], None]
+        self, trial: _Trial, deadline: float, only_first: bool, save: Callable[[], None]
     ) -> bool:
-        """Whether the search reached its own end."""
+        """Screens kernels, and returns whether it got to the end before the deadline.
+
+        With `only_first` the end is that of the kernels already requested, if one of them works.
+        """
         (job, search, contest, entrants), feed = trial, self._feed
-        problem, explored, saved = job.item.problem, set[str](), time.monotonic()
+        problem, saved = job.item.problem, time.monotonic()
 
         def seconds_left() -> float:
             """No deadline ends it before the incumbent has run, or before a few have been tried."""
-            if job.incumbent in feed or not (search.leaders(1) or len(entrants) >= _FEWEST_TRIED):
+            if job.incumbent in feed or not (search.leaders(1) or len(entrants) >= QUICK_KERNELS):
                 return math.inf
             return deadline - time.monotonic() - contest.seconds_to_decide()
 
         def wants_more() -> bool:
-            return not (search.finished or (only_stale and (feed or search.leaders(1))))
+            if search.patience_left <= 0 or (only_first and (feed or search.leaders(1))):
+                return False
+            # This is slow, and most searches end with their opening, so it is left until here.
+            self._planner.widen(search)
+            return not search.finished
 
-        while (feed or wants_more()) and (seconds := seconds_left()) > 0:
+        while (feed or wants_more()) and seconds_left() > 0:
             # What is on its way may be enough to end the search.
             wanted = min(feed.width, search.patience_left) - len(feed)
-            if wants_more() and wanted > 0 and len(feed) <= feed.width // 2:
+            if wanted > 0 and len(feed) <= feed.width // 2 and wants_more():
                 feed.request(self._kernels(search.propose(wanted, feed.compiled)), problem)
-            for kernel, code in feed.take(seconds):
+            for kernel, code in feed.take(max(seconds_left(), 0)):
                 entrant = entrants[kernel.id] = candidate_of(kernel, code, problem)
                 search.tell(kernel.id, contest.screen(entrant))
                 if time.monotonic() - saved > _CHECKPOINT_SECONDS:
@@ -231,9 +255,20 @@ class Tuner:
                     saved = time.monotonic()
                 if seconds_left() <= 0:
                     break
-            for name in [n for n in search.leaders(_EXPLORED_LEADERS) if n not in explored]:
-                explored.add(name)
-                self._offer(search, problem, self._space.around(problem.operation, name))
         finished = not (feed or wants_more())
         feed.drop()
         return finished
+
+    def _decide(self, trial: _Trial, seconds: float) -> None:
+        """The host only waits during a final, so the next problems are planned beside it."""
+        job = trial.job
+        candidates = [each for each in trial.entrants.values() if isinstance(each, Candidate)]
+        planning: list[Future[None]] = []
+        with ThreadPoolExecutor(1) as helper:
+
+            def plan_ahead() -> None:
+                planning.append(helper.submit(self._foresee, job.upcoming, job.history))
+
+            trial.contest.decide(candidates, seconds, job.incumbent, before_final=plan_ahead)
+        for planned in planning:
+            planned.result()

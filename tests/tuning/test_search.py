@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 
 from benchmarks.search_replay import read_table, replay
-from cktune import KernelKeyBuilder, Problem
+from cktune import KernelKeyBuilder, Problem, Ranking
 from cktune.dispatch.heuristic import Model
 from cktune.kernels.patterns import neighbours
 from cktune.model.arch import DeviceModel
 from cktune.tuning.search import PATIENCE, Search
-from cktune.tuning.space import SearchSpace
+from cktune.tuning.space import SearchSpace, guiding_model
 from tests.support import ROOT
 
 H100, PROBLEM = DeviceModel("H100", "sm90", 132), Problem(100, 4096, 4096, "bf16")
@@ -46,6 +46,25 @@ def test_failures_do_not_use_up_its_patience_before_anything_has_run():
     for name in search.propose(2 * PATIENCE):
         search.tell(name, None)
     assert not search.finished
+
+
+def test_a_search_spends_no_trial_on_the_early_twin_of_a_kernel():
+    space = SearchSpace((), H100, guiding_model(None, Ranking(H100)))
+    favourites = space.favourites(Problem(16, 4096, 4096, "bf16"))
+    steps = space.around(PROBLEM.operation, favourites[0]).ids
+    offered = [*space.start(PROBLEM.operation).ids, *favourites, *steps]
+    assert not [name for name in offered if "pdl-early" in name]
+    assert len(set(favourites)) == 10
+    assert space.kernel(KernelKeyBuilder().dependent_launch("early").build("sm90").id)
+
+
+@pytest.mark.parametrize(("listed", "tried"), [('"*"', {"late", "off"}), ('"early"', {"early"})])
+def test_a_set_keeps_an_early_kernel_only_if_it_lacks_the_late_one(tmp_path, listed, tried):
+    fields = f'arch = "sm90"\ndtype = "bf16"\ntile = "128x128x64"\ndependent_launch = {listed}'
+    (path := tmp_path / "set.toml").write_text(f"[[kernels]]\n{fields}")
+    space = SearchSpace((str(path),), H100, Model())
+    kernels = map(space.kernel, space.start(PROBLEM.operation).ids)
+    assert {kernel.key.algorithm.dependent_launch for kernel in kernels} == tried
 
 
 def test_a_step_changes_one_choice_and_what_follows_from_it():

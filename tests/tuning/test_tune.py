@@ -11,7 +11,7 @@ from cktune import Dispatcher, Kernel, KernelSet, Problem, Ranking
 from cktune.measure.messages import Candidate
 from cktune.runtime import cache
 from cktune.runtime.discovery import open_device
-from cktune.tuning import search, tuner
+from cktune.tuning import schedule, search, tuner
 from cktune.tuning.feed import Feed
 from cktune.tuning.records import read_records
 from tests.measure.test_isolation import wait_until
@@ -108,6 +108,26 @@ def test_a_short_budget_leaves_a_partial_result_that_the_same_command_improves(t
         counts.append(len(done.json["results"]))
     assert (counts[0] < counts[1] < 64, "partly tuned" in done.err) == (True, True)
     assert json.loads((tmp_path / "r.json").read_text())["entries"][0]["partial"]
+
+
+def test_a_tight_budget_gives_every_problem_a_winner_before_any_search_goes_on(
+    tmp_path, capsys, monkeypatch
+):
+    monkeypatch.setattr(schedule, "_FIRST_WINNER_SECONDS", 1000)
+    path = write_set(tmp_path, host_source(before=NAP), constants={"NAP": [*range(500, 507)]})
+    done = tune(capsys, tmp_path, "8x8x8", "64x8x8", "--set", path)
+    passes = [(r.problem.m, len(r.measurements), r.search.partial) for r in records(tmp_path)]
+    assert passes[:2] == [(64, 4, True), (8, 4, True)]
+    assert sorted(passes[2:]) == [(8, 7, False), (64, 7, False)]
+    assert {record.best.stage for record in records(tmp_path)} == {"final"}
+    assert (done.code, done.json["partial"], done.json["unchanged"]) == (0, False, 0)
+    assert not any(entry.partial for entry in Ranking.load(tmp_path / "r.json").entries.values())
+
+
+def test_a_first_pass_that_tries_every_kernel_needs_no_second(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(schedule, "_FIRST_WINNER_SECONDS", 1000)
+    tune(capsys, tmp_path, "8x8x8", "64x8x8", "--set", write_set(tmp_path))
+    assert [record.search.partial for record in records(tmp_path)] == [False, False]
 
 
 def test_a_problem_that_the_budget_never_reached_is_reported(tmp_path, capsys):
