@@ -3,13 +3,17 @@
 Usage: python -m benchmarks.training_sweep WORKLOAD... --records DIR [--kernels SET] [--verify]
 
 The analytic model's favourites, and some others at random, each get one launch. Those near the
-best then get two samples of one length. No ranking comes of this, so by default nothing is verified.
+best then get two samples of one length. No ranking comes of this, so nothing is verified unless
+you ask.
 """
 
 import random
+import sys
 import time
 from collections.abc import Sequence
 from contextlib import closing
+from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Annotated
 
@@ -22,9 +26,14 @@ from cktune.kernels.kernel import Kernel
 from cktune.measure.contest import Contest
 from cktune.measure.messages import Candidate, Options
 from cktune.measure.supervisor import Supervisor
+from cktune.measure.worker import WorkerLostError
 from cktune.model.arch import DeviceModel
+from cktune.model.convolution import ConvProblem
+from cktune.model.problem import Problem
 from cktune.model.problems import AnyProblem
 from cktune.model.records import VENDOR, Measurement, Stage, Status
+from cktune.model.types import DataType
+from cktune.model.workload import NamedProblem
 from cktune.report.progress import ProgressDisplay
 from cktune.runtime.discovery import open_device
 from cktune.tuning.bench import record_of
@@ -37,6 +46,8 @@ _TRAINING_SET = Path(__file__).with_name("training.toml")
 _PLAUSIBLE = 1.5  # As a logarithm of the predicted time over the best's.
 _NEAR, _LONE_LAUNCH_US = 1.6, 6.0
 _SAMPLE_US, _MOST_LAUNCHES = 200.0, 16
+
+_traits = cache(Traits.of_key)
 
 
 class Sweep(Contest):
@@ -69,12 +80,21 @@ class Sweep(Contest):
         return {c.id: min(times[place :: len(field)]) for place, c in enumerate(field)}
 
 
+def representative(problem: AnyProblem) -> AnyProblem:
+    """fp16 and bf16 share a heuristic, and channels first adds the same passes to every kernel."""
+    if isinstance(problem, ConvProblem) and problem.dtype.size == 2:
+        return replace(problem.with_channels_last(), dtype=DataType.FP16)
+    if isinstance(problem, Problem) and problem.dtype is problem.out_dtype is DataType.FP16:
+        return replace(problem, dtype=DataType.BF16, b_dtype=None, out_dtype=None)
+    return problem
+
+
 def promising(
     kernels: Sequence[Kernel], problem: AnyProblem, device: DeviceModel, count: int
 ) -> list[Kernel]:
     """The analytic model's favourites, and a third at random, where it may be wrong."""
     machine = Machine.of(device.arch, problem.dtype, device.compute_units)
-    traits = {kernel.id: Traits.of_key(kernel.key) for kernel in kernels}
+    traits = {kernel.id: _traits(kernel.key) for kernel in kernels}
     times = Model().log_times(problem, Library.of(machine, traits, device.arch))
     ordered = [kernels[i] for i in times.argsort() if times[i] <= times.min() + _PLAUSIBLE]
     best, rest = ordered[: count * 2 // 3], ordered[count * 2 // 3 :]
@@ -92,7 +112,8 @@ def main(
     spec: Annotated[str, typer.Option("--device")] = "auto",
 ) -> None:
     deadline = time.monotonic() + seconds
-    device, workload = open_device(spec), read_workloads(workloads)
+    device = open_device(spec)
+    workload = [NamedProblem(w.name, representative(w.problem)) for w in read_workloads(workloads)]
     field, writer = KernelChoice(device.model.arch, (str(kernels),)).field(), RecordWriter(records)
     chosen = {}
     for item in workload:
@@ -107,7 +128,11 @@ def main(
                 break
             entries = [programs.candidate(kernel, item.problem) for kernel in found]
             sweep = Sweep(supervisor, item.problem, supervisor.load(item.problem))
-            sweep.run([entry for entry in entries if isinstance(entry, Candidate)], verify)
+            try:
+                sweep.run([entry for entry in entries if isinstance(entry, Candidate)], verify)
+            except WorkerLostError as loss:
+                print(f"Leaving out {item.problem}: {loss}", file=sys.stderr)
+                continue
             writer.append(record_of(item, environment_of(device), sweep.measurements, sweep))
 
 
