@@ -20,6 +20,7 @@ from cktune.model.types import DataType
 from cktune.runtime import cache, host
 from cktune.runtime.arguments import ArgumentBlock
 from cktune.runtime.device import BoundLaunch
+from cktune.runtime.stream_capture import StreamCapture
 
 
 class CpuDevice:
@@ -113,6 +114,9 @@ class CpuDevice:
 
     def capture(self, stream: int, enqueue: Callable[[], None]) -> "_Replay":
         return _Replay(enqueue)
+
+    def capture_in_progress(self, stream: int) -> StreamCapture | None:
+        return None
 
     def roofline(self, dtype: DataType) -> Roofline | None:
         """Every type is multiplied in fp32."""

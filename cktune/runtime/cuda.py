@@ -16,6 +16,7 @@ from cktune.model.source import CodeObject
 from cktune.model.types import DataType
 from cktune.runtime import cuda_capture, nvml
 from cktune.runtime.arguments import TENSOR_MAP_BYTES, ArgumentBlock
+from cktune.runtime.stream_capture import StreamCapture
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -172,6 +173,13 @@ class CudaDevice:
         _check(cu.cuGraphDestroy(graph))
         _check(cu.cuGraphUpload(executable, stream))  # Or the first replay would pay for it.
         return _CudaGraph(executable)
+
+    @_in_context
+    def capture_in_progress(self, stream: int) -> StreamCapture | None:
+        # The default stream cannot be captured.
+        if stream and cu.cuStreamIsCapturing(stream)[1]:
+            return StreamCapture.of(cuda_capture.driver(), stream)
+        return None
 
     def roofline(self, dtype: DataType) -> Roofline | None:
         per_clock = architectures()[self.model.arch].flops_per_clock.get(dtype)

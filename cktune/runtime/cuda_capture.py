@@ -10,9 +10,9 @@ This calls the driver itself, since early cuda-bindings 13 return edges that the
 import ctypes
 from ctypes import POINTER, byref, c_int, c_size_t, c_uint64, c_void_p
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from cktune.errors import DeviceError
+from cktune.runtime.stream_capture import Driver
 
 # A CUgraphEdgeData as one word: the port in its first byte, and "programmatic" in its third.
 WHEN_RELEASED, WHEN_BEGUN = 0x10001, 0x10002
@@ -31,8 +31,10 @@ def start_early(stream: int) -> None:
     edge = only_edge_to(last[0]) if len(last) == 1 else None
     if edge and edge.data == WHEN_RELEASED:
         ends = c_void_p(graph), byref(c_void_p(edge.source)), byref(c_void_p(edge.target))
-        _call("cuGraphRemoveDependencies_v2", *ends, byref(c_uint64(WHEN_RELEASED)), c_size_t(1))
-        _call("cuGraphAddDependencies_v2", *ends, byref(c_uint64(WHEN_BEGUN)), c_size_t(1))
+        driver().call(
+            "GraphRemoveDependencies_v2", *ends, byref(c_uint64(WHEN_RELEASED)), c_size_t(1)
+        )
+        driver().call("GraphAddDependencies_v2", *ends, byref(c_uint64(WHEN_BEGUN)), c_size_t(1))
 
 
 def capture_of(stream: int) -> tuple[int | None, list[int]]:
@@ -40,21 +42,16 @@ def capture_of(stream: int) -> tuple[int | None, list[int]]:
     status, graph, count = c_int(), c_void_p(), c_size_t()
     nodes, edges = POINTER(c_void_p)(), c_void_p()
     answers = map(byref, (status, c_uint64(), graph, nodes, edges, count))
-    _call("cuStreamGetCaptureInfo_v3", c_void_p(stream), *answers)
+    driver().call("StreamGetCaptureInfo_v3", c_void_p(stream), *answers)
     return graph.value, [nodes[i] for i in range(count.value if status.value == _ACTIVE else 0)]
 
 
 def only_edge_to(node: int) -> Edge | None:
     sources, data, count = (c_uint64 * 2)(), (c_uint64 * 2)(), c_size_t(2)
-    _call("cuGraphNodeGetDependencies_v2", c_void_p(node), sources, data, byref(count))
+    driver().call("GraphNodeGetDependencies_v2", c_void_p(node), sources, data, byref(count))
     return Edge(sources[0], node, data[0]) if count.value == 1 else None
 
 
-def _call(name: str, *arguments: Any) -> None:
-    if status := getattr(_driver(), name)(*arguments):
-        raise DeviceError(f"{name} failed with CUDA error {status}.")
-
-
 @cache
-def _driver() -> ctypes.CDLL:
-    return ctypes.CDLL("libcuda.so.1")
+def driver() -> Driver:
+    return Driver(ctypes.CDLL("libcuda.so.1"), "cu")

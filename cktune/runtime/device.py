@@ -9,6 +9,7 @@ from cktune.model.plan import Launch
 from cktune.model.records import Clocks
 from cktune.model.source import CodeObject
 from cktune.model.types import DataType
+from cktune.runtime.stream_capture import StreamCapture
 
 BoundLaunch = Callable[[Sequence[int], int], None]
 """Enqueues one kernel, given the address in each slot and a stream. Not thread-safe."""
@@ -64,6 +65,9 @@ class Device(Protocol):
 
     def capture(self, stream: int, enqueue: Callable[[], None]) -> Graph:
         """What `enqueue` puts on the stream, as a graph ready to replay."""
+
+    def capture_in_progress(self, stream: int) -> StreamCapture | None:
+        """The capture that is recording the stream's launches, if any is."""
 
     def roofline(self, dtype: DataType) -> Roofline | None: ...
 

@@ -10,14 +10,13 @@ from cktune.model.plan import ALIGNED, Alignments, LaunchPlan, alignments_of
 from cktune.model.problems import AnyProblem
 from cktune.model.source import CodeObject
 from cktune.model.types import Op
-from cktune.runtime.buffers import GpuBuffer, GpuTimer
+from cktune.runtime.buffers import GpuTimer
 from cktune.runtime.device import BoundLaunch, Device
 from cktune.runtime.forking import freed_in_child
 from cktune.runtime.operands import Extras, Operand, OperandReader, Stream, stream_handle
+from cktune.runtime.workspaces import Workspaces
 
 _NO_EXTRAS = Extras()
-_PER_THREAD_STREAM = 2
-"""cudaStreamPerThread and hipStreamPerThread: one handle, for another stream in each thread."""
 
 
 class Executable:
@@ -45,24 +44,6 @@ class Executable:
                 launch(addresses, stream)
 
     __call__ = launch  # So it serves as a BoundLaunch. Python calls a named method faster.
-
-
-class Workspaces:
-    """A workspace for each stream, since kernels on one stream never overlap in using it."""
-
-    def __init__(self, device: Device) -> None:
-        self._device = device
-        # An outgrown buffer is kept: a captured graph may still hold its address.
-        self._buffers: dict[int | threading.Thread, list[GpuBuffer]] = {}
-        self.in_use = freed_in_child(threading.RLock())
-
-    def reserve(self, size: int, stream: int) -> int:
-        owner = threading.current_thread() if stream == _PER_THREAD_STREAM else stream
-        with self.in_use:
-            buffers = self._buffers.setdefault(owner, [])
-            if not buffers or buffers[-1].nbytes < size:
-                buffers.append(GpuBuffer(1 << (size - 1).bit_length(), self._device))
-            return buffers[-1].address
 
 
 class Call:

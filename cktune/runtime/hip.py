@@ -14,7 +14,9 @@ from cktune.model.plan import Launch
 from cktune.model.records import Clocks
 from cktune.model.source import CodeObject
 from cktune.model.types import DataType
+from cktune.runtime import host
 from cktune.runtime.arguments import ArgumentBlock
+from cktune.runtime.stream_capture import Driver, StreamCapture
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -69,6 +71,14 @@ def device_count() -> int:
 def _runtime_version() -> tuple[int, int, int]:
     version = int(_check(hip.hipRuntimeGetVersion()))
     return version // 10_000_000, version // 100_000 % 100, version % 100_000
+
+
+@functools.cache
+def _driver() -> Driver:
+    """The copy that the bindings have loaded. Loading one by its name could bring in another."""
+    host.check_one_hip_runtime()
+    (path,) = host.hip_runtimes()
+    return Driver(ctypes.CDLL(path), "hip")
 
 
 def _read_properties(index: int) -> Any:
@@ -214,6 +224,13 @@ class HipDevice:
         with suppress(DeviceError):
             _check(hip.hipGraphUpload(executable, stream))
         return _HipGraph(self, executable)
+
+    @_on_device
+    def capture_in_progress(self, stream: int) -> StreamCapture | None:
+        # The default stream cannot be captured.
+        if stream and _check(hip.hipStreamIsCapturing(stream)):
+            return StreamCapture.of(_driver(), stream)
+        return None
 
     @_on_device
     def _call(self, function: Callable[..., tuple[Any, ...]], *arguments: Any) -> None:

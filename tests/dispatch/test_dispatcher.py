@@ -18,7 +18,7 @@ from cktune import (
 )
 from cktune.runtime import cache
 from cktune.runtime.cpu import CpuDevice
-from cktune.runtime.executable import Workspaces
+from cktune.runtime.workspaces import Workspaces
 from tests.faulty import Faulty
 from tests.support import assert_computes, cpu_kernel, operands, product
 

@@ -8,6 +8,7 @@ import pytest
 from cktune import ConvProblem, Dispatcher, InputError, Kernel, KernelKey, KernelKeyBuilder, Problem
 from cktune.dispatch.ranking import shipped_ranking
 from cktune.measure.compiling import compile_all
+from cktune.runtime import workspaces
 from cktune.tuning.self_test import problems_for
 from tests.kernels.hopper_sample import sample_keys
 from tests.support import assert_computes, cli, python, run_on_copies
@@ -151,6 +152,39 @@ def test_a_split_sum_is_right_and_has_the_same_bits_in_fifty_launches(torch, bui
     graph.replay()
     assert (results == results[0]).all()
     assert dispatcher.validate(a, w.T, results[0], problem)
+
+
+def test_graphs_captured_on_one_stream_can_be_replayed_together(torch):
+    key = KernelKeyBuilder().dtype("fp16", c="fp32").tile(64, 64, 64).split_k(8).build("sm90")
+    problem = Problem(64, 64, 4096, out_dtype="fp32")
+    assert Kernel(key).plan(problem).workspace_bytes
+    dispatcher = Dispatcher(device="cuda")
+    dispatcher.set_heuristic(lambda _: [key.id])
+    dispatcher.prepare(problem, stream := torch.cuda.Stream())
+
+    def captured(value):
+        a = torch.full((64, 4096), value, dtype=torch.half, device="cuda")
+        results = torch.zeros(200, 64, 64, device="cuda")
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=stream):
+            for c in results:
+                dispatcher.launch(a, a.T, c, problem)
+        return graph, a, results
+
+    def replay_together(values):
+        graphs = [captured(value) for value in values]
+        torch.cuda.synchronize()
+        for graph, _, _ in graphs:
+            with torch.cuda.stream(torch.cuda.Stream()):
+                graph.replay()
+        torch.cuda.synchronize()
+        for value, (_, _, results) in zip(values, graphs, strict=True):
+            assert (results == 4096 * value * value).all()
+
+    before = sum(map(len, workspaces._graph_workspaces.values()))
+    for _ in range(4):
+        replay_together([1, 2])
+    # The driver reports a graph's end a little later, so a round may come too soon to reuse its.
+    assert sum(map(len, workspaces._graph_workspaces.values())) - before < 8
 
 
 @pytest.mark.parametrize("m", [65600, 32800])

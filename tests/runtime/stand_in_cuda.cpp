@@ -358,3 +358,20 @@ extern "C" int cuGetProcAddress_v2(const char* name, void** out) {
   const auto found = kFunctions.find(name);
   return *out = found == kFunctions.end() ? (void*)succeed : found->second, 0;
 }
+
+// Python looks these up by name. A test starts another capture by changing the id.
+extern "C" {
+
+uint64_t stand_in_capture_id = 1;
+
+int cuStreamGetCaptureInfo_v3(uint64_t stream, int* status, uint64_t* id, Graph** graph) {
+  *id = stand_in_capture_id;
+  *graph = &captured;
+  return is_capturing(stream, status);
+}
+
+int cuThreadExchangeStreamCaptureMode(int* mode) { return exchange_mode(mode); }
+int cuUserObjectCreate(uint64_t* out) { return give_handle(out); }
+int cuGraphRetainUserObject(Graph* graph) { return graph == &captured ? 0 : kInvalidValue; }
+
+}  // extern "C"

@@ -18,6 +18,7 @@
 #include <functional>
 #include <iterator>
 #include <map>
+#include <memory>
 #include <mutex>
 #include <optional>
 #include <string>
@@ -49,6 +50,7 @@ constexpr int kComputeUnits = 4;
 constexpr size_t kMemoryBytes = size_t{4} << 30;
 constexpr size_t kLdsBytes = 65536;
 constexpr int kThreadsPerUnit = 2048;
+constexpr int kRelaxedCapture = 2;
 
 // Byte offsets in hipDeviceProp_tR0600.
 namespace property {
@@ -87,6 +89,7 @@ struct Module {
 struct Graph {
   int device;
   std::vector<Work> nodes;
+  std::vector<std::shared_ptr<void>> user_objects;  // The last copy to go calls the destructor.
 };
 
 // Work waits here until something synchronises, so that a missing wait gives stale results.
@@ -95,6 +98,7 @@ struct Stream {
   std::vector<Work> pending;
   std::optional<Graph> capture;
   bool capture_invalidated = false;
+  Handle capture_id = 0;  // It is also the handle of the graph, while that is being captured.
 };
 
 struct Event {
@@ -115,10 +119,12 @@ std::map<Handle, Function> functions;
 std::map<Handle, Stream> streams;
 std::map<Handle, Event> events;
 std::map<Handle, Graph> graphs, executables;
+std::map<Handle, std::shared_ptr<void>> user_objects;
 std::map<uintptr_t, Allocation> allocations;
 Stream default_streams[kDevices] = {{0}, {1}};
 Status fault = kSuccess;
 thread_local int current_device = 0;
+thread_local int capture_mode = 0;
 thread_local Status last_error = kSuccess;
 
 const char* setting(const char* name, const char* usual) {
@@ -177,6 +183,7 @@ bool breaks_capture(Stream& stream) {
 }
 
 bool breaks_any_capture() {
+  if (capture_mode == kRelaxedCapture) return false;
   bool broken = false;
   each_stream([&](Stream& stream) { broken |= breaks_capture(stream); });
   return broken;
@@ -433,7 +440,48 @@ Status hipStreamBeginCapture(Handle handle, int mode) {
     if (!stream) return kInvalidHandle;
     if (mode < 0 || mode > 2) return kInvalidValue;
     if (stream->capture) return kIllegalState;
+    stream->capture_id = ++last_handle;
     return stream->capture = Graph{current_device}, kSuccess;
+  });
+}
+
+Status hipStreamGetCaptureInfo_v2(Handle handle, int* status, Handle* id, Handle* graph) {
+  return call([&] {
+    const Stream* stream = find_stream(handle);
+    if (!stream) return kInvalidHandle;
+    *status = stream->capture.has_value();
+    *id = *graph = stream->capture_id;
+    return kSuccess;
+  });
+}
+
+Status hipStreamIsCapturing(Handle handle, int* status) {
+  Handle unused;
+  return hipStreamGetCaptureInfo_v2(handle, status, &unused, &unused);
+}
+
+Status hipThreadExchangeStreamCaptureMode(int* mode) {
+  std::swap(*mode, capture_mode);
+  return kSuccess;
+}
+
+Status hipUserObjectCreate(Handle* handle, void* pointer, void (*destroy)(void*), unsigned count,
+                           unsigned flags) {
+  return call([&] {
+    if (count != 1 || flags != 1) return kInvalidValue;
+    return add(user_objects, handle, std::shared_ptr<void>(pointer, destroy));
+  });
+}
+
+Status hipGraphRetainUserObject(Handle graph, Handle object, unsigned count, unsigned flags) {
+  return call([&] {
+    if (count != 1 || flags != 1 || !user_objects.count(object)) return kInvalidValue;
+    for (auto& [handle, stream] : streams) {
+      if (!stream.capture || stream.capture_id != graph) continue;
+      stream.capture->user_objects.push_back(user_objects.extract(object).mapped());
+      return kSuccess;
+    }
+    return kInvalidValue;
   });
 }
 

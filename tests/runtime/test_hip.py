@@ -51,10 +51,8 @@ import numpy as np
 import pytest
 from hip import hip
 from cktune import *
-from cktune.measure.spacer import spacer_source
 from cktune.model.plan import Launch, Pointer, float32, int32, int64
 from cktune.model.source import CodeObject, Source
-from cktune.measure.spacer import spacer_source
 from cktune.runtime import cache
 from cktune.runtime.hip import HipDevice
 
@@ -128,6 +126,39 @@ for error, misuse in [
     assert (hip.hipGetDevice()[1], hip.hipGetLastError()[0]) == (0, 0)
 device.capture(stream, launch).launch(stream)
 assert read(out)[0] == 5
+"""
+
+# The launch reports which workspace it was given, where a kernel would use it.
+_GRAPH_WORKSPACES = """
+from cktune.runtime.executable import Call, Executable
+from cktune.runtime.workspaces import Workspaces
+given = []
+executable = Executable([lambda addresses, stream: given.append(addresses[3])], 1000)
+call = Call(Problem(8, 8, 8), device, lambda alignments: executable, Workspaces(device))
+call.prepare(stream)
+
+def launch():
+    call.launch(1 << 30, 2 << 30, 3 << 30, stream, None)
+
+def capture():
+    graph = device.capture(stream, lambda: (launch(), launch()))
+    assert given[-2] == given[-1]
+    return graph, given[-1]
+
+(first, of_first), (second, of_second) = capture(), capture()
+launch()
+assert len({of_first, of_second, given[-1]}) == 3
+
+room = device.available_bytes()
+for _ in range(20):
+    first.destroy()
+    first, workspace = capture()
+    assert workspace == of_first
+assert device.available_bytes() == room
+
+# The thread's capture mode is as strict as it was.
+with pytest.raises(DeviceError, match="StreamCaptureUnsupported"):
+    device.capture(stream, zeros)
 """
 
 _DESCRIPTION = """
@@ -241,6 +272,12 @@ def test_bench_ranks_a_kernel_that_the_dispatcher_then_runs(stand_in, kernel, tm
 @pytest.mark.parametrize("script", [_LAUNCHES, _MISUSE], ids=["launches", "misuse"])
 def test_a_device_that_is_not_the_current_one(stand_in, script):
     done = python("-c", _PRELUDE + script, **stand_in)
+    assert done.code == 0, done.err
+
+
+@pytest.mark.usefixtures("_echo")
+def test_each_graph_has_a_workspace_of_its_own_for_as_long_as_it_lives(stand_in):
+    done = python("-c", _PRELUDE + _GRAPH_WORKSPACES, **stand_in)
     assert done.code == 0, done.err
 
 
