@@ -17,7 +17,7 @@ def test_the_self_test_passes_on_the_emulator(capsys, monkeypatch):
     assert (done.code, done.json["passed"], {row["name"] for row in done.json["results"]}) == (
         0,
         True,
-        {"tile", "tile convolution", "patch convolution", "elementwise"},
+        {"multistage", "tile", "tile convolution", "patch convolution", "elementwise"},
     )
 
 
@@ -25,7 +25,7 @@ def test_every_family_of_an_architecture_is_tried():
     workload, field = self_test.self_test("sm90")
     tried = {(item.name, kernel.id) for item in workload for kernel in field(item.problem)}
     assert Counter(name for name, _ in tried) == {
-        **{"hopper": 16, "tile": 16, "elementwise": 1},
+        **{"hopper": 16, "multistage": 16, "tile": 16, "elementwise": 1},
         **{f"{family} convolution": 3 for family in ("hopper", "tile", "patch")},
     }
 
