@@ -9,19 +9,21 @@ from enum import Enum
 from functools import cached_property, partial
 from typing import Self
 
+from cktune.dispatch.admission import why_not_admitted
 from cktune.dispatch.ranking import Ranking, check_arch
 from cktune.dispatch.selection import Heuristic, Selection, Selector
-from cktune.errors import DeviceError, InputError, NoKernelError
-from cktune.kernels.kernel import Runnable, bind
+from cktune.errors import CompileError, DeviceError, InputError, NoKernelError
+from cktune.kernels.kernel import Kernel, Runnable, bind
 from cktune.kernels.registry import Registry
-from cktune.model.plan import Alignments
+from cktune.model.plan import ALIGNED, Alignments
 from cktune.model.problems import AnyProblem
 from cktune.model.records import IMPORTED, TILE_ENGINE
 from cktune.runtime.device import Device
-from cktune.runtime.discovery import device_for, inherits_gpu, open_device
-from cktune.runtime.executable import Call, Executable, Workspaces
+from cktune.runtime.discovery import check_usable, device_for, inherits_gpu, open_device
+from cktune.runtime.executable import Call, Executable
 from cktune.runtime.forking import freed_in_child
 from cktune.runtime.operands import DTensors, Extras, Operand, Scales, Stream
+from cktune.runtime.workspaces import Workspaces
 from cktune.verify.validation import Validation
 from cktune.verify.verifier import validate_product
 
@@ -48,6 +50,7 @@ class Dispatcher:
         self._heuristic: Heuristic | None = None
         self._lock = freed_in_child(threading.RLock())
         self._executables: dict[tuple[str, AnyProblem, Alignments], Executable] = {}
+        self._vetoes: dict[tuple[str, AnyProblem], str | None] = {}
         self._forget_choices()
         _dispatchers.add(self)
 
@@ -122,7 +125,7 @@ class Dispatcher:
         return self.explain(problem).kernel
 
     def prepare(self, problems: AnyProblem | Iterable[AnyProblem], stream: Stream = None) -> None:
-        """After this, `launch` on that stream neither compiles nor allocates for these problems."""
+        """After this, `launch` on that stream is quick for these problems, and can be captured."""
         for problem in [problems] if isinstance(problems, AnyProblem) else problems:
             self._call(problem).prepare(stream)
 
@@ -271,7 +274,9 @@ class Dispatcher:
     def _select(self, problem: AnyProblem, alignments: Alignments | None) -> Selection:
         guided = self._strategy is SelectionStrategy.HEURISTIC
         heuristic = self._heuristic if guided else None
-        selection = self._selector.select(problem, heuristic, alignments, guided=guided)
+        selection = self._selector.select(
+            problem, heuristic, alignments, guided=guided, veto=self._veto
+        )
         unranked = selection.source in ("first_fit", "priority")
         if heuristic and (unranked or selection.shipped):
             fallback = "the first fit" if unranked else "cktune's own choice"
@@ -281,6 +286,22 @@ class Dispatcher:
                 stacklevel=3,
             )
         return selection
+
+    def _veto(self, kernel: Kernel, problem: AnyProblem) -> str | None:
+        """Verifies a user's kernel, once for each problem."""
+        with self._lock:
+            if (key := (kernel.id, problem)) not in self._vetoes:
+                if (device := self._reachable_device) is None:
+                    return None
+                try:
+                    check_usable(device)
+                    executable = self._bind(kernel, problem, ALIGNED)
+                except (CompileError, DeviceError):
+                    return None  # It cannot run either, and a launch raises this same error.
+                self._vetoes[key] = why_not_admitted(executable, problem, device)
+                if reason := self._vetoes[key]:
+                    warnings.warn(f"{kernel.id} is not used for {problem}: {reason}.", stacklevel=1)
+            return self._vetoes[key]
 
     def _choose(self, problem: AnyProblem, alignments: Alignments) -> Executable:
         selection = self._select(problem, alignments)

@@ -22,6 +22,8 @@ from cktune.model.records import VENDOR
 from cktune.runtime.device import Device
 
 Heuristic = Callable[[AnyProblem], Iterable[str]]
+Veto = Callable[[Kernel, AnyProblem], str | None]
+"""Gives a reason to pass over a user's kernel that claims to run the problem, or None."""
 
 _MOST_SKIPPED = 8
 _UNRANKED = "priority", "first_fit"
@@ -102,6 +104,7 @@ class Selector:
         *,
         guided: bool = True,
         vendor: bool = True,
+        veto: Veto | None = None,
     ) -> Selection:
         """Unless `guided`, it is first fit even among the shipped kernels."""
         if reason := problem.why_invalid():
@@ -112,7 +115,10 @@ class Selector:
             if name == VENDOR and not vendor:
                 continue
             kernel = self.find(name)
-            if not (reason := _obstacle(kernel, problem, alignments)):
+            reason = _obstacle(kernel, problem, alignments)
+            if not reason and veto and isinstance(kernel, Kernel) and kernel._is_users:
+                reason = veto(kernel, problem)
+            if not reason:
                 return Selection(kernel, source, tuple(skipped.items()), shipped=shipped)
             if kernel is None and name.startswith(USER_PREFIX):
                 warnings.warn(
@@ -190,7 +196,7 @@ def _defeat(offer: _Offer, winner: _Offer | None) -> str:
     assert winner
     if (offer.source, offer.shipped) != (winner.source, winner.shipped):
         return f"it is only a choice by {offer.source}, which comes after {winner.source}"
-    if offer.time is None or not winner.time:
+    if not (offer.time and winner.time):
         return "it comes later in the order"
     if offer.source in ("exact", "transferred"):
         return f"it took {offer.time:g} µs, against {winner.time:g}"

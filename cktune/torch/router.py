@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cktune.kernels.user.key import USER_PREFIX
 from cktune.model.problem import Problem
 from cktune.model.problems import AnyProblem
 from cktune.runtime.forking import freed_in_child
@@ -164,6 +165,8 @@ class Router:
         choice = choices[nearest]
         if choice.loaded is None:
             return Choice(None, f"at M = {nearest.m} {choice.reason}")
+        if choice.loaded.kernel.id.startswith(USER_PREFIX):
+            return Choice(None, f"the user's kernel of M = {nearest.m} is verified only there")
         if reason := choice.loaded.kernel.why_not(problem):
             return Choice(None, f"the kernel of M = {nearest.m} cannot run it: {reason}")
         loaded = choice.loaded.rebound(problem)

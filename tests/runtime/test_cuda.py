@@ -64,11 +64,25 @@ dispatcher.launch(1 << 30, 2 << 30, 3 << 30, problem)"""
     assert done.code == 0, done.err
 
 
+def test_a_captured_launch_gets_the_workspace_of_its_graph(driver):
+    script = """import ctypes
+from cktune.runtime.discovery import open_device
+from cktune.runtime.workspaces import Workspaces
+workspaces, capturing_stream = Workspaces(open_device("cuda")), 99
+first, again = (workspaces.reserve(size, capturing_stream) for size in (1000, 500))
+ctypes.c_uint64.in_dll(ctypes.CDLL("libcuda.so.1"), "stand_in_capture_id").value += 1
+assert first == again != workspaces.reserve(1000, capturing_stream)"""
+    done = python("-c", script, **driver)
+    assert done.code == 0, done.err
+
+
 def test_a_users_kernel_is_found_by_its_mangled_name_and_gets_its_own_grid(driver):
     need_toolchain("sm90")
     script = f"""from cktune import *
 Registry.default().register_set("{ROOT}/examples/tiled_gemm.toml", "sm90")
-Dispatcher().launch(1 << 30, 2 << 30, 3 << 30, Problem(100, 40, 8))"""
+problem = Problem(100, 40, 8)
+kernel = next(kernel for kernel in Registry.default() if kernel.supports(problem))
+kernel.run(1 << 30, 2 << 30, 3 << 30, problem)"""
     launch = python("-c", script, **driver).json
     assert (launch["grid"], launch["threads"], launch["rows"]) == (3, 16, [7, 16])
     assert launch["function"].startswith("_Z10tiled_gemmILi16EE")
