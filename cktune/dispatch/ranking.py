@@ -178,7 +178,10 @@ def _existing(path: Path) -> Ranking | None:
 
 
 def _updated(old: Entry | None, record: Record) -> Entry | None:
-    """A kernel leaves the top of a ranking only when it is beaten, or proven faulty."""
+    """A kernel leaves the top of a ranking only when it is beaten, or proven faulty.
+
+    The top is the leader and, behind a leading vendor, the kernel that serves in its absence.
+    """
     new = Entry.of(record)
     if old is None:
         return new
@@ -186,21 +189,28 @@ def _updated(old: Entry | None, record: Record) -> Entry | None:
     sound = {name: time for name, time in old.times_us.items() if name not in faulty}
     if new is None:
         return dataclasses.replace(old, times_us=sound) if sound else None
-    leader = next(iter(sound), None)
-    if leader and _did_not_race(leader, record):
-        time = sound[leader] if old.method == new.method else 0.0
-        return dataclasses.replace(new, times_us={leader: time, **new.times_us})
-    return new
+    names = list(sound)
+    top = names[:2] if names[:1] == [VENDOR] else names[:1]
+    times, place = list(new.times_us.items()), 0
+    for name in top:
+        if _did_not_race(name, record):
+            times.insert(place, (name, sound[name] if old.method == new.method else 0.0))
+            place += 1
+        elif name in new.times_us:
+            place = list(new.times_us).index(name) + 1
+    return dataclasses.replace(new, times_us=dict(times))
 
 
 def _did_not_race(name: str, record: Record) -> bool:
     """Whether the run could not time a kernel, through no fault of the kernel's."""
     if name == VENDOR:
         return record.default_call_us(Stage.FINAL) is None
+    is_users = name.startswith(USER_PREFIX)
     measurement = next((m for m in record.measurements if m.kernel == name), None)
     if measurement is None:  # Any other can be made from its id, so the run chose to leave it out.
-        return name.startswith(USER_PREFIX)
-    return measurement.excused or measurement.status is Status.COMPILE_ERROR
+        return is_users
+    # A user can mend their own source. One of cktune's that stayed would fail every dispatch.
+    return measurement.excused or (is_users and measurement.status is Status.COMPILE_ERROR)
 
 
 def _read_entry(stored: dict[str, Any]) -> Entry:

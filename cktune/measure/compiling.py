@@ -17,6 +17,10 @@ Outcome = CodeObject | CompileError
 Compiled = dict[Source, Outcome]
 
 
+class CompilerLostError(CompileError):
+    """The compiler was killed or ran out of time, which says nothing about the source."""
+
+
 class CompilerPool:
     """Compiles in the background, each source once. Safe to share between threads."""
 
@@ -68,7 +72,7 @@ class CompilerPool:
         except CompileError as error:
             outcome = error
         except WorkerLostError as error:
-            return CompileError(f"the compiler failed: {error}")
+            return CompilerLostError(f"the compiler failed: {error}")
         self._idle.put(worker)
         return outcome
 

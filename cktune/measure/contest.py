@@ -229,9 +229,10 @@ class Contest:
         """Any failure ends its part in this contest. Only one that recurs counts against it."""
         if not (failure := self._failure(candidate, trial)):
             return True
-        if not failure.excused and not _is_vendors(candidate.id):
-            # The long run is for a fault that only some launches have.
-            again = self._failure(candidate, lambda c: trial(c) or self._supervisor.soak(c))
+        if not failure.excused and candidate not in self._alternatives:  # Those are never ranked.
+            again = self._failure(candidate, trial)
+            if not again and candidate.program:  # The fault may be in only some launches.
+                again = self._failure(candidate, self._supervisor.soak)
             if not again or again.excused:
                 reason = f"{failure.reason}; a retry did not show it again"
                 failure = replace(failure, reason=reason, excused=True)

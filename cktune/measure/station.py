@@ -191,11 +191,11 @@ class Station:
     def soak(self, name: str, launches: int, seconds: float) -> str | None:
         """Checks every one of so many launches, or of as many as fit in the time.
 
-        They run as timed ones do, several to a graph, since a race may show only then. Each
-        launch of a graph has a copy of C to itself, so none hides the result of another.
+        They run several to a graph and with no spacer, since a race with the launch before may
+        show only then. Each has a copy of C to itself, so none hides the result of another.
         """
         subject, rig = self._entrants[name]
-        arena, deadline = rig.arena, time.monotonic() + seconds
+        arena, deadline = Arena(rig.arena.operands), time.monotonic() + seconds
         done, run = 0, 1
         graphs: dict[int, Graph] = {}  # By their length. Most runs are as long as the last.
         with ExitStack() as cleanup:

@@ -148,7 +148,9 @@ class Record:
     @property
     def proven_faulty(self) -> set[str]:
         """The kernels that must not be dispatched again. Not compiling here proves nothing."""
-        ran = (m for m in self.failures if m.status is not Status.COMPILE_ERROR)
+        default_call = [m for m in self.vendor if m.kernel == VENDOR]
+        blameless = Status.OK, Status.UNSUPPORTED, Status.COMPILE_ERROR
+        ran = (m for m in (*self.measurements, *default_call) if m.status not in blameless)
         return {m.kernel for m in ran if not m.excused}
 
     @property

@@ -21,8 +21,9 @@ def as_csv(ranking: Ranking) -> str:
     for problem, entry in ranking.entries.items():
         head = {"name": spreadsheet_text(entry.name), **problems[problem]}
         for rank, (kernel, time_us) in enumerate(entry.times_us.items(), start=1):
+            time = time_us or ""  # A ranking holds zero for a kernel that it has no time for.
             writer.writerow(
-                head | {"rank": rank, "kernel": spreadsheet_text(kernel), "time_us": time_us}
+                head | {"rank": rank, "kernel": spreadsheet_text(kernel), "time_us": time}
             )
     return text.getvalue()
 

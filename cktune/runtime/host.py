@@ -12,7 +12,12 @@ from pathlib import Path
 from cktune.errors import DeviceError
 from cktune.model.arch import Architecture, architectures
 
-BLAS_THREAD_LIMITS = "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"
+BLAS_THREAD_LIMITS = (
+    "OPENBLAS_NUM_THREADS",
+    "BLIS_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "VECLIB_MAXIMUM_THREADS",
+)
 _ASSUMED_CACHE_BYTES = 32 << 20
 
 

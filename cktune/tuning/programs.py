@@ -5,7 +5,7 @@ from typing import Protocol
 
 from cktune.errors import CompileError, DeviceError
 from cktune.kernels.kernel import Kernel
-from cktune.measure.compiling import Compiled, Outcome, compile_all
+from cktune.measure.compiling import Compiled, CompilerLostError, Outcome, compile_all
 from cktune.measure.messages import Candidate
 from cktune.model.problems import AnyProblem
 from cktune.model.records import Environment, Measurement, Status
@@ -66,7 +66,8 @@ def candidate_of(
     if reason := kernel.why_not(problem):
         return Measurement(kernel.id, Status.UNSUPPORTED, reason)
     if isinstance(code, CompileError):
-        return Measurement(kernel.id, Status.COMPILE_ERROR, str(code))
+        excused = isinstance(code, CompilerLostError)
+        return Measurement(kernel.id, Status.COMPILE_ERROR, str(code), excused=excused)
     alignments = problem._alignments(offset)
     if (plan := kernel.plan(problem, alignments)).alignment > min(alignments):
         reason = f"it needs operands aligned to {plan.alignment} bytes"

@@ -1,3 +1,4 @@
+import csv
 import json
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -8,6 +9,7 @@ from cktune import Dispatcher, InputError, NotComparableError, Problem, Ranking
 from cktune.dispatch.ranking import merge_into
 from cktune.model.arch import DeviceModel
 from cktune.model.records import Environment, Measurement, Record, Stage, Status
+from cktune.report.csv_table import as_csv
 from cktune.runtime.discovery import open_device
 from cktune.tuning.records import RecordWriter, read_records
 from tests.support import assert_computes, cpu_kernel
@@ -120,6 +122,36 @@ def test_a_run_that_did_not_time_the_vendor_does_not_displace_it(path):
     merge_into(path, record(vendor_us=1.0))
     merge_into(path, replace(record(), vendor=()))
     assert Ranking.load(path)(PROBLEM) == ["vendor", KERNEL.id]
+
+
+@pytest.mark.parametrize("own_kernel_runs", [True, False])
+@pytest.mark.parametrize("excused", [True, False])
+def test_a_vendor_that_is_proven_wrong_loses_its_lead(path, excused, own_kernel_runs):
+    merge_into(path, record(vendor_us=1.0))
+    failed = replace(record(), vendor=(Measurement("vendor", Status.WRONG, excused=excused),))
+    if not own_kernel_runs:
+        failed = replace(failed, measurements=(Measurement("other", Status.WRONG),))
+    merge_into(path, failed)
+    assert Ranking.load(path)(PROBLEM) == (["vendor", KERNEL.id] if excused else [KERNEL.id])
+
+
+@pytest.mark.parametrize(
+    ("vendor_us", "order"),
+    [(1.0, ["vendor", "user_mine", KERNEL.id]), (3.0, [KERNEL.id, "vendor", "user_mine"])],
+)
+def test_a_users_kernel_behind_the_vendor_survives_a_run_without_its_set(path, vendor_us, order):
+    first = record(vendor_us=1.0)
+    mine = replace(first.measurements[0], kernel="user_mine")
+    merge_into(path, replace(first, measurements=(mine,)))
+    merge_into(path, record(vendor_us=vendor_us))
+    assert Ranking.load(path)(PROBLEM) == order
+
+
+def test_a_kernel_with_no_time_has_an_empty_cell_in_the_csv(path):
+    merge_into(path, record(vendor_us=1.0))
+    merge_into(path, replace(record(), vendor=(), method="another"))
+    rows = csv.DictReader(as_csv(Ranking.load(path)).splitlines())
+    assert {row["kernel"]: row["time_us"] for row in rows} == {"vendor": "", KERNEL.id: "2.0"}
 
 
 def test_problems_that_differ_in_one_field_have_entries_of_their_own(path):

@@ -1,15 +1,19 @@
 """What it takes for a kernel to enter a ranking, and to leave one."""
 
 import os
+from types import SimpleNamespace
 
 import pytest
 
 from cktune import Problem, Ranking
 from cktune.dispatch.ranking import Entry
-from cktune.measure.messages import Options
+from cktune.measure.messages import Candidate, Options
+from cktune.measure.station import Station
 from cktune.measure.supervisor import Supervisor
+from cktune.measure.worker import WorkerLostError
 from cktune.model.arch import DeviceModel
 from cktune.model.records import METHOD, Environment, Measurement, Record, Stage, Status
+from cktune.runtime import cache
 from cktune.runtime.cpu import CpuDevice
 from cktune.tuning.records import read_records
 from tests.faulty import Faulty, use_kernels
@@ -106,6 +110,41 @@ def test_tune_tries_again_a_kernel_that_was_killed_from_outside(capsys, tmp_path
     marker.unlink()
     assert cli(capsys, *command).code == 0
     assert len(ranked(ranking)) == 1
+
+
+def test_a_winner_that_has_stopped_compiling_gives_way(capsys, monkeypatch, ranking):
+    monkeypatch.setattr("cktune.tuning.candidates.with_incumbent", lambda field, *_: field)
+    use_kernels(monkeypatch, Faulty(1))
+    cli(capsys, "bench", *ON_CPU, "-o", ranking)
+    use_kernels(monkeypatch, Faulty(1, before="nonsense"), Faulty(2))
+    cli(capsys, "bench", *ON_CPU, "-o", ranking)
+    assert ranked(ranking) == [Faulty(2).id]
+
+
+def test_a_killed_compiler_does_not_remove_the_winner(capsys, monkeypatch, tmp_path, ranking):
+    monkeypatch.setattr("cktune.tuning.candidates.with_incumbent", lambda field, *_: field)
+    use_kernels(monkeypatch, Faulty(1), Faulty(2, before="usleep(50)"))
+    cli(capsys, "bench", *ON_CPU, "-o", ranking)
+
+    def killed(*arguments, **keywords):
+        raise WorkerLostError(Status.CRASHED, "killed by SIGKILL", from_outside=True)
+
+    compiler = SimpleNamespace(call=killed, kill=lambda: None, close=lambda: None)
+    monkeypatch.setattr("cktune.measure.compiling.Worker", lambda: compiler)
+    uncached = Faulty(1, before=f'(void)"{tmp_path}"')
+    use_kernels(monkeypatch, uncached, Faulty(2, before="usleep(50)"))
+    cli(capsys, "bench", *ON_CPU, "-o", ranking)
+    assert [m.status for m in latest(ranking).failures] == ["compile_error"]
+    assert ranked(ranking) == [Faulty(1).id, Faulty(2).id]
+
+
+def test_the_long_run_has_no_spacer_between_its_launches():
+    station, spacers, kernel = Station("cpu"), [], Faulty(1)
+    station._spacer = SimpleNamespace(enqueue=lambda: spacers.append(1))
+    station.load(PROBLEM, Options(vendor=False))
+    station.enter(Candidate(kernel.id, (cache.compiled(kernel.source()), kernel.plan(PROBLEM))))
+    assert (station.soak(kernel.id, 20, 60.0), len(spacers)) == (None, 0)
+    assert (station.recheck(kernel.id, 3), len(spacers)) == (None, 3)
 
 
 def record_of(ours, theirs):
