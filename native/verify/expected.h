@@ -20,17 +20,17 @@ struct Bound {
   float sum_error, relative, absolute;
 
   CKTUNE_INLINE Expected around(double exact, float size) const {
+    using Value = decltype(Expected::value);
     const float margin = sum_error * size + relative * magnitude(exact) + absolute;
     if constexpr (kIsInteger<C>) {
-      return {decltype(Expected::value)(i64(exact)),
-              margin};  // It wraps, as the hardware's sums do.
+      return {Value(i64(exact)), margin};  // It wraps, as the hardware's sums do.
     } else {
       // An infinite margin would let any number pass for an infinity.
-      if (!(magnitude(exact) <= 0x1.fffffep127f)) return {float(exact), 0};
+      if (!(magnitude(exact) <= 0x1.fffffep127f)) return {Value(exact), 0};
       C rounded;
       encode(rounded, exact);
       const bool strict = sum_error == 0 && relative == 0 && absolute == 0 && !kFeedsFormula;
-      return {decltype(Expected::value)(strict ? decode(rounded) : exact), margin};
+      return {Value(strict ? decode(rounded) : exact), margin};
     }
   }
 };
