@@ -4,8 +4,6 @@ Nothing else shows that it is right there. Its constraints may omit a limit, and
 have been edited since it was ranked.
 """
 
-from functools import cache
-
 from cktune.errors import InputError
 from cktune.model.problems import AnyProblem
 from cktune.runtime.device import Device
@@ -13,18 +11,18 @@ from cktune.runtime.executable import Executable
 from cktune.verify.checks import Checks
 from cktune.verify.verifier import Subject, Verifier
 
+_streams: dict[Device, int] = {}
+"""The checks keep off the caller's streams."""
+
 
 def why_not_admitted(executable: Executable, problem: AnyProblem, device: Device) -> str | None:
     """Runs both passes of `cktune verify` on test data, and waits for them."""
+    if device not in _streams:
+        _streams[device] = device.create_stream()
     try:
-        checks = Checks(device, problem, _stream_for_checks(device))
+        checks = Checks(device, problem, _streams[device])
         subject = Subject(checks, executable, executable.workspace_bytes, is_vendor=False)
         fault = Verifier(checks).fault(subject)
     except InputError as error:
         return f"it cannot be verified: {str(error).removesuffix('.')}"
     return fault and f"it is wrong {fault}"
-
-
-@cache
-def _stream_for_checks(device: Device) -> int:
-    return device.create_stream()
