@@ -182,7 +182,8 @@ def test_no_two_keys_are_the_same_program():
         .persistent("*")
     )
     keys = KernelSet("s").add(Signature(), algorithm.warp("*")).expand("gfx942")
-    assert len({Kernel(key).source() for key in keys}) == len(keys) == 4 * 2 * 8 * 2 * 4
+    assert len({Kernel(key).source() for key in keys}) == len(keys)
+    assert sum(key.algorithm.pipeline != "multistage" for key in keys) == 4 * 2 * 8 * 2 * 4
 
 
 @pytest.mark.parametrize(
