@@ -212,7 +212,7 @@ def test_a_damaged_heuristic_is_refused_on_loading(fitted_h100_ranking, tmp_path
 
 def test_the_terms_that_stored_heuristics_were_fitted_to_do_not_change():
     library = Library.of(Machine(132, 6e6, 3e6), {"k": Traits(128, 96, 64, 3, 2, 1, 1, 0.9, 6, 2)})
-    time, terms = library.terms(Problem(1000, 2112, 7168, batch=2))
+    time, terms = library.terms(Problem(1000, 2112, 7168, batch=2), name="waves-1")
     assert [time[0], *(terms**2).sum(axis=1)] == pytest.approx(
         [5.230870494863547, 150.60831939108448], rel=1e-9
     )
