@@ -32,7 +32,8 @@ class _Value(np.lib.mixins.NDArrayOperatorsMixin):
         call = f"std::{_CALLS.get(name, name)}({', '.join(texts)})"
         value = _Value(f"v{len(self._lines)}", self._lines)
         expression = f" {_INFIX[name]} ".join(texts) if name in _INFIX else call
-        self._lines.append(f"const double {value.text} = {expression};")
+        # A term may go unread, and users build with warnings as errors.
+        self._lines.append(f"[[maybe_unused]] const double {value.text} = {expression};")
         return value
 
 
