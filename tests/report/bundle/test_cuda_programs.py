@@ -26,8 +26,9 @@ def tuned_on_an_h100(*names):
     assert len(entries) == len(names)
     kernels = [Kernel(KernelKey.parse(tuned.incumbent(e.problem), "sm90")) for e in entries]
     model = ranking_of(tuned.device, {}, kernels).model
-    correction = shipped_ranking("sm90").model.correction
-    return Ranking(tuned.device, entries, dataclasses.replace(model, correction=correction))
+    shipped = shipped_ranking("sm90").model
+    model = dataclasses.replace(model, correction=shipped.correction, terms=shipped.terms)
+    return Ranking(tuned.device, entries, model)
 
 
 @pytest.fixture(scope="module")
