@@ -174,7 +174,7 @@ def with_incumbent(field: Field, ranking: Ranking, selector: Selector) -> Field:
 def warn_of_absence(incumbent: str, problem: AnyProblem) -> None:
     if incumbent.startswith(USER_PREFIX):
         warnings.warn(
-            f"{incumbent} is ranked for {problem}. It keeps its place, since it cannot "
+            f"{incumbent} is ranked for {problem}. It keeps that place, since it cannot "
             "race unless --set names its kernel set.",
             stacklevel=1,
         )

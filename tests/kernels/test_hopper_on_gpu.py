@@ -155,7 +155,7 @@ def test_a_split_sum_is_right_and_has_the_same_bits_in_fifty_launches(torch, bui
 
 
 def test_graphs_captured_on_one_stream_can_be_replayed_together(torch):
-    key = KernelKeyBuilder().dtype("fp16", c="fp32").tile(64, 64, 64).split_k(8).build("sm90")
+    key = KernelKeyBuilder().dtype("fp16", c="fp32").tile(64, 64, 64).split_k(16).build("sm90")
     problem = Problem(64, 64, 4096, out_dtype="fp32")
     assert Kernel(key).plan(problem).workspace_bytes
     dispatcher = Dispatcher(device="cuda")
