@@ -8,10 +8,8 @@ is CSV: the best kernel's median and each pick's, in microseconds.
 """
 
 import csv
-import random
 import statistics
 import sys
-from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -20,14 +18,10 @@ from typing import Annotated
 import typer
 
 from cktune.cli.console import console
-from cktune.dispatch.heuristic import Library, Model, Quality
-from cktune.dispatch.terms import Machine, Traits
-from cktune.kernels.kernel import Kernel
+from cktune.dispatch.heuristic import Quality
 from cktune.measure.contest import Contest
 from cktune.measure.messages import Candidate, Options
 from cktune.measure.supervisor import Supervisor
-from cktune.model.arch import DeviceModel
-from cktune.model.problems import AnyProblem
 from cktune.model.records import Measurement, Stage, Status
 from cktune.report.progress import ProgressDisplay
 from cktune.runtime.discovery import open_device
@@ -55,25 +49,11 @@ class Sweep(Contest):
         return {candidate.id: self._time(candidate) for candidate in self._fastest(sound)}
 
 
-def promising(
-    kernels: Sequence[Kernel], problem: AnyProblem, device: DeviceModel, count: int
-) -> list[Kernel]:
-    """The analytic model's favourites, and a quarter at random, where it may be wrong."""
-    machine = Machine.of(device.arch, problem.dtype, device.compute_units)
-    library = Library.of(machine, {kernel.id: Traits.of_key(kernel.key) for kernel in kernels})
-    ordered = [kernels[index] for index in Model().log_times(problem, library).argsort()]
-    best, rest = ordered[: count * 3 // 4], ordered[count * 3 // 4 :]
-    return best + random.Random(str(problem)).sample(rest, min(len(rest), count - len(best)))
-
-
 def main(
     workloads: list[str],
     rankings: Annotated[list[Path] | None, typer.Option("--ranking")] = None,
     records: Annotated[
         Path | None, typer.Option(help="Screenings are kept here, and used again.")
-    ] = None,
-    sample: Annotated[
-        int | None, typer.Option(help="Screen only so many kernels, to make a fit's records.")
     ] = None,
     kernels: Path = _REFERENCE,
     dtype: str | None = None,
@@ -86,8 +66,6 @@ def main(
     able = {p: [k for k in reference(p) if k.supports(p)] for p in problems}
     if unserved := [problem for problem in problems if not able[problem]]:
         raise SystemExit(f"No kernel of {kernels} can run {unserved[0]}.")
-    if sample:
-        able = {p: promising(found, p, device.model, sample) for p, found in able.items()}
     picked = {p: [field(p)[0] for field in fields.values()] for p in problems}
     earlier = {r.problem: r for r in read_like(records, device.model)} if records else {}
     writer = records and RecordWriter(records)

@@ -2,63 +2,83 @@
 
 Usage: python -m benchmarks.shipped_ranking
 
-`cktune fit` would give each type and layout a library of its own, however few problems it was
-measured on. Here GEMMs are pooled into bf16 rcr, which the others then borrow from.
+It is `cktune fit` with larger networks. Also, fp16 GEMMs are pooled with bf16 ones, and a type's
+kernels are chosen over all layouts together, since each layout alone has too few problems.
 """
 
 from dataclasses import replace
 
-from cktune.dispatch.heuristic import Library
+from benchmarks.training_sweep import representative
+from cktune.dispatch.heuristic import Library, Model
 from cktune.dispatch.ranking import Ranking
 from cktune.dispatch.terms import Traits
 from cktune.files import RESULTS
 from cktune.kernels.sets import KernelSet
-from cktune.model.problem import Problem
+from cktune.model.arch import DeviceModel
 from cktune.model.problem_base import Operation
 from cktune.model.records import METHOD
 from cktune.model.types import Op
-from cktune.tuning.fitting import train
-from cktune.tuning.records import read_records
+from cktune.tuning.fitting import Effort, best_library, train
+from cktune.tuning.records import read_like
 from cktune.tuning.timings import Timings, timings_of
 
 _FOLDER = RESULTS / "h100"
-_MOST_KERNELS = 480
-_STEPS = 15_000  # `cktune fit` stops sooner, to be quick, and would underfit this many problems.
 _RANKINGS = "tuned", "conv"
+_EFFORT = Effort(widths=(96, 32), steps=20_000, batch=256, most_rows=100_000, most_words=320)
+_MOST_KERNELS = 200  # Of each type.
 
 
 def pooled(timings: Timings) -> Timings:
     found: Timings = {}
     for problem, times in timings.items():
-        if isinstance(problem, Problem) and problem.dtype.size == 2:
-            prefix = f"{problem.dtype}_{problem.layout}"
-            times = {name.replace(prefix, "bf16_rcr", 1): time for name, time in times.items()}
-            problem = Problem(problem.m, problem.n, problem.k, "bf16", batch=problem.batch)
-        if len(times) > len(found.get(problem, ())):
-            found[problem] = times
+        twin = representative(problem)
+        if len(times) > len(found.get(twin, ())):
+            found[twin] = {
+                name.replace(problem.dtype, twin.dtype, 1): t for name, t in times.items()
+            }
     return found
 
 
-def widened(library: Library, operation: Operation) -> Library:
-    """The convolutions that were measured have few of the odd channel counts that others do."""
-    if operation.layout.op is not Op.CONV:
-        return library
-    defaults = KernelSet.load("default").narrowed(library.arch, operation)
-    names = sorted({*library.ids, *(key.id for key in defaults)})
-    traits = {name: Traits.of_name(name, library.arch) for name in names}
+def _without_layout(name: str) -> str:
+    dtype, _, rest = name.split("_", 2)
+    return f"{dtype}_{rest}"
+
+
+def useful_kernels(timings: Timings) -> set[str]:
+    """The GEMM kernels that a library needs, with no layout in their names."""
+    by_type: dict[str, Timings] = {}
+    for problem, times in timings.items():
+        if problem.op is Op.GEMM:
+            shared = {_without_layout(name): time for name, time in times.items()}
+            by_type.setdefault(problem.dtype, {})[problem] = shared
+    return {name for each in by_type.values() for name in best_library(each, _MOST_KERNELS)}
+
+
+def shipped_library(library: Library, operation: Operation, useful: set[str]) -> Library:
+    """Convolutions gain the default set, which takes the channel counts that were not measured."""
+    if operation.layout.op is Op.GEMM:
+        names = {name for name in library.ids if _without_layout(name) in useful}
+    else:
+        defaults = KernelSet.load("default").narrowed(library.arch, operation)
+        names = {*library.ids, *(key.id for key in defaults)}
+    traits = {name: Traits.of_name(name, library.arch) for name in sorted(names)}
     return Library.of(library.machine, traits, library.arch)
 
 
+def fitted(timings: Timings, device: DeviceModel) -> Model:
+    model, useful = train(timings, device, effort=_EFFORT), useful_kernels(timings)
+    libraries = {op: shipped_library(each, op, useful) for op, each in model.libraries.items()}
+    return replace(model, libraries=libraries, method=METHOD)
+
+
 def main() -> None:
-    folders = _FOLDER / "sweeps", *(_FOLDER / f"{name}.records" for name in _RANKINGS)
-    timings = pooled(timings_of(record for folder in folders for record in read_records(folder)))
     parts = [Ranking.load(_FOLDER / f"{name}.json") for name in _RANKINGS]
     ranking = Ranking(parts[0].device, (e for part in parts for e in part.entries.values()))
-    model = train(timings, ranking.device, _MOST_KERNELS, _STEPS)
-    libraries = {op: widened(library, op) for op, library in model.libraries.items()}
-    ranking.model = replace(model, libraries=libraries, method=METHOD)
+    folders = _FOLDER / "sweeps", *(_FOLDER / f"{name}.records" for name in _RANKINGS)
+    records = [record for folder in folders for record in read_like(folder, ranking.device)]
+    ranking.model = fitted(pooled(timings_of(records)), ranking.device)
     (_FOLDER / "shipped-sm90.json").write_text(ranking.text(), encoding="utf-8")
-    print({str(op): len(library.ids) for op, library in libraries.items()})
+    print({str(op): len(library.ids) for op, library in ranking.model.libraries.items()})
 
 
 if __name__ == "__main__":

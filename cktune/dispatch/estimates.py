@@ -15,42 +15,13 @@ from cktune.dispatch.terms import Machine, Numbers, Sizes, Traits
 Estimate = tuple[Numbers, list[Numbers]]
 """The logarithm of the microseconds, and the terms from which a correction is learned."""
 
-WAVES_1_TRAITS = 12
-K = dict(
-    clk=1.0,
-    smem_mma=0.0049,
-    smem_fma=0.019,
-    c16=0.0025,
-    c4=0.023,
-    c2=0.0038,
-    step=21.0,
-    block=45.0,
-    out=0.015,
-    outmis=0.08,
-    lat=0.5,
-    serial=0.58,
-    l2=2.3,
-    mem=1.4,
-    start=1.5,
-    red=0.73,
-    redb=2.9,
-    pack0=2.5,
-    packb=1.2,
-    hmis=3.2,
-    sync=0.47,
-    mul=0.74,
-    p=1.6,
-    fix=0.12,
-    hstart=0.0,
-    pdl=1.0,
-    tmis=1.0,
-)
+_WAVES_1_TRAITS = 12
 
 
 def waves_1(size: Sizes, kernel: Traits, machine: Machine, reuse: float = 1.0) -> Estimate:
     """A tiled kernel on aligned operands. The constants are from a fit to an H100's times."""
     tile_m, tile_n, tile_k, split_k, cluster_m, cluster_n, overlap, pace = kernel[:8]
-    cluster, resident, stages, stream_k = kernel[8:WAVES_1_TRAITS]
+    cluster, resident, stages, stream_k = kernel[8:_WAVES_1_TRAITS]
     rows = np.ceil(size.m / (tile_m * cluster_m)) * cluster_m
     columns = np.ceil(size.n / (tile_n * cluster_n)) * cluster_n
     blocks = rows * columns * split_k * size.batch
@@ -126,108 +97,93 @@ def _operands(size: Sizes) -> tuple[_Operand, _Operand, _Operand]:
 
 
 def waves_2(size: Sizes, kernel: Traits, machine: Machine, reuse: float = 1.0) -> Estimate:
-    """Adds alignment, layout, packing passes and the multistage family."""
+    """Adds alignment, layout, packing passes and the multistage family.
+
+    Its own constants are from a fit to an H100's times on random problems.
+    """
     a, b, c = _operands(size)
     tiles = np.ceil(size.m / kernel.tile_m) * np.ceil(size.n / kernel.tile_n) * size.batch
-    all_steps = np.ceil(size.k / kernel.tile_k)
-    filling = np.maximum(np.floor(machine.units * kernel.split_blocks / tiles), 2)
-    limit = np.minimum(np.minimum(kernel.split_k, all_steps), filling)
-    slices = _either(
-        kernel.multistage, np.ceil(all_steps / np.ceil(all_steps / limit)), kernel.split_k
-    )
+    slices = _either(kernel.multistage, _slices(size, kernel, machine, tiles), kernel.split_k)
     kernel = kernel._replace(split_k=slices)
 
-    log_tiled, terms = waves_1(size, kernel, machine, reuse)
+    log_aligned, terms = waves_1(size, kernel, machine, reuse)
     not_16_bit = np.minimum((size.input_bytes - 2) ** 2, 1)  # wgmma transposes only those.
     packing = 0.0
     for operand, k_major in ((a, size.a_k_major), (b, size.b_k_major)):
-        packed = kernel.packs * np.maximum(operand.unaligned, not_16_bit * (1 - k_major))
-        packing = packing + packed * (
-            K["pack0"] + K["packb"] * 2 * operand.size_bytes / machine.bytes_per_us
-        )
-    unaligned_stores = K["hmis"] * kernel.packs * c.unaligned * c.size_bytes / machine.bytes_per_us
-    slowdown = 1 + K["tmis"] * kernel.unaligned_cost * np.maximum(a.unaligned, b.unaligned)
-    tiled = np.exp(log_tiled) * slowdown + packing + unaligned_stores + K["hstart"]
+        is_packed = kernel.packs * np.maximum(operand.unaligned, not_16_bit * (1 - k_major))
+        packing = packing + is_packed * (2.5 + 2.4 * operand.size_bytes / machine.bytes_per_us)
+    unaligned_stores = 3.2 * kernel.packs * c.unaligned * c.size_bytes / machine.bytes_per_us
+    slowdown = 1 + kernel.unaligned_cost * np.maximum(a.unaligned, b.unaligned)
+    tiled = np.exp(log_aligned) * slowdown + packing + unaligned_stores
 
-    parts = _multistage(size, kernel, machine, tiles)
-    time = _either(kernel.multistage, parts.time, tiled)
-    sides = size.m, size.n, size.k, size.batch, size.input_bytes
-    ratios = (*sides, time, kernel.waves_m, kernel.waves_n, kernel.waves_k, kernel.most_resident)
+    multistage, limits = _multistage(size, kernel, machine, tiles)
+    time = _either(kernel.multistage, multistage, tiled)
+    ratios = (
+        *(size.m, size.n, size.k, size.batch, size.input_bytes, reuse, time),
+        *(kernel.waves_m, kernel.waves_n, kernel.waves_k, kernel.most_resident),
+    )
     shares = (
         *(a.unaligned, a.odd, b.unaligned, b.odd, c.unaligned, size.a_k_major, size.b_k_major),
-        *(kernel.multistage, kernel.packs, packing / time, np.log(reuse)),
-        *(kernel.multistage * part / parts.time for part in parts[1:]),
+        *(kernel.multistage, kernel.packs, packing / time),
+        *(kernel.multistage * limit / multistage for limit in limits),
     )
     return np.log(time), [*terms, *map(np.log, ratios), *shares]
 
 
-class _Parts(NamedTuple):
-    """Microseconds."""
-
-    time: Numbers
-    issue: Numbers
-    latency: Numbers
-    memory: Numbers
-    cache: Numbers
-    second_pass: Numbers
+def _slices(size: Sizes, kernel: Traits, machine: Machine, tiles: Numbers) -> Numbers:
+    """How far a multistage kernel's plan splits K."""
+    steps = np.ceil(size.k / kernel.tile_k)
+    filling = np.maximum(np.floor(machine.units * kernel.split_blocks / tiles), 2)
+    limit = np.minimum(np.minimum(kernel.split_k, steps), filling)
+    return np.ceil(steps / np.ceil(steps / limit))
 
 
-def _multistage(size: Sizes, kernel: Traits, machine: Machine, tiles: Numbers) -> _Parts:
+def _multistage(
+    size: Sizes, kernel: Traits, machine: Machine, tiles: Numbers
+) -> tuple[Numbers, list[Numbers]]:
+    """The microseconds, and those of each thing that limits them."""
     a, b, c = _operands(size)
-    blocks, steps = (
-        tiles * kernel.split_k,
-        np.ceil(np.ceil(size.k / kernel.tile_k) / kernel.split_k),
-    )
+    tile_m, tile_n, tile_k, slices = kernel[:4]
+    steps = np.ceil(np.ceil(size.k / tile_k) / slices)
     waves = kernel.waves_m * kernel.waves_n * kernel.waves_k
-    per_unit = np.ceil(blocks / machine.units)
-    # A short K leaves stages unused, which makes room for more blocks.
-    room = kernel.resident * kernel.stages / np.minimum(steps, kernel.stages)
-    resident = np.minimum(np.floor(room), kernel.most_resident)
-    used_m, used_n = np.minimum(kernel.tile_m, size.m), np.minimum(kernel.tile_n, size.n)
-    line_bytes = kernel.tile_k * size.input_bytes
-    cycle = 1 / 1700
+    used_m, used_n = np.minimum(tile_m, size.m), np.minimum(tile_n, size.n)
+    line_bytes, cycle = tile_k * size.input_bytes, 1 / 1700
 
-    multiply = (
-        K["mul"]
-        * 2
-        * kernel.tile_m
-        * kernel.tile_n
-        * kernel.tile_k
-        / (machine.unit_flops_per_us * kernel.pace)
-    )
-    fragments = (kernel.tile_m * kernel.waves_n + kernel.tile_n * kernel.waves_m) * line_bytes
-    by_fma = _above(kernel.pace * 10, 7) * _above(size.input_bytes, 3)
-    reads = cycle * fragments * _either(by_fma, K["smem_fma"], K["smem_mma"])
+    # How long one block keeps a compute unit busy.
+    multiply = 1.5 * tile_m * tile_n * tile_k / (machine.unit_flops_per_us * kernel.pace)
+    fragment_bytes = (tile_m * kernel.waves_n + tile_n * kernel.waves_m) * line_bytes
+    by_fma = _above(size.input_bytes, 3) * _above(10 * kernel.pace, 7)
+    reads = cycle * fragment_bytes * _either(by_fma, 0.019, 0.0049)
     copies, stalls = 0.0, 0.0
-    for operand, k_major, side, used in (
-        (a, size.a_k_major, kernel.tile_m, used_m),
-        (b, size.b_k_major, kernel.tile_n, used_n),
-    ):
+    sides = (a, size.a_k_major, tile_m, used_m), (b, size.b_k_major, tile_n, used_n)
+    for operand, k_major, side, used in sides:
         copied = _either(k_major, used, side) * line_bytes
         copies = copies + cycle * copied * (
-            K["c16"] + K["c4"] * operand.unaligned + K["c2"] * operand.odd
+            0.0025 + 0.023 * operand.unaligned + 0.004 * operand.odd
         )
-        stalls = stalls + K["sync"] * operand.odd * np.ceil(copied / (1024 * waves))
-    step = (multiply**2 + reads**2) ** 0.5 + copies + cycle * K["step"] * waves
-    sums = kernel.tile_m * kernel.tile_n * kernel.waves_k / 32 + used_m * used_n * (
-        K["out"] + K["outmis"] * c.unaligned
-    )
-    block = steps * step + cycle * (sums + K["block"] * waves)
-    issue = per_unit * block
+        # Lines that start inside a word go through registers, and each batch waits for memory.
+        stalls = stalls + 0.47 * operand.odd * np.ceil(copied / (1024 * waves))
+    step = (multiply**2 + reads**2) ** 0.5 + copies + 21 * cycle * waves
+    stores = tile_m * tile_n * kernel.waves_k / 32 + used_m * used_n * (0.015 + 0.08 * c.unaligned)
+    block = steps * step + cycle * (stores + 45 * waves)
 
-    trips = np.maximum(K["lat"] * np.maximum(1, steps / (kernel.stages - 1)), steps * stalls)
-    alone = K["serial"] * block * np.maximum(4 / waves, 1)
-    latency = np.maximum(per_unit / resident, 1) * (trips + alone + K["fix"])
-    memory = (a.size_bytes + b.size_bytes + c.size_bytes) / (K["mem"] * machine.bytes_per_us)
-    cache = tiles * size.k * (used_m + used_n) * size.input_bytes / (K["l2"] * machine.bytes_per_us)
-    partials = 4 * size.batch * size.m * size.n * kernel.split_k
-    second_pass = _above(kernel.split_k, 1) * (
-        K["red"] + K["redb"] * partials / machine.bytes_per_us
+    # How long it lives, and how many live together. A short K leaves room for more.
+    round_trips = np.maximum(
+        0.5 * np.maximum(1, steps / np.maximum(kernel.stages - 1, 1)), steps * stalls
     )
-    p = K["p"]
-    body = (issue**p + latency**p + memory**p + cache**p) ** (1 / p)
-    time = K["start"] + K["pdl"] * (1 - kernel.overlap) + body + second_pass
-    return _Parts(time, issue, latency, memory, cache, second_pass)
+    lifetime = round_trips + 0.58 * block * np.maximum(4 / waves, 1) + 0.12
+    room = np.floor(kernel.resident * kernel.stages / np.minimum(steps, kernel.stages))
+    resident = np.minimum(room, kernel.most_resident)
+
+    per_unit = np.ceil(tiles * slices / machine.units)
+    issue, latency = per_unit * block, np.maximum(per_unit / resident, 1) * lifetime
+    memory = 0.7 * (a.size_bytes + b.size_bytes + c.size_bytes) / machine.bytes_per_us
+    cache = 0.43 * tiles * size.k * (used_m + used_n) * size.input_bytes / machine.bytes_per_us
+    partial_bytes = 4 * size.batch * size.m * size.n * slices
+    second_pass = _above(slices, 1) * (0.73 + 2.9 * partial_bytes / machine.bytes_per_us)
+    body = (issue**1.6 + latency**1.6 + memory**1.6 + cache**1.6) ** (1 / 1.6)
+    time = 2.5 - kernel.overlap + body + second_pass
+    return time, [issue, latency, memory, cache, second_pass]
 
 
 def _either(flag: Numbers, if_set: Numbers, if_clear: Numbers) -> Numbers:
@@ -246,7 +202,7 @@ class Terms(NamedTuple):
 
 
 TERMS: Mapping[str, Terms] = {
-    "waves-1": Terms(waves_1, WAVES_1_TRAITS),
+    "waves-1": Terms(waves_1, _WAVES_1_TRAITS),
     "waves-2": Terms(waves_2, len(Traits._fields)),
 }
 LATEST_TERMS = "waves-2"

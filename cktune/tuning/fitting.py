@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,14 +20,24 @@ from cktune.model.problems import AnyProblem
 from cktune.tuning.timings import Timings
 
 FOLDS = 5
-_NETWORKS, _WIDTHS = 3, (48, 24)
-_STEPS, _BATCH = 3000, 128
+_NETWORKS = 3
 _DECAY = 0.01
-_MOST_ROWS = 30_000
-_MOST_WORDS = 256
 _FEWEST_SHAPES = 4  # With fewer, a network would only memorise them.
 
 _traits = cache(Traits.of_name)
+
+
+class Effort(NamedTuple):
+    """The defaults are quick, and suit up to a few hundred problems."""
+
+    widths: tuple[int, ...] = (48, 24)
+    steps: int = 3000
+    batch: int = 128
+    most_rows: int = 30_000
+    most_words: int = 256
+
+
+_QUICK = Effort()
 
 
 def fit(
@@ -78,7 +88,7 @@ def _top_pick(model: Model, problem: AnyProblem, arch: str) -> str | None:
 
 
 def train(
-    timings: Timings, device: DeviceModel, most_kernels: int | None = None, steps: int = _STEPS
+    timings: Timings, device: DeviceModel, most_kernels: int | None = None, effort: Effort = _QUICK
 ) -> Model:
     kept = best_library(timings, most_kernels) if most_kernels else None
     names: dict[Operation, set[str]] = {}
@@ -86,7 +96,7 @@ def train(
         names.setdefault(problem.operation, set()).update(times.keys() & (kept or times.keys()))
     libraries = {op: _library(device, op, sorted(ids)) for op, ids in names.items() if ids}
     return Model(
-        libraries, _correction(timings, device, steps) if len(timings) >= _FEWEST_SHAPES else None
+        libraries, _correction(timings, device, effort) if len(timings) >= _FEWEST_SHAPES else None
     )
 
 
@@ -115,15 +125,17 @@ def _library(device: DeviceModel, operation: Operation, names: Collection[str]) 
     return Library.of(machine, {name: _traits(name, device.arch) for name in names}, device.arch)
 
 
-def _correction(timings: Timings, device: DeviceModel, steps: int) -> Correction:
+def _correction(timings: Timings, device: DeviceModel, effort: Effort) -> Correction:
     counts = Counter(
         w for times in timings.values() for name in times for w in sorted(words_of(name))
     )
     total = sum(map(len, timings.values()))
-    vocabulary = sorted(word for word, count in counts.most_common(_MOST_WORDS) if count < total)
+    vocabulary = sorted(
+        word for word, count in counts.most_common(effort.most_words) if count < total
+    )
     generator, parts = np.random.default_rng(0), []
     for problem, times in timings.items():
-        names = _thinned(times, max(16, _MOST_ROWS // len(timings)), generator)
+        names = _thinned(times, max(16, effort.most_rows // len(timings)), generator)
         library = _library(device, problem.operation, names)
         predicted, terms = library.terms(problem)
         measured = np.log([times[name] for name in names])
@@ -138,7 +150,7 @@ def _correction(timings: Timings, device: DeviceModel, steps: int) -> Correction
     spread = np.concatenate([np.maximum(terms.std(axis=0), 0.1), np.ones(len(vocabulary))])
     networks = []
     for seed in range(_NETWORKS):
-        (first, bias), *later = _network((inputs - centre) / spread, errors, weights, steps, seed)
+        (first, bias), *later = _network((inputs - centre) / spread, errors, weights, effort, seed)
         layers = [(first / spread[:, None], bias - centre / spread @ first), *later]
         networks.append(tuple((w.round(4) + 0.0, b.round(4) + 0.0) for w, b in layers))
     bounds = terms.min(axis=0).round(4), terms.max(axis=0).round(4)
@@ -152,7 +164,9 @@ def _thinned(times: dict[str, float], count: int, generator: np.random.Generator
     return best + [rest[i] for i in generator.permutation(len(rest))[: count - len(best)]]
 
 
-def _network(inputs: Array, targets: Array, weights: Array, steps: int, seed: int) -> list[Layer]:
+def _network(
+    inputs: Array, targets: Array, weights: Array, effort: Effort, seed: int
+) -> list[Layer]:
     try:
         from sklearn.exceptions import ConvergenceWarning
         from sklearn.neural_network import MLPRegressor
@@ -160,13 +174,13 @@ def _network(inputs: Array, targets: Array, weights: Array, steps: int, seed: in
         raise DeviceError(
             'scikit-learn is missing. In a clone of cktune, run pip install ".[fit]".'
         ) from None
-    batch = min(_BATCH, len(targets))
+    batch = min(effort.batch, len(targets))
     network: Any = MLPRegressor(
-        hidden_layer_sizes=_WIDTHS,
+        hidden_layer_sizes=effort.widths,
         alpha=_DECAY,
         batch_size=batch,
         learning_rate_init=2e-3,
-        max_iter=min(300, -(-steps * batch // len(targets))),
+        max_iter=min(300, -(-effort.steps * batch // len(targets))),
         tol=0,
         random_state=seed,
     )

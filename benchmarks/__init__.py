@@ -1,0 +1,1 @@
+"""Programs that measure cktune, and that make its shipped ranking."""
