@@ -13,6 +13,7 @@ import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -24,6 +25,7 @@ from torch.nn import functional
 import cktune
 import cktune.torch
 from cktune.model.statistics import median_interval
+from cktune.torch.comparing import as_graph
 
 ROPE_BASE = 500_000
 # Rounding errors grow from layer to layer, so no fixed bound suits every depth. The patched model
@@ -92,21 +94,8 @@ def in_fp64(model: nn.Sequential, x: Tensor) -> Tensor:
 
 
 def replayable(model: Callable[[Tensor], Tensor], x: Tensor) -> Callable[[], Tensor]:
-    if not x.is_cuda:
-        return lambda: model(x)
-    (side := torch.cuda.Stream()).wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(side):
-        for _ in range(3):
-            model(x)
-    torch.cuda.synchronize()
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        output = model(x)
-
-    def replay() -> Tensor:
-        graph.replay()
-        return output
-
-    return replay
+    run = partial(model, x)
+    return as_graph(run) if x.is_cuda else run
 
 
 def milliseconds(step: Callable[[], Tensor], count: int) -> float:
@@ -163,6 +152,7 @@ def main(
     device: str = "cuda",
     dtype: str = "bfloat16",
     compiled: Annotated[bool, typer.Option(help="Give both sides to torch.compile.")] = False,
+    always: Annotated[bool, typer.Option(help="As for patch. --compiled implies it.")] = False,
     layers: int = 32,
     batch: int = 16,
     context: int = 1024,
@@ -187,7 +177,7 @@ def main(
             plain(x)
         workload.save(capture)
         return
-    patched = cktune.torch.patch(sharing_tensors(plain), ranking)
+    patched = cktune.torch.patch(sharing_tensors(plain), ranking, always=always or compiled)
     if compiled:
         for layer in (*plain, *patched):  # Layer by layer, so that each side compiles only once.
             layer.compile(fullgraph=True, dynamic=False)

@@ -17,17 +17,19 @@ from cktune import Problem, Ranking
 from cktune.runtime.discovery import open_device
 
 CALLS = 256  # Few enough that the driver's queue never fills, which would time the GPU instead.
-ROUNDS = 101
+ROUNDS = 31
 SIDE = 16
 
 
 def main(device: str = "cpu") -> None:
     dtype = torch.float32 if device == "cpu" else torch.bfloat16
-    plain, patched = (torch.nn.Linear(SIDE, SIDE, False, device, dtype) for _ in range(2))
-    patched.weight = weight = plain.weight
+    plain, patched, default = (torch.nn.Linear(SIDE, SIDE, False, device, dtype) for _ in range(3))
+    patched.weight = default.weight = weight = plain.weight
     with warnings.catch_warnings(action="ignore"):  # That the ranking is empty.
         ranking = Ranking(open_device(device).model)
-        cktune.torch.patch(patched, ranking, problems=Problem(1, SIDE, SIDE, dtype))
+        problem = Problem(1, SIDE, SIDE, dtype)
+        cktune.torch.patch(patched, ranking, problems=problem, always=True)
+        cktune.torch.patch(default, ranking, problems=problem)
     x, other = (torch.randn(rows, SIDE, device=device, dtype=dtype) for rows in (1, 2))
     torch.testing.assert_close(patched(x), plain(x))
 
@@ -37,11 +39,15 @@ def main(device: str = "cpu") -> None:
 
     ways: dict[str, tuple[Callable[[], Any], bool]] = {
         "unpatched": (lambda: plain(x), False),
-        "patched": (lambda: patched(x), False),
+        "patched with always=True": (lambda: patched(x), False),
+        "patched by default, which declines it": (lambda: default(x), False),
         "unpatched, another shape": (lambda: plain(other), False),
-        "patched, falling back on that": (lambda: patched(other), False),
+        "always=True, falling back on that": (lambda: patched(other), False),
         "unpatched, with autograd": (lambda: plain(x), True),
-        "patched, with autograd": (lambda: patched(x), True),
+        "always=True, with autograd": (lambda: patched(x), True),
+        "default, with autograd": (lambda: default(x), True),
+        "unpatched, with the backward pass": (lambda: plain(x).backward(x), True),
+        "always=True, with the backward pass": (lambda: patched(x).backward(x), True),
         "the function": (lambda: cktune.torch.linear(x, weight), False),
         "the operator, as compiled code calls it": (
             lambda: torch.ops.cktune.linear.default(x, weight),

@@ -3,8 +3,21 @@
 from cktune.errors import extra
 
 with extra("torch"):
-    from cktune.torch.layers import calls, patch, unpatch
+    from cktune.torch.comparing import Comparison
     from cktune.torch.operators import linear, matmul
+    from cktune.torch.patching import calls, patch, unpatch
     from cktune.torch.router import Calls, prepare
+    from cktune.torch.tuning import Tuned, tune
 
-__all__ = ["Calls", "calls", "linear", "matmul", "patch", "prepare", "unpatch"]
+__all__ = [
+    "Calls",
+    "Comparison",
+    "Tuned",
+    "calls",
+    "linear",
+    "matmul",
+    "patch",
+    "prepare",
+    "tune",
+    "unpatch",
+]

@@ -1,45 +1,62 @@
-"""Patching a model's linear layers.
+"""Finding a model's layers, and attaching an adapter to one.
 
 A layer only changes its class, for a subclass of the same name. It stays the same object, so its
 parameters, hooks and ties are untouched, and `torch.compile` notices the change.
 """
 
 import copy
-import warnings
-from collections import Counter
-from collections.abc import Iterable
+from dataclasses import dataclass
 from functools import cache
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
-import torch
 from torch import Tensor, nn
+from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.utils import parametrize
 
 from cktune.errors import InputError
-from cktune.model.problem import Problem
-from cktune.model.problems import AnyProblem
-from cktune.torch.loading import Choices, RankingSource, load
-from cktune.torch.operators import routed_linear
-from cktune.torch.router import Calls, every_number, new_router, numbered
+from cktune.torch.adapters import (
+    Adapter,
+    ConvolutionAdapter,
+    LinearAdapter,
+    TransposedLinearAdapter,
+)
+from cktune.torch.products import LayerProblem
 
-Model = TypeVar("Model", bound=nn.Module)
+_ADAPTER = "_cktune_adapter"
+_ORIGINAL = "_cktune_original"
+_ADAPTER_TYPES: dict[type, type[Adapter]] = {
+    nn.Linear: LinearAdapter,
+    nn.Conv1d: ConvolutionAdapter,
+    nn.Conv2d: ConvolutionAdapter,
+    nn.Conv3d: ConvolutionAdapter,
+}
 
-_ROUTER = "_cktune_router"
+
+class _EqualToOriginal(type):
+    """A patched class equals its original, as a key too.
+
+    `quantize_dynamic` and many other tools pick layers by their exact type, as in
+    `type(layer) in {nn.Linear}`, and would silently pass over a subclass.
+    """
+
+    def __eq__(cls, other: object) -> bool:
+        return cls is other or vars(cls).get(_ORIGINAL, cls) is other
+
+    def __ne__(cls, other: object) -> bool:
+        return not cls == other
+
+    def __hash__(cls) -> int:
+        return type.__hash__(vars(cls).get(_ORIGINAL, cls))
 
 
-class _Routed(nn.Linear):  # type: ignore[misc]
+class _Patched(nn.Module):  # type: ignore[misc]
     _cktune_original: type
-    _cktune_router: int | None = None
-
-    def forward(self, input: Tensor) -> Tensor:
-        if self._cktune_router is None:
-            return super().forward(input)
-        return routed_linear(input, self.weight, self.bias, self._cktune_router)
+    _cktune_adapter: Adapter | None = None
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         """Loaded kernels belong to a process, so a pickle holds the layer as it was before."""
         state = dict(super().__getstate__())
-        state.pop(_ROUTER, None)
+        state.pop(_ADAPTER, None)
         return object.__new__, (self._cktune_original,), state
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
@@ -48,97 +65,100 @@ class _Routed(nn.Linear):  # type: ignore[misc]
         return twin
 
 
+class _PatchedTorchLayer(_Patched):
+    def forward(self, input: Tensor) -> Tensor:
+        adapter = self._cktune_adapter
+        return super().forward(input) if adapter is None else adapter.forward(self, input)
+
+
+class _PatchedConv1D(_Patched):
+    """Its argument has another name."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        adapter = self._cktune_adapter
+        return super().forward(x) if adapter is None else adapter.forward(self, x)
+
+
 @cache
-def _routed_class(original: type) -> type:
-    """`_Routed` comes just ahead of Linear: a subclass's own forward reaches it through super()."""
-    bases = (_Routed,) if original is nn.Linear else (original, _Routed)
-    return type(original.__name__, bases, {"_cktune_original": original, "__module__": __name__})
+def _patched_class(original: type, base: type) -> type:
+    """Our `forward` comes just ahead of the base's, so a subclass reaches it through super()."""
+    bases: tuple[type, type]
+    if original is base:
+        bases = (_PatchedTorchLayer if base in _ADAPTER_TYPES else _PatchedConv1D, base)
+    else:
+        bases = (original, _patched_class(base, base))
+    metaclass: type = _EqualToOriginal
+    if type(original) is not type:
+        metaclass = type(metaclass.__name__, (metaclass, type(original)), {})
+    patched: type = metaclass(
+        original.__name__, bases, {_ORIGINAL: original, "__module__": __name__}
+    )
+    return patched
 
 
-def patch(
-    model: Model,
-    ranking: RankingSource,
-    *,
-    problems: AnyProblem | Iterable[AnyProblem] = (),
-    device: str | torch.device | None = None,
-) -> Model:
-    """Makes the model's `nn.Linear` layers use a ranking's kernels, in place, and returns it.
+@dataclass(frozen=True)
+class Layer:
+    name: str
+    module: nn.Module
+    base: type
+    """The class of PyTorch's or of transformers' that the module is an instance of."""
 
-    All compiling is done now, for `device` or else the devices that the layers are on. `problems`
-    are further ones to prepare. Patching again replaces the ranking, and `unpatch` undoes it.
-    """
-    layers = _linear_layers(model)
-    obstacles = {name: why for name, layer in layers.items() if (why := _why_not(layer))}
-    able = [layer for name, layer in layers.items() if name not in obstacles]
-    occupied = [parameter.device for parameter in model.parameters()]
-    biased = {(layer.out_features, layer.in_features) for layer in able if layer.bias is not None}
-    choices = load(ranking, problems, device, occupied, biased)
-    if obstacles:
-        name, why = next(iter(obstacles.items()))
-        warnings.warn(
-            f"{len(obstacles)} linear layer(s) are left as they are. The first is "
-            f"{name or 'the model itself'}: {why}.",
-            stacklevel=2,
-        )
-    elif mistake := _why_idle(able, choices, occupied if device is None else list(choices)):
-        warnings.warn(mistake, stacklevel=2)
-    number = new_router(choices)
-    for layer in able:
-        if not isinstance(layer, _Routed):
-            layer.__class__ = _routed_class(layer.__class__)
-        vars(layer)[_ROUTER] = number
-    return model
+    @property
+    def adapter_type(self) -> type[Adapter]:
+        return _ADAPTER_TYPES.get(self.base, TransposedLinearAdapter)
 
+    @property
+    def adapter(self) -> Adapter | None:
+        adapter: Adapter | None = vars(self.module).get(_ADAPTER)
+        return adapter
 
-def unpatch(model: Model) -> Model:
-    """Gives the model's layers back to PyTorch, in place, and returns it."""
-    for layer in _linear_layers(model).values():
-        vars(layer).pop(_ROUTER, None)
+    def runs_forward(self, problem: LayerProblem) -> bool:
+        return self.adapter_type.runs_forward(self.module, problem)
+
+    def runs_backward(self, problem: LayerProblem) -> bool:
+        return self.adapter_type.runs_backward(self.module, problem)
+
+    def why_not_patchable(self) -> str | None:
+        module = self.module
+        if "forward" in vars(module):
+            return "another library has replaced its forward"
+        if self.adapter_type is ConvolutionAdapter:
+            stock = self.base._conv_forward  # type: ignore[attr-defined]
+            if getattr(module._conv_forward, "__func__", None) is not stock:
+                return "it has a _conv_forward of its own"
+        # These two change the layer's class themselves, and count on finding their own there.
+        if isinstance(module, LazyModuleMixin):
+            return "it is lazy, so run the model once first"
+        if parametrize.is_parametrized(module) and not isinstance(module, _Patched):
+            return "it is parametrized"
+        return None
+
+    def attach(self, adapter: Adapter) -> None:
+        if not isinstance(self.module, _Patched):
+            self.module.__class__ = _patched_class(self.module.__class__, self.base)
+        vars(self.module)[_ADAPTER] = adapter
+
+    def detach(self) -> None:
+        vars(self.module).pop(_ADAPTER, None)
         # Another library may have derived a class from ours since, and that one must stay.
-        if original := vars(type(layer)).get("_cktune_original"):
-            layer.__class__ = original
-    return model
+        if original := vars(type(self.module)).get(_ORIGINAL):
+            self.module.__class__ = original
 
 
-def calls(model: nn.Module | None = None) -> list[Calls]:
-    """Where calls have gone, the most frequent first: a patched model's, or else the process's."""
-    numbers = every_number()
-    if model is not None:
-        own = {vars(layer).get(_ROUTER) for layer in _linear_layers(model).values()}
-        if not (numbers := [number for number in numbers if number in own]):
-            raise InputError("The model has no patched layer.")
-    counts: Counter[tuple[Problem | None, str | None, str]] = Counter()
-    for number in numbers:
-        for row in numbered(number).calls():
-            counts[row.problem, row.kernel, row.reason] += row.count
-    return [Calls(*way, count) for way, count in counts.most_common()]
-
-
-def _linear_layers(model: nn.Module) -> dict[str, nn.Linear]:
+def layers_of(model: nn.Module) -> list[Layer]:
     if not isinstance(model, nn.Module):
         raise InputError(f"A model is a torch.nn.Module, not a {type(model).__name__}.")
-    return {name: each for name, each in model.named_modules() if isinstance(each, nn.Linear)}
+    return [
+        Layer(name, module, base)
+        for name, module in model.named_modules()
+        if (base := _base_of(module))
+    ]
 
 
-def _why_not(layer: nn.Linear) -> str | None:
-    if "forward" in vars(layer):
-        return "another library has replaced its forward"
-    # These two change the layer's class themselves, and count on finding their own there.
-    if isinstance(layer, nn.LazyLinear):
-        return "it is lazy, so run the model once first"
-    if parametrize.is_parametrized(layer) and not isinstance(layer, _Routed):
-        return "it is parametrized"
-    return None
-
-
-def _why_idle(layers: list[nn.Linear], choices: Choices, places: list[torch.device]) -> str | None:
-    """The likely mistakes that would leave every call to PyTorch."""
-    if not layers:
-        return "The model has no nn.Linear layer to patch."
-    place, problems = next(iter(choices.items()))
-    if place not in places:
-        return f"The ranking's kernels are on {place}, and serve the model only once it is there."
-    sizes = {(problem.n, problem.k) for problem in problems}
-    if not any((layer.out_features, layer.in_features) in sizes for layer in layers):
-        return "The ranking has no problem of these layers' sizes. Capture the model and tune it."
+def _base_of(module: nn.Module) -> type | None:
+    """transformers is no dependency, so its `Conv1D` is known by name."""
+    for base in reversed(type(module).__mro__):
+        is_conv1d = base.__name__ == "Conv1D" and base.__module__.startswith("transformers.")
+        if is_conv1d or base in _ADAPTER_TYPES:
+            return base
     return None

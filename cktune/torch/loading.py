@@ -1,7 +1,7 @@
 """Compiling and loading a ranking's winners. Nothing else in this package compiles."""
 
 import os
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -12,17 +12,18 @@ from cktune.errors import CompileError, DeviceError, InputError, NotComparableEr
 from cktune.kernels.kernel import Kernel, Runnable, bind
 from cktune.measure.compiling import compile_all
 from cktune.model.arch import Backend, architecture
+from cktune.model.convolution import ConvProblem
 from cktune.model.fusion import BIAS
 from cktune.model.plan import ALIGNED
 from cktune.model.problem import Problem
 from cktune.model.problems import AnyProblem
-from cktune.model.records import VENDOR
+from cktune.model.records import OWN_METHODS, VENDOR
 from cktune.model.types import Layout
 from cktune.runtime import host
 from cktune.runtime.device import Device
 from cktune.runtime.discovery import device_for, open_device
 from cktune.runtime.executable import Executable
-from cktune.torch.products import can_arise, must_fuse_bias
+from cktune.torch.products import LayerProblem, can_arise, must_fuse_bias
 
 RankingSource = str | os.PathLike[str] | Ranking
 
@@ -35,9 +36,18 @@ class Loaded:
     device: Device
     executable: Executable
 
-    def rebound(self, problem: Problem) -> "Loaded":
+    def rebound(self, problem: LayerProblem) -> "Loaded":
         """A kernel keeps its code and a device its modules, so another M only makes a plan."""
         return Loaded(self.kernel, self.device, bind(self.kernel, problem, self.device, ALIGNED))
+
+
+@dataclass(frozen=True)
+class Timing:
+    """What one problem takes a GPU, on cktune's kernel and on PyTorch's."""
+
+    problem: LayerProblem
+    kernel_us: float
+    pytorch_us: float
 
 
 @dataclass(frozen=True)
@@ -47,9 +57,17 @@ class Choice:
     reason: str
     with_bias: Loaded | None = None
     """For a plain product: the same kernel with a bias fused in, where that was compiled."""
+    timing: Timing | None = None
+    """None until the kernel has been timed against PyTorch's own call on this GPU."""
 
 
-Choices = dict[torch.device, dict[Problem, Choice]]
+Choices = dict[torch.device, dict[LayerProblem, Choice]]
+
+
+def read_ranking(source: RankingSource) -> Ranking:
+    if not isinstance(source, str | os.PathLike | Ranking):
+        raise InputError(f"A ranking is a path or a Ranking, not a {type(source).__name__}.")
+    return source if isinstance(source, Ranking) else Ranking.load(source)
 
 
 def load(
@@ -58,16 +76,19 @@ def load(
     device: str | torch.device | None,
     occupied: Sequence[torch.device] = (),
     biased_sizes: Collection[tuple[int, int]] | None = None,
+    takes_convolution: Callable[[ConvProblem], bool] = lambda problem: False,
 ) -> Choices:
     """With no device, for the `occupied` ones of the ranking's kind, or else the current one.
 
     `biased_sizes` has the N and K of the layers that have a bias. None means that any may.
+    Only layers run convolutions, so those are loaded only if `takes_convolution` says so.
     """
-    if not isinstance(source, str | os.PathLike | Ranking):
-        raise InputError(f"A ranking is a path or a Ranking, not a {type(source).__name__}.")
-    ranking = source if isinstance(source, Ranking) else Ranking.load(source)
-    ranked = [each for each in ranking.problems if isinstance(each, Problem) and can_arise(each)]
-    wanted = list(dict.fromkeys([*ranked, *_asked_for(problems)]))
+    ranking = read_ranking(source)
+    wanted = [
+        problem
+        for problem in dict.fromkeys([*ranking.problems, *_asked_for(problems)])
+        if can_arise(problem) and (isinstance(problem, Problem) or takes_convolution(problem))
+    ]
     biased = {each for each in wanted if _needs_bias_variant(each, biased_sizes)}
     biased -= {replace(each, epilogue="") for each in wanted if each.epilogue}
     return {
@@ -76,8 +97,10 @@ def load(
     }
 
 
-def _needs_bias_variant(problem: Problem, sizes: Collection[tuple[int, int]] | None) -> bool:
+def _needs_bias_variant(problem: LayerProblem, sizes: Collection[tuple[int, int]] | None) -> bool:
     """Whether a linear layer with a bias could come to this plain product, and must fuse it."""
+    if isinstance(problem, ConvProblem):
+        return False
     if problem.epilogue or problem.batch > 1 or not must_fuse_bias(problem):
         return False
     if sizes is None:  # Other layouts come from backward passes, which have no bias.
@@ -85,13 +108,12 @@ def _needs_bias_variant(problem: Problem, sizes: Collection[tuple[int, int]] | N
     return (problem.n, problem.k) in sizes
 
 
-def _asked_for(problems: AnyProblem | Iterable[AnyProblem]) -> list[Problem]:
-    """A captured workload holds more than these operators run, and must pass as it is."""
+def _asked_for(problems: AnyProblem | Iterable[AnyProblem]) -> list[AnyProblem]:
     asked = list(problems) if isinstance(problems, Iterable) else [problems]
     for each in asked:
         if not isinstance(each, AnyProblem):
             raise InputError(f"problems must hold Problems, not {each!r}.")
-    return [each for each in asked if isinstance(each, Problem) and can_arise(each.checked())]
+    return [each.checked() for each in asked]
 
 
 def _places(
@@ -129,8 +151,8 @@ def _open(ranking: Ranking, place: torch.device) -> Device:
 
 
 def _choices(
-    ranking: Ranking, problems: list[Problem], biased: set[Problem], device: Device
-) -> dict[Problem, Choice]:
+    ranking: Ranking, problems: list[LayerProblem], biased: set[LayerProblem], device: Device
+) -> dict[LayerProblem, Choice]:
     """The kernels of the `biased` problems are loaded a second time, with a bias fused in."""
     dispatcher = Dispatcher(device=device.spec)
     dispatcher.set_heuristic(ranking)
@@ -154,11 +176,23 @@ def _choices(
             is_ranked = kernel.id in ranking.measured(problem)
             reason = "ranked" if is_ranked else "the dispatcher's pick"
             with_bias = _with_bias(loaded, fused[problem]) if problem in fused else None
-            choices[problem] = Choice(loaded, reason, with_bias)
+            timing = _ranked_timing(ranking, problem, loaded)
+            choices[problem] = Choice(loaded, reason, with_bias, timing)
     return choices
 
 
-def _with_bias(loaded: Loaded, fused: Problem) -> Loaded | None:
+def _ranked_timing(ranking: Ranking, problem: LayerProblem, loaded: Loaded) -> Timing | None:
+    """A ranking's `vendor` is PyTorch's own call only on a GPU. On a CPU it is NumPy."""
+    entry, device = ranking.entries.get(problem), loaded.device
+    if device.backend is Backend.CPU or device.model != ranking.device:
+        return None
+    if entry is None or entry.method not in OWN_METHODS:
+        return None
+    kernel_us, pytorch_us = entry.times_us.get(loaded.kernel.id), entry.times_us.get(VENDOR)
+    return Timing(problem, kernel_us, pytorch_us) if kernel_us and pytorch_us else None
+
+
+def _with_bias(loaded: Loaded, fused: LayerProblem) -> Loaded | None:
     """Only the plain kernel was tuned. If this build fails, calls with a bias are PyTorch's."""
     try:
         return loaded.rebound(fused)

@@ -22,6 +22,10 @@ _library.define(
 _library.define(
     "matmul(Tensor input, Tensor other, int router=0) -> Tensor", tags=torch.Tag.pt2_compliant_tag
 )
+_library.define(
+    "linear_if_graphed(Tensor input, Tensor weight, Tensor? bias, int router) -> Tensor",
+    tags=torch.Tag.pt2_compliant_tag,
+)
 _LINEAR, _MATMUL = torch.ops.cktune.linear.default, torch.ops.cktune.matmul.default
 
 
@@ -32,7 +36,7 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 def matmul(input: Tensor, other: Tensor) -> Tensor:
     """`torch.matmul`, on a kernel that `prepare` or `patch` has loaded."""
-    if _is_foreign(input, other, None, SHARED):
+    if is_foreign(input, other, None, SHARED):
         return torch.matmul(input, other)
     if _needs_operator(input, other, None):
         return _MATMUL(input, other, SHARED)
@@ -41,7 +45,7 @@ def matmul(input: Tensor, other: Tensor) -> Tensor:
 
 
 def routed_linear(x: Tensor, weight: Tensor, bias: Tensor | None, router: int) -> Tensor:
-    if _is_foreign(x, weight, bias, router):
+    if is_foreign(x, weight, bias, router):
         return functional.linear(x, weight, bias)
     if _needs_operator(x, weight, bias):
         return _LINEAR(x, weight, bias, router)
@@ -49,20 +53,43 @@ def routed_linear(x: Tensor, weight: Tensor, bias: Tensor | None, router: int) -
     return functional.linear(x, weight, bias) if output is None else output
 
 
-def _is_foreign(a: Tensor, b: Tensor, bias: Tensor | None, router: int) -> bool:
-    """Whether the call involves something that knows PyTorch's operators and not these."""
-    compiling = torch.compiler.is_dynamo_compiling()
-    if not (_is_plain(a) and _is_plain(b) and (bias is None or _is_plain(bias))):
-        reason = "an operand is not a plain, dense tensor on a CPU or GPU"
-    elif torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
-        reason = "it is under a torch.func transform or forward-mode autograd"
-    elif not compiling and (torch._C._len_torch_dispatch_stack() or torch._C._is_tracing()):
-        reason = "it is being traced or captured"
-    else:
-        return False
-    if not compiling:
+def linear_if_graphed(x: Tensor, weight: Tensor, bias: Tensor | None, router: int) -> Tensor:
+    """For code that is being compiled: cktune's operator if Inductor will make CUDA graphs."""
+    if is_foreign(x, weight, bias, router):
+        return functional.linear(x, weight, bias)
+    return torch.ops.cktune.linear_if_graphed.default(x, weight, bias, router)
+
+
+def _decompose_linear_if_graphed(
+    x: Tensor, weight: Tensor, bias: Tensor | None, router: int
+) -> Tensor:
+    """Dynamo traces before `torch.compile`'s mode takes effect, and this is expanded after."""
+    from torch._inductor import config
+
+    if config.triton.cudagraphs:
+        return _LINEAR(x, weight, bias, router)
+    return functional.linear(x, weight, bias)
+
+
+def is_foreign(a: Tensor, b: Tensor, bias: Tensor | None, router: int) -> bool:
+    """Counts the call as PyTorch's, if it is."""
+    reason = why_foreign(a, b, bias)
+    if reason and not torch.compiler.is_dynamo_compiling():
         numbered(router).count_fallback(reason)
-    return True
+    return reason is not None
+
+
+def why_foreign(a: Tensor, b: Tensor, bias: Tensor | None) -> str | None:
+    """What the call involves that knows PyTorch's operators and not these, if anything."""
+    if not (_is_plain(a) and _is_plain(b) and (bias is None or _is_plain(bias))):
+        return "an operand is not a plain, dense tensor on a CPU or GPU"
+    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        return "it is under a torch.func transform or forward-mode autograd"
+    if torch.compiler.is_dynamo_compiling():
+        return None
+    if torch._C._len_torch_dispatch_stack() or torch._C._is_tracing():
+        return "it is being traced or captured"
+    return None
 
 
 def _is_plain(tensor: Tensor) -> bool:
@@ -76,6 +103,10 @@ def _needs_operator(a: Tensor, b: Tensor, bias: Tensor | None) -> bool:
     """PyTorch's dispatcher takes microseconds, so a call that has no use for it skips it."""
     if torch.compiler.is_dynamo_compiling() or torch._C._is_any_autocast_enabled():
         return True
+    return needs_gradient(a, b, bias)
+
+
+def needs_gradient(a: Tensor, b: Tensor, bias: Tensor | None) -> bool:
     return bool(
         torch.is_grad_enabled()
         and (a.requires_grad or b.requires_grad or (bias is not None and bias.requires_grad))
@@ -111,21 +142,27 @@ def _fake_matmul(a: Tensor, b: Tensor, router: int = SHARED) -> Tensor:
 
 def _autocast(operator: Callable[..., Tensor], kind: str, *arguments: Any) -> Tensor:
     """`torch.library.register_autocast` would fix the type, which is the caller's choice."""
-    dtype = torch.get_autocast_dtype(kind)
-
-    def cast(value: Any) -> Any:
-        eligible = isinstance(value, Tensor) and value.is_floating_point()
-        eligible = eligible and value.device.type == kind and value.dtype is not torch.float64
-        return value.to(dtype) if eligible else value
-
+    cast = [
+        each.to(autocast_type(each)) if isinstance(each, Tensor) else each for each in arguments
+    ]
     with torch.autocast(kind, enabled=False):
-        return operator(*map(cast, arguments))
+        return operator(*cast)
+
+
+def autocast_type(tensor: Tensor) -> torch.dtype:
+    """The type in which PyTorch would multiply it."""
+    kind = tensor.device.type
+    eligible = tensor.is_floating_point() and tensor.dtype is not torch.float64
+    if eligible and torch.is_autocast_enabled(kind):
+        return torch.get_autocast_dtype(kind)
+    return tensor.dtype
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     """Each operand is kept only for the other's gradient: a frozen layer holds no activation."""
     a, b, *_, ctx.router = inputs
     ctx.shapes = [each.shape for each in inputs if isinstance(each, Tensor)]
+    ctx.b_is_transposed = b.dim() == 2 and not b.is_contiguous() and b.T.is_contiguous()
     ctx.save_for_backward(a if b.requires_grad else None, b if a.requires_grad else None)
 
 
@@ -143,7 +180,9 @@ def _linear_backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         gradient = gradient.unsqueeze(-1)
     if weight is not None:
         for_x = _MATMUL(gradient, _rows(weight).conj(), ctx.router)
-    if x is not None:
+    if x is not None and ctx.b_is_transposed:  # The gradient is laid out as the weight is.
+        for_weight = _MATMUL(_rows(x).mH, _rows(gradient), ctx.router).T
+    elif x is not None:
         for_weight = _MATMUL(_rows(gradient).T, _rows(x).conj(), ctx.router).view(ctx.shapes[1])
     return for_x, for_weight, for_bias, None
 
@@ -176,5 +215,6 @@ def _register(
     torch.library.register_autograd(operator, backward, setup_context=_save, lib=_library)
 
 
+_library.impl("linear_if_graphed", _decompose_linear_if_graphed, "CompositeImplicitAutograd")
 _register(_LINEAR, _run_linear, _fake_linear, _linear_backward)
 _register(_MATMUL, _run_matmul, _fake_matmul, _matmul_backward)

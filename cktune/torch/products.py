@@ -1,14 +1,19 @@
-"""The GEMM that a call of `linear` or `matmul` comes to."""
+"""The problem that a call of `linear`, `matmul` or a convolution comes to."""
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple, TypeGuard
 
 import torch
 from torch import Tensor
 
 from cktune.errors import InputError
+from cktune.model.convolution import ConvProblem, layout_name
 from cktune.model.fusion import BIAS
 from cktune.model.problem import Problem
-from cktune.model.types import DataType
+from cktune.model.types import DataType, Direction
+from cktune.workloads.formats.pytorch import is_channels_last
+
+LayerProblem = Problem | ConvProblem
 
 _TYPES = {torch.float16: DataType.FP16, torch.bfloat16: DataType.BF16, torch.float32: DataType.FP32}
 
@@ -19,18 +24,37 @@ class NotAGemmError(Exception):
 
 @dataclass(frozen=True)
 class Product:
-    problem: Problem
+    problem: LayerProblem
     shape: tuple[int, ...]
-    """The output's, which is contiguous."""
+    """The output's."""
     copies_a: bool = False
-    """The problem is that of a contiguous copy of A."""
+    """The problem is that of a dense copy of A."""
+    copies_b: bool = False
+    channels_last: bool = False
+    """The memory order of the copies."""
+    strides: tuple[int, ...] | None = None
+    """The output's, unless it is contiguous."""
 
     def with_epilogue(self, epilogue: str) -> "Product":
         return replace(self, problem=replace(self.problem, epilogue=epilogue))
 
 
-def can_arise(problem: Problem) -> bool:
+class Geometry(NamedTuple):
+    """A convolution's arguments, with a number for each spatial axis."""
+
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
+    dilation: tuple[int, ...]
+    groups: int
+
+
+def can_arise(problem: object) -> TypeGuard[LayerProblem]:
     """Whether any call could come to this problem."""
+    if isinstance(problem, ConvProblem):
+        is_forward = problem.direction is Direction.FORWARD
+        return is_forward and problem.pad == problem.pad_right and problem.epilogue in ("", BIAS)
+    if not isinstance(problem, Problem):
+        return False
     plain = Problem(
         *(problem.m, problem.n, problem.k, problem.dtype, problem.layout),
         batch=problem.batch,
@@ -44,24 +68,67 @@ def can_arise(problem: Problem) -> bool:
     )
 
 
-def must_fuse_bias(problem: Problem) -> bool:
+def must_fuse_bias(problem: LayerProblem) -> bool:
     """Whether adding a bias in a second pass would round twice.
 
     An fp32 output holds the sum as the kernel had it. A narrower one has rounded it, perhaps to
     infinity, although the sum and the bias together would have fitted.
     """
-    return problem.out_dtype is not DataType.FP32
+    return problem.operation.out_dtype is not DataType.FP32
 
 
 def allows_tf32() -> bool:
     """On a GPU."""
-    return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
+    # `torch.backends.cuda.matmul.fp32_precision` reaches this through a slow `__getattr__`.
+    return bool(torch._C._get_fp32_precision_getter("cuda", "matmul") == "tf32")
+
+
+def stored_type(problem: LayerProblem) -> torch.dtype:
+    return getattr(torch, problem.dtype.stored.array_name)
 
 
 def of_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Product:
     if weight.dim() != 2:
         raise NotAGemmError("the weight is not a matrix")
-    product = of_matmul(x, weight.T)
+    return _with_bias(of_matmul(x, weight.T), x, weight, bias)
+
+
+def of_convolution(x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry) -> Product:
+    dtype = _common_type(x, weight)
+    if x.dim() != weight.dim():
+        raise NotAGemmError("the input has no batch axis, or the wrong number of axes")
+    if x.shape[1] != weight.shape[1] * geometry.groups:
+        raise NotAGemmError("the sizes do not agree")
+    channels_last = is_channels_last(x, weight)
+    try:
+        problem = ConvProblem.from_tensors(
+            x,
+            weight,
+            stride=geometry.stride,
+            pad=geometry.padding,
+            dilation=geometry.dilation,
+            dtype=dtype,
+            layout=layout_name(x.dim() - 2, channels_last),
+        ).checked()
+    except InputError:
+        raise NotAGemmError("no convolution has these sizes") from None
+    product = Product(
+        problem,
+        shape=(problem.n, weight.shape[0], *problem.output),
+        copies_a=not in_memory_order(x, channels_last).is_contiguous(),
+        copies_b=not in_memory_order(weight, channels_last).is_contiguous(),
+        channels_last=channels_last,
+        strides=problem.operands[2].forms[0][1] if channels_last else None,
+    )
+    return _with_bias(product, x, weight, bias)
+
+
+def in_memory_order(tensor: Tensor, channels_last: bool) -> Tensor:
+    """A view that is contiguous if the tensor is dense in that layout."""
+    return tensor.movedim(1, -1) if channels_last else tensor
+
+
+def _with_bias(product: Product, x: Tensor, weight: Tensor, bias: Tensor | None) -> Product:
     if bias is None:
         return product
     alike = (bias.dtype, bias.device, bias.shape) == (x.dtype, x.device, weight.shape[:1])
@@ -72,19 +139,24 @@ def of_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Product:
     return product.with_epilogue(BIAS)
 
 
-def of_matmul(a: Tensor, b: Tensor) -> Product:
+def _common_type(a: Tensor, b: Tensor) -> DataType:
     if (a.dtype, a.device) != (b.dtype, b.device):
         raise NotAGemmError("the operands differ in type or device")
     if (dtype := _TYPES.get(a.dtype)) is None:
         raise NotAGemmError(f"the operands are {a.dtype}")
-    if a.dim() < 1 or b.dim() < 2:
-        raise NotAGemmError("an operand has too few dimensions")
     if not (a.numel() and b.numel()):
         raise NotAGemmError("an operand is empty")
-    if a.shape[-1] != b.shape[-2]:
-        raise NotAGemmError("the sizes do not agree")
     if a.is_neg() or b.is_neg():
         raise NotAGemmError("an operand is a negated view")
+    return dtype
+
+
+def of_matmul(a: Tensor, b: Tensor) -> Product:
+    dtype = _common_type(a, b)
+    if a.dim() < 1 or b.dim() < 2:
+        raise NotAGemmError("an operand has too few dimensions")
+    if a.shape[-1] != b.shape[-2]:
+        raise NotAGemmError("the sizes do not agree")
     if dtype is DataType.FP32 and a.is_cuda and allows_tf32():
         dtype = DataType.TF32
     if b.dim() > 2:

@@ -14,8 +14,8 @@ from cktune.model.problems import AnyProblem
 from cktune.runtime.forking import freed_in_child
 from cktune.runtime.operands import stream_handle
 from cktune.torch import products
-from cktune.torch.loading import Choice, Choices, Loaded, RankingSource, load
-from cktune.torch.products import NotAGemmError, Product
+from cktune.torch.loading import Choice, Choices, Loaded, RankingSource, Timing, load
+from cktune.torch.products import Geometry, LayerProblem, NotAGemmError, Product, in_memory_order
 
 SHARED = 0
 """The number of the router that has everything loaded in this process."""
@@ -31,8 +31,8 @@ _FARTHEST_NEIGHBOUR = 2
 class Calls:
     """How many calls of one problem went one way."""
 
-    problem: Problem | None
-    """None for calls that are not one GEMM."""
+    problem: LayerProblem | None
+    """None for calls that are not one GEMM or convolution."""
     kernel: str | None
     """The id of cktune's kernel, or None for PyTorch's own."""
     reason: str
@@ -45,15 +45,16 @@ class Calls:
 
 
 @dataclass(slots=True)
-class _Tally:
+class Tally:
     count: int = 0
 
 
 @dataclass(frozen=True, slots=True)
-class _Route:
+class Route:
     product: Product | None
     loaded: Loaded | None
-    tally: _Tally
+    tally: Tally
+    timing: Timing | None = None
 
 
 class Router:
@@ -61,8 +62,8 @@ class Router:
 
     def __init__(self) -> None:
         self._choices: Choices = {}
-        self._routes: dict[tuple[Any, ...], _Route] = {}
-        self._tallies: dict[tuple[Problem | None, str | None, str], _Tally] = {}
+        self._routes: dict[tuple[Any, ...], Route] = {}
+        self._tallies: dict[tuple[LayerProblem | None, str | None, str], Tally] = {}
         self._lock = freed_in_child(threading.RLock())
 
     def add(self, choices: Choices) -> None:
@@ -75,27 +76,42 @@ class Router:
         with self._lock:
             return [Calls(*way, tally.count) for way, tally in self._tallies.items() if tally.count]
 
-    def count_fallback(self, reason: str, problem: Problem | None = None) -> None:
-        self._tally(problem, None, reason).count += 1
+    def count_fallback(self, reason: str, problem: LayerProblem | None = None) -> None:
+        self.tally(problem, None, reason).count += 1
+
+    def linear_route(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Route:
+        key = traits(x), traits(weight), None if bias is None else traits(bias)
+        return self._routes.get(key) or self._route(key, products.of_linear, x, weight, bias)
+
+    def convolution_route(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry
+    ) -> Route:
+        key = traits(x), traits(weight), None if bias is None else traits(bias), geometry
+        read = products.of_convolution
+        return self._routes.get(key) or self._route(key, read, x, weight, bias, geometry)
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
-        key = _traits(x), _traits(weight), None if bias is None else _traits(bias)
-        route = self._routes.get(key) or self._route(key, products.of_linear, x, weight, bias)
-        return self._run(route, x, weight, bias)
+        return self.run(self.linear_route(x, weight, bias), x, weight, bias)
 
     def matmul(self, a: Tensor, b: Tensor) -> Tensor | None:
-        key = _traits(a), _traits(b)
+        key = traits(a), traits(b)
         route = self._routes.get(key) or self._route(key, products.of_matmul, a, b)
-        return self._run(route, a, b, None)
+        return self.run(route, a, b, None)
 
-    def _run(self, route: _Route, a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor | None:
+    def run(self, route: Route, a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor | None:
         product, loaded = route.product, route.loaded
         if product is None or loaded is None:
             route.tally.count += 1
             return None
         if product.copies_a:
-            a = a.contiguous()
-        executable, output = loaded.executable, a.new_empty(product.shape)
+            a = in_memory_order(a, product.channels_last).contiguous()
+        if product.copies_b:
+            b = in_memory_order(b, product.channels_last).contiguous()
+        if product.strides:
+            output = a.new_empty_strided(product.shape, product.strides)
+        else:
+            output = a.new_empty(product.shape)
+        executable = loaded.executable
         left, right, result = a.data_ptr(), b.data_ptr(), output.data_ptr()
         # Sharded training frees a tensor's storage and keeps its shape.
         stored = left and right and (bias is None or bias.data_ptr())
@@ -111,25 +127,26 @@ class Router:
         addresses, stream = [left, right, result, workspace], stream_handle(None, loaded.device)
         if bias is not None and product.problem.epilogue:
             addresses.append(bias.data_ptr())
-        executable(addresses, stream)
+        executable.launch(addresses, stream)
         if bias is not None and not product.problem.epilogue:
             output.add_(bias)
         route.tally.count += 1
         return output
 
-    def _route(self, key: tuple[Any, ...], read: Callable[..., Product], *tensors: Any) -> _Route:
+    def _route(self, key: tuple[Any, ...], read: Callable[..., Product], *tensors: Any) -> Route:
         with self._lock:
             try:
                 product = read(*tensors)
             except NotAGemmError as error:
-                route = _Route(None, None, self._tally(None, None, str(error)))
+                route = Route(None, None, self.tally(None, None, str(error)))
             else:
                 choice = self._choose(product.problem, tensors[0].device)
-                if choice is _UNPREPARED and product.problem.epilogue:
+                is_biased_gemm = isinstance(product.problem, Problem) and product.problem.epilogue
+                if choice is _UNPREPARED and is_biased_gemm:
                     product, choice = self._by_plain_product(product, tensors[0].device)
                 kernel = choice.loaded.kernel.id if choice.loaded else None
-                tally = self._tally(product.problem, kernel, choice.reason)
-                route = _Route(product, choice.loaded, tally)
+                tally = self.tally(product.problem, kernel, choice.reason)
+                route = Route(product, choice.loaded, tally, choice.timing)
             if len(self._routes) >= _MOST_ROUTES:
                 self._routes.clear()
             self._routes[key] = route
@@ -139,23 +156,29 @@ class Router:
         """For a call with a bias, of which only the product without it may have been prepared."""
         plain = product.with_epilogue("")
         choice = self._choose(plain.problem, place)
-        if choice.loaded is None or not products.must_fuse_bias(plain.problem):
-            return plain, choice  # PyTorch takes the call, or the bias a second pass.
+        if choice.loaded is None:
+            return plain, choice
+        if not products.must_fuse_bias(plain.problem):
+            return plain, replace(choice, timing=None)  # The bias takes a second, untimed pass.
         fused = choice.with_bias
         if fused is None or not fused.kernel.supports(product.problem):
             return product, Choice(None, "the plain product's kernel was not loaded with a bias")
-        return product, Choice(fused.rebound(product.problem), f"{choice.reason}, with a bias")
+        loaded = fused.rebound(product.problem)
+        return product, Choice(loaded, f"{choice.reason}, with a bias", timing=choice.timing)
 
-    def _choose(self, problem: Problem, place: torch.device) -> Choice:
+    def _choose(self, problem: LayerProblem, place: torch.device) -> Choice:
         if (choices := self._choices.get(place)) is None:
             return Choice(None, f"no ranking is loaded on {place}")
         if choice := choices.get(problem):
             return choice
+        if not isinstance(problem, Problem):
+            return _UNPREPARED
         # A kernel takes no longer on fewer rows, while one row more can cost it a whole wave.
         neighbours = [
             other
             for other in choices
-            if (other.n, other.k) == (problem.n, problem.k)
+            if isinstance(other, Problem)
+            and (other.n, other.k) == (problem.n, problem.k)
             and problem.m <= other.m <= _FARTHEST_NEIGHBOUR * problem.m
             and replace(other, m=problem.m, lda=problem.lda) == problem
         ]
@@ -170,19 +193,19 @@ class Router:
         if reason := choice.loaded.kernel.why_not(problem):
             return Choice(None, f"the kernel of M = {nearest.m} cannot run it: {reason}")
         loaded = choice.loaded.rebound(problem)
-        return Choice(loaded, f"the kernel of M = {nearest.m}", choice.with_bias)
+        return Choice(loaded, f"the kernel of M = {nearest.m}", choice.with_bias, choice.timing)
 
-    def _tally(self, problem: Problem | None, kernel: str | None, reason: str) -> _Tally:
+    def tally(self, problem: LayerProblem | None, kernel: str | None, reason: str) -> Tally:
         with self._lock:
             if (
                 len(self._tallies) >= _MOST_ROUTES
                 and (problem, kernel, reason) not in self._tallies
             ):
                 problem = None
-            return self._tallies.setdefault((problem, kernel, reason), _Tally())
+            return self._tallies.setdefault((problem, kernel, reason), Tally())
 
 
-def _traits(tensor: Tensor) -> tuple[Any, ...]:
+def traits(tensor: Tensor) -> tuple[Any, ...]:
     """All that a route depends on. A program may allow tf32 between one call and the next."""
     dtype = tensor.dtype
     rounds = dtype is torch.float32 and tensor.is_cuda and products.allows_tf32()
@@ -204,7 +227,6 @@ def new_router(choices: Choices) -> int:
     """The number of a router that has only these."""
     router = Router()
     router.add(choices)
-    _routers[SHARED].add(choices)
     with _numbering:
         _routers[number := len(_routers)] = router
     return number

@@ -4,7 +4,7 @@ import os
 import threading
 import warnings
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from cktune.files import replace_file
 from cktune.model.problems import AnyProblem
 from cktune.outputs import FileKind, check_outputs
 from cktune.workloads.formats import pytorch
-from cktune.workloads.problems import why_not_runnable, workload_of
+from cktune.workloads.problems import problem_of, why_not_runnable, workload_of
 from cktune.workloads.readings import Call, Reading
 from cktune.workloads.saving import as_csv
 
@@ -44,6 +44,14 @@ class Capture:
             raise InputError("No GEMM or convolution was captured, so there is nothing to save.")
         check_outputs([(Path(path), FileKind.WORKLOAD)])
         replace_file(Path(path), as_csv(self._calls()).encode())
+
+    def restricted_to(self, problems: Container[AnyProblem]) -> "Capture":
+        """A copy with only the calls of these problems."""
+        restricted = Capture()
+        for reading, count in self._seen.items():
+            if not why_not_runnable(reading) and problem_of(reading) in problems:
+                restricted._seen[reading] = count
+        return restricted
 
     def _calls(self) -> list[Call]:
         return [Call(reading, count) for reading, count in self._seen.items()]

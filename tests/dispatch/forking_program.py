@@ -113,7 +113,7 @@ def patched_layer():
     torch.set_num_threads(1)  # PyTorch's own OpenMP threads do not survive a fork.
     layer, x = whole_layer(n=200, k=200).requires_grad_(False), whole(200, 200)
     expected, kernel = layer(x), cpu_kernel().id
-    cktune.torch.patch(layer, ranking_of({PROBLEM: kernel}))
+    cktune.torch.patch(layer, ranking_of({PROBLEM: kernel}), always=True)
 
     def check():
         assert torch.equal(layer(x), expected)

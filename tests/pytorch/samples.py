@@ -38,6 +38,13 @@ def whole_layer(kind=torch.nn.Linear, n=N, k=K, **options):
     return layer
 
 
+def patch_always(model, ranking):
+    """These problems are too small for a kernel to pay."""
+    from cktune.torch import patch
+
+    return patch(model, ranking, always=True)
+
+
 def taken(model=None):
     """The count of calls, by problem and kernel."""
     from cktune.torch import calls

@@ -18,16 +18,16 @@ def test_the_decode_benchmark_takes_the_kernels_and_notices_a_wrong_one(
     (path := tmp_path / "ranking.json").write_text(
         ranking_of(dict.fromkeys(problems, PLAIN)).text()
     )
-    options = {"device": "cpu", "dtype": "float32", "rounds": 6, "steps": 1, **TINY}
+    options = {"device": "cpu", "dtype": "float32", "rounds": 6, "steps": 1, "always": True, **TINY}
     benchmark.main(path, **options)
     printed = capsys.readouterr().out
     assert printed.count("(ranked)") == len(problems)
     assert "within tolerance" in printed
 
-    def with_b_for_a(executable, addresses, stream, launch=Executable.__call__):
+    def with_b_for_a(executable, addresses, stream, launch=Executable.launch):
         launch(executable, (addresses[1], *addresses[1:]), stream)
 
-    monkeypatch.setattr(Executable, "__call__", with_b_for_a)
+    monkeypatch.setattr(Executable, "launch", with_b_for_a)
     with pytest.raises(typer.Exit):
         benchmark.main(path, **options)
     assert "OUT OF tolerance" in capsys.readouterr().out

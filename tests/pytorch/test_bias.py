@@ -5,7 +5,17 @@ import pytest
 from cktune import Kernel, KernelKeyBuilder
 from cktune.runtime import cache
 from cktune.runtime.discovery import open_device
-from tests.pytorch.samples import PLAIN, K, N, layer_problem, ranking_of, taken, torch, whole
+from tests.pytorch.samples import (
+    PLAIN,
+    K,
+    N,
+    layer_problem,
+    patch_always,
+    ranking_of,
+    taken,
+    torch,
+    whole,
+)
 from tests.support import cpu_kernel
 
 ck = pytest.importorskip("cktune.torch")
@@ -28,7 +38,7 @@ def test_a_sum_past_fp16s_range_is_brought_back_by_its_bias(monkeypatch, patched
     x = torch.full((rows, K), 32, dtype=torch.half)
     ranking = ranking_of({layer_problem(8, "fp16"): kernel})
     if patched:
-        ck.patch(layer, ranking)
+        patch_always(layer, ranking)
     else:
         ck.prepare(ranking)
     monkeypatch.setattr(cache, "compiled", lambda *_: pytest.fail("a request compiled"))
@@ -47,7 +57,7 @@ def test_a_bf16_sum_keeps_the_bits_that_its_bias_uncovers():
 def test_a_bias_that_came_after_patching_leaves_the_call_to_pytorch():
     layer = overflowing_layer()
     bias, layer.bias = layer.bias, None
-    ck.patch(layer, ranking_of({layer_problem(8, "fp16"): cpu_kernel("fp16").id}))
+    patch_always(layer, ranking_of({layer_problem(8, "fp16"): cpu_kernel("fp16").id}))
     layer.bias = bias
     assert layer(torch.full((8, K), 32, dtype=torch.half)).unique().tolist() == [51680]
     assert taken() == {(layer_problem(8, "fp16", epilogue=BIAS), None): 1}
@@ -66,7 +76,7 @@ def test_the_hopper_family_fuses_a_bias_into_a_plain_winner():
         pytest.skip("this PyTorch was built without GPU support")
     kernel = Kernel(KernelKeyBuilder().tile(128, 128, 64).build("sm90"))
     ranking = ranking_of({layer_problem(8, "fp16"): kernel.id}, open_device().spec)
-    layer = ck.patch(overflowing_layer(device="cuda"), ranking)
+    layer = patch_always(overflowing_layer(device="cuda"), ranking)
     for rows in (8, 5):
         x = torch.full((rows, K), 32, dtype=torch.half, device="cuda")
         assert layer(x).unique().tolist() == [51680]

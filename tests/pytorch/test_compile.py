@@ -8,6 +8,7 @@ from tests.pytorch.samples import (
     K,
     N,
     layer_problem,
+    patch_always,
     ranking_of,
     taken,
     torch,
@@ -55,7 +56,11 @@ def test_one_dynamic_graph_serves_every_size_and_follows_patching():
         copy.deepcopy(model),
         torch.compile(model, backend=backend, dynamic=True, fullgraph=True),
     )
-    for change in (lambda: None, lambda: ck.patch(compiled, RANKING), lambda: ck.unpatch(compiled)):
+    for change in (
+        lambda: None,
+        lambda: patch_always(compiled, RANKING),
+        lambda: ck.unpatch(compiled),
+    ):
         change()
         for m in (8, 11, 50):
             x = whole(m, K)
@@ -65,10 +70,11 @@ def test_one_dynamic_graph_serves_every_size_and_follows_patching():
     assert taken() == {(layer_problem(m), kernel): 1 for m, kernel in winners.items()}
 
 
+@pytest.mark.filterwarnings("ignore:The ranking's problems of these layers")
 def test_compiled_training_under_autocast():
     problem, kernel = layer_problem(8, "bf16"), cpu_kernel("bf16").id
     plain, x = whole_layer(bias=False), whole(2, 4, K)
-    layer = ck.patch(copy.deepcopy(plain), ranking_of({problem: kernel}))
+    layer = patch_always(copy.deepcopy(plain), ranking_of({problem: kernel}))
     with torch.autocast("cpu", torch.bfloat16):
         y, expected = torch.compile(layer, backend="aot_eager", fullgraph=True)(x), plain(x)
     (y.sum() + expected.sum()).backward()
@@ -86,7 +92,7 @@ def test_a_compiled_transform_takes_pytorchs_operator():
 
 
 def test_an_exported_program_holds_only_pytorchs_operators():
-    layer, x = ck.patch(whole_layer(), RANKING), whole(8, K)
+    layer, x = patch_always(whole_layer(), RANKING), whole(8, K)
     program = torch.export.export(layer, (x,))
     assert "cktune" not in program.graph_module.code
     assert torch.equal(program.module()(x), layer(x))

@@ -2,10 +2,13 @@ import copy
 
 import pytest
 
-from cktune import Dispatcher, Kernel, KernelKeyBuilder, Problem
+import cktune
+from cktune import Dispatcher, Kernel, KernelKeyBuilder, Problem, Ranking
+from cktune.dispatch.ranking import Entry
+from cktune.model.records import METHOD
 from cktune.runtime import cache, cuda_capture
 from cktune.runtime.discovery import open_device
-from tests.pytorch.samples import ranking_of, taken, torch, whole, whole_layer
+from tests.pytorch.samples import patch_always, ranking_of, taken, torch, whole, whole_layer
 
 ck = pytest.importorskip("cktune.torch")
 
@@ -48,7 +51,7 @@ def kernel(request):
 def layers(kernel):
     plain = whole_layer(n=N, k=K, bias=False, **HALF).requires_grad_(False)
     ranking = ranking_of({SMALL: kernel, LARGE: kernel}, open_device().spec)
-    return plain, ck.patch(copy.deepcopy(plain), ranking)
+    return plain, patch_always(copy.deepcopy(plain), ranking)
 
 
 def test_a_graph_is_captured_with_no_warm_up_even_for_a_shape_never_prepared(
@@ -153,13 +156,63 @@ def test_a_misaligned_input_is_right_and_another_device_is_pytorchs(layers):
     assert "no ranking is loaded on cpu" in [row.reason for row in ck.calls(patched)]
 
 
+def test_by_default_a_short_kernel_serves_a_graph_and_not_an_eager_call():
+    device = open_device()
+    kernel = Dispatcher(device=device.spec).select_kernel(SMALL).id
+    entry = Entry("layer", SMALL, METHOD, {kernel: 4.0, "vendor": 6.0})
+    layer = whole_layer(n=N, k=K, bias=False, **HALF).requires_grad_(False)
+    x = whole(16, K, **HALF)
+    expected = ck.patch(layer, Ranking(device.model, [entry]))(x)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        output = layer(x)
+    graph.replay()
+    assert torch.equal(output, expected)
+    assert taken(layer) == {(SMALL, None): 1, (SMALL, kernel): 1}
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_a_convolution_is_raced_and_right_in_a_graph(layout):
+    from cktune.torch.racing import race_on_gpu
+
+    layer = torch.nn.Conv2d(64, 64, 3, padding=1, **HALF).to(memory_format=layout)
+    x = torch.randn(4, 64, 14, 14, **HALF).to(memory_format=layout).requires_grad_()
+    with cktune.capture() as captured:
+        expected = layer(x)
+    (problem,), spec = captured.problems, open_device().spec
+    kernel = Dispatcher(device=spec).select_kernel(problem).id
+    patch_always(layer, ranking_of({problem: kernel}, spec))
+    with torch.no_grad(), torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        output = layer(x)
+    graph.replay()
+    torch.testing.assert_close(output, expected, atol=0.01, rtol=0.01)
+    gradients = [torch.autograd.grad(y.sum(), x) for y in (layer(x), expected)]
+    torch.testing.assert_close(*gradients, atol=0.01, rtol=0.01)
+    assert taken(layer) == {(problem, kernel): 2}
+    choice = layer._cktune_adapter.policy.choices[x.device][problem]
+    assert race_on_gpu(problem, choice, x.device).problem == problem
+
+
+def test_tune_compares_graphs(tmp_path, monkeypatch):
+    from cktune.torch import tuning
+
+    device = open_device()
+    ranking = ranking_of(
+        {SMALL: Dispatcher(device=device.spec).select_kernel(SMALL).id}, device.spec
+    )
+    monkeypatch.setattr(tuning, "search", lambda _, path, *__: path.write_text(ranking.text()))
+    layer = whole_layer(n=N, k=K, bias=False, **HALF).requires_grad_(False)
+    x = whole(16, K, **HALF)
+    result = ck.tune(layer, lambda: layer(x), ranking=tmp_path / "r.json", graph=True, rounds=6)
+    assert result.comparisons["always"].error == 0
+
+
 def test_training_under_autocast_runs_on_autograds_own_thread():
     m, spec = 250, open_device().spec
     problems = [Problem(m, N, K), Problem(m, K, N, layout="rrr"), Problem(N, K, m, layout="crr")]
     dispatcher = Dispatcher(device=spec)
     winners = {problem: dispatcher.select_kernel(problem).id for problem in problems}
     plain = whole_layer(n=N, k=K, device="cuda")
-    patched = ck.patch(copy.deepcopy(plain), ranking_of(winners, spec))
+    patched = patch_always(copy.deepcopy(plain), ranking_of(winners, spec))
     x, gradient = whole(m, K, device="cuda", requires_grad=True), whole(m, N, **HALF)
     results = []
     for layer in (plain, patched):

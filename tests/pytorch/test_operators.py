@@ -97,7 +97,7 @@ def test_an_operand_that_the_kernel_finds_misaligned_goes_to_pytorch():
 
     choices = loading.load(ranking_of({layer_problem(8): PLAIN}), (), None)
     choices[torch.device("cpu")][layer_problem(8)].loaded.executable.alignment = 16  # As on a GPU.
-    router.new_router(choices)
+    router.numbered(router.SHARED).add(choices)
     memory, weight = whole(8 * K + 4), whole(N, K)
     for offset in (0, 1, 4):
         x = memory[offset:][: 8 * K].view(8, K)

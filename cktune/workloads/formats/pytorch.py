@@ -150,6 +150,11 @@ def _scale(gemm: Gemm, given: Mapping[str, Any]) -> str | None:
     return scale_of(*("tensor" if size == 1 else "rowwise" for size in sizes))
 
 
+def is_channels_last(x: Any, weight: Any) -> bool:
+    """PyTorch convolves with channels last if either operand is stored that way."""
+    return any(t.stride(1) == 1 and t.stride(-1) > 1 and t.shape[-1] > 1 for t in (x, weight))
+
+
 def _convolutions(given: Mapping[str, Any]) -> list[Reading]:
     x, weight, groups = given["input"], given["weight"], given["groups"]
     if given["transposed"]:
@@ -159,14 +164,11 @@ def _convolutions(given: Mapping[str, Any]) -> list[Reading]:
     stride, dilation, pad = (
         (*given[name], *given[name] * axes)[:axes] for name in ("stride", "dilation", "padding")
     )
-    channels_last = any(
-        t.stride(1) == 1 and t.stride(-1) > 1 and t.shape[-1] > 1 for t in (x, weight)
-    )
     convolution = Convolution(
         *("fwd", x.shape[0], groups, weight.shape[1], weight.shape[0] // groups),
         *(tuple(x.shape[2:]), tuple(weight.shape[2:]), stride, dilation, pad),
         dtype=data_type(str(x.dtype)),
-        layout=layout_name(axes, channels_last),
+        layout=layout_name(axes, is_channels_last(x, weight)),
         bias=given.get("bias") is not None,
         ignored="torch.backends.cudnn.allow_tf32" if _convolves_in_tf32(x) else None,
     ).checked()

@@ -1,0 +1,292 @@
+"""The kinds of layer that can be patched: their problems, and how each call of one is decided."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable
+from functools import partial
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch._C import _is_any_autocast_enabled as is_autocast_enabled
+from torch.compiler import is_dynamo_compiling
+from torch.nn import functional
+
+from cktune.model.convolution import ConvProblem
+from cktune.model.problem import Problem
+from cktune.model.types import Layout
+from cktune.torch import policy as policies
+from cktune.torch.convolutions import for_each_axis, padded_input, routed_convolution
+from cktune.torch.operators import (
+    autocast_type,
+    linear_if_graphed,
+    needs_gradient,
+    routed_linear,
+    why_foreign,
+)
+from cktune.torch.policy import Autograd, CompiledInput, Decision, Policy
+from cktune.torch.products import LayerProblem
+from cktune.torch.router import Route, Router, Tally, numbered, traits
+
+_MOST_DECISIONS = 1024  # For each layer. A service keeps meeting new sequence lengths.
+
+
+class Adapter(ABC):
+    """Runs one patched layer. It does not hold the layer, so the layer's copies can share it."""
+
+    def __init__(self, layer: nn.Module, policy: Policy) -> None:
+        self.policy = policy
+        self._decisions: dict[tuple[Any, ...], Decision] = {}
+        is_layers = partial(self.runs_forward, layer)
+        self._may_serve_eager = policy.may_serve(is_layers, eager=True)
+        self._may_serve_captured = policy.may_serve(is_layers, eager=False)
+        # Declined eager calls, by a key that is quicker to make than a decision's. It is coarser,
+        # which at worst leaves to PyTorch a call that could have been served.
+        self._declined: dict[Hashable, Tally] = {}
+        self._has_plain_parameters = not any(
+            hasattr(type(layer), name) for name in ("weight", "bias")
+        )
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self
+
+    @classmethod
+    @abstractmethod
+    def runs_forward(cls, layer: nn.Module, problem: LayerProblem) -> bool:
+        """Whether the layer's forward pass can come to the problem, for some input and type."""
+
+    @classmethod
+    def runs_backward(cls, layer: nn.Module, problem: LayerProblem) -> bool:
+        return False
+
+    @abstractmethod
+    def _on_pytorch(
+        self, layer: nn.Module, x: Tensor, weight: Tensor, bias: Tensor | None
+    ) -> Tensor:
+        """What the layer does unpatched."""
+
+    @abstractmethod
+    def _on_kernel(
+        self, layer: nn.Module, x: Tensor, weight: Tensor, bias: Tensor | None
+    ) -> Tensor:
+        """The call on cktune's kernel, wherever one is loaded and can run it."""
+
+    @abstractmethod
+    def _route(
+        self, router: Router, layer: nn.Module, x: Tensor, weight: Tensor, bias: Tensor | None
+    ) -> Route: ...
+
+    def _compiled(self, layer: nn.Module, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """The call as `torch.compile` traces it."""
+        return self._on_pytorch(layer, x, weight, bias)
+
+    def forward(self, layer: nn.Module, x: Tensor) -> Tensor:
+        """A call that goes to PyTorch must take no longer than an unpatched layer's.
+
+        So this reads the parameters without `nn.Module.__getattr__`, which saves about as much
+        time as counting the call takes.
+        """
+        if is_dynamo_compiling():
+            return self._compiled(layer, x, layer.weight, layer.bias)
+        parameters = layer._parameters
+        if self._has_plain_parameters and "weight" in parameters and "bias" in parameters:
+            weight, bias = parameters["weight"], parameters["bias"]
+        else:
+            weight, bias = layer.weight, layer.bias
+        if self.policy.always:
+            return self._on_kernel(layer, x, weight, bias)
+        try:
+            key: Hashable = x.shape, x.dtype
+        except (AttributeError, RuntimeError):  # It is a nested tensor, or no tensor at all.
+            return self._on_pytorch(layer, x, weight, bias)
+        if self._may_serve_eager:
+            key = key, torch.is_grad_enabled(), is_autocast_enabled()
+        tally = self._declined.get(key)
+        if tally is None or (self._may_serve_captured and policies.is_capturing(x)):
+            return self._as_decided(key, layer, x, weight, bias)
+        tally.count += 1
+        return self._on_pytorch(layer, x, weight, bias)
+
+    def _as_decided(
+        self, key: Hashable, layer: nn.Module, x: Tensor, weight: Tensor, bias: Tensor | None
+    ) -> Tensor:
+        if reason := why_foreign(x, weight, bias):
+            numbered(self.policy.router).count_fallback(reason)
+            return self._on_pytorch(layer, x, weight, bias)
+        decision = self._decision(layer, x, weight, bias)
+
+        def on_pytorch() -> Tensor:
+            decision.declined.count += 1
+            return self._on_pytorch(layer, x, weight, bias)
+
+        if race := decision.race:
+            if race.kernel_wins is None:
+                return race.run(partial(self._on_kernel, layer, x, weight, bias), on_pytorch)
+            decision.when_eager, decision.race = race.kernel_wins, None
+        if decision.when_eager:
+            return self._on_kernel(layer, x, weight, bias)
+        if x.device in self.policy.choices:  # Otherwise the model may yet be moved there.
+            self._declined[key] = decision.declined
+        if decision.when_captured and policies.is_capturing(x):
+            return self._on_kernel(layer, x, weight, bias)
+        return on_pytorch()
+
+    def _decision(
+        self, layer: nn.Module, x: Tensor, weight: Tensor, bias: Tensor | None
+    ) -> Decision:
+        autograd = _autograd_state(x, weight, bias)
+        autocast = is_autocast_enabled() and torch.is_autocast_enabled(x.device.type)
+        key = traits(x), autograd, autocast and autocast_type(x)
+        if decision := self._decisions.get(key):
+            return decision
+        operands = _as_cast(x), _as_cast(weight), None if bias is None else _as_cast(bias)
+        route = self._route(numbered(self.policy.router), layer, *operands)
+        decision = self.policy.decide(route, x.device, autocast=autocast, autograd=autograd)
+        if len(self._decisions) >= _MOST_DECISIONS:
+            self._decisions.clear()
+            self._declined.clear()
+        self._decisions[key] = decision
+        return decision
+
+
+def _autograd_state(x: Tensor, weight: Tensor, bias: Tensor | None) -> Autograd:
+    if not needs_gradient(x, weight, bias):
+        return Autograd.OFF
+    has_hooks = torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+    return Autograd.HOOKED if has_hooks else Autograd.RECORDING
+
+
+def _as_cast(tensor: Tensor) -> Tensor:
+    """A tensor with the type and strides that autocast would give it, but not the values."""
+    dtype = autocast_type(tensor)
+    return tensor if dtype is tensor.dtype else torch.empty_like(tensor, dtype=dtype)
+
+
+class LinearAdapter(Adapter):
+    """For `nn.Linear`."""
+
+    def __init__(self, layer: nn.Module, policy: Policy) -> None:
+        super().__init__(layer, policy)
+        is_layers = partial(self.runs_forward, layer)
+        self._pays_when_compiled = policy.compiled_inputs(is_layers, graphed=False)
+        self._pays_when_graphed = policy.compiled_inputs(is_layers, graphed=True)
+
+    @classmethod
+    def sizes(cls, layer: nn.Module) -> tuple[int, int]:
+        """N and K."""
+        return layer.out_features, layer.in_features
+
+    @classmethod
+    def runs_forward(cls, layer: nn.Module, problem: LayerProblem) -> bool:
+        if not isinstance(problem, Problem) or problem.batch > 1:
+            return False
+        if problem.epilogue and layer.bias is None:
+            return False
+        has_sizes = (problem.n, problem.k) == cls.sizes(layer)
+        return has_sizes and problem.layout.b_row_major == cls._is_stored_k_by_n(layer)
+
+    @classmethod
+    def runs_backward(cls, layer: nn.Module, problem: LayerProblem) -> bool:
+        if not isinstance(problem, Problem) or problem.batch > 1 or problem.epilogue:
+            return False
+        (n, k), k_by_n = cls.sizes(layer), cls._is_stored_k_by_n(layer)
+        for_input = (problem.n, problem.k) == (k, n) and problem.layout.b_row_major != k_by_n
+        for_weight = (problem.m, problem.n) == ((k, n) if k_by_n else (n, k))
+        return for_input or (for_weight and problem.layout is not Layout.RCR)
+
+    @classmethod
+    def _is_stored_k_by_n(cls, layer: nn.Module) -> bool:
+        weight = layer.weight
+        if not isinstance(weight, Tensor) or weight.layout != torch.strided or weight.dim() != 2:
+            return False
+        return bool(cls._n_by_k(weight).stride(1) > 1)
+
+    def _on_pytorch(
+        self, layer: nn.Module, x: Tensor, weight: Tensor, bias: Tensor | None
+    ) -> Tensor:
+        return functional.linear(x, weight, bias)
+
+    def _on_kernel(
+        self, layer: nn.Module, x: Tensor, weight: Tensor, bias: Tensor | None
+    ) -> Tensor:
+        return routed_linear(x, self._n_by_k(weight), bias, self.policy.router)
+
+    def _route(
+        self, router: Router, layer: nn.Module, x: Tensor, weight: Tensor, bias: Tensor | None
+    ) -> Route:
+        return router.linear_route(x, self._n_by_k(weight), bias)
+
+    def _compiled(self, layer: nn.Module, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """Inductor cannot fuse through cktune's operator, so it is left out unless it pays."""
+        if self.policy.always or _is_one_of(x, self._pays_when_compiled):
+            return self._on_kernel(layer, x, weight, bias)
+        if _is_one_of(x, self._pays_when_graphed):
+            return linear_if_graphed(x, self._n_by_k(weight), bias, self.policy.router)
+        return self._on_pytorch(layer, x, weight, bias)
+
+    @staticmethod
+    def _n_by_k(weight: Tensor) -> Tensor:
+        return weight
+
+
+def _is_one_of(x: Tensor, inputs: tuple[CompiledInput, ...]) -> bool:
+    """While `x` is traced. A dynamic shape matches nothing, and so stays dynamic."""
+    if not inputs or x.is_nested or x.dim() == 0 or torch.is_autocast_enabled(x.device.type):
+        return False
+    # This imports SymPy, which only compiling needs.
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    for rows, dtype, device_type in inputs:
+        is_alike = x.dtype == dtype and x.device.type == device_type
+        if is_alike and statically_known_true(x.numel() == rows * x.shape[-1]):
+            return True
+    return False
+
+
+class TransposedLinearAdapter(LinearAdapter):
+    """For `Conv1D` of Hugging Face's transformers: a linear layer whose weight is K x N."""
+
+    @classmethod
+    def sizes(cls, layer: nn.Module) -> tuple[int, int]:
+        return layer.nf, layer.weight.shape[0]
+
+    def _on_pytorch(
+        self, layer: nn.Module, x: Tensor, weight: Tensor, bias: Tensor | None
+    ) -> Tensor:
+        return functional.linear(x, weight.t(), bias)
+
+    @staticmethod
+    def _n_by_k(weight: Tensor) -> Tensor:
+        return weight.t()
+
+
+class ConvolutionAdapter(Adapter):
+    """For `nn.Conv1d`, `2d` and `3d`. Compiled, they are Inductor's, which picks their layouts."""
+
+    @classmethod
+    def runs_forward(cls, layer: nn.Module, problem: LayerProblem) -> bool:
+        return (
+            isinstance(problem, ConvProblem)
+            and problem.g == layer.groups
+            and problem.g * problem.c == layer.in_channels
+            and problem.g * problem.k == layer.out_channels
+            and problem.filter == tuple(layer.kernel_size)
+            and problem.stride == for_each_axis(layer, layer.stride)
+            and problem.dilation == for_each_axis(layer, layer.dilation)
+            and bool(problem.epilogue) == (layer.bias is not None)
+        )
+
+    def _on_pytorch(
+        self, layer: nn.Module, x: Tensor, weight: Tensor, bias: Tensor | None
+    ) -> Tensor:
+        return layer._conv_forward(x, weight, bias)
+
+    def _on_kernel(
+        self, layer: nn.Module, x: Tensor, weight: Tensor, bias: Tensor | None
+    ) -> Tensor:
+        return routed_convolution(layer, x, weight, bias, self.policy.router)
+
+    def _route(
+        self, router: Router, layer: nn.Module, x: Tensor, weight: Tensor, bias: Tensor | None
+    ) -> Route:
+        padded, geometry = padded_input(layer, x)
+        return router.convolution_route(padded, weight, bias, geometry)

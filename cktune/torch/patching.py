@@ -1,0 +1,201 @@
+"""Patching a model, and saying what a ranking cannot do for it."""
+
+import warnings
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from cktune.dispatch.ranking import Ranking
+from cktune.errors import InputError
+from cktune.model.problems import AnyProblem
+from cktune.model.types import DataType, Op
+from cktune.torch.adapters import Adapter, ConvolutionAdapter, LinearAdapter
+from cktune.torch.layers import Layer, layers_of
+from cktune.torch.loading import Choices, RankingSource, load, read_ranking
+from cktune.torch.policy import Policy, worth_serving
+from cktune.torch.products import LayerProblem, allows_tf32, can_arise, stored_type
+from cktune.torch.router import SHARED, Calls, every_number, numbered
+
+Model = TypeVar("Model", bound=nn.Module)
+
+_MOST_NAMED = 5
+
+
+def patch(
+    model: Model,
+    ranking: RankingSource,
+    *,
+    problems: AnyProblem | Iterable[AnyProblem] = (),
+    device: str | torch.device | None = None,
+    always: bool = False,
+) -> Model:
+    """Makes the model's linear and convolution layers use a ranking's kernels, and returns it.
+
+    A call takes a kernel only where that is faster than PyTorch, or with `always` wherever one
+    can run it. All compiling is done now, for `device` or else the devices that the layers are on.
+    `problems` are further ones to prepare. It works in place. Patching again replaces the
+    ranking, and `unpatch` undoes it.
+    """
+    layers = layers_of(model)
+    able = [layer for layer in layers if not layer.why_not_patchable()]
+    ranking = read_ranking(ranking)
+    choices = load_for(model, able, ranking, problems, device)
+    places = _places_of(model) if device is None else list(choices)
+    if obstacles := _obstacles(layers):
+        warnings.warn(obstacles, stacklevel=2)
+    mistake = _why_idle(able, choices, places) if able or not layers else None
+    if mistake := mistake or _unusable(able, ranking):
+        warnings.warn(mistake, stacklevel=2)
+    attach(able, adapters_for(able, policy_for(able, choices, always)))
+    return model
+
+
+def unpatch(model: Model) -> Model:
+    """Gives the model's layers back to PyTorch, in place, and returns it."""
+    for layer in layers_of(model):
+        layer.detach()
+    return model
+
+
+def calls(model: nn.Module | None = None) -> list[Calls]:
+    """Where calls have gone, the most frequent first: a patched model's, or else the process's."""
+    numbers = every_number()
+    if model is not None:
+        own = {layer.adapter.policy.router for layer in layers_of(model) if layer.adapter}
+        if not (numbers := [number for number in numbers if number in own]):
+            raise InputError("The model has no patched layer.")
+    counts: Counter[tuple[LayerProblem | None, str | None, str]] = Counter()
+    for number in numbers:
+        for row in numbered(number).calls():
+            counts[row.problem, row.kernel, row.reason] += row.count
+    return [Calls(*way, count) for way, count in counts.most_common()]
+
+
+def load_for(
+    model: nn.Module,
+    layers: Sequence[Layer],
+    ranking: Ranking,
+    problems: AnyProblem | Iterable[AnyProblem] = (),
+    device: str | torch.device | None = None,
+) -> Choices:
+    """Loads the ranking's kernels for these layers, and for `linear` and `matmul`."""
+    biased_sizes = {
+        layer.adapter_type.sizes(layer.module)
+        for layer in layers
+        if issubclass(layer.adapter_type, LinearAdapter) and layer.module.bias is not None
+    }
+    choices = load(
+        ranking,
+        problems,
+        device,
+        _places_of(model),
+        biased_sizes,
+        takes_convolution=lambda problem: can_use(layers, problem),
+    )
+    numbered(SHARED).add(choices)
+    return choices
+
+
+def policy_for(layers: Sequence[Layer], choices: Choices, always: bool) -> Policy:
+    if not always:
+        choices = worth_serving(
+            choices,
+            is_forward=lambda problem: any(layer.runs_forward(problem) for layer in layers),
+            is_backward=lambda problem: any(layer.runs_backward(problem) for layer in layers),
+        )
+    return Policy(choices, always)
+
+
+def adapters_for(layers: Sequence[Layer], policy: Policy) -> list[Adapter | None]:
+    """None for a convolution layer that nothing was loaded for, which then costs nothing."""
+    loaded = [problem for choices in policy.choices.values() for problem in choices]
+    return [
+        None
+        if layer.adapter_type is ConvolutionAdapter and not any(map(layer.runs_forward, loaded))
+        else layer.adapter_type(layer.module, policy)
+        for layer in layers
+    ]
+
+
+def attach(layers: Sequence[Layer], adapters: Sequence[Adapter | None]) -> None:
+    for layer, adapter in zip(layers, adapters, strict=True):
+        if adapter is None:
+            layer.detach()
+        else:
+            layer.attach(adapter)
+
+
+def can_use(layers: Sequence[Layer], problem: AnyProblem) -> bool:
+    """Whether one of the layers comes to the problem, for some input and in some type."""
+    return can_arise(problem) and any(
+        layer.runs_forward(problem) or layer.runs_backward(problem) for layer in layers
+    )
+
+
+def _places_of(model: nn.Module) -> list[torch.device]:
+    return [parameter.device for parameter in model.parameters()]
+
+
+def _obstacles(layers: Sequence[Layer]) -> str | None:
+    left = [layer for layer in layers if layer.why_not_patchable()]
+    if not left:
+        return None
+    are_linear = all(issubclass(layer.adapter_type, LinearAdapter) for layer in left)
+    return (
+        f"{len(left)} {'linear layer(s)' if are_linear else 'layer(s)'} are left as they are. "
+        f"The first is {left[0].name or 'the model itself'}: {left[0].why_not_patchable()}."
+    )
+
+
+def _why_idle(layers: Sequence[Layer], choices: Choices, places: list[torch.device]) -> str | None:
+    """The likely mistakes that would leave every call to PyTorch."""
+    if not layers:
+        return "The model has no nn.Linear, Conv1D or convolution layer to patch."
+    place, problems = next(iter(choices.items()))
+    if place not in places:
+        return (
+            f"The ranking's kernels are on {place} and the model is on "
+            f"{places[0] if places else 'no device'}. They serve it only once it is there."
+        )
+    fitting = [
+        (problem, layer.module.weight)
+        for problem in problems
+        for layer in layers
+        if can_use([layer], problem)
+    ]
+    if not fitting:
+        return "The ranking has no problem of these layers' sizes. Capture the model and tune it."
+    if any(_has_type_of(problem, weight, place) for problem, weight in fitting):
+        return None
+    ranked = ", ".join(sorted({str(problem.dtype) for problem, _ in fitting}))
+    stored = ", ".join(sorted({str(weight.dtype) for _, weight in fitting}))
+    if stored == str(torch.float32) and place.type != "cpu":
+        stored += " with tf32 allowed" if allows_tf32() else " with tf32 not allowed"
+    return (
+        f"The ranking's problems of these layers' sizes are {ranked}, and the layers are {stored}. "
+        "Nothing is served until the model runs in the ranking's type, by `.to()` or autocast."
+    )
+
+
+def _has_type_of(problem: LayerProblem, weight: Tensor, place: torch.device) -> bool:
+    if stored_type(problem) is not weight.dtype:
+        return False
+    if weight.dtype is not torch.float32 or problem.op is not Op.GEMM or place.type == "cpu":
+        return True
+    return (problem.dtype is DataType.TF32) == allows_tf32()
+
+
+def _unusable(layers: Sequence[Layer], ranking: Ranking) -> str | None:
+    unusable = [str(problem) for problem in ranking.problems if not can_use(layers, problem)]
+    if not (layers and unusable):
+        return None
+    named = "; ".join(unusable[:_MOST_NAMED])
+    if len(unusable) > _MOST_NAMED:
+        named += f"; and {len(unusable) - _MOST_NAMED} more"
+    return (
+        f"No layer of this model can use {len(unusable)} of the ranking's "
+        f"{len(ranking.problems)} problem(s): {named}."
+    )

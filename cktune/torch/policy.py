@@ -1,0 +1,186 @@
+"""Whether a kernel pays for a call, in the mode that the call is in.
+
+In a CUDA or HIP graph only the GPU's time counts. Outside one, a call of cktune's takes the host
+longer than PyTorch's does. A program whose GPU waits for the host loses all of that time and gains
+nothing from a faster kernel, and one call cannot tell whether it is in such a program. So there a
+kernel must be long enough for the host's time to be negligible beside it.
+"""
+
+import math
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, replace
+from enum import IntEnum
+
+import torch
+from torch import Tensor
+
+from cktune.model.problem import Problem
+from cktune.torch.loading import Choice, Choices, Loaded, Timing
+from cktune.torch.products import LayerProblem, stored_type
+from cktune.torch.racing import LEAST_SPEEDUP, CpuRace, race_on_gpu
+from cktune.torch.router import Route, Tally, new_router, numbered
+
+# The host time that a served call takes beyond PyTorch's own, rounded up from what
+# benchmarks/torch_overhead.py measures.
+DIRECT_CALL_US = 8.0
+OPERATOR_CALL_US = 30.0  # Under autocast or torch.compile.
+BACKWARD_PASS_US = 100.0
+
+_KERNEL_TO_HOST_RATIO = 50
+_CPU_RACES_PER_DOUBLING = 4
+
+CompiledInput = tuple[int, torch.dtype, str]
+"""Its rows, its type and its kind of device."""
+
+
+class Autograd(IntEnum):
+    OFF = 0
+    RECORDING = 1
+    HOOKED = 2
+    """It records through saved-tensor hooks, as under activation checkpointing."""
+
+
+@dataclass(slots=True)
+class Decision:
+    """For one layer's calls on inputs that are alike."""
+
+    declined: Tally
+    """Counts the calls that go to PyTorch."""
+    when_eager: bool = False
+    when_captured: bool = False
+    race: CpuRace | None = None
+    """Until it has ended, it decides."""
+
+
+def is_gpu(place: torch.device) -> bool:
+    return bool(place.type != "cpu")
+
+
+def is_capturing(x: Tensor) -> bool:
+    """The default stream cannot be captured, which spares most calls a question to the driver."""
+    if not torch._C._cuda_getCurrentRawStream(x.get_device()):
+        return False
+    return bool(torch._C._cuda_isCurrentStreamCapturing())
+
+
+class Policy:
+    """What the layers of one `patch` share."""
+
+    def __init__(self, choices: Choices, always: bool) -> None:
+        self.choices, self.always = choices, always
+        self.router = new_router(choices)
+        self._races: dict[Hashable, CpuRace] = {}
+
+    @property
+    def is_racing(self) -> bool:
+        return any(race.kernel_wins is None for race in self._races.values())
+
+    def decide(
+        self, route: Route, place: torch.device, *, autocast: bool, autograd: Autograd
+    ) -> Decision:
+        if route.product is None or route.loaded is None:
+            return Decision(route.tally)
+        problem = route.product.problem
+
+        def declined(reason: str) -> Tally:
+            return numbered(self.router).tally(problem, None, reason)
+
+        backward_us = BACKWARD_PASS_US if autograd else 0.0
+        if not is_gpu(place):
+            if autograd is Autograd.HOOKED:  # A recomputation must save what the first pass did.
+                return Decision(declined("calls cannot take turns under saved-tensor hooks"))
+            key = _race_key(problem), route.loaded.kernel.id, autocast, autograd
+            race = self._races.setdefault(key, CpuRace(backward_us))
+            return Decision(declined("the kernel has not won its race against PyTorch"), race=race)
+        copies_output = route.product.channels_last and len(route.product.shape) == 3
+        if route.timing is None or copies_output:
+            return Decision(declined("the kernel was not timed against PyTorch for such a call"))
+        timing = scaled(route.timing, problem, route.loaded)
+        if timing.kernel_us >= timing.pytorch_us:
+            return Decision(declined("PyTorch's own may be faster at this size"))
+        host_us = (OPERATOR_CALL_US if autocast or autograd else DIRECT_CALL_US) + backward_us
+        return Decision(
+            declined("outside a graph, the kernel is too short to pay for its call"),
+            # Autocast keeps its casts of weights for PyTorch's operators only.
+            when_eager=not autocast and pays_outside_a_graph(timing, host_us),
+            when_captured=True,
+        )
+
+    def may_serve(self, is_layers: Callable[[LayerProblem], bool], *, eager: bool) -> bool:
+        """Whether any of a layer's calls could be served: an eager one, or else a captured one."""
+        for place, choices in self.choices.items():
+            for problem, choice in choices.items():
+                if choice.loaded is None or not is_layers(problem):
+                    continue
+                if choice.timing is None:
+                    if eager and not is_gpu(place):
+                        return True
+                elif not eager or pays_outside_a_graph(choice.timing, DIRECT_CALL_US):
+                    return True
+        return False
+
+    def compiled_inputs(
+        self, is_layers: Callable[[LayerProblem], bool], *, graphed: bool
+    ) -> tuple[CompiledInput, ...]:
+        """The inputs for which a linear layer pays in compiled code."""
+        return tuple(
+            (problem.m, stored_type(problem), place.type)
+            for place, choices in self.choices.items()
+            for problem, choice in choices.items()
+            if isinstance(problem, Problem)
+            and choice.timing
+            and is_layers(problem)
+            and choice.timing.kernel_us < choice.timing.pytorch_us
+            and (graphed or pays_outside_a_graph(choice.timing, OPERATOR_CALL_US))
+        )
+
+
+def pays_outside_a_graph(timing: Timing, host_us: float) -> bool:
+    saves_enough = timing.pytorch_us - timing.kernel_us > host_us
+    return saves_enough and timing.kernel_us >= _KERNEL_TO_HOST_RATIO * host_us
+
+
+def scaled(timing: Timing, problem: LayerProblem, loaded: Loaded) -> Timing:
+    """The worst case on fewer rows: the kernel is no faster, and PyTorch follows the roofline."""
+    if problem.flops == timing.problem.flops:
+        return timing
+    if roofline := loaded.device.roofline(problem.dtype):
+        floor_us = roofline.floor_us(problem.flops, problem.bytes_moved)
+        share = floor_us / roofline.floor_us(timing.problem.flops, timing.problem.bytes_moved)
+    else:
+        share = problem.flops / timing.problem.flops
+    return Timing(problem, timing.kernel_us, timing.pytorch_us * share)
+
+
+def _race_key(problem: LayerProblem) -> Hashable:
+    """Nearby values of M share a race, or a service with many lengths would race for ever."""
+    if not isinstance(problem, Problem):
+        return problem
+    step = round(_CPU_RACES_PER_DOUBLING * math.log2(problem.m))
+    return problem.n, problem.k, problem.operation, problem.epilogue, step
+
+
+def worth_serving(
+    choices: Choices,
+    is_forward: Callable[[LayerProblem], bool],
+    is_backward: Callable[[LayerProblem], bool],
+) -> Choices:
+    """The choices, with PyTorch in place of each kernel that loses to it or cannot be raced."""
+
+    def judged(problem: LayerProblem, choice: Choice, place: torch.device) -> Choice:
+        if choice.loaded is None or choice.timing:
+            return choice
+        if not is_gpu(place):  # A layer's first calls are its race.
+            return choice if is_forward(problem) else Choice(None, "only forward passes are raced")
+        is_used = is_forward(problem) or is_backward(problem)
+        timing = race_on_gpu(problem, choice, place) if is_used else None
+        if timing is None:
+            return Choice(None, "the kernel could not be timed against PyTorch")
+        if timing.pytorch_us < LEAST_SPEEDUP * timing.kernel_us:
+            return Choice(None, "the kernel lost its race against PyTorch")
+        return replace(choice, timing=timing)
+
+    return {
+        place: {problem: judged(problem, choice, place) for problem, choice in own.items()}
+        for place, own in choices.items()
+    }
