@@ -36,9 +36,7 @@ class Adapter(ABC):
     def __init__(self, layer: nn.Module, policy: Policy) -> None:
         self.policy = policy
         self._decisions: dict[tuple[Any, ...], Decision] = {}
-        is_layers = partial(self.runs_forward, layer)
-        self._may_serve_eager = policy.may_serve(is_layers, eager=True)
-        self._may_serve_captured = policy.may_serve(is_layers, eager=False)
+        self._reach = policy.reach(partial(self.runs_forward, layer))
         # Declined eager calls, by a key that is quicker to make than a decision's. It is coarser,
         # which at worst leaves to PyTorch a call that could have been served.
         self._declined: dict[Hashable, Tally] = {}
@@ -98,10 +96,10 @@ class Adapter(ABC):
             key: Hashable = x.shape, x.dtype
         except (AttributeError, RuntimeError):  # It is a nested tensor, or no tensor at all.
             return self._on_pytorch(layer, x, weight, bias)
-        if self._may_serve_eager:
+        if self._reach.eager:
             key = key, torch.is_grad_enabled(), is_autocast_enabled()
         tally = self._declined.get(key)
-        if tally is None or (self._may_serve_captured and policies.is_capturing(x)):
+        if tally is None or (self._reach.captured and policies.is_capturing(x)):
             return self._as_decided(key, layer, x, weight, bias)
         tally.count += 1
         return self._on_pytorch(layer, x, weight, bias)
@@ -164,12 +162,6 @@ def _as_cast(tensor: Tensor) -> Tensor:
 class LinearAdapter(Adapter):
     """For `nn.Linear`."""
 
-    def __init__(self, layer: nn.Module, policy: Policy) -> None:
-        super().__init__(layer, policy)
-        is_layers = partial(self.runs_forward, layer)
-        self._pays_when_compiled = policy.compiled_inputs(is_layers, graphed=False)
-        self._pays_when_graphed = policy.compiled_inputs(is_layers, graphed=True)
-
     @classmethod
     def sizes(cls, layer: nn.Module) -> tuple[int, int]:
         """N and K."""
@@ -179,16 +171,18 @@ class LinearAdapter(Adapter):
     def runs_forward(cls, layer: nn.Module, problem: LayerProblem) -> bool:
         if not isinstance(problem, Problem) or problem.batch > 1:
             return False
-        if problem.epilogue and layer.bias is None:
+        if (problem.n, problem.k) != cls.sizes(layer) or (problem.epilogue and layer.bias is None):
             return False
-        has_sizes = (problem.n, problem.k) == cls.sizes(layer)
-        return has_sizes and problem.layout.b_row_major == cls._is_stored_k_by_n(layer)
+        return problem.layout.b_row_major == cls._is_stored_k_by_n(layer)
 
     @classmethod
     def runs_backward(cls, layer: nn.Module, problem: LayerProblem) -> bool:
         if not isinstance(problem, Problem) or problem.batch > 1 or problem.epilogue:
             return False
-        (n, k), k_by_n = cls.sizes(layer), cls._is_stored_k_by_n(layer)
+        n, k = cls.sizes(layer)
+        if problem.n not in (n, k):
+            return False
+        k_by_n = cls._is_stored_k_by_n(layer)
         for_input = (problem.n, problem.k) == (k, n) and problem.layout.b_row_major != k_by_n
         for_weight = (problem.m, problem.n) == ((k, n) if k_by_n else (n, k))
         return for_input or (for_weight and problem.layout is not Layout.RCR)
@@ -217,9 +211,9 @@ class LinearAdapter(Adapter):
 
     def _compiled(self, layer: nn.Module, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """Inductor cannot fuse through cktune's operator, so it is left out unless it pays."""
-        if self.policy.always or _is_one_of(x, self._pays_when_compiled):
+        if self.policy.always or _is_one_of(x, self._reach.compiled):
             return self._on_kernel(layer, x, weight, bias)
-        if _is_one_of(x, self._pays_when_graphed):
+        if _is_one_of(x, self._reach.compiled_with_graphs):
             return linear_if_graphed(x, self._n_by_k(weight), bias, self.policy.router)
         return self._on_pytorch(layer, x, weight, bias)
 

@@ -164,7 +164,7 @@ def _why_idle(layers: Sequence[Layer], choices: Choices, places: list[torch.devi
         (problem, layer.module.weight)
         for problem in problems
         for layer in layers
-        if can_use([layer], problem)
+        if layer.runs_forward(problem) or layer.runs_backward(problem)
     ]
     if not fitting:
         return "The ranking has no problem of these layers' sizes. Capture the model and tune it."

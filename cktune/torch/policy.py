@@ -20,7 +20,7 @@ from cktune.torch.products import LayerProblem, stored_type
 from cktune.torch.racing import LEAST_SPEEDUP, CpuRace, race_on_gpu
 from cktune.torch.router import Route, Tally, new_router, numbered
 
-# The host time that a served call takes beyond PyTorch's own, rounded up from what
+# The host time that a served call takes beyond PyTorch's own, in round figures from what
 # benchmarks/torch_overhead.py measures.
 DIRECT_CALL_US = 8.0
 OPERATOR_CALL_US = 30.0  # Under autocast or torch.compile.
@@ -50,6 +50,17 @@ class Decision:
     when_captured: bool = False
     race: CpuRace | None = None
     """Until it has ended, it decides."""
+
+
+@dataclass(frozen=True, slots=True)
+class Reach:
+    """The modes in which any of one layer's calls could be served."""
+
+    eager: bool
+    captured: bool
+    compiled: tuple[CompiledInput, ...]
+    """The inputs that pay in compiled code."""
+    compiled_with_graphs: tuple[CompiledInput, ...]
 
 
 def is_gpu(place: torch.device) -> bool:
@@ -106,33 +117,24 @@ class Policy:
             when_captured=True,
         )
 
-    def may_serve(self, is_layers: Callable[[LayerProblem], bool], *, eager: bool) -> bool:
-        """Whether any of a layer's calls could be served: an eager one, or else a captured one."""
+    def reach(self, is_layers: Callable[[LayerProblem], bool]) -> Reach:
+        """`is_layers` says whether the layer's forward pass can come to a problem."""
+        eager = captured = False
+        compiled: list[CompiledInput] = []
+        graphed: list[CompiledInput] = []
         for place, choices in self.choices.items():
             for problem, choice in choices.items():
                 if choice.loaded is None or not is_layers(problem):
                     continue
-                if choice.timing is None:
-                    if eager and not is_gpu(place):
-                        return True
-                elif not eager or pays_outside_a_graph(choice.timing, DIRECT_CALL_US):
-                    return True
-        return False
-
-    def compiled_inputs(
-        self, is_layers: Callable[[LayerProblem], bool], *, graphed: bool
-    ) -> tuple[CompiledInput, ...]:
-        """The inputs for which a linear layer pays in compiled code."""
-        return tuple(
-            (problem.m, stored_type(problem), place.type)
-            for place, choices in self.choices.items()
-            for problem, choice in choices.items()
-            if isinstance(problem, Problem)
-            and choice.timing
-            and is_layers(problem)
-            and choice.timing.kernel_us < choice.timing.pytorch_us
-            and (graphed or pays_outside_a_graph(choice.timing, OPERATOR_CALL_US))
-        )
+                if (timing := choice.timing) is None:
+                    eager = eager or not is_gpu(place)
+                elif timing.kernel_us < timing.pytorch_us:
+                    captured = True
+                    eager = eager or pays_outside_a_graph(timing, DIRECT_CALL_US)
+                    graphed.append((problem.product.m, stored_type(problem), place.type))
+                    if pays_outside_a_graph(timing, OPERATOR_CALL_US):
+                        compiled.append(graphed[-1])
+        return Reach(eager, captured, tuple(compiled), tuple(graphed))
 
 
 def pays_outside_a_graph(timing: Timing, host_us: float) -> bool:
