@@ -85,7 +85,8 @@ def representative(problem: AnyProblem) -> AnyProblem:
     if isinstance(problem, ConvProblem) and problem.dtype.size == 2:
         return replace(problem.with_channels_last(), dtype=DataType.FP16)
     if isinstance(problem, Problem) and problem.dtype is problem.out_dtype is DataType.FP16:
-        return replace(problem, dtype=DataType.BF16, b_dtype=None, out_dtype=None)
+        bf16 = DataType.BF16
+        return replace(problem, dtype=bf16, b_dtype=bf16, out_dtype=bf16)
     return problem
 
 

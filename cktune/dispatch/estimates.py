@@ -75,12 +75,15 @@ class _Operand(NamedTuple):
     """1 if its lines do not start on multiples of 16 bytes."""
     odd: Numbers
     """1 if they do not even start on multiples of 4."""
+    off_sectors: Numbers
+    off_cache_lines: Numbers
+    """The same for multiples of 32 and of 128."""
 
     @classmethod
     def of(cls, lines: Numbers, length: Numbers, ld: Numbers, element_bytes: Numbers) -> "_Operand":
         pitch = (ld + length * (1 - np.minimum(ld, 1))) * element_bytes
-        unaligned, odd = (np.ceil(pitch / unit) - np.floor(pitch / unit) for unit in (16, 4))
-        return cls(lines * length * element_bytes, unaligned, odd)
+        misses = (np.ceil(pitch / unit) - np.floor(pitch / unit) for unit in (16, 4, 32, 128))
+        return cls(lines * length * element_bytes, *misses)
 
 
 def _operands(size: Sizes) -> tuple[_Operand, _Operand, _Operand]:
@@ -114,7 +117,10 @@ def waves_2(size: Sizes, kernel: Traits, machine: Machine, reuse: float = 1.0) -
         packing = packing + is_packed * (2.5 + 2.4 * operand.size_bytes / machine.bytes_per_us)
     unaligned_stores = 3.2 * kernel.packs * c.unaligned * c.size_bytes / machine.bytes_per_us
     slowdown = 1 + kernel.unaligned_cost * np.maximum(a.unaligned, b.unaligned)
-    tiled = np.exp(log_aligned) * slowdown + packing + unaligned_stores
+    filling = kernel.packs * _filling(size, kernel, machine, tiles)
+    tiled = (
+        np.exp(log_aligned) * slowdown + packing + unaligned_stores + filling + 0.6 * kernel.packs
+    )
 
     multistage, limits = _multistage(size, kernel, machine, tiles)
     time = _either(kernel.multistage, multistage, tiled)
@@ -123,18 +129,31 @@ def waves_2(size: Sizes, kernel: Traits, machine: Machine, reuse: float = 1.0) -
         *(kernel.waves_m, kernel.waves_n, kernel.waves_k, kernel.most_resident),
     )
     shares = (
-        *(a.unaligned, a.odd, b.unaligned, b.odd, c.unaligned, size.a_k_major, size.b_k_major),
-        *(kernel.multistage, kernel.packs, packing / time),
+        *(*a[1:], *b[1:], *c[1:], size.a_k_major, size.b_k_major),
+        *(kernel.multistage, kernel.packs, packing / time, filling / time),
         *(kernel.multistage * limit / multistage for limit in limits),
     )
     return np.log(time), [*terms, *map(np.log, ratios), *shares]
 
 
+def _filling(size: Sizes, kernel: Traits, machine: Machine, tiles: Numbers) -> Numbers:
+    """TMA fills the 128-byte lines that end outside a matrix far more slowly than it loads."""
+    steps = np.ceil(np.ceil(size.k / kernel.tile_k) / kernel.split_k)
+    line = 128 / size.input_bytes
+    short_k = np.ceil(np.maximum(kernel.tile_k - size.k, 0) / line)
+    lines = 0.0
+    sides = (size.a_k_major, kernel.tile_m, size.m), (size.b_k_major, kernel.tile_n, size.n)
+    for k_major, side, extent in sides:
+        narrow = np.ceil(np.maximum(side - extent, 0) / line) * kernel.tile_k
+        lines = lines + _either(k_major, short_k * np.minimum(side, extent), narrow)
+    return 0.0011 * lines * steps * np.ceil(tiles * kernel.split_k / machine.units)
+
+
 def _slices(size: Sizes, kernel: Traits, machine: Machine, tiles: Numbers) -> Numbers:
     """How far a multistage kernel's plan splits K."""
     steps = np.ceil(size.k / kernel.tile_k)
-    filling = np.maximum(np.floor(machine.units * kernel.split_blocks / tiles), 2)
-    limit = np.minimum(np.minimum(kernel.split_k, steps), filling)
+    enough = np.maximum(np.floor(machine.units * kernel.split_blocks / tiles), 2)
+    limit = np.minimum(np.minimum(kernel.split_k, steps), enough)
     return np.ceil(steps / np.ceil(steps / limit))
 
 
