@@ -94,6 +94,10 @@ def merge(
     with editing(output, device, create=True) as ranking:
         for source, part in zip(sources, parts, strict=True):
             merging.copy_records(source, records_beside(output))
+            for problem in part.entries.keys() | part.faulty.keys():
+                earlier = ranking.faulty.pop(problem, frozenset()) - set(part.measured(problem))
+                if faulty := earlier | part.faulty.get(problem, frozenset()):
+                    ranking.faulty[problem] = faulty
             for problem, entry in part.entries.items():
                 old = ranking.entries.get(problem, entry)
                 if old.partial or not entry.partial:

@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
@@ -66,6 +66,8 @@ class Ranking:
     ) -> None:
         self.device, self.model = device, model
         self.entries = {entry.problem: entry for entry in entries}
+        self.faulty: dict[AnyProblem, frozenset[str]] = {}
+        """The kernels that were proven faulty on a problem, which no fallback may choose there."""
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
@@ -77,7 +79,11 @@ class Ranking:
             architecture(device.arch)
             fitted = "heuristic" in document
             model = Model.from_json(document["heuristic"], device.arch) if fitted else None
-            return cls(device, map(_read_entry, document["entries"]), model)
+            ranking = cls(device, map(_read_entry, document["entries"]), model)
+            for stored in document.get("faulty", ()):
+                names = frozenset(map(str, stored["kernels"]))
+                ranking.faulty[read_problem(stored["problem"])] = names
+            return ranking
 
     @property
     def problems(self) -> list[AnyProblem]:
@@ -99,12 +105,20 @@ class Ranking:
 
     def __call__(self, problem: AnyProblem) -> list[str]:
         predicted = self.model.ranked(problem) if self.model and problem.is_valid() else ()
-        return list(dict.fromkeys([*self.measured(problem), *(name for name, _ in predicted)]))
+        names = dict.fromkeys([*self.measured(problem), *(name for name, _ in predicted)])
+        return [name for name in names if name not in self.faulty.get(problem, ())]
 
     def absorb(self, record: Record) -> None:
         """Replaces the entry of the record's problem."""
         if entry := _updated(self.entries.pop(record.problem, None), record):
             self.entries[record.problem] = entry
+        # A later final, with its long run of checks, clears a kernel that has been mended.
+        cleared = {m.kernel for m in record.measurements if m.stage is Stage.FINAL}
+        if (
+            faulty := (self.faulty.pop(record.problem, frozenset()) - cleared)
+            | record.proven_faulty
+        ):
+            self.faulty[record.problem] = faulty
 
     def text(self) -> str:
         """Sorted, with a line for each problem and each kernel, so that a diff reads well."""
@@ -114,7 +128,7 @@ class Ranking:
         model = (
             f',\n "heuristic": {files.to_json(self.model.to_json(), None)}' if self.model else ""
         )
-        return f'{header[:-1]},\n "entries": [\n{blocks}\n]{model}}}\n'
+        return f'{header[:-1]},\n "entries": [\n{blocks}\n]{_format_faulty(self.faulty)}{model}}}\n'
 
 
 @cache
@@ -155,9 +169,10 @@ def editing(path: Path, device: DeviceModel, create: bool = False) -> Iterator[R
     target = path.resolve()
     with files.writing(path), FileLock(target.with_name(f".{target.name}.lock")):
         ranking = open_for_merging(path, device)
-        before = dict(ranking.entries), ranking.model
+        before = dict(ranking.entries), dict(ranking.faulty), ranking.model
         yield ranking
-        if (ranking.entries, ranking.model) != before or (create and not path.exists()):
+        after = ranking.entries, ranking.faulty, ranking.model
+        if after != before or (create and not path.exists()):
             files.replace_file(path, ranking.text().encode())
 
 
@@ -221,6 +236,14 @@ def _read_entry(stored: dict[str, Any]) -> Entry:
     return Entry(
         str(stored["name"]), problem, str(stored["method"]), times, bool(stored.get("partial"))
     )
+
+
+def _format_faulty(faulty: Mapping[AnyProblem, frozenset[str]]) -> str:
+    lines = [
+        "  " + json.dumps({"problem": problem.to_json(), "kernels": sorted(faulty[problem])})
+        for problem in sorted(faulty, key=sort_key)
+    ]
+    return ',\n "faulty": [\n' + ",\n".join(lines) + "\n]" if lines else ""
 
 
 def _format_entry(entry: Entry) -> str:

@@ -153,6 +153,13 @@ class Selector:
         self, problem: AnyProblem, heuristic: Heuristic | None, guided: bool
     ) -> Iterator[_Offer]:
         """In order of preference, and lazily: most calls need only the first."""
+        faulty = heuristic.faulty.get(problem, ()) if isinstance(heuristic, Ranking) else ()
+        offers = self._all_offers(problem, heuristic, guided)
+        return (offer for offer in offers if offer.name not in faulty)
+
+    def _all_offers(
+        self, problem: AnyProblem, heuristic: Heuristic | None, guided: bool
+    ) -> Iterator[_Offer]:
         if isinstance(heuristic, Ranking):
             yield from self._ranked(heuristic, problem, shipped=False)
         elif heuristic:

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from cktune import Problem, Ranking
+from cktune import Dispatcher, Problem, Ranking
 from cktune.dispatch.ranking import Entry
 from cktune.measure.messages import Candidate, Options
 from cktune.measure.station import Station
@@ -145,6 +145,22 @@ def test_the_long_run_has_no_spacer_between_its_launches():
     station.enter(Candidate(kernel.id, (cache.compiled(kernel.source()), kernel.plan(PROBLEM))))
     assert (station.soak(kernel.id, 20, 60.0), len(spacers)) == (None, 0)
     assert (station.recheck(kernel.id, 3), len(spacers)) == (None, 3)
+
+
+@pytest.mark.filterwarnings("ignore:Nothing is ranked")
+def test_no_fallback_chooses_a_kernel_that_was_proven_faulty(capsys, monkeypatch, ranking):
+    def choice():
+        return Dispatcher.from_ranking(ranking, device="cpu").select_kernel(PROBLEM).id
+
+    usual = Dispatcher(device="cpu").select_kernel(PROBLEM)
+    broken = Faulty(1, each="sum += 1")
+    broken.id = usual.id
+    use_kernels(monkeypatch, broken)
+    cli(capsys, "bench", *ON_CPU, "-o", ranking)
+    assert choice() != usual.id
+    use_kernels(monkeypatch, usual)
+    cli(capsys, "bench", *ON_CPU, "-o", ranking)
+    assert (choice(), Ranking.load(ranking).faulty) == (usual.id, {})
 
 
 def record_of(ours, theirs):

@@ -52,7 +52,10 @@ class Chooser:
     def choices(self, shape: Shape, tuned: Sequence[Problem]) -> Choices:
         shipped = self._shipped.problems if self._shipped else []
         alike = [p for p in shipped if isinstance(p, Problem) and Shape.of(p) == shape]
-        measured = list(dict.fromkeys([*tuned, *alike]))
+        guarded = [
+            p for p in self._ranking.faulty if isinstance(p, Problem) and Shape.of(p) == shape
+        ]
+        measured = list(dict.fromkeys([*tuned, *alike, *guarded]))
         plans = self._needed(shape, tuned, measured)
         ids = {kernel.id for kernel in plans}
         orders = {
