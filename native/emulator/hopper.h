@@ -96,15 +96,14 @@ emulator::Box tiled_box(const TensorMap& map, Coordinates at) {
   return {map, {3, {at.inner, at.outer, at.batch}, false, {}}};
 }
 
-// There is no cache, so an eviction policy changes nothing.
-template <class Coordinates, class... Eviction>
+template <class Coordinates>
 void tma_multicast(unsigned to, const TensorMap& map, Coordinates at, Barrier landed,
-                   uint16_t blocks, Eviction...) {
+                   uint16_t blocks) {
   load_box(to, tiled_box(map, at), landed.address, blocks);
 }
 
-template <class Coordinates, class... Eviction>
-void tma_load(unsigned to, const TensorMap& map, Coordinates at, Barrier landed, Eviction...) {
+template <class Coordinates>
+void tma_load(unsigned to, const TensorMap& map, Coordinates at, Barrier landed) {
   tma_multicast(to, map, at, landed, 1 << emulator::own_rank());
 }
 

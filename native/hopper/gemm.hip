@@ -54,7 +54,6 @@ CKTUNE_INLINE void produce(const TensorMap& row_map, const TensorMap& column_map
                            const Schedule& work, Ring ring) {
   RowTile rows{row_map, int(work.cluster_column)};
   ColumnTile columns{column_map, int(work.cluster_row)};
-  if (work.reads_b_once()) (kSwapped ? rows.eviction : columns.eviction) = Eviction::kFirst;
   for (u32 i = 0; i < kClusterColumns; ++i) rows.sharers |= 1 << work.rank_of(work.cluster_row, i);
   for (u32 i = 0; i < kClusterRows; ++i)
     columns.sharers |= 1 << work.rank_of(i, work.cluster_column);

@@ -18,10 +18,6 @@ struct Im2col {
   u16 offset[3];
 };
 
-// How readily L2 gives up the lines of a load. These are the policies that createpolicy makes.
-// Weights that are read once should go first, and leave activations and outputs in the cache.
-enum class Eviction : u64 { kNormal = 0x1000000000000000, kFirst = 0x12F0000000000000 };
-
 #if !defined(CKTUNE_EMULATOR)  // emulator/hopper.h has a counterpart of everything below.
 
 struct alignas(128) TensorMap {
@@ -120,23 +116,20 @@ CKTUNE_INLINE void tma_prefetch(const TensorMap& map, Coordinates at) {
                : "memory");
 }
 
-CKTUNE_INLINE void tma_load(u32 to, const TensorMap& map, Coordinates at, Barrier landed,
-                            Eviction eviction = Eviction::kNormal) {
+CKTUNE_INLINE void tma_load(u32 to, const TensorMap& map, Coordinates at, Barrier landed) {
   asm volatile(
       "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      ".L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(to),
-      "l"(&map), "r"(at.inner), "r"(at.outer), "r"(at.batch), "r"(landed.address),
-      "l"(u64(eviction))
+      " [%0], [%1, {%2, %3, %4}], [%5];" ::"r"(to),
+      "l"(&map), "r"(at.inner), "r"(at.outer), "r"(at.batch), "r"(landed.address)
       : "memory");
 }
 
 CKTUNE_INLINE void tma_multicast(u32 to, const TensorMap& map, Coordinates at, Barrier landed,
-                                 u16 blocks, Eviction eviction) {
+                                 u16 blocks) {
   asm volatile(
       "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      ".multicast::cluster.L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6, %7;" ::"r"(to),
-      "l"(&map), "r"(at.inner), "r"(at.outer), "r"(at.batch), "r"(landed.address), "h"(blocks),
-      "l"(u64(eviction))
+      ".multicast::cluster [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(to),
+      "l"(&map), "r"(at.inner), "r"(at.outer), "r"(at.batch), "r"(landed.address), "h"(blocks)
       : "memory");
 }
 

@@ -28,7 +28,6 @@ struct OperandTile {
   const TensorMap& map;
   int sharer;       // This block's position among those that share the tile.
   u16 sharers = 0;  // Their cluster ranks, as a mask.
-  Eviction eviction = Eviction::kNormal;
 
   template <class Visit>
   CKTUNE_INLINE void for_each_part(int origin, int k, int batch, Visit visit) const {
@@ -58,9 +57,9 @@ struct OperandTile {
       }
 #endif
       if constexpr (kSharers > 1) {
-        tma_multicast(tile + offset, map, at, landed, sharers, eviction);
+        tma_multicast(tile + offset, map, at, landed, sharers);
       } else {
-        tma_load(tile + offset, map, at, landed, eviction);
+        tma_load(tile + offset, map, at, landed);
       }
     });
   }

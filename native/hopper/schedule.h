@@ -67,13 +67,6 @@ struct Schedule {
   CKTUNE_INLINE static u32 clusters() { return gridDim.x / kClusterBlocks; }
   CKTUNE_INLINE StreamK stream() const { return {units, all_steps, clusters(), cluster}; }
 
-  // Whether one cluster covers all of M, so that no part of B is loaded twice.
-  CKTUNE_INLINE bool reads_b_once() const {
-    const bool broadcast =
-        extent.batches > 1 && !(kSwapped ? extent.row_batches : extent.column_batches);
-    return !kConvolution && !broadcast && (kSwapped ? unit_columns : unit_rows) == 1;
-  }
-
   // A phase that no tap reaches still takes a step, of zeros.
   CKTUNE_INLINE u32 steps_of(u32 unit) const {
     if constexpr (!kPhased) return all_steps;
