@@ -1,9 +1,9 @@
-"""Makes the H100's shipped ranking from the records in results/h100.
+"""Makes the shipped ranking for sm90: the H100's winners, and a heuristic fitted to the sweeps.
 
 Usage: python -m benchmarks.shipped_ranking
 
-It is `cktune fit` with larger networks. Also, fp16 GEMMs are pooled with bf16 ones, and a type's
-kernels are chosen over all layouts together, since each layout alone has too few problems.
+The fit is `cktune fit` with larger networks. Also, fp16 GEMMs are pooled with bf16 ones, and a
+type's kernels are chosen over all layouts together, since each layout alone has too few problems.
 """
 
 from dataclasses import replace
@@ -19,10 +19,11 @@ from cktune.model.problem_base import Operation
 from cktune.model.records import METHOD
 from cktune.model.types import Op
 from cktune.tuning.fitting import Effort, best_library, train
-from cktune.tuning.records import read_like
+from cktune.tuning.records import read_records
 from cktune.tuning.timings import Timings, timings_of
 
 _FOLDER = RESULTS / "h100"
+_SWEEPS = RESULTS / "h200" / "sweeps"
 _RANKINGS = "tuned", "conv"
 _EFFORT = Effort(widths=(96, 32), steps=20_000, batch=256, most_rows=100_000, most_words=320)
 _MOST_KERNELS = 200  # Of each type.
@@ -74,8 +75,7 @@ def fitted(timings: Timings, device: DeviceModel) -> Model:
 def main() -> None:
     parts = [Ranking.load(_FOLDER / f"{name}.json") for name in _RANKINGS]
     ranking = Ranking(parts[0].device, (e for part in parts for e in part.entries.values()))
-    folders = _FOLDER / "sweeps", *(_FOLDER / f"{name}.records" for name in _RANKINGS)
-    records = [record for folder in folders for record in read_like(folder, ranking.device)]
+    records = [record for record in read_records(_SWEEPS) if record.method == METHOD]
     ranking.model = fitted(pooled(timings_of(records)), ranking.device)
     (_FOLDER / "shipped-sm90.json").write_text(ranking.text(), encoding="utf-8")
     print({str(op): len(library.ids) for op, library in ranking.model.libraries.items()})

@@ -1,4 +1,5 @@
 import copy
+import dataclasses
 
 import pytest
 
@@ -220,4 +221,6 @@ def test_training_under_autocast_runs_on_autograds_own_thread():
             y = layer(x)
         results.append((y, *torch.autograd.grad(y, (x, *layer.parameters()), gradient)))
     torch.testing.assert_close(*results)
+    forward = problems[0]  # Its bias is fused, so that the result is rounded once.
+    winners[dataclasses.replace(forward, epilogue="acc + bias")] = winners.pop(forward)
     assert taken(patched) == dict.fromkeys(winners.items(), 1)
