@@ -24,6 +24,7 @@ from typing import Annotated, Any
 import typer
 
 from cktune.cli import app as command_line
+from cktune.compile import cache
 from cktune.gate.baseline import Baseline, Entry
 from cktune.kernels.kernel import Kernel
 from cktune.measure.compiling import compile_all
@@ -33,7 +34,6 @@ from cktune.measure.supervisor import Supervisor
 from cktune.model.arch import Backend
 from cktune.model.problem import Problem
 from cktune.model.source import Source
-from cktune.runtime import cache
 from cktune.runtime.device import Device
 from cktune.runtime.discovery import device_for
 from cktune.tuning.programs import Programs

@@ -10,9 +10,9 @@ from typing import NoReturn
 import pytest
 
 from cktune import DeviceError
+from cktune.compile.amd_compilers import Hiprtc, ZigClang
+from cktune.compile.compilers import Compiler
 from cktune.model.arch import architecture
-from cktune.runtime.amd_compilers import Hiprtc, ZigClang
-from cktune.runtime.compilers import Compiler
 
 ROCM = Path(os.environ.get("ROCM_PATH", "/opt/rocm"))
 INSTALL_ROCM = "run .ci/install-rocm DIR and set ROCM_PATH=DIR"

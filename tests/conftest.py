@@ -4,10 +4,10 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
-from cktune import Registry
-from cktune.runtime import host
+from cktune import Registry, host
 from cktune.runtime.discovery import open_device
-from tests.support import RELEASED
+from tests.support import RELEASED, python
+from tests.tile_engine_results import HEADER, tile_engine_row
 
 settings.register_profile(
     "seeded",
@@ -74,3 +74,22 @@ def pytest_runtest_setup(item):
         device, (wanted,) = open_device(), marker.args
         if device.backend == "cpu" or wanted not in ("any", device.model.arch):
             pytest.skip(f"needs a GPU ({wanted}), and the best device here is {device.spec}")
+
+
+@pytest.fixture(scope="session")
+def fitted_import(tmp_path_factory):
+    """A folder with a ranking fitted to imported times, and the output of that `fit`."""
+    pytest.importorskip("sklearn", reason="needs the fit extra")
+    folder, sizes = tmp_path_factory.mktemp("fit"), (16, 128, 512, 2048, 8192)
+    rows = [
+        tile_engine_row(m, n, k, side, pipeline)
+        for m in sizes
+        for n, k in ((1024, 4096), (4096, 4096), (8192, 2048))
+        for side in (64, 128, 256)
+        for pipeline in ("mem", "compv3")
+    ]
+    (folder / "gemm.csv").write_text("\n".join([HEADER, *rows]))
+    assert python("-m", "cktune", "import", folder / "gemm.csv", "-o", folder / "ck.json").code == 0
+    return folder, python(
+        "-m", "cktune", "fit", folder / "ck.records", "-o", folder / "ck.json", "--json"
+    )

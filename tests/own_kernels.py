@@ -3,7 +3,7 @@
 import json
 
 from cktune import DeviceError
-from cktune.runtime.toolchains import toolchain_for
+from cktune.compile.toolchains import toolchain_for
 from tests.amd import unavailable
 
 _HOST = """

@@ -2,7 +2,7 @@
 
 import pytest
 
-from cktune.runtime import host
+from cktune import host
 from tests.support import ROOT, python
 
 _TEST = """

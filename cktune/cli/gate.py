@@ -253,8 +253,8 @@ def _check_reports(markdown: Path | None, junit: Path | None, inputs: Sequence[I
 
 
 def _like_device(spec: str, baseline: Baseline, path: Path) -> Device:
+    from cktune import host
     from cktune.model.arch import Backend, architecture
-    from cktune.runtime import host
 
     assert baseline.environment
     wanted, arch = baseline.environment.device, architecture(baseline.choice.arch)

@@ -134,9 +134,9 @@ def export(
 ) -> None:
     """Write a ranking as CSV, a header for Composable Kernel, or a bundle for a C++ program."""
     from cktune.dispatch.ranking import Ranking
+    from cktune.export.cpp_header import as_header
+    from cktune.export.csv_table import as_csv
     from cktune.model.records import TILE_ENGINE
-    from cktune.report.cpp_header import as_header
-    from cktune.report.csv_table import as_csv
 
     writers = {"csv": as_csv, "header": as_header}
     if not (chosen := (form or _ENDINGS.get(output.suffix.lower(), "")).lower()):
@@ -165,7 +165,7 @@ def _export_bundle(
     path: Path, output: Path, set_names: list[str] | None, every_m: int, as_json: bool
 ) -> None:
     from cktune.dispatch.ranking import Ranking
-    from cktune.report.bundle.export import export_bundle
+    from cktune.export.bundle.builder import export_bundle
     from cktune.report.progress import ProgressDisplay
 
     ranking = Ranking.load(path)

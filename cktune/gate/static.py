@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from cktune.compile import cache
 from cktune.errors import CompileError, InputError
 from cktune.gate.baseline import Baseline, Footprint
 from cktune.gate.gated_set import GatedSet, able_kernels, gated_ids, new_kernels_note
@@ -12,7 +13,6 @@ from cktune.measure.compiling import compile_all
 from cktune.model.records import Status, now
 from cktune.model.source import MATRIX_INSTRUCTIONS, CodeObject
 from cktune.model.workload import NamedProblem
-from cktune.runtime import cache
 from cktune.tuning.candidates import KernelChoice, of_type
 from cktune.tuning.programs import Progress
 

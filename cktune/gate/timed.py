@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 
+from cktune.compile.libraries import is_shared, library_digests
 from cktune.errors import NoKernelError, NotComparableError
 from cktune.gate import static
 from cktune.gate.baseline import Baseline, Entry
@@ -23,7 +24,6 @@ from cktune.model.records import METHOD, Measurement, Record, Status, now
 from cktune.model.statistics import brief
 from cktune.model.workload import NamedProblem
 from cktune.runtime.device import Device
-from cktune.runtime.libraries import is_shared, library_digests
 from cktune.tuning.bench import Run
 from cktune.tuning.candidates import Field, KernelChoice
 from cktune.tuning.programs import Programs, Progress, environment_of

@@ -7,6 +7,7 @@ from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from cktune.compile import cache
 from cktune.errors import InputError, NoKernelError
 from cktune.kernels.common import why_not_scalars
 from cktune.kernels.elementwise import nominal_elementwise
@@ -25,7 +26,6 @@ from cktune.model.problems import AnyProblem
 from cktune.model.records import VENDOR
 from cktune.model.source import CodeObject, Source
 from cktune.model.types import Op
-from cktune.runtime import cache
 from cktune.runtime.device import Device
 from cktune.runtime.discovery import device_for, open_device
 

@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from cktune.compile import cache
 from cktune.errors import CompileError, InputError
 from cktune.kernels.common import spell_instance
 from cktune.kernels.families import space_of
@@ -14,7 +15,6 @@ from cktune.model.arch import SIMDS, architecture
 from cktune.model.key import KernelKey, read_field
 from cktune.model.plan import ceil_div
 from cktune.model.source import CodeObject, Resources
-from cktune.runtime import cache
 
 _INSTANCE = r"cktune::(\w+)<arch=(\w+)((?:,\w+=\w+)+)>"
 

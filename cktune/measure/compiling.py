@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from contextlib import closing
 
+from cktune import host
+from cktune.compile import cache
 from cktune.errors import CompileError
 from cktune.measure.worker import Worker, WorkerLostError
 from cktune.model.source import CodeObject, Source
-from cktune.runtime import cache, host
 
 _TIMEOUT_SECONDS = 300
 

@@ -3,9 +3,9 @@
 Launched back to back, a GEMM can overlap its neighbours in ways that no model allows.
 """
 
+from cktune.compile import cache
 from cktune.model.plan import Launch, Pointer
 from cktune.model.source import Source
-from cktune.runtime import cache
 from cktune.runtime.buffers import GpuBuffer
 from cktune.runtime.device import Device
 

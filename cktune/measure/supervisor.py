@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
+from cktune import host
 from cktune.errors import DeviceError
 from cktune.measure import station
 from cktune.measure.messages import Candidate, Options, Setup, Timings
@@ -11,7 +12,6 @@ from cktune.measure.worker import Worker, WorkerLostError
 from cktune.model.arch import Backend
 from cktune.model.problems import AnyProblem
 from cktune.model.records import Status
-from cktune.runtime import host
 from cktune.runtime.device import Device
 
 _BASE_TIMEOUT_SECONDS = 30.0

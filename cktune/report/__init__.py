@@ -1,1 +1,1 @@
-"""Results as terminal tables and JSON."""
+"""Results as terminal tables, JSON, HTML, Markdown and JUnit XML."""

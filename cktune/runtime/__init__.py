@@ -1,1 +1,1 @@
-"""Devices, compilers and their cache, buffers, operands and the vendor libraries."""
+"""Devices, buffers, operands and the vendor libraries."""

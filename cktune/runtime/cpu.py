@@ -11,13 +11,14 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
+from cktune import host
+from cktune.compile import cache
 from cktune.errors import DeviceError, InputError
 from cktune.model.arch import Backend, DeviceModel, Roofline, architecture
 from cktune.model.plan import Launch, Pointer, int64
 from cktune.model.records import Clocks
 from cktune.model.source import CodeObject, Source
 from cktune.model.types import DataType
-from cktune.runtime import cache, host
 from cktune.runtime.arguments import ArgumentBlock
 from cktune.runtime.device import BoundLaunch
 from cktune.runtime.stream_capture import StreamCapture

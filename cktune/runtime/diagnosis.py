@@ -7,14 +7,14 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
+from cktune.compile import cache
+from cktune.compile.compilers import compiler_for
+from cktune.compile.toolchains import toolchain_for
 from cktune.errors import CktuneError, DeviceError
 from cktune.files import check_writable, writing
 from cktune.model.arch import Backend, architecture
 from cktune.model.source import Source
-from cktune.runtime import cache
-from cktune.runtime.compilers import compiler_for
 from cktune.runtime.discovery import gpu_present, open_device, resolve_arch
-from cktune.runtime.toolchains import toolchain_for
 from cktune.runtime.vendor import vendor_for
 
 

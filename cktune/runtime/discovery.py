@@ -8,10 +8,10 @@ import warnings
 from functools import cache
 from pathlib import Path
 
+from cktune import host
+from cktune.compile.compilers import EMULATED, NVIDIA_EXTRA
 from cktune.errors import DeviceError, InputError
 from cktune.model.arch import Backend, architecture
-from cktune.runtime import host
-from cktune.runtime.compilers import EMULATED, NVIDIA_EXTRA
 from cktune.runtime.cpu import CpuDevice
 from cktune.runtime.device import Device
 from cktune.runtime.emulator import EmulatedDevice

@@ -3,12 +3,12 @@
 import ctypes
 from collections.abc import Sequence
 
+from cktune.compile.compilers import EMULATED
 from cktune.errors import DeviceError, InputError
 from cktune.model.arch import Backend, DeviceModel, architecture
 from cktune.model.plan import Launch, Pointer
 from cktune.model.source import CodeObject
 from cktune.runtime.arguments import ArgumentBlock
-from cktune.runtime.compilers import EMULATED
 from cktune.runtime.cpu import CpuDevice
 from cktune.runtime.device import BoundLaunch
 from cktune.runtime.emulated_maps import encode, span_bytes

@@ -11,6 +11,7 @@ from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
+from cktune import host
 from cktune.errors import DeviceError
 from cktune.model.arch import Backend
 from cktune.model.matrix import Matrix, dense
@@ -18,7 +19,7 @@ from cktune.model.plan import ALIGNED, Alignments
 from cktune.model.problem import Problem
 from cktune.model.problems import AnyProblem
 from cktune.model.types import DataType
-from cktune.runtime import cublaslt, host
+from cktune.runtime import cublaslt
 from cktune.runtime.device import Device
 from cktune.runtime.eager import Eager
 from cktune.runtime.executable import Executable

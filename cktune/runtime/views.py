@@ -4,10 +4,11 @@ from typing import Any
 
 import numpy as np
 
+from cktune import host
 from cktune.errors import InputError
 from cktune.model.arch import Backend
 from cktune.model.matrix import element_strides
-from cktune.runtime import dlpack, host
+from cktune.runtime import dlpack
 from cktune.runtime.device import Device
 from cktune.runtime.dlpack import View
 

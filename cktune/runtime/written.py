@@ -6,9 +6,9 @@ from functools import lru_cache
 from itertools import combinations
 from typing import NamedTuple
 
+from cktune.compile import cache
 from cktune.errors import InputError
 from cktune.model.types import DataType
-from cktune.runtime import cache
 from cktune.runtime.buffers import GpuBuffer, GpuTimer, as_device
 from cktune.runtime.device import Device
 from cktune.runtime.discovery import check_usable

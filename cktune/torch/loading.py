@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from cktune import host
 from cktune.dispatch.dispatcher import Dispatcher
 from cktune.dispatch.ranking import Ranking
 from cktune.errors import CompileError, DeviceError, InputError, NotComparableError
@@ -19,7 +20,6 @@ from cktune.model.problem import Problem
 from cktune.model.problems import AnyProblem
 from cktune.model.records import OWN_METHODS, VENDOR
 from cktune.model.types import Layout
-from cktune.runtime import host
 from cktune.runtime.device import Device
 from cktune.runtime.discovery import device_for, open_device
 from cktune.runtime.executable import Executable

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Protocol
 
+from cktune.compile.compilers import compiler_for
 from cktune.errors import CompileError, DeviceError
 from cktune.kernels.kernel import Kernel
 from cktune.measure.compiling import Compiled, CompilerLostError, Outcome, compile_all
@@ -11,7 +12,6 @@ from cktune.model.problems import AnyProblem
 from cktune.model.records import Environment, Measurement, Status
 from cktune.model.source import Source
 from cktune.model.types import Op
-from cktune.runtime.compilers import compiler_for
 from cktune.runtime.device import Device
 from cktune.verify.checks import checks_source
 from cktune.version import __version__

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from cktune.compile import cache
 from cktune.errors import InputError
 from cktune.model.arch import Backend, architecture
 from cktune.model.convolution import ConvProblem
@@ -13,7 +14,6 @@ from cktune.model.plan import Argument, Group, Launch, Pointer, ceil_div, float3
 from cktune.model.problems import AnyProblem
 from cktune.model.source import Source
 from cktune.model.types import DIRECTIONS, DataType, Op
-from cktune.runtime import cache
 from cktune.runtime.buffers import GpuBuffer
 from cktune.runtime.device import BoundLaunch, Device
 

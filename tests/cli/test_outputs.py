@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from cktune import InputError, Ranking, Registry
-from cktune.report.bundle.folder import Folder
+from cktune.export.bundle.folder import Folder
 from tests.own_kernels import write_set
 from tests.support import ROOT, cli, cpu_kernel
 

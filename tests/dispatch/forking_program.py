@@ -11,7 +11,7 @@ import threading
 import traceback
 
 from cktune import Dispatcher, Kernel, KernelKeyBuilder, Problem, Registry
-from cktune.runtime import cache
+from cktune.compile import cache
 from tests.support import assert_computes, cpu_kernel, operands
 
 PROBLEM = Problem(200, 200, 200, "fp32")

@@ -16,7 +16,7 @@ from cktune import (
     SelectionStrategy,
     fp16_rcr,
 )
-from cktune.runtime import cache
+from cktune.compile import cache
 from cktune.runtime.cpu import CpuDevice
 from cktune.runtime.workspaces import Workspaces
 from tests.faulty import Faulty

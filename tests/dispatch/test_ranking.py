@@ -7,9 +7,9 @@ import pytest
 
 from cktune import Dispatcher, InputError, NotComparableError, Problem, Ranking
 from cktune.dispatch.ranking import merge_into
+from cktune.export.csv_table import as_csv
 from cktune.model.arch import DeviceModel
 from cktune.model.records import Environment, Measurement, Record, Stage, Status
-from cktune.report.csv_table import as_csv
 from cktune.runtime.discovery import open_device
 from cktune.tuning.records import RecordWriter, read_records
 from tests.support import assert_computes, cpu_kernel

@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 
 from cktune import ConvProblem, Dispatcher, Kernel, KernelKey, KernelKeyBuilder, KernelSet, Registry
+from cktune.compile import cache
 from cktune.dispatch.selection import Selector
 from cktune.kernels.families import served_archs, spaces
 from cktune.kernels.reflection import instance_of, parse_instance, read_instance
 from cktune.kernels.sampling import covering_sample
 from cktune.kernels.window import window_of
 from cktune.model.types import DIRECTIONS, Op
-from cktune.runtime import cache
 from cktune.runtime.discovery import open_device
 from cktune.workloads.reader import read_workloads
 from tests.amd import amd_compilers

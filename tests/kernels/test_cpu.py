@@ -9,10 +9,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cktune import Dispatcher, Problem
+from cktune import Dispatcher, Problem, host
 from cktune.model.arch import architectures
 from cktune.model.types import LAYOUTS, Op
-from cktune.runtime import host
 from cktune.verify.reference import numpy_type
 from tests.support import assert_computes, cpu_kernel, operands, product
 

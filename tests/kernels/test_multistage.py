@@ -6,8 +6,8 @@ from functools import partial
 import pytest
 
 from cktune import InputError, Kernel, KernelKeyBuilder, Problem
+from cktune.compile import cache
 from cktune.kernels.reflection import instance_of, read_instance
-from cktune.runtime import cache
 from tests.amd import amd_compilers
 from tests.kernels.multistage_sample import SAMPLE, key_of, random_problem
 from tests.support import assert_computes

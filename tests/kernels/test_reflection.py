@@ -1,11 +1,11 @@
 import pytest
 
 from cktune import InputError, Kernel, KernelSet, fp16_rcr
+from cktune.compile import cache
 from cktune.kernels.families import served_archs, space_for
 from cktune.kernels.reflection import instance_of, parse_instance, read_instance
 from cktune.kernels.sampling import covering_sample
 from cktune.model.arch import architecture
-from cktune.runtime import cache
 from tests.amd import amd_compilers
 from tests.support import CPU, cli, cpu_kernel
 

@@ -13,8 +13,8 @@ from cktune import (
     Problem,
     Registry,
 )
+from cktune.compile import cache
 from cktune.kernels.reflection import describe
-from cktune.runtime import cache
 from tests.own_kernels import host_source, need_toolchain, write_set
 from tests.support import CPU, ROOT, assert_computes, cli
 

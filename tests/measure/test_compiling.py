@@ -5,10 +5,9 @@ from contextlib import closing
 
 import pytest
 
-from cktune import InputError
+from cktune import InputError, host
 from cktune.measure.compiling import CompilerPool
 from cktune.model.source import CodeObject, Source
-from cktune.runtime import host
 from tests.support import CPU
 
 

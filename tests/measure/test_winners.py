@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from cktune import Dispatcher, Problem, Ranking
+from cktune.compile import cache
 from cktune.dispatch.ranking import Entry
 from cktune.measure.messages import Candidate, Options
 from cktune.measure.station import Station
@@ -13,7 +14,6 @@ from cktune.measure.supervisor import Supervisor
 from cktune.measure.worker import WorkerLostError
 from cktune.model.arch import DeviceModel
 from cktune.model.records import METHOD, Environment, Measurement, Record, Stage, Status
-from cktune.runtime import cache
 from cktune.runtime.cpu import CpuDevice
 from cktune.tuning.records import read_records
 from tests.faulty import Faulty, use_kernels

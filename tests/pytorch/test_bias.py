@@ -3,7 +3,7 @@
 import pytest
 
 from cktune import Kernel, KernelKeyBuilder
-from cktune.runtime import cache
+from cktune.compile import cache
 from cktune.runtime.discovery import open_device
 from tests.pytorch.samples import (
     PLAIN,

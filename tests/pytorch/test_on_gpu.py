@@ -5,9 +5,10 @@ import pytest
 
 import cktune
 from cktune import Dispatcher, Kernel, KernelKeyBuilder, Problem, Ranking
+from cktune.compile import cache
 from cktune.dispatch.ranking import Entry
 from cktune.model.records import METHOD
-from cktune.runtime import cache, cuda_capture
+from cktune.runtime import cuda_capture
 from cktune.runtime.discovery import open_device
 from tests.pytorch.samples import patch_always, ranking_of, taken, torch, whole, whole_layer
 

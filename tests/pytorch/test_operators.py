@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import cktune
 from cktune import DeviceError, InputError, NotComparableError, Problem
-from cktune.runtime import cache
+from cktune.compile import cache
 from tests.pytorch.samples import PLAIN, SPLIT, K, N, layer_problem, ranking_of, taken, whole
 from tests.support import RELEASED, cpu_kernel, python
 

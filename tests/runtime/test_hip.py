@@ -10,12 +10,12 @@ from pathlib import Path
 import pytest
 
 from cktune import Kernel, Problem, fp16_rcr
+from cktune.compile import cache
+from cktune.compile.amd_metadata import kernel_metadata
+from cktune.compile.compilers import compiler_for
 from cktune.measure.spacer import spacer_source
 from cktune.model.arch import Backend
 from cktune.model.source import Source
-from cktune.runtime import cache
-from cktune.runtime.amd_metadata import kernel_metadata
-from cktune.runtime.compilers import compiler_for
 from cktune.runtime.discovery import gpu_present, resolve_arch
 from cktune.verify.checks import checks_source
 from tests.amd import INSTALL_ROCM, ROCM, amd_compilers, unavailable
@@ -53,7 +53,7 @@ from hip import hip
 from cktune import *
 from cktune.model.plan import Launch, Pointer, float32, int32, int64
 from cktune.model.source import CodeObject, Source
-from cktune.runtime import cache
+from cktune.compile import cache
 from cktune.runtime.hip import HipDevice
 
 device = HipDevice(1)

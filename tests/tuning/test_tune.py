@@ -8,8 +8,8 @@ import sys
 import pytest
 
 from cktune import Dispatcher, Kernel, KernelSet, Problem, Ranking
+from cktune.compile import cache
 from cktune.measure.messages import Candidate
-from cktune.runtime import cache
 from cktune.runtime.discovery import open_device
 from cktune.tuning import schedule, search, tuner
 from cktune.tuning.feed import Feed

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from cktune import Problem, Ranking
-from cktune.runtime import cache
+from cktune.compile import cache
 from cktune.runtime.discovery import open_device
 from cktune.runtime.executable import Executable
 from cktune.verify.checks import Checks

@@ -10,11 +10,11 @@ import numpy as np
 import pytest
 
 from cktune import DeviceError, GpuBuffer
+from cktune.compile import cache
+from cktune.compile.compilers import compiler_for
 from cktune.model.formula import Formula
 from cktune.model.plan import Launch, Pointer
 from cktune.model.source import Source, prelude
-from cktune.runtime import cache
-from cktune.runtime.compilers import compiler_for
 from cktune.runtime.discovery import open_device
 from cktune.writer import elementwise
 from cktune.writer.languages import scalar_function

@@ -9,11 +9,11 @@ import warnings
 from collections.abc import Iterable
 from pathlib import Path
 
+from cktune.compile.compilers import Compiler, compiler_for
+from cktune.compile.libraries import library_digests
 from cktune.errors import InputError
 from cktune.files import replace_file
 from cktune.model.source import CodeObject, Resources, Source
-from cktune.runtime.compilers import Compiler, compiler_for
-from cktune.runtime.libraries import library_digests
 
 _LAYOUT = 2
 """Raise it when an entry's header gains a fact."""
@@ -28,7 +28,7 @@ def cache_folder() -> Path:
 def compiler_of(source: Source) -> Compiler:
     if source.user_flags is None:
         return compiler_for(source.arch)
-    from cktune.runtime.toolchains import toolchain_for
+    from cktune.compile.toolchains import toolchain_for
 
     return toolchain_for(source.arch, source.user_flags)
 

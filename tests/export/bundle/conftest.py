@@ -7,7 +7,7 @@ import pytest
 from cktune.model.records import VENDOR
 from cktune.runtime.discovery import open_device
 from tests.amd import unavailable
-from tests.report.bundle.programs import (
+from tests.export.bundle.programs import (
     BATCHED,
     DEEP,
     FLAGS,

@@ -9,14 +9,14 @@ import pytest
 from cktune import InputError, Kernel, KernelKeyBuilder, Problem, Registry
 from cktune.dispatch.ranking import Entry, Ranking, shipped_ranking
 from cktune.dispatch.selection import Selector
+from cktune.export.bundle.choices import Chooser
+from cktune.export.bundle.contents import _check_known
+from cktune.export.bundle.shapes import Shape, served_shapes
+from cktune.export.bundle.symbols import Evaluation, Formulas, Symbol
+from cktune.export.bundle.tracing import Reach, Tracer
 from cktune.model.arch import DeviceModel
 from cktune.model.key import KernelKey
 from cktune.model.plan import ALIGNED, Launch, LaunchPlan, Pointer, float32, int32
-from cktune.report.bundle.choices import Chooser
-from cktune.report.bundle.contents import _check_known
-from cktune.report.bundle.shapes import Shape, served_shapes
-from cktune.report.bundle.symbols import Evaluation, Formulas, Symbol
-from cktune.report.bundle.tracing import Reach, Tracer
 from tests.support import RELEASED, cpu_kernel
 
 

@@ -8,11 +8,11 @@ import pytest
 
 from cktune import Kernel
 from cktune.dispatch.ranking import Ranking, shipped_ranking
+from cktune.export.bundle.shapes import Shape
 from cktune.model.key import KernelKey
-from cktune.report.bundle.shapes import Shape
 from tests.amd import unavailable
-from tests.report.bundle.probe_requests import WORKSPACE, addresses_of, launch_requests, request
-from tests.report.bundle.programs import FLAGS, HERE, build, export, ranking_of, run, stand_in
+from tests.export.bundle.probe_requests import WORKSPACE, addresses_of, launch_requests, request
+from tests.export.bundle.programs import FLAGS, HERE, build, export, ranking_of, run, stand_in
 from tests.support import RELEASED, ROOT, python
 
 TUNED = RELEASED / "h100.json"
@@ -55,7 +55,7 @@ def test_every_cuda_launch_is_the_one_that_python_makes(ask, cuda_bundle, driver
     ]
     (tmp_path / "cases").write_text(json.dumps([(p.to_json(), offset) for p, offset in cases]))
     arguments = cuda_bundle.with_suffix(".json"), tmp_path / "cases"
-    expected = python("-m", "tests.report.bundle.probe_requests", *arguments, **driver)
+    expected = python("-m", "tests.export.bundle.probe_requests", *arguments, **driver)
     assert expected.code == 0, expected.err
     for sign in ('"realign"', '"add_slices"', '"attribute4"', '"attribute6"', '"grid": 132,'):
         assert sign in expected.out

@@ -6,16 +6,15 @@ import shutil
 import pytest
 
 from cktune import Dispatcher, Kernel, KernelKeyBuilder, Problem, Registry
+from cktune.compile import cache
 from cktune.dispatch.ranking import Entry, Ranking
+from cktune.export.bundle.shapes import Shape
 from cktune.model.arch import DeviceModel
 from cktune.model.records import METHOD
-from cktune.report.bundle.shapes import Shape
-from cktune.runtime import cache
 from cktune.runtime.discovery import open_device
 from tests.amd import ROCM, amd_compilers, unavailable
-from tests.own_kernels import write_set
-from tests.report.bundle.probe_requests import WORKSPACE, addresses_of, launch_requests, request
-from tests.report.bundle.programs import (
+from tests.export.bundle.probe_requests import WORKSPACE, addresses_of, launch_requests, request
+from tests.export.bundle.programs import (
     BATCHED,
     DEEP,
     PLAIN,
@@ -27,6 +26,7 @@ from tests.report.bundle.programs import (
     run,
     stand_in,
 )
+from tests.own_kernels import write_set
 from tests.runtime.test_hip import _add_twin
 from tests.support import CPU, cli
 

@@ -1,8 +1,8 @@
 import pytest
 
 from cktune import CompileError
+from cktune.compile import cache
 from cktune.model.source import Source
-from cktune.runtime import cache
 from tests.support import CPU
 
 SOURCE = Source("int answer = 42;", CPU)

@@ -11,10 +11,10 @@ from functools import cache
 from pathlib import Path
 from typing import Any, Protocol
 
+from cktune import host
 from cktune.errors import CompileError, DeviceError
 from cktune.model.arch import Architecture, Backend, architecture
 from cktune.model.source import CodeObject, Resources, prelude
-from cktune.runtime import host
 
 EMULATED = "emu:"
 NVIDIA_EXTRA = 'Install the NVIDIA extra: in a clone of cktune, run pip install ".[nvidia]".'
@@ -145,7 +145,7 @@ def compiler_for(target: str) -> Compiler:
     if target.startswith(EMULATED):
         return EmulatorCompiler(arch)
     if arch.backend is Backend.HIP:
-        from cktune.runtime.amd_compilers import amd_compiler
+        from cktune.compile.amd_compilers import amd_compiler
 
         return amd_compiler(arch)
     return Nvrtc(arch) if arch.backend is Backend.CUDA else HostCompiler(arch)

@@ -8,11 +8,11 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from cktune.compile.amd_metadata import read_resources
+from cktune.compile.compilers import Compiler, first_error
 from cktune.errors import CompileError, DeviceError
 from cktune.model.arch import Architecture
 from cktune.model.source import CodeObject
-from cktune.runtime.amd_metadata import read_resources
-from cktune.runtime.compilers import Compiler, first_error
 
 AMD_COMPILER_EXTRA = (
     'Install the AMD compiler extra: in a clone of cktune, run pip install ".[amd-compiler]".'

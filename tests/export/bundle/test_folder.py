@@ -5,7 +5,7 @@ import json
 import pytest
 
 from cktune import InputError
-from cktune.report.bundle.folder import Folder
+from cktune.export.bundle.folder import Folder
 from tests.support import RELEASED, cli
 
 

@@ -1,10 +1,10 @@
+from cktune.compile import cache
 from cktune.model.source import Source
-from cktune.runtime import cache
 from tests.support import CPU, python
 
 _LOAD = """
 import ctypes, sys
-from cktune.runtime import host
+from cktune import host
 for path in sys.argv[1:]:
     ctypes.CDLL(path)
     host.check_one_hip_runtime()

@@ -9,7 +9,7 @@ from typing import Any
 
 from cktune import files
 from cktune.errors import InputError
-from cktune.report.bundle.contents import FORMAT, VERSION
+from cktune.export.bundle.contents import FORMAT, VERSION
 
 MANIFEST = "bundle.json"
 

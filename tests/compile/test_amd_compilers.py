@@ -2,10 +2,10 @@
 
 import pytest
 
+from cktune.compile import amd_compilers as compilers
+from cktune.compile.amd_metadata import kernel_metadata, read_resources
 from cktune.errors import CompileError, DeviceError
 from cktune.model.arch import Architecture, Backend, architecture
-from cktune.runtime import amd_compilers as compilers
-from cktune.runtime.amd_metadata import kernel_metadata, read_resources
 from tests.amd import INSTALL_ROCM, amd_compilers, disassemble, unavailable
 from tests.support import python
 
@@ -122,7 +122,7 @@ def test_with_no_compiler_the_error_names_the_extra():
     done = python(
         "-c",
         "import sys; sys.modules.update(hip=None, ziglang=None)\n"
-        "from cktune.runtime.compilers import compiler_for; compiler_for('gfx942')",
+        "from cktune.compile.compilers import compiler_for; compiler_for('gfx942')",
     )
     last_line = done.err.splitlines()[-1]
     assert "DeviceError: No compiler for gfx942" in last_line

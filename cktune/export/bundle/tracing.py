@@ -16,11 +16,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import numpy.typing as npt
 
+from cktune.export.bundle.shapes import Shape
+from cktune.export.bundle.symbols import Evaluation, Formulas, Guard, Operator, Symbol, Trace
 from cktune.kernels.kernel import Kernel
 from cktune.model.plan import ALIGNED, Alignments, LaunchPlan
 from cktune.model.problem import Problem
-from cktune.report.bundle.shapes import Shape
-from cktune.report.bundle.symbols import Evaluation, Formulas, Guard, Operator, Symbol, Trace
 
 Mask = npt.NDArray[np.bool_]
 """A row for each probed pair of alpha and beta, and a column for each probed M."""

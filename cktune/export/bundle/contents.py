@@ -16,14 +16,14 @@ import numpy as np
 from cktune.dispatch.heuristic import LARGEST_CORRECTION, Correction
 from cktune.dispatch.terms import Sizes
 from cktune.errors import InputError
+from cktune.export.bundle.choices import Choices, Tier
+from cktune.export.bundle.symbols import Formula, Formulas, Operator, Symbol
+from cktune.export.bundle.tracing import Case
 from cktune.kernels.kernel import Kernel
 from cktune.model.arch import Architecture, Backend
 from cktune.model.plan import Argument, Group, Launch, LaunchPlan, Pointer, Scalar, Slot, TensorMap
 from cktune.model.problem import Problem
 from cktune.model.source import CodeObject
-from cktune.report.bundle.choices import Choices, Tier
-from cktune.report.bundle.symbols import Formula, Formulas, Operator, Symbol
-from cktune.report.bundle.tracing import Case
 
 FORMAT, VERSION = "cktune-bundle", 1
 _CONTENTS_VERSION = 2

@@ -8,14 +8,14 @@ from typing import NamedTuple, cast
 from cktune.dispatch.heuristic import Correction, Library, Model
 from cktune.dispatch.ranking import Ranking, shipped_ranking
 from cktune.dispatch.selection import Selector, _analytic, _obstacle
+from cktune.export.bundle.shapes import Shape
+from cktune.export.bundle.symbols import Formulas
+from cktune.export.bundle.tracing import Plans, Tracer, ladder
 from cktune.kernels.kernel import Kernel
 from cktune.kernels.registry import Registry
 from cktune.model.plan import ALIGNED, Alignments
 from cktune.model.problem import Problem
 from cktune.model.problem_base import Operation
-from cktune.report.bundle.shapes import Shape
-from cktune.report.bundle.symbols import Formulas
-from cktune.report.bundle.tracing import Plans, Tracer, ladder
 from cktune.runtime.device import Device
 
 _LARGEST_SAMPLED_M = 1 << 22  # With more rows, only the thinnest operands fit in a device.

@@ -11,8 +11,8 @@ from cktune import Problem, Registry
 from cktune.dispatch.heuristic import Library, Model
 from cktune.dispatch.ranking import Entry, Ranking
 from cktune.dispatch.terms import Machine, Traits
+from cktune.export.bundle.builder import export_bundle
 from cktune.model.records import METHOD
-from cktune.report.bundle.export import export_bundle
 from cktune.report.progress import ProgressDisplay
 from tests.support import ROOT, cpu_kernel
 

@@ -5,8 +5,15 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from cktune.compile import cache
 from cktune.dispatch.ranking import Ranking
 from cktune.errors import CompileError
+from cktune.export.bundle.choices import Choices, Chooser
+from cktune.export.bundle.contents import as_contents, file_of
+from cktune.export.bundle.folder import Folder
+from cktune.export.bundle.shapes import listed, served_shapes
+from cktune.export.bundle.tracing import Reach
+from cktune.export.cpp_header import model_header
 from cktune.files import NATIVE
 from cktune.kernels.kernel import Kernel
 from cktune.kernels.registry import Registry
@@ -14,14 +21,7 @@ from cktune.kernels.user.key import USER_PREFIX
 from cktune.measure.compiling import compile_all
 from cktune.model.arch import Backend, architecture
 from cktune.model.source import CodeObject, Source
-from cktune.report.bundle.choices import Choices, Chooser
-from cktune.report.bundle.contents import as_contents, file_of
-from cktune.report.bundle.folder import Folder
-from cktune.report.bundle.shapes import listed, served_shapes
-from cktune.report.bundle.tracing import Reach
-from cktune.report.cpp_header import model_header
 from cktune.report.progress import ProgressDisplay
-from cktune.runtime import cache
 from cktune.version import __version__
 
 _LIMITS = {
