@@ -25,11 +25,11 @@ import typer
 
 from cktune.cli import app as command_line
 from cktune.compile import cache
-from cktune.gate.baseline import Baseline, Entry
+from cktune.gate.baseline import Baseline, BaselineEntry
 from cktune.kernels.kernel import Kernel
-from cktune.measure.compiling import compile_all
-from cktune.measure.duel import Duel
+from cktune.measure.compiler_pool import compile_all
 from cktune.measure.messages import Candidate, Options
+from cktune.measure.paired_timing import PairedTiming
 from cktune.measure.supervisor import Supervisor
 from cktune.model.arch import Backend
 from cktune.model.problem import Problem
@@ -64,10 +64,10 @@ def delayed(kernel: Kernel, ticks: int) -> Source:
 
 
 def calibrate(
-    device: Device, kernels: dict[Entry, Kernel], slowdown: float, seconds: float
-) -> dict[Entry, tuple[int, float]]:
+    device: Device, kernels: dict[BaselineEntry, Kernel], slowdown: float, seconds: float
+) -> dict[BaselineEntry, tuple[int, float]]:
     """For each entry the busy-wait that comes nearest the slowdown, and the ratio that it gave."""
-    ticks, best = {}, dict[Entry, tuple[int, float]]()
+    ticks, best = {}, dict[BaselineEntry, tuple[int, float]]()
     for entry in kernels:
         waves = entry.plan.launches[0].blocks / device.model.compute_units
         per_us = 1000 / max(waves, 1) if device.backend is Backend.CPU else 1700
@@ -79,8 +79,10 @@ def calibrate(
             for entry, source in sources.items():
                 problem, slow = entry.item.problem, (cache.compiled(source), entry.plan)
                 setup = supervisor.load(problem)
-                duel = Duel(supervisor, problem, setup, entry.candidate, Candidate("slow", slow))
-                ratios = duel.rounds(max(48, round(seconds / duel.round_seconds)))
+                paired = PairedTiming(
+                    supervisor, problem, setup, entry.candidate, Candidate("slow", slow)
+                )
+                ratios = paired.rounds(max(48, round(seconds / paired.round_seconds)))
                 loss = statistics.median(ratios) - 1
                 if entry not in best or abs(loss - slowdown) < abs(best[entry][1] - 1 - slowdown):
                     best[entry] = ticks[entry], 1 + loss

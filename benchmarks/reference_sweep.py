@@ -19,8 +19,8 @@ import typer
 
 from cktune.cli.console import console
 from cktune.dispatch.heuristic import Quality
-from cktune.measure.contest import Contest
 from cktune.measure.messages import Candidate, Options
+from cktune.measure.staged_timing import StagedTiming
 from cktune.measure.supervisor import Supervisor
 from cktune.model.records import Measurement, Stage, Status
 from cktune.report.progress import ProgressDisplay
@@ -36,16 +36,16 @@ _RETIMED = 10
 _LONGEST_REPEATED_US = 1000  # Five launches of a slower kernel would pass 5 ms.
 
 
-class Sweep(Contest):
+class Sweep(StagedTiming):
     def _screen(self, candidate: Candidate) -> None:
-        self._note(candidate, Measurement(candidate.id, Status.OK))
+        self._store(candidate, Measurement(candidate.id, Status.OK))
         timings = self._supervisor.screen(candidate, _LONGEST_REPEATED_US)
-        self._note_times([candidate], Stage.SCREEN, timings.launches[:1], [timings.times_us])
+        self._store_times([candidate], Stage.SCREEN, timings.launches[:1], [timings.times_us])
 
     def retime(self, reference: list[Candidate], picks: list[Candidate]) -> dict[str, float]:
-        field = {c.id: c for c in [*self._fastest(reference)[:_RETIMED], *picks]}.values()
-        sound = [c for c in field if self._survives(c, self._supervisor.verify)]
-        self._stage(Stage.FINAL, sound)
+        retimed = {c.id: c for c in [*self._fastest(reference)[:_RETIMED], *picks]}.values()
+        sound = [c for c in retimed if self._survives(c, self._supervisor.verify)]
+        self._run_stage(Stage.FINAL, sound)
         return {candidate.id: self._time(candidate) for candidate in self._fastest(sound)}
 
 
@@ -60,20 +60,23 @@ def main(
     spec: Annotated[str, typer.Option("--device")] = "auto",
 ) -> None:
     device, workload = open_device(spec), read_workloads(workloads, dtype)
-    reference = KernelChoice(device.model.arch, (str(kernels),)).field()
-    fields = {p: KernelChoice(device.model.arch, ranking=str(p)).field() for p in rankings or ()}
+    reference = KernelChoice(device.model.arch, (str(kernels),)).candidate_source()
+    sources = {
+        p: KernelChoice(device.model.arch, ranking=str(p)).candidate_source()
+        for p in rankings or ()
+    }
     problems = [item.problem for item in workload]
     able = {p: [k for k in reference(p) if k.supports(p)] for p in problems}
     if unserved := [problem for problem in problems if not able[problem]]:
         raise SystemExit(f"No kernel of {kernels} can run {unserved[0]}.")
-    picked = {p: [field(p)[0] for field in fields.values()] for p in problems}
+    picked = {p: [candidates_for(p)[0] for candidates_for in sources.values()] for p in problems}
     earlier = {r.problem: r for r in read_like(records, device.model)} if records else {}
     writer = records and RecordWriter(records)
     with ProgressDisplay(console(stderr=True)) as progress:
         programs = Programs(device, progress)
         programs.compile((k, p) for p in problems for k in (*able[p], *picked[p]))
     table, efficiencies = csv.writer(sys.stdout, lineterminator="\n"), []
-    table.writerow(["name", *"mnk", "kernels", "best_us", *(f"{path.stem}_us" for path in fields)])
+    table.writerow(["name", *"mnk", "kernels", "best_us", *(f"{path.stem}_us" for path in sources)])
     with closing(Supervisor(device, Options(vendor=False))) as supervisor:
         for item, problem in zip(workload, problems, strict=True):
             fixed, picks = (
@@ -94,7 +97,7 @@ def main(
             if writer:
                 medians = [replace(m, samples_us=()) for m in sweep.measurements]
                 writer.append(record_of(item, environment_of(device), medians, sweep))
-    for path, column in zip(fields, zip(*efficiencies, strict=True), strict=True):
+    for path, column in zip(sources, zip(*efficiencies, strict=True), strict=True):
         mean = statistics.geometric_mean(column) if all(column) else 0
         print(f"{path}: geometric mean {mean:.4f}, {Quality.of(column)}", file=sys.stderr)
 

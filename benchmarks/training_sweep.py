@@ -2,7 +2,7 @@
 
 Usage: python -m benchmarks.training_sweep WORKLOAD... --records DIR [--kernels SET] [--verify]
 
-The analytic model's favourites, and some others at random, each get one launch. Those near the
+The analytic model's top picks, and some others at random, each get one launch. Those near the
 best then get two samples of one length. No ranking comes of this, so nothing is verified unless
 you ask.
 """
@@ -23,8 +23,8 @@ from cktune.cli.console import console
 from cktune.dispatch.heuristic import Library, Model
 from cktune.dispatch.terms import Machine, Traits
 from cktune.kernels.kernel import Kernel
-from cktune.measure.contest import Contest
 from cktune.measure.messages import Candidate, Options
+from cktune.measure.staged_timing import StagedTiming
 from cktune.measure.supervisor import Supervisor
 from cktune.measure.worker import WorkerLostError
 from cktune.model.arch import DeviceModel
@@ -50,23 +50,23 @@ _SAMPLE_US, _MOST_LAUNCHES = 200.0, 16
 _traits = cache(Traits.of_key)
 
 
-class Sweep(Contest):
+class Sweep(StagedTiming):
     def run(self, candidates: Sequence[Candidate], verify: bool) -> None:
         if verify:
             candidates = [c for c in candidates if self._survives(c, self._supervisor.verify)]
-        field = list(candidates)
+        group = list(candidates)
         # The library's first call cannot be captured, so it is made here.
         if self.setup.vendor and self._survives(Candidate(VENDOR), self._supervisor.verify):
-            field += [Candidate(VENDOR), *self._alternatives]
-        pilots = self._fastest_of_two(field, 1)
+            group += [Candidate(VENDOR), *self._alternatives]
+        pilots = self._fastest_of_two(group, 1)
         best = min(pilots[c.id] for c in candidates)
-        near = [c for c in field if pilots[c.id] <= _NEAR * best + _LONE_LAUNCH_US]
+        near = [c for c in group if pilots[c.id] <= _NEAR * best + _LONE_LAUNCH_US]
         launches = max(1, min(_MOST_LAUNCHES, round(_SAMPLE_US / best)))
         times = self._fastest_of_two(near, launches)
         # A lone launch's time includes its events', which the others show.
         overheads = sorted(pilots[name] - time for name, time in times.items())
         overhead = overheads[len(overheads) // 2]
-        for candidate in field:
+        for candidate in group:
             time_us = round(times.get(candidate.id, pilots[candidate.id] - overhead), 3)
             timed = Measurement(candidate.id, Status.OK, stage=Stage.SCREEN, time_us=time_us)
             if candidate.program:
@@ -74,10 +74,10 @@ class Sweep(Contest):
             else:
                 self._vendor[candidate.id, Stage.SCREEN] = timed
 
-    def _fastest_of_two(self, field: Sequence[Candidate], launches: int) -> dict[str, float]:
-        schedule = [(candidate, launches) for candidate in field] * 2
+    def _fastest_of_two(self, group: Sequence[Candidate], launches: int) -> dict[str, float]:
+        schedule = [(candidate, launches) for candidate in group] * 2
         times = self._supervisor.time(schedule, 1.0).times_us
-        return {c.id: min(times[place :: len(field)]) for place, c in enumerate(field)}
+        return {c.id: min(times[place :: len(group)]) for place, c in enumerate(group)}
 
 
 def representative(problem: AnyProblem) -> AnyProblem:
@@ -93,7 +93,7 @@ def representative(problem: AnyProblem) -> AnyProblem:
 def promising(
     kernels: Sequence[Kernel], problem: AnyProblem, device: DeviceModel, count: int
 ) -> list[Kernel]:
-    """The analytic model's favourites, and a third at random, where it may be wrong."""
+    """The analytic model's top picks, and a third at random, where it may be wrong."""
     machine = Machine.of(device.arch, problem.dtype, device.compute_units)
     traits = {kernel.id: _traits(kernel.key) for kernel in kernels}
     times = Model().log_times(problem, Library.of(machine, traits, device.arch))
@@ -115,10 +115,12 @@ def main(
     deadline = time.monotonic() + seconds
     device = open_device(spec)
     workload = [NamedProblem(w.name, representative(w.problem)) for w in read_workloads(workloads)]
-    field, writer = KernelChoice(device.model.arch, (str(kernels),)).field(), RecordWriter(records)
+    candidates_for = KernelChoice(device.model.arch, (str(kernels),)).candidate_source()
+    writer = RecordWriter(records)
     chosen = {}
     for item in workload:
-        if able := [kernel for kernel in field(item.problem) if kernel.supports(item.problem)]:
+        able = [kernel for kernel in candidates_for(item.problem) if kernel.supports(item.problem)]
+        if able:
             chosen[item] = promising(able, item.problem, device.model, sample)
     with ProgressDisplay(console(stderr=True)) as progress:
         programs = Programs(device, progress)

@@ -28,9 +28,9 @@ if TYPE_CHECKING:
     from cktune.model.elementwise import ElementwiseProblem
     from cktune.model.key import KernelKey
     from cktune.model.problem import Problem, calculate_tflops
-    from cktune.report.frame import load_records
+    from cktune.report.dataframe import load_records
     from cktune.runtime.buffers import GpuBuffer, GpuTimer
-    from cktune.runtime.written import CompiledKernel
+    from cktune.runtime.compiled_kernel import CompiledKernel
     from cktune.verify.validation import validate_result
     from cktune.workloads.capture import capture
 
@@ -80,10 +80,10 @@ _HOMES = (
     "dispatch.ranking",
     "runtime.buffers",
     "verify.validation",
-    "runtime.written",
+    "runtime.compiled_kernel",
     "dispatch.dispatcher",
     "workloads.capture",
-    "report.frame",
+    "report.dataframe",
 )
 
 

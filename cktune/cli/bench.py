@@ -49,8 +49,8 @@ def bench(
 ) -> None:
     """Verify and time kernels beside the vendor library, and rank them."""
     from cktune.dispatch.ranking import merge_into, open_for_merging
-    from cktune.measure.contest import FINALISTS
     from cktune.measure.messages import Options
+    from cktune.measure.staged_timing import FINALISTS
     from cktune.report import results, tables
     from cktune.tuning import candidates
     from cktune.tuning.records import RecordWriter, records_beside
@@ -61,14 +61,14 @@ def bench(
     workload = read_workloads(workloads, dtype, layout, m, epilogue)
     target = open_for_timing(device)
     choice = kernel_choice(target.model.arch, sets, kernels, ranking)
-    field = choice.field()
+    candidates_for = choice.candidate_source()
     existing = open_for_merging(output, target.model) if output else None
     if existing is not None:
-        field = candidates.with_incumbent(field, existing, choice.selector)
+        candidates_for = candidates.with_incumbent(candidates_for, existing, choice.selector)
         if held := sum(item.problem in existing.entries for item in workload):
             note(f"{output} already ranks {held} of these problems, so its winners race too.")
     if not dependent_launch:
-        field = candidates.without_dependent_launch(field)
+        candidates_for = candidates.without_dependent_launch(candidates_for)
     folder = records or (output and records_beside(output))
     writer = folder and RecordWriter(folder)
 
@@ -82,7 +82,7 @@ def bench(
 
     announce(target)
     settings = Options(True, vendor, timeout)
-    finished = run_with_progress(target, workload, field, settings, save, ranking=existing)
+    finished = run_with_progress(target, workload, candidates_for, settings, save, ranking=existing)
     if as_json:
         show_json(results.document(target.model, finished))
     else:

@@ -11,7 +11,7 @@ from cktune.cli.console import show, show_json
 from cktune.version import __version__
 
 if TYPE_CHECKING:
-    from cktune.runtime.diagnosis import Finding
+    from cktune.runtime.diagnosis import Diagnostic
 
 
 def doctor(
@@ -48,7 +48,7 @@ def doctor(
     raise Exit(0 if usable else 3)
 
 
-def _self_test(spec: str, findings: list[Finding], document: dict[str, Any] | None) -> None:
+def _self_test(spec: str, findings: list[Diagnostic], document: dict[str, Any] | None) -> None:
     from cktune.cli.running import announce, run_with_progress
     from cktune.measure.messages import Options
     from cktune.report import results, tables

@@ -83,7 +83,7 @@ def record(
         choice = kernel_choice(resolve_arch(arch), sets, kernels, ranking)
         old = replaceable(output, f"static, for {choice.arch}")
         chosen = (
-            able_kernels(choice.field(), problems)
+            able_kernels(choice.candidate_source(), problems)
             if workload
             else of_type(choice.kernels(dtype, layout), dtype, layout)
         )
@@ -126,7 +126,7 @@ def _show_baseline(baseline: Baseline, path: Path, as_json: bool) -> None:
     elif entries:
         rows = [(e.item.name, microseconds(e.time_us), short_name(e.kernel, arch)) for e in entries]
         show(table("Problem", ">Time µs", "Kernel", rows=rows))
-    note(f"Recorded {len(baseline.footprints)} kernel(s) in {path}, {baseline.subject}.")
+    note(f"Recorded {len(baseline.footprints)} kernel(s) in {path}, {baseline.description}.")
 
 
 def check(
@@ -170,7 +170,7 @@ def check(
 
     share, baseline = _share(threshold), Baseline.load(path)
     if arch and resolve_arch(arch) != baseline.choice.arch:
-        raise NotComparableError(f"{path} is {baseline.subject}, and says nothing of {arch}.")
+        raise NotComparableError(f"{path} is {baseline.description}, and says nothing of {arch}.")
     target = None if static or not baseline.entries else _like_device(device, baseline, path)
     given = kernel_choice(baseline.choice.arch, sets, kernels, ranking)
     choice = _todays_choice(baseline.choice, given)
@@ -184,8 +184,8 @@ def check(
     _name_sources(choice, given, [] if workloads else source.files, path)
     inputs = [path, *kernel_files(choice), *workload_files(workloads), *source.files]
     _check_reports(markdown, junit, inputs)
-    field = choice.field(lenient=choice.ids == baseline.choice.ids)
-    gated = GatedSet(baseline, choice, field, source.read(workloads or ()))
+    candidates_for = choice.candidate_source(lenient=choice.ids == baseline.choice.ids)
+    gated = GatedSet(baseline, choice, candidates_for, source.read(workloads or ()))
     with ProgressDisplay(console(stderr=True)) as progress:
         if target:
             announce(target)

@@ -31,7 +31,7 @@ def report(
 ) -> None:
     """Show what a ranking saves against the vendor library, as a web page or Markdown."""
     from cktune.dispatch.ranking import Ranking
-    from cktune.report import wording
+    from cktune.report import summary
     from cktune.report.escaping import printable
     from cktune.report.savings import savings_of
     from cktune.tuning.records import read_records, records_beside
@@ -56,16 +56,16 @@ def report(
     if not savings.lines:
         raise InputError(f"{path} ranks no problems. Run `cktune tune` or `cktune bench` first.")
     if output and ending == ".md":
-        replace_file(output, wording.as_markdown(savings).encode())
+        replace_file(output, summary.as_markdown(savings).encode())
     elif output:
         with extra("report"):
             from cktune.report.page import as_html
 
         replace_file(output, as_html(savings, path.name).encode())
     if as_json:
-        show_json({"path": output and str(output)} | wording.document(savings))
+        show_json({"path": output and str(output)} | summary.document(savings))
     else:
-        print(f"{wording.headline(savings)}.", *wording.findings(savings, printable), sep="\n")
+        print(f"{summary.headline(savings)}.", *summary.findings(savings, printable), sep="\n")
     if not stored:
         note(f"There are no records in {folder}, so counts and failures are not known.")
     if output:

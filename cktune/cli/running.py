@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from cktune.model.records import Record
     from cktune.model.workload import NamedProblem
     from cktune.runtime.device import Device
-    from cktune.tuning.candidates import Field, KernelChoice
+    from cktune.tuning.candidates import CandidateSource, KernelChoice
 
 
 def kernel_choice(
@@ -47,7 +47,7 @@ def announce(device: Device) -> None:
 def run_with_progress(
     device: Device,
     workload: Sequence[NamedProblem],
-    field: Field,
+    candidates_for: CandidateSource,
     settings: Options,
     save: Callable[[Record], None] = lambda _: None,
     quiet: bool = False,
@@ -60,7 +60,7 @@ def run_with_progress(
 
     log, finished = console(stderr=True), []
     with ProgressDisplay(log) as progress:
-        run = Run(device, workload, field, settings, progress, ranking)
+        run = Run(device, workload, candidates_for, settings, progress, ranking)
         with closing(run.records()) as records:
             for record in records:
                 save(record)

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from cktune.model.arch import DeviceModel
     from cktune.model.problems import AnyProblem
     from cktune.model.records import Record
-    from cktune.tuning.fleet import Member
+    from cktune.tuning.multi_device import DeviceTuner
     from cktune.tuning.records import RecordWriter
     from cktune.tuning.schedule import Schedule
     from cktune.tuning.tuner import Job
@@ -74,11 +74,11 @@ def tune(
     """Search every legal kernel, or only those of --set. The same command resumes."""
     began = time.monotonic()  # The imports take a share of a short budget.
     from cktune.dispatch.ranking import editing, open_for_merging, ranked_device
-    from cktune.measure.compiling import CompilerPool
+    from cktune.measure.compiler_pool import CompilerPool
     from cktune.measure.messages import Options
     from cktune.report import tuning as report
     from cktune.runtime.discovery import every_device
-    from cktune.tuning import fleet
+    from cktune.tuning import multi_device
     from cktune.tuning.candidates import warn_of_absence
     from cktune.tuning.cluster import Cluster, Settings
     from cktune.tuning.records import RecordWriter, read_like, records_beside
@@ -99,10 +99,10 @@ def tune(
     with ExitStack() as cleanup:
         if scheduler:
             cluster = cleanup.enter_context(closing(Cluster(scheduler)))
-            devices = fleet.alike(cluster.devices(device), wanted)
+            devices = multi_device.same_model(cluster.devices(device), wanted)
         else:
             local = every_device() if device.lower() == "all" else [open_for_timing(device)]
-            devices = fleet.alike({one.spec: one.model for one in local}, wanted)
+            devices = multi_device.same_model({one.spec: one.model for one in local}, wanted)
         ranking = open_for_merging(output, kind := next(iter(devices.values())))
         guide, names = guiding_model(model, ranking), tuple(map(_from_anywhere, sets or ()))
         space = SearchSpace(names, kind, guide)
@@ -119,20 +119,20 @@ def tune(
         if not workload:
             with editing(output, kind, create=True):
                 note("This shard has no problems.")
-        members: Sequence[Member]
+        tuners: Sequence[DeviceTuner]
         if scheduler:
-            members = [cluster.member(w, Settings(device, names, guide, settings)) for w in devices]
+            tuners = [cluster.tuner(w, Settings(device, names, guide, settings)) for w in devices]
         else:
             pool = cleanup.enter_context(closing(CompilerPool()))
             like = [one for one in local if one.spec in devices]
-            members = tuners = [
+            tuners = local_tuners = [
                 Tuner(one, names, guide, settings, pool, writer.append) for one in like
             ]
-            cleanup.callback(tuners[0].close)
+            cleanup.callback(local_tuners[0].close)
             unfinished = [i.problem for i in schedule.waiting if not schedule.is_finished(i)]
             tuners[0].start(unfinished, schedule.upcoming(len(tuners)))
         save_workload(folder, kind, workload)
-        finished, kept = _run(members, schedule, ranking, writer, output)
+        finished, kept = _run(tuners, schedule, ranking, writer, output)
     outcome = report.outcome(workload, finished, schedule, kind)
     return _show_results(outcome, finished, kept, kind, as_json)
 
@@ -160,7 +160,7 @@ def _from_anywhere(kernel_set: str) -> str:
 
 
 def _run(
-    members: Sequence[Member],
+    tuners: Sequence[DeviceTuner],
     schedule: Schedule,
     ranking: Ranking,
     writer: RecordWriter,
@@ -172,7 +172,7 @@ def _run(
     from cktune.report import tables
     from cktune.report.escaping import printable
     from cktune.report.progress import ProgressDisplay
-    from cktune.tuning.fleet import tune_all
+    from cktune.tuning.multi_device import tune_all
 
     log, jobs_done = console(stderr=True), 0
     finished: dict[AnyProblem, Record] = {}
@@ -182,7 +182,7 @@ def _run(
         def announce(job: Job) -> None:
             progress.measuring(job.item.name, jobs_done, schedule.job_count)
 
-        with closing(tune_all(members, schedule, announce)) as results:
+        with closing(tune_all(tuners, schedule, announce)) as results:
             for job, record in results:
                 jobs_done += 1
                 earlier = finished.get(record.problem)  # From its quick job.
@@ -204,9 +204,9 @@ def _run(
 
 def _never_merged(record: Record, ranking: Ranking) -> bool:
     """A kill may fall between a record and its entry. An entry that `fit` has thinned is left."""
-    from cktune.dispatch.ranking import Entry
+    from cktune.dispatch.ranking import RankingEntry
 
-    stored, derived = ranking.entries.get(record.problem), Entry.of(record)
+    stored, derived = ranking.entries.get(record.problem), RankingEntry.of(record)
     if stored is None or derived is None:
         return ranking.model is None
     return not stored.times_us.items() <= derived.times_us.items()

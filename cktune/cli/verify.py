@@ -50,7 +50,7 @@ def verify(
     from cktune.report import results, tables
     from cktune.runtime.discovery import open_device
     from cktune.tuning.candidates import of_type
-    from cktune.tuning.edges import edge_cases, plain_problems
+    from cktune.tuning.edge_cases import edge_cases, plain_problems
     from cktune.workloads.reader import read_workloads
 
     if not (workloads or edges):
@@ -60,7 +60,7 @@ def verify(
     workload = read_workloads(workloads or [], dtype, layout, m, epilogue)
     target = open_device(device)
     choice = kernel_choice(target.model.arch, sets, kernels, None)
-    field, cases = choice.field(), {Conditions(offset, repeat): workload}
+    candidates_for, cases = choice.candidate_source(), {Conditions(offset, repeat): workload}
     if edges:
         problems = [item.problem for item in workload]
         cases = edge_cases(
@@ -84,7 +84,7 @@ def verify(
     ]
     for conditions, items in cases.items():
         settings = Options(False, False, timeout, conditions)
-        for record in run_with_progress(target, items, field, settings, quiet=edges):
+        for record in run_with_progress(target, items, candidates_for, settings, quiet=edges):
             finished.append(record)
             commands = dict(_reproductions(record, conditions, shared))
             extra = {"offset": conditions.offset, "repeat": conditions.repeats}

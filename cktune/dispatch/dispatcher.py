@@ -9,7 +9,7 @@ from enum import Enum
 from functools import cached_property, partial
 from typing import Self
 
-from cktune.dispatch.admission import why_not_admitted
+from cktune.dispatch.first_use_check import why_not_verified
 from cktune.dispatch.ranking import Ranking, check_arch
 from cktune.dispatch.selection import Heuristic, Selection, Selector
 from cktune.errors import CompileError, DeviceError, InputError, NoKernelError
@@ -20,8 +20,8 @@ from cktune.model.problems import AnyProblem
 from cktune.model.records import IMPORTED, TILE_ENGINE
 from cktune.runtime.device import Device
 from cktune.runtime.discovery import check_usable, device_for, inherits_gpu, open_device
-from cktune.runtime.executable import Call, Executable
-from cktune.runtime.forking import freed_in_child
+from cktune.runtime.executable import Executable, PreparedCall
+from cktune.runtime.fork_safety import freed_in_child
 from cktune.runtime.operands import DTensors, Extras, Operand, Scales, Stream
 from cktune.runtime.workspaces import Workspaces
 from cktune.verify.validation import Validation
@@ -199,7 +199,9 @@ class Dispatcher:
         problem.checked()
         if (kernel := self._selector.find(kernel_id)) is None:
             raise NoKernelError(f"There is no {self._arch} kernel {kernel_id!r} in the registry.")
-        call = Call(problem, self._device, partial(self._bind, kernel, problem), self._workspaces)
+        call = PreparedCall(
+            problem, self._device, partial(self._bind, kernel, problem), self._workspaces
+        )
         return call.run(a, b, c, stream, Extras(scales, d_tensors))
 
     def validate(
@@ -252,11 +254,11 @@ class Dispatcher:
 
     def _forget_choices(self) -> None:
         revision = self._registry._revision
-        self._calls: dict[tuple[AnyProblem, frozenset[str]], Call] = {}
+        self._calls: dict[tuple[AnyProblem, frozenset[str]], PreparedCall] = {}
         self._selections: dict[AnyProblem, Selection] = {}
         self._revision = revision  # Last, so that no thread or child takes an old choice for new.
 
-    def _call(self, problem: AnyProblem) -> Call:
+    def _call(self, problem: AnyProblem) -> PreparedCall:
         key = problem, problem.transposed  # Equal problems may take different arrays.
         call = self._calls.get(key)
         if call and self._revision == self._registry._revision:
@@ -266,7 +268,7 @@ class Dispatcher:
             if self._revision != self._registry._revision:
                 self._forget_choices()
             if key not in self._calls:
-                self._calls[key] = Call(
+                self._calls[key] = PreparedCall(
                     problem, self._device, partial(self._choose, problem), self._workspaces
                 )
             return self._calls[key]
@@ -298,7 +300,7 @@ class Dispatcher:
                     executable = self._bind(kernel, problem, ALIGNED)
                 except (CompileError, DeviceError):
                     return None  # It cannot run either, and a launch raises this same error.
-                self._vetoes[key] = why_not_admitted(executable, problem, device)
+                self._vetoes[key] = why_not_verified(executable, problem, device)
                 if reason := self._vetoes[key]:
                     warnings.warn(f"{kernel.id} is not used for {problem}: {reason}.", stacklevel=1)
             return self._vetoes[key]
@@ -320,7 +322,7 @@ _dispatchers: weakref.WeakSet[Dispatcher] = weakref.WeakSet()
 
 
 def _drop_inherited_calls() -> None:
-    """A new Call refuses a GPU that came through a fork, so a launch need not check each time."""
+    """A new PreparedCall refuses a GPU inherited through a fork, so launches need not check."""
     if inherits_gpu():
         for dispatcher in _dispatchers:
             dispatcher._calls.clear()

@@ -20,7 +20,7 @@ _WAVES_1_TRAITS = 12
 
 def waves_1(size: Sizes, kernel: Traits, machine: Machine, reuse: float = 1.0) -> Estimate:
     """A tiled kernel on aligned operands. The constants are from a fit to an H100's times."""
-    tile_m, tile_n, tile_k, split_k, cluster_m, cluster_n, overlap, pace = kernel[:8]
+    tile_m, tile_n, tile_k, split_k, cluster_m, cluster_n, overlap, peak_fraction = kernel[:8]
     cluster, resident, stages, stream_k = kernel[8:_WAVES_1_TRAITS]
     rows = np.ceil(size.m / (tile_m * cluster_m)) * cluster_m
     columns = np.ceil(size.n / (tile_n * cluster_n)) * cluster_n
@@ -35,12 +35,18 @@ def waves_1(size: Sizes, kernel: Traits, machine: Machine, reuse: float = 1.0) -
     used_m, used_n = np.minimum(tile_m, size.m), np.minimum(tile_n, size.n)
 
     # A small tile moves more for each product, which costs most where loads are not hidden.
-    reloads = 0.93 + (2 + 60 * (1 - pace)) * (1 / tile_m + 1 / tile_n)
-    multiply = 2 * tile_m * tile_n * tile_k * reloads / (machine.unit_flops_per_us * pace)
+    reloads = 0.93 + (2 + 60 * (1 - peak_fraction)) * (1 / tile_m + 1 / tile_n)
+    multiply = 2 * tile_m * tile_n * tile_k * reloads / (machine.unit_flops_per_us * peak_fraction)
     unit_bytes_per_us = 3.5 * machine.bytes_per_us / machine.units  # From the last-level cache.
     outside = (tile_m - used_m) * (cluster_n - 1) + (tile_n - used_n) * (cluster_m - 1)
     lines = used_m / cluster_n**0.1 + used_n / cluster_m**0.1 + 0.65 * outside
-    fetch = lines * tile_k * size.input_bytes * (0.26 + 0.74 * busy) / (unit_bytes_per_us * pace)
+    fetch = (
+        lines
+        * tile_k
+        * size.input_bytes
+        * (0.26 + 0.74 * busy)
+        / (unit_bytes_per_us * peak_fraction)
+    )
     latency = 0.66 / stages + 0.05 + 0.0002 * tile_k
     loop = waves * steps * (multiply**6 + fetch**6 + latency**6) ** (1 / 6)
     inputs = (size.m + size.n) * size.k * size.input_bytes / reuse
@@ -57,7 +63,18 @@ def waves_1(size: Sizes, kernel: Traits, machine: Machine, reuse: float = 1.0) -
     time = (loop**3 + memory**3) ** (1 / 3) + ends + start  # Limits near each other both count.
 
     ratios = (
-        *(tile_m, tile_n, tile_k, split_k, cluster_m, cluster_n, cluster, pace, stages, resident),
+        *(
+            tile_m,
+            tile_n,
+            tile_k,
+            split_k,
+            cluster_m,
+            cluster_n,
+            cluster,
+            peak_fraction,
+            stages,
+            resident,
+        ),
         *(rows, columns, waves, rounds, steps, time, blocks / machine.units, steps / stages),
         *(loop / memory, multiply / fetch, latency / fetch, used_m / tile_m, used_n / tile_n),
     )
@@ -169,9 +186,9 @@ def _multistage(
     line_bytes, cycle = tile_k * size.input_bytes, 1 / 1700
 
     # How long one block keeps a compute unit busy.
-    multiply = 1.5 * tile_m * tile_n * tile_k / (machine.unit_flops_per_us * kernel.pace)
+    multiply = 1.5 * tile_m * tile_n * tile_k / (machine.unit_flops_per_us * kernel.peak_fraction)
     fragment_bytes = (tile_m * kernel.waves_n + tile_n * kernel.waves_m) * line_bytes
-    by_fma = _above(size.input_bytes, 3) * _above(10 * kernel.pace, 7)
+    by_fma = _above(size.input_bytes, 3) * _above(10 * kernel.peak_fraction, 7)
     reads = cycle * fragment_bytes * _either(by_fma, 0.019, 0.0049)
     copies, stalls = 0.0, 0.0
     sides = (a, size.a_k_major, tile_m, used_m), (b, size.b_k_major, tile_n, used_n)

@@ -24,7 +24,7 @@ _MOST_KERNELS = 8
 
 
 @dataclass(frozen=True)
-class Entry:
+class RankingEntry:
     name: str
     problem: AnyProblem
     method: str
@@ -62,7 +62,7 @@ class Ranking:
     """A ranking file. Called with a problem it returns ranked ids, so it is a heuristic."""
 
     def __init__(
-        self, device: DeviceModel, entries: Iterable[Entry] = (), model: Model | None = None
+        self, device: DeviceModel, entries: Iterable[RankingEntry] = (), model: Model | None = None
     ) -> None:
         self.device, self.model = device, model
         self.entries = {entry.problem: entry for entry in entries}
@@ -192,12 +192,12 @@ def _existing(path: Path) -> Ranking | None:
         raise InputError(f"{error} It is left as it is; name another file with -o.") from None
 
 
-def _updated(old: Entry | None, record: Record) -> Entry | None:
+def _updated(old: RankingEntry | None, record: Record) -> RankingEntry | None:
     """A kernel leaves the top of a ranking only when it is beaten, or proven faulty.
 
     The top is the leader and, behind a leading vendor, the kernel that serves in its absence.
     """
-    new = Entry.of(record)
+    new = RankingEntry.of(record)
     if old is None:
         return new
     faulty = record.proven_faulty
@@ -228,12 +228,12 @@ def _did_not_race(name: str, record: Record) -> bool:
     return measurement.excused or (is_users and measurement.status is Status.COMPILE_ERROR)
 
 
-def _read_entry(stored: dict[str, Any]) -> Entry:
+def _read_entry(stored: dict[str, Any]) -> RankingEntry:
     times = {str(kernel["id"]): float(kernel["time_us"]) for kernel in stored["kernels"]}
     if not all(0 <= time < 1e15 for time in times.values()):
         raise InputError(f"{stored['name']!r} has a time that is negative or not finite.")
     problem = read_problem(stored["problem"])
-    return Entry(
+    return RankingEntry(
         str(stored["name"]), problem, str(stored["method"]), times, bool(stored.get("partial"))
     )
 
@@ -246,7 +246,7 @@ def _format_faulty(faulty: Mapping[AnyProblem, frozenset[str]]) -> str:
     return ',\n "faulty": [\n' + ",\n".join(lines) + "\n]" if lines else ""
 
 
-def _format_entry(entry: Entry) -> str:
+def _format_entry(entry: RankingEntry) -> str:
     marks = {"partial": True} if entry.partial else {}
     head = json.dumps({"name": entry.name, "method": entry.method, **marks})
     problem = json.dumps(entry.problem.to_json())

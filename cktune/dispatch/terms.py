@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 from cktune.errors import InputError
 from cktune.kernels import elementwise
 from cktune.kernels.families import space_of
-from cktune.kernels.family import Habits
+from cktune.kernels.family import CostTraits
 from cktune.kernels.patch.geometry import geometry_of
 from cktune.model.arch import Backend, architecture
 from cktune.model.convolution import ConvProblem
@@ -77,7 +77,10 @@ def reuse_in(problem: AnyProblem) -> float:
 
 
 class Traits(NamedTuple):
-    """New fields go last, since stored heuristics hold them by position. Habits explains most."""
+    """A kernel, as the analytic model sees it. `CostTraits` describes most of the fields.
+
+    New fields go last, since stored heuristics hold them by position.
+    """
 
     tile_m: Numbers
     tile_n: Numbers
@@ -87,10 +90,10 @@ class Traits(NamedTuple):
     cluster_n: Numbers = 1
     overlap: Numbers = 0
     """1 for a kernel whose start overlaps its predecessor's end."""
-    pace: Numbers = Habits().pace
+    peak_fraction: Numbers = CostTraits().peak_fraction
     cluster: Numbers = 1
     resident: Numbers = 1
-    stages: Numbers = Habits().stages
+    stages: Numbers = CostTraits().stages
     stream_k: Numbers = 0
     waves_m: Numbers = 1
     waves_n: Numbers = 1
@@ -113,7 +116,7 @@ class Traits(NamedTuple):
             return traits
         waves_m, waves_n, waves_k = algorithm.wave
         traits = traits._replace(waves_m=waves_m, waves_n=waves_n, waves_k=waves_k)
-        return traits._replace(**space.family.habits(key)._asdict())
+        return traits._replace(**space.family.cost_traits(key)._asdict())
 
     @classmethod
     def of_name(cls, name: str, arch: str) -> Self:

@@ -38,7 +38,7 @@ class Footprint(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Entry:
+class BaselineEntry:
     item: NamedProblem
     kernel: str
     code: CodeObject
@@ -67,7 +67,7 @@ class Baseline:
     environment: Environment | None = None
     """None in a static baseline, which has no entries either."""
     method: str | None = None
-    entries: tuple[Entry, ...] = ()
+    entries: tuple[BaselineEntry, ...] = ()
     workload: WorkloadSource | None = None
     """A file without a `gated` section has the defaults of this field and those below."""
     gated_kernels: frozenset[str] | None = None
@@ -85,7 +85,7 @@ class Baseline:
         return dict.fromkeys([*(e.item.problem for e in self.entries), *self.static_problems])
 
     @property
-    def subject(self) -> str:
+    def description(self) -> str:
         """Baselines can replace one another when this is the same."""
         if self.environment:
             return f"timed on {self.environment.device}"
@@ -148,7 +148,7 @@ class Baseline:
         return [_block('"gated": {', _members(gated), "}")]
 
 
-def replaceable(path: Path, subject: str) -> Baseline | None:
+def replaceable(path: Path, description: str) -> Baseline | None:
     """Refuses, before any work is done, to write over anything but an earlier such baseline."""
     files.check_writable(path)
     if not path.is_file() or path.stat().st_size == 0:
@@ -157,9 +157,9 @@ def replaceable(path: Path, subject: str) -> Baseline | None:
         old = Baseline.load(path)
     except InputError as error:
         raise InputError(f"{error} It is left as it is: delete it, or name another file.") from None
-    if old.subject != subject:
+    if old.description != description:
         raise NotComparableError(
-            f"{path} is {old.subject}, and this would be {subject}. "
+            f"{path} is {old.description}, and this would be {description}. "
             "Delete it, or name another file."
         )
     return old
@@ -221,7 +221,7 @@ def _seal(stored: Mapping[str, Any]) -> str:
     return hashlib.sha256(json.dumps(vital, sort_keys=True).encode()).hexdigest()[:16]
 
 
-def _written(entry: Entry) -> dict[str, Any]:
+def _written(entry: BaselineEntry) -> dict[str, Any]:
     item = entry.item
     stored = {
         **{"name": item.name, "count": item.count, "problem": item.problem.to_json()},
@@ -231,7 +231,7 @@ def _written(entry: Entry) -> dict[str, Any]:
     return stored | {"seal": _seal(stored)}
 
 
-def _read_entry(stored: Mapping[str, Any], code: Mapping[str, str]) -> Entry:
+def _read_entry(stored: Mapping[str, Any], code: Mapping[str, str]) -> BaselineEntry:
     name, samples = str(stored["name"]), tuple(map(float, stored["samples_us"]))
     if stored["seal"] != _seal(stored) or not (samples and all(0 < t < 1e15 for t in samples)):
         raise InputError(f"the entry of {name!r} is damaged. Restore the file, or record it again.")
@@ -243,7 +243,9 @@ def _read_entry(stored: Mapping[str, Any], code: Mapping[str, str]) -> Entry:
         raise InputError(f"the code of {name!r} is damaged. Restore the file, or record it again.")
     item = NamedProblem(name, read_problem(stored["problem"]), int(stored["count"]))
     plan = LaunchPlan.from_json(stored["plan"])
-    return Entry(item, str(stored["kernel"]), program, plan, samples, bool(stored["ranked"]))
+    return BaselineEntry(
+        item, str(stored["kernel"]), program, plan, samples, bool(stored["ranked"])
+    )
 
 
 def _read_footprint(facts: Mapping[str, Any] | None) -> Footprint | None:

@@ -8,14 +8,14 @@ from cktune.kernels.kernel import Kernel
 from cktune.model.problems import AnyProblem
 from cktune.model.records import Status
 from cktune.model.workload import NamedProblem
-from cktune.tuning.candidates import Field, KernelChoice
+from cktune.tuning.candidates import CandidateSource, KernelChoice
 
 _IDS_NAMED = 5
 
 
-def able_kernels(field: Field, problems: Iterable[AnyProblem]) -> list[Kernel]:
+def able_kernels(candidates_for: CandidateSource, problems: Iterable[AnyProblem]) -> list[Kernel]:
     """Those that can run at least one of the problems."""
-    able = {k.id: k for problem in problems for k in field(problem) if k.supports(problem)}
+    able = {k.id: k for problem in problems for k in candidates_for(problem) if k.supports(problem)}
     return list(able.values())
 
 
@@ -36,10 +36,10 @@ class GatedSet:
         self,
         baseline: Baseline,
         choice: KernelChoice,
-        field: Field,
+        candidates_for: CandidateSource,
         workload: Sequence[NamedProblem],
     ) -> None:
-        self.baseline, self.choice, self.field = baseline, choice, field
+        self.baseline, self.choice, self.candidates_for = baseline, choice, candidates_for
         recorded = baseline.problems
         self.new_problems = [item for item in workload if item.problem not in recorded]
         self.problems = [*recorded, *(item.problem for item in self.new_problems)]
@@ -57,7 +57,9 @@ class GatedSet:
         return [kernel for kernel in users_kernels(self.choice) if self.is_new(kernel.id)]
 
     def kernels_for(self, problem: AnyProblem) -> list[Kernel]:
-        return able_kernels(lambda _: [*self.field(problem), *self.new_users_kernels], [problem])
+        return able_kernels(
+            lambda _: [*self.candidates_for(problem), *self.new_users_kernels], [problem]
+        )
 
 
 def new_kernels_note(ids: Iterable[str], passed: str) -> list[str]:

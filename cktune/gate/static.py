@@ -9,7 +9,7 @@ from cktune.gate.gated_set import GatedSet, able_kernels, gated_ids, new_kernels
 from cktune.gate.verdicts import Finding, Outcome, Verdict
 from cktune.kernels.kernel import Kernel
 from cktune.kernels.reflection import describe_code
-from cktune.measure.compiling import compile_all
+from cktune.measure.compiler_pool import compile_all
 from cktune.model.records import Status, now
 from cktune.model.source import MATRIX_INSTRUCTIONS, CodeObject
 from cktune.model.workload import NamedProblem
@@ -76,7 +76,7 @@ def check_static(gated: GatedSet, progress: Progress) -> Outcome:
 def _on_offer(gated: GatedSet, recorded: Sequence[Kernel]) -> list[Kernel]:
     """The kernels that `gate record` would take today."""
     choice, source = gated.choice, gated.baseline.workload
-    offered = able_kernels(gated.field, gated.problems)
+    offered = able_kernels(gated.candidates_for, gated.problems)
     if gated.baseline.problems:
         return offered
     if choice.ids:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from cktune import files
-from cktune.dispatch.ranking import Entry, Ranking
+from cktune.dispatch.ranking import Ranking, RankingEntry
 from cktune.errors import InputError
 from cktune.gate import baseline
 from cktune.model.arch import DeviceModel
@@ -55,7 +55,7 @@ def _of_ranking(path: Path) -> Iterator[Record]:
     sources = {
         record.problem: record
         for record in (read_records(folder) if folder.is_dir() else ())
-        if Entry.of(record) == ranking.entries.get(record.problem)
+        if RankingEntry.of(record) == ranking.entries.get(record.problem)
     }
     for problem, entry in ranking.entries.items():
         times = [_timed(kernel, time) for kernel, time in entry.times_us.items() if time]

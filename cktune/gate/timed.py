@@ -9,15 +9,15 @@ from dataclasses import replace
 from cktune.compile.libraries import is_shared, library_digests
 from cktune.errors import NoKernelError, NotComparableError
 from cktune.gate import static
-from cktune.gate.baseline import Baseline, Entry
-from cktune.gate.evidence import gather
+from cktune.gate.baseline import Baseline, BaselineEntry
 from cktune.gate.gated_set import GatedSet, able_kernels, gated_ids
+from cktune.gate.stopping_rule import gather
 from cktune.gate.untimed import faults, verify_untimed
 from cktune.gate.verdicts import Finding, Outcome, Verdict
 from cktune.kernels.kernel import Kernel
 from cktune.kernels.user.key import UserKey
-from cktune.measure.duel import OLD, Duel, ForfeitError
 from cktune.measure.messages import Candidate, Options
+from cktune.measure.paired_timing import OLD, CandidateFailedError, PairedTiming
 from cktune.measure.supervisor import Supervisor
 from cktune.model.problems import AnyProblem
 from cktune.model.records import METHOD, Measurement, Record, Status, now
@@ -25,7 +25,7 @@ from cktune.model.statistics import brief
 from cktune.model.workload import NamedProblem
 from cktune.runtime.device import Device
 from cktune.tuning.bench import Run
-from cktune.tuning.candidates import Field, KernelChoice
+from cktune.tuning.candidates import CandidateSource, KernelChoice
 from cktune.tuning.programs import Programs, Progress, environment_of
 
 _FIRST_LOOK_SECONDS, _SECOND_LOOK_SECONDS = 0.25, 3.0
@@ -40,9 +40,9 @@ class TimedGate:
         self._programs = Programs(device, progress)
 
     def record(self, workload: Sequence[NamedProblem], choice: KernelChoice) -> Baseline:
-        """Each kernel duels itself, so that its stored times are taken as a check's will be."""
-        field, entries = choice.field(), []
-        kernels, races = self._choose(workload, field, {})
+        """Times each kernel against itself, so that stored times are taken as in a check."""
+        candidates_for, entries = choice.candidate_source(), []
+        kernels, races = self._choose(workload, candidates_for, {})
         broken = _broken_kernels(races)
         with closing(Supervisor(self._device, self._options)) as supervisor:
             candidates = self._candidates(supervisor, kernels)
@@ -59,7 +59,7 @@ class TimedGate:
             environment=environment_of(self._device),
             method=METHOD,
             entries=tuple(entries),
-            gated_kernels=gated_ids(choice, able_kernels(field, kernels)),
+            gated_kernels=gated_ids(choice, able_kernels(candidates_for, kernels)),
             broken_kernels=broken,
             libraries=_shared_libraries(chosen.values()),
         )
@@ -67,7 +67,9 @@ class TimedGate:
     def check(self, gated: GatedSet, threshold: float) -> Outcome:
         baseline, choice, entries = gated.baseline, gated.choice, gated.baseline.entries
         recorded = {entry.item.problem: entry.kernel for entry in entries}
-        kernels, races = self._choose([entry.item for entry in entries], gated.field, recorded)
+        kernels, races = self._choose(
+            [entry.item for entry in entries], gated.candidates_for, recorded
+        )
         judged = {problem: {k.id} for problem, k in kernels.items() if isinstance(k, Kernel)}
         for race in races:
             judged[race.problem] = {m.kernel for m in race.measurements}
@@ -112,7 +114,10 @@ class TimedGate:
         return [f"{what} was {a}, and is now {b}." for what, (a, b) in pairs.items() if a != b]
 
     def _choose(
-        self, workload: Sequence[NamedProblem], field: Field, recorded: Mapping[AnyProblem, str]
+        self,
+        workload: Sequence[NamedProblem],
+        candidates_for: CandidateSource,
+        recorded: Mapping[AnyProblem, str],
     ) -> tuple[dict[AnyProblem, Kernel | Measurement], list[Record]]:
         """Each problem's kernel or why it has none, and the records of any races that it took.
 
@@ -120,7 +125,7 @@ class TimedGate:
         """
         chosen: dict[AnyProblem, Kernel | Measurement] = {}
         for problem in (item.problem for item in workload):
-            offered = field(problem)
+            offered = candidates_for(problem)
             able = [kernel for kernel in offered if kernel.supports(problem)]
             if kept := [k for k in able if len(able) == 1 or k.id == recorded.get(problem)]:
                 chosen[problem] = kept[0]
@@ -128,13 +133,13 @@ class TimedGate:
                 reason = offered[0].why_not(problem) if offered else "none has its type and layout"
                 chosen[problem] = _absent(f"no kernel runs it: {reason}")
         races: list[Record] = []
-        if contested := [item for item in workload if item.problem not in chosen]:
-            run = Run(self._device, contested, field, self._options, self._progress)
+        if undecided := [item for item in workload if item.problem not in chosen]:
+            run = Run(self._device, undecided, candidates_for, self._options, self._progress)
             with closing(run.records()) as records:
                 races = list(records)
         for race in races:
             winner = race.best and race.best.kernel
-            found = (kernel for kernel in field(race.problem) if kernel.id == winner)
+            found = (kernel for kernel in candidates_for(race.problem) if kernel.id == winner)
             chosen[race.problem] = next(found, race.measurements[0])
         return chosen, races
 
@@ -191,25 +196,27 @@ def _absent(reason: str) -> Measurement:
     return Measurement("", Status.UNSUPPORTED, reason)
 
 
-def _first_entry(supervisor: Supervisor, item: NamedProblem, own: Candidate | Measurement) -> Entry:
+def _first_entry(
+    supervisor: Supervisor, item: NamedProblem, own: Candidate | Measurement
+) -> BaselineEntry:
     try:
         if isinstance(own, Measurement):
-            raise ForfeitError(OLD, own.status, str(own.reason))
-        duel = Duel(supervisor, item.problem, supervisor.load(item.problem), own, own)
-        duel.rounds(_RECORDED_ROUNDS)
-        duel.finish()
-    except ForfeitError as fault:
+            raise CandidateFailedError(OLD, own.status, str(own.reason))
+        paired = PairedTiming(supervisor, item.problem, supervisor.load(item.problem), own, own)
+        paired.rounds(_RECORDED_ROUNDS)
+        paired.finish()
+    except CandidateFailedError as fault:
         raise NoKernelError(
             f"Nothing was recorded, since {item.name} has no working kernel "
             f"({fault.status}: {fault})."
         ) from None
     assert own.program
-    return Entry(item, own.id, *own.program, tuple(map(brief, duel.samples_us[OLD])))
+    return BaselineEntry(item, own.id, *own.program, tuple(map(brief, paired.samples_us[OLD])))
 
 
 def judge(
     supervisor: Supervisor,
-    entries: Sequence[Entry],
+    entries: Sequence[BaselineEntry],
     today: Mapping[AnyProblem, Candidate | Measurement],
     threshold: float,
     progress: Progress,
@@ -220,7 +227,7 @@ def judge(
     nor an unlucky placement in memory can fail a check.
     """
 
-    def look(entry: Entry, seconds: float) -> Finding:
+    def look(entry: BaselineEntry, seconds: float) -> Finding:
         return _look(supervisor, entry, today[entry.item.problem], seconds, threshold, len(entries))
 
     findings = []
@@ -237,7 +244,7 @@ def judge(
 
 def _look(
     supervisor: Supervisor,
-    entry: Entry,
+    entry: BaselineEntry,
     today: Candidate | Measurement,
     seconds: float,
     threshold: float,
@@ -249,22 +256,22 @@ def _look(
     if isinstance(today, Measurement):
         return replace(blank, verdict=Verdict.of_failure(today.status), reason=today.reason)
     try:
-        duel = Duel(supervisor, problem, supervisor.load(problem), entry.candidate, today)
-        evidence = gather(duel.rounds, seconds / duel.round_seconds, threshold, problems)
-        duel.finish()
-    except ForfeitError as fault:
+        paired = PairedTiming(supervisor, problem, supervisor.load(problem), entry.candidate, today)
+        evidence = gather(paired.rounds, seconds / paired.round_seconds, threshold, problems)
+        paired.finish()
+    except CandidateFailedError as fault:
         if fault.side == OLD:
             raise NotComparableError(
                 f"The baseline's kernel for {name} does not work here ({fault.status}: {fault}). "
                 "Record the baseline again on this machine."
             ) from None
         return replace(blank, verdict=Verdict.of_failure(fault.status), reason=str(fault))
-    old_us = statistics.median(duel.samples_us[OLD])
+    old_us = statistics.median(paired.samples_us[OLD])
     return replace(
         blank,
         **evidence._asdict(),
         time_us=old_us * evidence.ratio,
         baseline_time_us=old_us,
         drift=old_us / entry.time_us,
-        throttled=bool(duel.clocks and duel.clocks.throttled),
+        throttled=bool(paired.clocks and paired.clocks.throttled),
     )

@@ -17,7 +17,7 @@ from cktune.model.records import Measurement, Record, Status
 from cktune.model.workload import NamedProblem
 from cktune.runtime.device import Device
 from cktune.tuning.bench import Run
-from cktune.tuning.edges import plain_problems
+from cktune.tuning.edge_cases import plain_problems
 from cktune.tuning.programs import Programs, Progress
 
 
@@ -112,7 +112,7 @@ def _long_run_failure(supervisor: Supervisor, own: Candidate | Measurement) -> M
         fault = supervisor.verify(own) or supervisor.soak(own)
     except WorkerLostError as loss:
         return Measurement(own.id, loss.status, str(loss))
-    supervisor.dismiss(own)
+    supervisor.remove_candidate(own)
     return Measurement(own.id, Status.WRONG, fault) if fault else None
 
 

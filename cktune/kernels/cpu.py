@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from itertools import product
 
 from cktune.kernels.common import alpha_and_beta, layout_knobs
-from cktune.kernels.family import Fields, Habits, Knob
+from cktune.kernels.family import CostTraits, Fields, Knob
 from cktune.kernels.specialising import assemble, fusion_members
 from cktune.kernels.window import MatrixProblem, strides_of, window_of
 from cktune.model.arch import Architecture, Backend, architecture
@@ -50,10 +50,10 @@ class Cpu:
             "split_k": (1, 2, 4, 8),
         }
 
-    def habits(self, key: KernelKey) -> Habits:
+    def cost_traits(self, key: KernelKey) -> CostTraits:
         """Each vector of sums is one multiply-add for so many loads."""
         rows, vectors = key.algorithm.warp.m, key.algorithm.warp.n / _lanes(architecture(key.arch))
-        return Habits(rows * vectors / (rows * vectors + (rows + vectors) / 2))
+        return CostTraits(rows * vectors / (rows * vectors + (rows + vectors) / 2))
 
     def violation(self, key: KernelKey) -> str | None:
         arch, tile, warp = architecture(key.arch), key.algorithm.tile, key.algorithm.warp

@@ -8,7 +8,7 @@ from itertools import product
 from typing import TYPE_CHECKING
 
 from cktune.kernels.common import layout_knobs, spell_instance
-from cktune.kernels.family import Fields, Habits, Knob
+from cktune.kernels.family import CostTraits, Fields, Knob
 from cktune.model.arch import Architecture, Backend, architecture
 from cktune.model.elementwise import ELEMENTWISE_TYPES, ElementwiseProblem
 from cktune.model.fusion import Spread
@@ -46,8 +46,8 @@ class Elementwise:
             "warp": (UNIT,),
         }
 
-    def habits(self, key: KernelKey) -> Habits:
-        return Habits()
+    def cost_traits(self, key: KernelKey) -> CostTraits:
+        return CostTraits()
 
     def violation(self, key: KernelKey) -> str | None:
         tile, wave = key.algorithm.tile, key.algorithm.wave

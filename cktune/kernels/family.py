@@ -16,10 +16,10 @@ Knob = Sequence[Any] | Callable[[Fields], Sequence[Any]]
 """The values that a wildcard stands for, the default first. They may depend on earlier fields."""
 
 
-class Habits(NamedTuple):
-    """What the heuristic cannot read from a key."""
+class CostTraits(NamedTuple):
+    """What the cost model needs to know of a kernel, and cannot read from its key."""
 
-    pace: float = 0.85
+    peak_fraction: float = 0.85
     """About what share of the architecture's peak rate the main loop reaches on a large tile."""
     cluster: int = 1
     """How many blocks must be placed together."""
@@ -32,7 +32,7 @@ class Habits(NamedTuple):
     unaligned_cost: float = 0.0
     """How much longer it takes where an operand is misaligned, as a share of its usual time."""
     multistage: int = 0
-    """1 for that family, which has an estimate of its own. The next two are for that alone."""
+    """1 for the multistage family, whose own estimate alone reads the next two fields."""
     most_resident: int = 1
     """How many blocks fit on a compute unit when K is a single step."""
     split_blocks: int = 1
@@ -67,7 +67,7 @@ class Family(Generator[P], Protocol[P]):
         legal. The kernel's instance string names the knobs in this order.
         """
 
-    def habits(self, key: KernelKey) -> Habits: ...
+    def cost_traits(self, key: KernelKey) -> CostTraits: ...
 
     def violation(self, key: KernelKey) -> str | None:
         """The rule that a key breaks."""

@@ -68,12 +68,14 @@ class Runnable(ABC):
         device: str | None = None,
     ) -> float:
         """Computes C, waits, and returns the milliseconds. For many calls, use a Dispatcher."""
-        from cktune.runtime.executable import Call
+        from cktune.runtime.executable import PreparedCall
         from cktune.runtime.operands import Extras
         from cktune.runtime.workspaces import Workspaces
 
         target = self._device(device)
-        call = Call(problem, target, partial(bind, self, problem, target), Workspaces(target))
+        call = PreparedCall(
+            problem, target, partial(bind, self, problem, target), Workspaces(target)
+        )
         return call.run(a, b, c, stream, Extras(scales, d_tensors))
 
     def validate(

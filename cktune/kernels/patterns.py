@@ -25,7 +25,7 @@ _KEPT_IF_LEGAL = "scheduler", "stream_k", "placed", "dependent_launch", "prefetc
 _MOST_COMBINATIONS = 500_000
 
 
-class Among(frozenset[Any]):
+class RestrictedWildcard(frozenset[Any]):
     """A wildcard that matches only these values."""
 
 
@@ -68,11 +68,15 @@ def _read_shape(name: str, value: Any) -> Shape:
 
 
 def _is_wild(value: Any) -> bool:
-    return value is ANY or type(value) is Among or (type(value) is Shape and _WILD_SIDE in value)
+    return (
+        value is ANY
+        or type(value) is RestrictedWildcard
+        or (type(value) is Shape and _WILD_SIDE in value)
+    )
 
 
 def _matches(wanted: Any, value: Any) -> bool:
-    if type(wanted) is Among:
+    if type(wanted) is RestrictedWildcard:
         return value in wanted
     if type(wanted) is Shape:
         return all(side in (_WILD_SIDE, actual) for side, actual in zip(wanted, value, strict=True))
@@ -147,7 +151,7 @@ def neighbours(key: KernelKey) -> list[KernelKey]:
     for place, name in enumerate(names):
         derived = [n for n in names[place + 1 :] if callable(space.knobs[n]) and n != "tile"]
         kept = {knob: (fields[knob],) for knob in space.knobs if knob not in derived}
-        habits = {n: (fields[n],) for n in derived if n in _KEPT_IF_LEGAL}
+        kept_if_legal = {n: (fields[n],) for n in derived if n in _KEPT_IF_LEGAL}
         for value in (*space.choices(name, fields), *(nudged if name == "tile" else ())):
             sides = sum(map(operator.ne, value, fields[name])) if name == "tile" else 1
             if value == fields[name] or sides > 1 or (name == "tile" and min(value) < 1):
@@ -155,9 +159,9 @@ def neighbours(key: KernelKey) -> list[KernelKey]:
             if not space.violation(plain := key.replace(**{name: value})):
                 found.append(plain)
             else:
-                found += legal_keys(kept | habits | {name: (value,)}, key.arch) or legal_keys(
-                    kept | {name: (value,)}, key.arch
-                )
+                found += legal_keys(
+                    kept | kept_if_legal | {name: (value,)}, key.arch
+                ) or legal_keys(kept | {name: (value,)}, key.arch)
     return list(dict.fromkeys(found))
 
 

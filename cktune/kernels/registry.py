@@ -20,7 +20,7 @@ from cktune.model.key import KernelKey
 from cktune.model.types import Direction
 from cktune.outputs import FileKind, check_outputs
 from cktune.runtime.discovery import resolve_arch
-from cktune.runtime.forking import freed_in_child
+from cktune.runtime.fork_safety import freed_in_child
 
 
 class Priority(IntEnum):

@@ -10,7 +10,7 @@ from collections.abc import Collection
 from typing import Any
 
 from cktune.errors import InputError, unknown_name
-from cktune.kernels.patterns import Among, Pattern, read_alternatives
+from cktune.kernels.patterns import Pattern, RestrictedWildcard, read_alternatives
 from cktune.model.arch import Backend, architectures
 from cktune.model.key import Pipeline
 
@@ -47,7 +47,11 @@ def read_pattern(config: dict[str, Any], origin: object) -> Pattern:
         warnings.warn(f"{origin}: ignoring {', '.join(unused)}.", stacklevel=1)
     pattern = {name: read_alternatives(name, value) for name, value in stated.items()}
     # Most of a product of instruction sides is no instruction, so it only narrows the real ones.
-    return pattern | {"warp": (Among(pattern["warp"]),)} if len(pattern["warp"]) > 1 else pattern
+    return (
+        pattern | {"warp": (RestrictedWildcard(pattern["warp"]),)}
+        if len(pattern["warp"]) > 1
+        else pattern
+    )
 
 
 def read_targets(config: dict[str, Any], origin: object) -> list[str]:

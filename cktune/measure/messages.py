@@ -27,7 +27,7 @@ class Candidate:
     program: tuple[CodeObject, LaunchPlan] | None = None
     """None for the vendor library."""
     foreign: bool = False
-    """Not cktune's own code, so all test data is audited after it has run."""
+    """Not cktune's own code, so all test data is checked for damage after it has run."""
 
     @cached_property
     def digest(self) -> str | None:

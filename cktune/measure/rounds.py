@@ -20,7 +20,7 @@ _QUIET_NOISE = {Stage.HEAT: 0.01, Stage.FINAL: 0.005}
 _QUIET_ROUNDS = {Stage.HEAT: 3, Stage.FINAL: 15}
 
 
-class Evidence(NamedTuple):
+class NoiseEstimate(NamedTuple):
     """What the stage before showed of the device. By default, nothing."""
 
     noise: float = math.inf
@@ -35,7 +35,7 @@ def noise_of(samples: Iterable[Sequence[float]]) -> float:
 
 
 def rounds_for(
-    stage: Stage, round_seconds: float, stage_seconds: float, evidence: Evidence
+    stage: Stage, round_seconds: float, stage_seconds: float, evidence: NoiseEstimate
 ) -> tuple[int, int]:
     """The rounds that warm the device up, and the rounds that count."""
     warm_up_seconds = WARM_UP_SECONDS[Stage.HEAT if evidence.at_boost_clock else stage]

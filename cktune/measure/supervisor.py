@@ -6,7 +6,7 @@ from typing import Any
 
 from cktune import host
 from cktune.errors import DeviceError
-from cktune.measure import station
+from cktune.measure import worker_session
 from cktune.measure.messages import Candidate, Options, Setup, Timings
 from cktune.measure.worker import Worker, WorkerLostError
 from cktune.model.arch import Backend
@@ -37,7 +37,7 @@ class Supervisor:
         self._device, self._options = device, options
         self._worker: Worker | None = None
         self._problem: AnyProblem | None = None
-        self._entered: set[str] = set()
+        self._added: set[str] = set()
         self._suspect = self._abandoned = False
 
     def _start(self) -> Worker:
@@ -52,7 +52,7 @@ class Supervisor:
         self._worker = self._worker or self._start()
         try:
             return self._worker.call(
-                station.serve, self._device.spec, method, *arguments, timeout=timeout
+                worker_session.serve, self._device.spec, method, *arguments, timeout=timeout
             )
         except WorkerLostError:
             self._worker = None
@@ -73,7 +73,7 @@ class Supervisor:
         )
 
     def load(self, problem: AnyProblem) -> Setup:
-        self._problem, self._entered, self._suspect = problem, set(), False
+        self._problem, self._added, self._suspect = problem, set(), False
         slowest = _SLOWEST_CPU_RATE if self._device.backend is Backend.CPU else _SLOWEST_GPU_RATE
         self._allowance = _BASE_TIMEOUT_SECONDS + problem.flops / slowest
         setup: Setup = self._call_trusted(
@@ -98,9 +98,9 @@ class Supervisor:
             else None
         )
         for candidate in candidates:
-            if candidate.id not in self._entered:
-                self._call("enter", candidate, timeout=self._allowance)
-                self._entered.add(candidate.id)
+            if candidate.id not in self._added:
+                self._call("add_candidate", candidate, timeout=self._allowance)
+                self._added.add(candidate.id)
         return self._call(method, *arguments, timeout=(limit or self._allowance) + 20 * seconds)
 
     def verify(self, candidate: Candidate) -> str | None:
@@ -114,7 +114,7 @@ class Supervisor:
             [candidate], method, candidate.id, *arguments, seconds=seconds
         )
         if candidate.foreign and not fault:
-            fault = self._call("audit", timeout=self._allowance)
+            fault = self._call("check_test_data", timeout=self._allowance)
         self._suspect = bool(fault)
         if fault and candidate.foreign and self._device.backend is Backend.CPU:
             self.close()  # There the damage may be in the worker's own memory.
@@ -144,11 +144,11 @@ class Supervisor:
             return (self._options.timeout or self._allowance) >= self._allowance
         return not loss.from_outside
 
-    def dismiss(self, candidate: Candidate) -> None:
-        if self._worker and candidate.id in self._entered:
-            self._entered.remove(candidate.id)
+    def remove_candidate(self, candidate: Candidate) -> None:
+        if self._worker and candidate.id in self._added:
+            self._added.remove(candidate.id)
             with suppress(WorkerLostError):  # A new worker holds nothing, and is probed first.
-                self._call("dismiss", candidate.id, timeout=self._allowance)
+                self._call("remove_candidate", candidate.id, timeout=self._allowance)
 
     def abandon(self) -> None:
         """Ends it for good. Safe from any thread: a call in progress then fails."""

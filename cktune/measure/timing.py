@@ -10,13 +10,13 @@ from cktune.measure.spacer import Spacer
 from cktune.model.records import Clocks
 from cktune.runtime.device import Device, Graph
 from cktune.verify.guarded import OperandCopies
-from cktune.verify.verifier import Subject
+from cktune.verify.verifier import KernelUnderTest
 
 _SHORTEST_US = 1e-3  # A timer that reads zero has only run out of resolution.
 _SPACER_RUNS = 3
 
 
-class Arena:
+class RotatingOperands:
     """Operand copies and a cursor, which carries on between samples so that none stays hot."""
 
     def __init__(self, operands: OperandCopies, spacer: Spacer | None = None) -> None:
@@ -29,19 +29,19 @@ class Arena:
         self._cursor = (first + launches) % self.operands.copies
         return first
 
-    def enqueue(self, subject: Subject, first: int, launches: int) -> None:
+    def enqueue(self, kernel: KernelUnderTest, first: int, launches: int) -> None:
         for copy in range(first, first + launches):
             if self._spacer:
                 self._spacer.enqueue()
-            subject.launch(self.operands, copy % self.operands.copies)
+            kernel.launch(self.operands, copy % self.operands.copies)
 
     def restore(self, first: int, launches: int) -> None:
         if self.operands.old_c:
             self.operands.c.restore(self.operands.old_c, first, launches)
 
 
-Sample = tuple[Subject, Arena, int]
-"""Who runs, on which operands, for how many launches."""
+Sample = tuple[KernelUnderTest, RotatingOperands, int]
+"""A kernel, its operands, and the number of launches to time."""
 
 
 def time_samples(
@@ -49,7 +49,7 @@ def time_samples(
 ) -> tuple[list[float], Clocks | None]:
     """Microseconds per launch for each sample, and the clocks while the last ones ran.
 
-    `spacer` is the one that the arenas run before each launch. Its own time is taken off.
+    `spacer` is the one that `RotatingOperands` runs before each launch. Its own time is taken off.
     Every graph is built first, so that the device then runs without a pause for the host.
     """
     with ExitStack() as cleanup:
@@ -62,22 +62,22 @@ def time_samples(
             graph.launch(stream)
             device.record(events[1], stream)
 
-        graphs: dict[tuple[Subject, int, int], Graph] = {}
+        graphs: dict[tuple[KernelUnderTest, int, int], Graph] = {}
         steps = []
-        for subject, arena, launches in samples:
-            first = arena.take(launches)
-            if (key := (subject, first, launches)) not in graphs:
-                graphs[key] = device.capture(stream, partial(arena.enqueue, *key))
+        for kernel, rotating, launches in samples:
+            first = rotating.take(launches)
+            if (key := (kernel, first, launches)) not in graphs:
+                graphs[key] = device.capture(stream, partial(rotating.enqueue, *key))
                 cleanup.callback(graphs[key].destroy)
-            steps.append((graphs[key], arena, first, launches, event_pair()))
+            steps.append((graphs[key], rotating, first, launches, event_pair()))
         spacer_events = [event_pair() for _ in range(_SPACER_RUNS if spacer else 0)]
 
         if spacer:
             for events in spacer_events:
                 replay(spacer.run_alone, events)
-        for graph, arena, first, launches, events in steps:
+        for graph, rotating, first, launches, events in steps:
             replay(graph, events)
-            arena.restore(first, launches)
+            rotating.restore(first, launches)
 
         spacer_us = 0.0
         if spacer:

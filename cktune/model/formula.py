@@ -39,12 +39,12 @@ _SWAPPED: Mapping[str, str] = {
 
 
 @dataclass(frozen=True)
-class Call:
+class FormulaCall:
     operation: Operation
     operands: tuple["Term", ...]
 
 
-Term = Call | str | float
+Term = FormulaCall | str | float
 
 
 @dataclass(frozen=True)
@@ -123,7 +123,7 @@ class Formula:
         self, leaf: Callable[[str | float], T], call: Callable[[Operation, Sequence[T]], T]
     ) -> T:
         """Computes a value for each name and number, and from those one for each operation."""
-        if isinstance(self.root, Call):
+        if isinstance(self.root, FormulaCall):
             parts = [Formula(operand).fold(leaf, call) for operand in self.root.operands]
             return call(self.root.operation, parts)
         return leaf(self.root)
@@ -221,14 +221,14 @@ def _call(operation: Operation, *operands: Term) -> Term:
         return 0.0 - operands[0]  # Zero stays unsigned, so equal formulas have one spelling.
     if operation in _SWAPPED and _rank(operands[1]) < _rank(operands[0]):
         operation, operands = Operation(_SWAPPED[operation]), operands[::-1]
-    call = Call(operation, operands)
+    call = FormulaCall(operation, operands)
     if _depth(call) > _DEEPEST:
         raise _too_deep()
     return call
 
 
 def _depth(term: Term) -> int:
-    return 1 + max(map(_depth, term.operands)) if isinstance(term, Call) else 0
+    return 1 + max(map(_depth, term.operands)) if isinstance(term, FormulaCall) else 0
 
 
 def _rank(term: Term) -> tuple[int, bool, str]:

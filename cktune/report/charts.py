@@ -14,7 +14,7 @@ from cktune.model.problem import Problem
 from cktune.report.escaping import printable
 from cktune.report.savings import Line, Savings
 from cktune.report.speedups import Result
-from cktune.report.wording import speedup_text, winner
+from cktune.report.summary import speedup_text, winner
 
 MOST_SHOWN = 48
 """Problems in a chart that names each. The roofline and the table have them all."""

@@ -12,7 +12,7 @@ from cktune.model.problem_base import spelt
 from cktune.report.escaping import printable
 from cktune.workloads.problems import why_not_runnable
 from cktune.workloads.readings import Elementwise, Gemm, Kind, Reading, stated
-from cktune.workloads.scan import Entry, Lines, Scan
+from cktune.workloads.scan import Lines, Scan, ScanEntry
 
 _NARROWEST = 20
 
@@ -112,7 +112,7 @@ def _numbers(lines: Lines) -> str:
     return f"{first} +{others:,}" if others > 1 else ",".join(map(str, lines.numbers))
 
 
-def _problem(scan: Scan, entry: Entry) -> dict[str, Any]:
+def _problem(scan: Scan, entry: ScanEntry) -> dict[str, Any]:
     document = {"name": entry.name} if entry.name else {}
     prior = {"prior": entry.prior.to_json()} if entry.prior else {}
     source = {"file": scan.origin, "lines": entry.numbers.tolist()}

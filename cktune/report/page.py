@@ -6,7 +6,7 @@ from pathlib import Path
 from jinja2 import Environment, StrictUndefined
 from plotly.offline import get_plotlyjs
 
-from cktune.report import charts, wording
+from cktune.report import charts, summary
 from cktune.report.escaping import printable
 from cktune.report.savings import Savings
 
@@ -23,7 +23,7 @@ def as_html(savings: Savings, title: str) -> str:
     page: str = template.render(
         title=title,
         savings=savings,
-        wording=wording,
+        summary=summary,
         most_shown=charts.MOST_SHOWN,
         figures={name: json.loads(draw(savings).to_json()) for name, draw in drawn.items()},
         plotly=get_plotlyjs() if drawn else "",

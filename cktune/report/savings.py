@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
-from cktune.dispatch.ranking import Entry, Ranking
+from cktune.dispatch.ranking import Ranking, RankingEntry
 from cktune.model.arch import DeviceModel
 from cktune.model.problems import AnyProblem
 from cktune.model.records import METHOD, VENDOR, Measurement, Record, Status
@@ -162,7 +162,7 @@ def savings_of(
     return Savings(ranking.device, method, lines, failures)
 
 
-def _commonest_method(entries: Sequence[Entry]) -> str | None:
+def _commonest_method(entries: Sequence[RankingEntry]) -> str | None:
     """Times of two methods cannot be pooled. In a draw, today's method is taken."""
     counts = Counter(entry.method for entry in entries)
     return max(sorted(counts), key=lambda name: (counts[name], name == METHOD), default=None)
@@ -176,7 +176,7 @@ def _problems_of_runs(
         problem: NamedProblem(entry.name, problem) for problem, entry in ranking.entries.items()
     }
     for problem, (*_, latest) in history.items():
-        if problem in items or not Entry.of(latest):
+        if problem in items or not RankingEntry.of(latest):
             items[problem] = NamedProblem(latest.name, problem, int(latest.count))
     for item in attempted:
         if item.problem not in history:
@@ -185,7 +185,7 @@ def _problems_of_runs(
 
 
 def _line(
-    item: NamedProblem, entry: Entry | None, history: list[Record], method: str | None
+    item: NamedProblem, entry: RankingEntry | None, history: list[Record], method: str | None
 ) -> Line:
     """The ranking has the times, and the record that it took them from has the rest."""
     line = Line(item.name, item.problem, item.count)
@@ -235,7 +235,7 @@ def _failures(line: Line, history: list[Record]) -> list[Failure]:
     if not history:
         return [Failure(line.name, "", NOT_REACHED, "the ranking has no entry for it")]
     last_run = history[-1]
-    if last_run.best and not Entry.of(last_run):
+    if last_run.best and not RankingEntry.of(last_run):
         stopped = Failure(line.name, "", NOT_REACHED, "its run stopped before the final timing")
         return [*faults, stopped]
     if any(fault.kernel != VENDOR for fault in faults):

@@ -95,7 +95,7 @@ class Matmul:
             self._operation.set(_B_SCALE_MODE, c_int(_OUTER_VECTOR))
 
     def candidates(self, device_index: int, alignments: Alignments) -> list[Executable]:
-        """The heuristic's favourite first. There are none for a problem that it cannot run."""
+        """In the heuristic's order. There are none for a problem that it cannot run."""
         preference, (a, b, c) = _Object("MatmulPreference"), alignments
         preference.set(_MOST_WORKSPACE, c_uint64(_WORKSPACE_BYTES))
         for attribute, alignment in enumerate((b, a, c, c), start=_A_ALIGNMENT):

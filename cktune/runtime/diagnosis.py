@@ -18,16 +18,16 @@ from cktune.runtime.discovery import gpu_present, open_device, resolve_arch
 from cktune.runtime.vendor import vendor_for
 
 
-class Finding(NamedTuple):
+class Diagnostic(NamedTuple):
     name: str
     ok: bool
     detail: str
 
 
-def diagnose(spec: str) -> list[Finding]:
+def diagnose(spec: str) -> list[Diagnostic]:
     """The last finding says whether the named device can run kernels."""
     return [
-        Finding("Python", True, f"{platform.python_version()} on {platform.machine()}"),
+        Diagnostic("Python", True, f"{platform.python_version()} on {platform.machine()}"),
         _attempt("cpu", partial(_describe, "cpu")),
         *_gpus(Backend.HIP),
         *_gpus(Backend.CUDA),
@@ -44,11 +44,11 @@ def diagnose(spec: str) -> list[Finding]:
 
 def _attempt(
     name: str, probe: Callable[[], str], expected: type[CktuneError] = CktuneError
-) -> Finding:
+) -> Diagnostic:
     try:
-        return Finding(name, True, probe())
+        return Diagnostic(name, True, probe())
     except expected as error:
-        return Finding(name, False, str(error))
+        return Diagnostic(name, False, str(error))
 
 
 def _describe(spec: str) -> str:
@@ -56,9 +56,9 @@ def _describe(spec: str) -> str:
     return f"{device.model}, {device.driver}"
 
 
-def _gpus(backend: Backend) -> list[Finding]:
+def _gpus(backend: Backend) -> list[Diagnostic]:
     if not gpu_present(backend):
-        return [Finding(backend, False, "No such GPU, or no driver for it.")]
+        return [Diagnostic(backend, False, "No such GPU, or no driver for it.")]
     names = (f"{backend}:{index}" for index in itertools.count())
     attempts = (_attempt(name, partial(_describe, name)) for name in names)
     first = next(attempts)

@@ -15,7 +15,7 @@ from cktune.model.arch import Backend, architecture
 from cktune.runtime.cpu import CpuDevice
 from cktune.runtime.device import Device
 from cktune.runtime.emulator import EmulatedDevice
-from cktune.runtime.forking import freed_in_child
+from cktune.runtime.fork_safety import freed_in_child
 
 # A GPU whose driver has made these is present, whether or not cktune can use it.
 _DRIVER_FILES = {Backend.HIP: "/dev/kfd", Backend.CUDA: "/dev/nvidiactl"}

@@ -13,7 +13,7 @@ from typing import Any
 from cktune.model.arch import Backend
 from cktune.model.convolution import ConvProblem
 from cktune.model.elementwise import ElementwiseProblem
-from cktune.model.formula import Call, Term
+from cktune.model.formula import FormulaCall, Term
 from cktune.model.fusion import ACCUMULATOR, Spread
 from cktune.model.matrix import Form, Matrix, Tensor, dense
 from cktune.model.operations import Operation
@@ -25,7 +25,7 @@ from cktune.runtime.device import Device
 from cktune.runtime.executable import Executable
 from cktune.runtime.torch_memory import TorchMemory, matrix_form
 
-_BIASED = Call(Operation.ADD, (ACCUMULATOR, "bias"))
+_BIASED = FormulaCall(Operation.ADD, (ACCUMULATOR, "bias"))
 _MOST_RESULTS = 256
 
 
@@ -108,7 +108,7 @@ def _fused_activation(problem: AnyProblem) -> Operation | None:
         return None
     root = problem.fusion and problem.fusion.formula.root
     able = Operation.RELU, Operation.FAST_GELU
-    return next((each for each in able if root == Call(each, (_BIASED,))), None)
+    return next((each for each in able if root == FormulaCall(each, (_BIASED,))), None)
 
 
 class _Program:
@@ -132,7 +132,7 @@ class _Program:
         """Not a closure, whose cycle would keep every tensor alive until a collection."""
         if isinstance(term, float) or term in known:
             return known.get(term, term)
-        if isinstance(term, Call) and (term != _BIASED or self._problem.reads_c):
+        if isinstance(term, FormulaCall) and (term != _BIASED or self._problem.reads_c):
             operands = [self._value(operand, known, a, b, c) for operand in term.operands]
             known[term] = self._call(term.operation, operands, c.dtype)
         else:  # As in a Linear or a Conv2d, the bias goes in with the product.

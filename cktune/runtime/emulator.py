@@ -12,7 +12,7 @@ from cktune.runtime.arguments import ArgumentBlock
 from cktune.runtime.cpu import CpuDevice
 from cktune.runtime.device import BoundLaunch
 from cktune.runtime.emulated_maps import encode, span_bytes
-from cktune.runtime.forking import lock_delaying_fork
+from cktune.runtime.fork_safety import lock_delaying_fork
 
 # Few, so that a persistent block takes several tiles even of a small problem.
 _COMPUTE_UNITS = 3

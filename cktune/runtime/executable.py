@@ -12,7 +12,7 @@ from cktune.model.source import CodeObject
 from cktune.model.types import Op
 from cktune.runtime.buffers import GpuTimer
 from cktune.runtime.device import BoundLaunch, Device
-from cktune.runtime.forking import freed_in_child
+from cktune.runtime.fork_safety import freed_in_child
 from cktune.runtime.operands import Extras, Operand, OperandReader, Stream, stream_handle
 from cktune.runtime.workspaces import Workspaces
 
@@ -46,7 +46,7 @@ class Executable:
     __call__ = launch  # So it serves as a BoundLaunch. Python calls a named method faster.
 
 
-class Call:
+class PreparedCall:
     """One problem, ready for operands. `choose` gives the executable for their alignments."""
 
     def __init__(

@@ -9,7 +9,7 @@ then be that form's, so no array is read against its own strides.
 from cktune.errors import InputError
 from cktune.model.matrix import Form, Matrix, Tensor
 
-Shape = tuple[int, ...]
+ArrayShape = tuple[int, ...]
 
 
 def check_matrix(matrix: Matrix, given: Form, declared_transposed: bool) -> None:
@@ -54,7 +54,7 @@ def check_tensor(tensor: Tensor, given: Form) -> None:
     raise InputError(_mismatch(tensor.name, given, fitting[0] if fitting else logical))
 
 
-def check_broadcast(name: str, given: Shape, wanted: Shape, output: Shape) -> None:
+def check_broadcast(name: str, given: ArrayShape, wanted: ArrayShape, output: ArrayShape) -> None:
     """Refuses a row that is shaped as a column of the output, and the reverse.
 
     NumPy would broadcast it along another axis than the kernel does. A shape with no axis of
@@ -71,7 +71,7 @@ def check_broadcast(name: str, given: Shape, wanted: Shape, output: Shape) -> No
         )
 
 
-def _shape_fits(shape: Shape, wanted: Shape) -> bool:
+def _shape_fits(shape: ArrayShape, wanted: ArrayShape) -> bool:
     """Axes of length 1 may be left out or added. With the full rank, each must be in its place."""
     if len(shape) == len(wanted):
         return shape == wanted
@@ -83,7 +83,7 @@ def _long_axes(form: Form) -> list[tuple[int, int]]:
     return [(size, stride) for size, stride in zip(*form, strict=True) if size != 1]
 
 
-def _with_rank(shape: Shape, rank: int) -> Shape:
+def _with_rank(shape: ArrayShape, rank: int) -> ArrayShape:
     return (1,) * (rank - len(shape)) + shape
 
 

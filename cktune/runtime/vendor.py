@@ -23,7 +23,7 @@ from cktune.runtime import cublaslt
 from cktune.runtime.device import Device
 from cktune.runtime.eager import Eager
 from cktune.runtime.executable import Executable
-from cktune.runtime.forking import lock_delaying_fork
+from cktune.runtime.fork_safety import lock_delaying_fork
 from cktune.runtime.torch_memory import TorchMemory, matrix_form
 
 P = TypeVar("P")

@@ -8,7 +8,7 @@ from functools import cache
 from cktune.model.plan import round_up
 from cktune.runtime.buffers import GpuBuffer
 from cktune.runtime.device import Device
-from cktune.runtime.forking import freed_in_child
+from cktune.runtime.fork_safety import freed_in_child
 from cktune.runtime.stream_capture import StreamCapture
 
 _PER_THREAD_STREAM = 2

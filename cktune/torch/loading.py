@@ -11,7 +11,7 @@ from cktune.dispatch.dispatcher import Dispatcher
 from cktune.dispatch.ranking import Ranking
 from cktune.errors import CompileError, DeviceError, InputError, NotComparableError
 from cktune.kernels.kernel import Kernel, Runnable, bind
-from cktune.measure.compiling import compile_all
+from cktune.measure.compiler_pool import compile_all
 from cktune.model.arch import Backend, architecture
 from cktune.model.convolution import ConvProblem
 from cktune.model.fusion import BIAS

@@ -53,7 +53,7 @@ class Decision:
 
 
 @dataclass(frozen=True, slots=True)
-class Reach:
+class ServableModes:
     """The modes in which any of one layer's calls could be served."""
 
     eager: bool
@@ -117,7 +117,7 @@ class Policy:
             when_captured=True,
         )
 
-    def reach(self, is_layers: Callable[[LayerProblem], bool]) -> Reach:
+    def reach(self, is_layers: Callable[[LayerProblem], bool]) -> ServableModes:
         """`is_layers` says whether the layer's forward pass can come to a problem."""
         eager = captured = False
         compiled: list[CompiledInput] = []
@@ -134,7 +134,7 @@ class Policy:
                     graphed.append((problem.product.m, stored_type(problem), place.type))
                     if pays_outside_a_graph(timing, OPERATOR_CALL_US):
                         compiled.append(graphed[-1])
-        return Reach(eager, captured, tuple(compiled), tuple(graphed))
+        return ServableModes(eager, captured, tuple(compiled), tuple(graphed))
 
 
 def pays_outside_a_graph(timing: Timing, host_us: float) -> bool:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from cktune.model.convolution import ConvProblem
 from cktune.model.matrix import Matrix
-from cktune.runtime.forking import freed_in_child
+from cktune.runtime.fork_safety import freed_in_child
 from cktune.runtime.torch_memory import matrix_form
 from cktune.torch.loading import Choice, Timing
 from cktune.torch.products import Geometry, LayerProblem, stored_type

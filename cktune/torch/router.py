@@ -11,7 +11,7 @@ from torch import Tensor
 from cktune.kernels.user.key import USER_PREFIX
 from cktune.model.problem import Problem
 from cktune.model.problems import AnyProblem
-from cktune.runtime.forking import freed_in_child
+from cktune.runtime.fork_safety import freed_in_child
 from cktune.runtime.operands import stream_handle
 from cktune.torch import products
 from cktune.torch.loading import Choice, Choices, Loaded, RankingSource, Timing, load

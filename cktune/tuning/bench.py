@@ -5,13 +5,13 @@ from contextlib import closing
 from dataclasses import replace
 
 from cktune.dispatch.ranking import Ranking
-from cktune.measure.contest import Contest
 from cktune.measure.messages import Candidate, Options
+from cktune.measure.staged_timing import StagedTiming
 from cktune.measure.supervisor import Supervisor
 from cktune.model.records import METHOD, Environment, Measurement, Record, now
 from cktune.model.workload import NamedProblem
 from cktune.runtime.device import Device
-from cktune.tuning.candidates import Field
+from cktune.tuning.candidates import CandidateSource
 from cktune.tuning.programs import Programs, Progress, environment_of
 
 
@@ -20,7 +20,7 @@ class Run:
         self,
         device: Device,
         workload: Sequence[NamedProblem],
-        field: Field,
+        candidates_for: CandidateSource,
         options: Options,
         progress: Progress,
         ranking: Ranking | None = None,
@@ -29,11 +29,12 @@ class Run:
         self._ranking = ranking
         self._device, self._workload, self._options = device, workload, options
         self._progress, self._programs = progress, Programs(device, progress)
-        self._fields = {
-            item.problem: list({k.id: k for k in field(item.problem)}.values()) for item in workload
+        self._offered = {
+            item.problem: list({k.id: k for k in candidates_for(item.problem)}.values())
+            for item in workload
         }
         self._runnable = {
-            p: [k for k in kernels if k.supports(p)] for p, kernels in self._fields.items()
+            p: [k for k in kernels if k.supports(p)] for p, kernels in self._offered.items()
         }
         self._done, self._total = 0, sum(map(len, self._runnable.values()))
 
@@ -52,29 +53,29 @@ class Run:
             self._progress.measuring(item.name, self._done, self._total)
 
         problem, offset = item.problem, self._options.conditions.offset
-        entries = [self._programs.candidate(k, problem, offset) for k in self._fields[problem]]
+        entries = [self._programs.candidate(k, problem, offset) for k in self._offered[problem]]
         candidates = [entry for entry in entries if isinstance(entry, Candidate)]
         absent = [entry for entry in entries if isinstance(entry, Measurement)]
         step(len(self._runnable[problem]) - len(candidates))
         environment = environment_of(self._device)
         if not candidates:
             return record_of(item, environment, absent)
-        contest = Contest(supervisor, problem, supervisor.load(problem), step)
+        staged = StagedTiming(supervisor, problem, supervisor.load(problem), step)
         if not self._options.timed:
-            contest.verify(candidates)
-            return record_of(item, environment, contest.measurements + absent)
-        contest.race(candidates, self._ranking.incumbent(problem) if self._ranking else None)
-        return record_of(item, environment, contest.measurements + absent, contest)
+            staged.verify(candidates)
+            return record_of(item, environment, staged.measurements + absent)
+        staged.race(candidates, self._ranking.incumbent(problem) if self._ranking else None)
+        return record_of(item, environment, staged.measurements + absent, staged)
 
 
 def record_of(
     item: NamedProblem,
     environment: Environment,
     measurements: Sequence[Measurement],
-    timed: Contest | None = None,
+    timed: StagedTiming | None = None,
 ) -> Record:
-    holder = timed and timed.holder
-    ordered = tuple(sorted(measurements, key=lambda m: (m.kernel != holder, m.sort_key())))
+    kept_incumbent = timed and timed.kept_incumbent
+    ordered = tuple(sorted(measurements, key=lambda m: (m.kernel != kept_incumbent, m.sort_key())))
     record = Record(item.name, item.count, item.problem, environment, now(), ordered)
     if timed is None:
         return record

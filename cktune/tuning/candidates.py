@@ -23,7 +23,8 @@ if TYPE_CHECKING:
     from cktune.dispatch.ranking import Ranking
     from cktune.dispatch.selection import Selector
 
-Field = Callable[[AnyProblem], Sequence[Kernel]]
+CandidateSource = Callable[[AnyProblem], Sequence[Kernel]]
+"""Gives the kernels that a run tries on a problem."""
 
 
 def kernels_of_sets(
@@ -115,7 +116,7 @@ class KernelChoice:
             return list({k.id: k for problem in problems for k in self._pick(problem)}.values())
         return kernels_of_sets(self.loaded_sets, self.arch, dtype, layout, op)
 
-    def field(self, lenient: bool = False) -> Field:
+    def candidate_source(self, lenient: bool = False) -> CandidateSource:
         """A set's kernels of other types and layouts are not candidates, and go unreported.
 
         If `lenient`, an id that names no kernel is left out instead of refused.
@@ -158,15 +159,17 @@ class KernelChoice:
         return [kernel] if isinstance(kernel, Kernel) else []
 
 
-def with_incumbent(field: Field, ranking: Ranking, selector: Selector) -> Field:
+def with_incumbent(
+    candidates_for: CandidateSource, ranking: Ranking, selector: Selector
+) -> CandidateSource:
     """The kernel that a ranking already holds races too, so a narrower run cannot displace it."""
 
     def joined(problem: AnyProblem) -> list[Kernel]:
         name = ranking.incumbent(problem) or ""
         if isinstance(kernel := selector.find(name), Kernel):
-            return [*field(problem), kernel]
+            return [*candidates_for(problem), kernel]
         warn_of_absence(name, problem)
-        return list(field(problem))
+        return list(candidates_for(problem))
 
     return joined
 
@@ -180,10 +183,10 @@ def warn_of_absence(incumbent: str, problem: AnyProblem) -> None:
         )
 
 
-def without_dependent_launch(field: Field) -> Field:
+def without_dependent_launch(candidates_for: CandidateSource) -> CandidateSource:
     def plain(kernel: Kernel) -> Kernel:
         if kernel.key.algorithm.dependent_launch is DependentLaunch.OFF:
             return kernel
         return Kernel(kernel.key.replace(dependent_launch=DependentLaunch.OFF, prefetch=0))
 
-    return lambda problem: [plain(kernel) for kernel in field(problem)]
+    return lambda problem: [plain(kernel) for kernel in candidates_for(problem)]

@@ -71,7 +71,7 @@ class Cluster:
         self._hardware = {worker: answer.hardware for worker, answer in answers.items()}
         return {worker: answer.device for worker, answer in sorted(answers.items())}
 
-    def member(self, worker: str, settings: Settings) -> "RemoteTuner":
+    def tuner(self, worker: str, settings: Settings) -> "RemoteTuner":
         return RemoteTuner(self._client, worker, self._hardware[worker], settings)
 
     def close(self) -> None:

@@ -36,11 +36,11 @@ class Planner:
         return Search(problem, self._model, {other: self._errors[other] for other in history})
 
     def widen(self, search: Search) -> None:
-        """Offers the starting kernels, and those one step from the favourites and the leaders."""
+        """Offers the starting kernels, and those one step from the best predicted and measured."""
         problem, centres = search.problem, search.leaders(_EXPLORED_LEADERS)
         if not search.has_been_offered(start := self._space.start(problem.operation)):
             self._offer(search, start)
-            centres = self._space.favourites(problem)[:_EXPLORED_LEADERS] + centres
+            centres = self._space.top_predictions(problem)[:_EXPLORED_LEADERS] + centres
         for name in centres:
             self._offer(search, self._space.around(problem.operation, name))
 
@@ -57,8 +57,8 @@ class Planner:
         compiled: Collection[str] | None = None,
         count: int = _OPENING,
     ) -> list[str]:
-        """The kernels to try before any has been measured: the favourites, and then proposals."""
-        names = self._space.favourites(problem)[:count]
+        """The kernels to try before any has been measured: top predictions, then proposals."""
+        names = self._space.top_predictions(problem)[:count]
         if len(names) == count:
             return names
         search = self.search(problem, history)

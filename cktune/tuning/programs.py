@@ -6,7 +6,7 @@ from typing import Protocol
 from cktune.compile.compilers import compiler_for
 from cktune.errors import CompileError, DeviceError
 from cktune.kernels.kernel import Kernel
-from cktune.measure.compiling import Compiled, CompilerLostError, Outcome, compile_all
+from cktune.measure.compiler_pool import Compiled, CompilerLostError, Outcome, compile_all
 from cktune.measure.messages import Candidate
 from cktune.model.problems import AnyProblem
 from cktune.model.records import Environment, Measurement, Status

@@ -12,26 +12,26 @@ from cktune.model.problem import gemm_of
 from cktune.model.problems import AnyProblem
 from cktune.model.types import Op
 from cktune.model.workload import NamedProblem
-from cktune.tuning.candidates import Field
+from cktune.tuning.candidates import CandidateSource
 
 _FEWEST_KERNELS = 16
 _OTHER_KERNELS = {Op.CONV: 3, Op.ELEMENTWISE: 1}
 _GROUPS_AND_CHANNELS = {Pipeline.PATCH: (12, 2), Pipeline.TMA: (2, 64), Pipeline.PINGPONG: (2, 64)}
 
 
-def self_test(arch: str) -> tuple[list[NamedProblem], Field]:
+def self_test(arch: str) -> tuple[list[NamedProblem], CandidateSource]:
     """Each problem is named after the family whose kernel runs it."""
-    fields: dict[AnyProblem, list[Kernel]] = {}
+    kernels: dict[AnyProblem, list[Kernel]] = {}
     workload = []
     for op, space in [(kind, space) for kind in Op for space in spaces(arch, kind)]:
         size = _sample_size(space) if op is Op.GEMM else _OTHER_KERNELS[op]
         name = space.family.name + " convolution" * (op is Op.CONV)
         for kernel in map(Kernel, covering_sample(space, size, _has_a_problem)):
             for problem in filter(kernel.supports, problems_for(kernel.key)):
-                if problem not in fields:
+                if problem not in kernels:
                     workload.append(NamedProblem(name, problem))
-                fields.setdefault(problem, []).append(kernel)
-    return workload, fields.__getitem__
+                kernels.setdefault(problem, []).append(kernel)
+    return workload, kernels.__getitem__
 
 
 def _sample_size(space: Space) -> int:

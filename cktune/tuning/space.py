@@ -19,7 +19,7 @@ from cktune.model.problems import AnyProblem
 from cktune.model.records import BACK_TO_BACK, Measurement, Status
 from cktune.tuning.candidates import KernelChoice
 
-_FAVOURITES = 10
+_TOP_PREDICTIONS = 10
 _STARTING_SETS = "all", "default"
 
 
@@ -57,7 +57,7 @@ class SearchSpace:
             self._starts[operation] = self.library(operation, kernels)
         return self._starts[operation]
 
-    def favourites(self, problem: AnyProblem) -> list[str]:
+    def top_predictions(self, problem: AnyProblem) -> list[str]:
         """The model's first picks among the kernels that it was fitted on, and so knows best."""
         offered = set(self.start(problem.operation).ids)
         found: list[str] = []
@@ -65,7 +65,7 @@ class SearchSpace:
             name = self._late_twins.get(ranked, ranked)
             if name in offered and name not in found and self._kernels[name].supports(problem):
                 found.append(name)
-            if len(found) == _FAVOURITES:
+            if len(found) == _TOP_PREDICTIONS:
                 break
         return found
 

@@ -19,8 +19,8 @@ from cktune.verify.validation import Validation
 _VENDOR_SLACK = 64
 
 
-class Subject:
-    """Something under test, with a guarded workspace of its own."""
+class KernelUnderTest:
+    """A kernel or a vendor library's call, with a guarded workspace of its own."""
 
     def __init__(
         self, checks: Checks, launch: BoundLaunch, workspace_bytes: int, is_vendor: bool
@@ -39,7 +39,7 @@ class Subject:
             self._launch.deliver(c, self._stream)
 
 
-class Trial:
+class InputSet:
     """One kind of input, and the reference for it."""
 
     def __init__(self, checks: Checks, integers: bool) -> None:
@@ -53,31 +53,31 @@ class Trial:
         self._reference = Reference(checks, [*inputs, *operands.extras(0)], bound)
         self._checksum = self._reference.checksum()
 
-    def run(self, subject: Subject, repeats: int) -> str | None:
-        if subject.workspace:
-            subject.workspace.poison()
+    def run(self, kernel: KernelUnderTest, repeats: int) -> str | None:
+        if kernel.workspace:
+            kernel.workspace.poison()
         for launch in range(1, repeats + 1):
             self.operands.reset_output(0)
-            subject.launch(self.operands, 0)
-            if fault := self.inspect(subject, self.operands, 0):
+            kernel.launch(self.operands, 0)
+            if fault := self.inspect(kernel, self.operands, 0):
                 return f"on {self._name}{f', in launch {launch}' * (launch > 1)}, {fault}"
         return None
 
     def intact(self) -> bool:
         return not self.operands.misuse(0) and self._reference.checksum() == self._checksum
 
-    def inspect(self, subject: Subject, operands: OperandCopies, copy: int) -> str | None:
-        """Judges a finished launch on any operands that hold this trial's values."""
-        subject.deliver(operands.c.at(copy))
+    def inspect(self, kernel: KernelUnderTest, operands: OperandCopies, copy: int) -> str | None:
+        """Judges a finished launch on any operands that hold this set's values."""
+        kernel.deliver(operands.c.at(copy))
         if fault := operands.misuse(copy):
             return fault
-        if subject.workspace and subject.workspace.overrun():
+        if kernel.workspace and kernel.workspace.overrun():
             return "it wrote outside its workspace"
-        return self.compare(subject, operands, copy)
+        return self.compare(kernel, operands, copy)
 
-    def compare(self, subject: Subject, operands: OperandCopies, copy: int) -> str | None:
+    def compare(self, kernel: KernelUnderTest, operands: OperandCopies, copy: int) -> str | None:
         """Judges only the values in C, which is quicker."""
-        slack = _VENDOR_SLACK if subject.is_vendor else 1
+        slack = _VENDOR_SLACK if kernel.is_vendor else 1
         verdict = self._reference.compare(operands.c.at(copy), slack)
         return None if verdict else str(verdict)
 
@@ -93,17 +93,17 @@ class Verifier:
         self.checks = checks
 
     @cached_property
-    def integers(self) -> Trial:
-        return Trial(self.checks, integers=True)
+    def integers(self) -> InputSet:
+        return InputSet(self.checks, integers=True)
 
     @cached_property
-    def random(self) -> Trial:
-        return Trial(self.checks, integers=False)
+    def random(self) -> InputSet:
+        return InputSet(self.checks, integers=False)
 
-    def fault(self, subject: Subject, repeats: int = 1) -> str | None:
+    def fault(self, kernel: KernelUnderTest, repeats: int = 1) -> str | None:
         """After a fault anything here may be damaged, so it must not judge another kernel."""
-        exact_fault = None if subject.is_vendor else self.integers.run(subject, repeats)
-        return exact_fault or self.random.run(subject, repeats)
+        exact_fault = None if kernel.is_vendor else self.integers.run(kernel, repeats)
+        return exact_fault or self.random.run(kernel, repeats)
 
 
 def operand_bytes(problem: AnyProblem) -> int:

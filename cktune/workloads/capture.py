@@ -15,7 +15,7 @@ from cktune.model.problems import AnyProblem
 from cktune.outputs import FileKind, check_outputs
 from cktune.workloads.formats import pytorch
 from cktune.workloads.problems import problem_of, why_not_runnable, workload_of
-from cktune.workloads.readings import Call, Reading
+from cktune.workloads.readings import Reading, WorkloadCall
 from cktune.workloads.saving import as_csv
 
 
@@ -53,8 +53,8 @@ class Capture:
                 restricted._seen[reading] = count
         return restricted
 
-    def _calls(self) -> list[Call]:
-        return [Call(reading, count) for reading, count in self._seen.items()]
+    def _calls(self) -> list[WorkloadCall]:
+        return [WorkloadCall(reading, count) for reading, count in self._seen.items()]
 
     def _record(self, operator: Any, arguments: Any, options: Any, result: Any) -> None:
         with self._lock:

@@ -14,12 +14,12 @@ from cktune.model.problems import AnyProblem
 from cktune.model.types import DataType, Direction
 from cktune.model.workload import NamedProblem, distinctly_named
 from cktune.workloads.readings import (
-    Call,
     Convolution,
     Elementwise,
     Gemm,
     Reading,
     UnsupportedError,
+    WorkloadCall,
     plain_type,
 )
 
@@ -56,12 +56,12 @@ def problem_of(reading: Reading) -> AnyProblem:
     )
 
 
-def named_problem(call: Call) -> NamedProblem:
+def named_problem(call: WorkloadCall) -> NamedProblem:
     problem = problem_of(call.reading)
     return NamedProblem(call.name or problem.title, problem, call.times)
 
 
-def workload_of(calls: Iterable[Call]) -> list[NamedProblem]:
+def workload_of(calls: Iterable[WorkloadCall]) -> list[NamedProblem]:
     """Those that can run; the caller names the others. Equal problems add their counts."""
     found: dict[AnyProblem, NamedProblem] = {}
     for call in calls:

@@ -15,7 +15,7 @@ from cktune.model.problems import AnyProblem
 from cktune.model.workload import NamedProblem
 from cktune.workloads.formats.tables import COLUMNS
 from cktune.workloads.problems import NO_TYPE, workload_of
-from cktune.workloads.readings import Call, Convolution, Elementwise, Kind, Reading
+from cktune.workloads.readings import Convolution, Elementwise, Kind, Reading, WorkloadCall
 from cktune.workloads.scan import DISABLED_ROW, Defaults, Scan
 from cktune.workloads.source import STANDARD_INPUT, opened
 
@@ -67,11 +67,11 @@ def located(argument: str, *other_forms: str) -> str | Path:
     return known.get(argument, argument)
 
 
-def distinct_calls(scans: Iterable[Scan]) -> list[Call]:
+def distinct_calls(scans: Iterable[Scan]) -> list[WorkloadCall]:
     """With their counts added. Results for one problem on several devices are not several calls."""
-    found: dict[Reading, Call] = {}
+    found: dict[Reading, WorkloadCall] = {}
     for entry in (entry for scan in scans for entry in scan.entries):
-        first = found.get(entry.reading) or Call(entry.reading, 0, entry.name)
+        first = found.get(entry.reading) or WorkloadCall(entry.reading, 0, entry.name)
         found[entry.reading] = first._replace(times=first.times + entry.calls * (not entry.prior))
     return [call._replace(times=max(1, call.times)) for call in found.values()]
 

@@ -233,7 +233,7 @@ class Prior(NamedTuple):
         return {k: v for k, v in self._asdict().items() if v is not None} if self.us else None
 
 
-class Call(NamedTuple):
+class WorkloadCall(NamedTuple):
     reading: Reading
     times: int = 1
     """How many calls the line stands for. A library's search for an algorithm is none."""

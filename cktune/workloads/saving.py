@@ -5,12 +5,12 @@ import io
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from cktune.workloads.readings import Call, Convolution, Elementwise, Gemm, stated
+from cktune.workloads.readings import Convolution, Elementwise, Gemm, WorkloadCall, stated
 
 _ORDER = ("name", "m", "n", "k", *Convolution._fields[:10], *Gemm._fields)
 
 
-def as_csv(calls: Iterable[Call], quote: Callable[[str], str] = str) -> str:
+def as_csv(calls: Iterable[WorkloadCall], quote: Callable[[str], str] = str) -> str:
     """With only the columns that some row needs. Every cell of text goes through `quote`."""
     rows = [{"name": call.name, **stated(call.reading), "count": call.times} for call in calls]
     used = {name for row in rows for name, value in row.items() if value is not None}

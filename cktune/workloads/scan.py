@@ -19,7 +19,7 @@ from cktune.model.types import Direction, Layout
 from cktune.workloads.formats import logs, tables
 from cktune.workloads.formats.rows import Header
 from cktune.workloads.problems import why_not_runnable
-from cktune.workloads.readings import Call, Elementwise, Gemm, Kind, Prior, Reading, Skip
+from cktune.workloads.readings import Elementwise, Gemm, Kind, Prior, Reading, Skip, WorkloadCall
 from cktune.workloads.sizes import read_sizes
 from cktune.workloads.source import Source, is_comment, statements
 from cktune.workloads.values import Fields, data_type
@@ -34,7 +34,7 @@ DISABLED_ROW = Skip(Kind.NOISE, "it starts with #, and so is a comment rather th
 _OTHER = Skip(Kind.NOISE, "it records no call.")
 _HEADER = Skip(Kind.HEADER, "it names the columns.")
 
-Outcome = list[Call] | Skip
+Outcome = list[WorkloadCall] | Skip
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class Defaults:
             canonical_epilogue(epilogue) or None,
         )
 
-    def typed(self, call: Call) -> Call:
+    def typed(self, call: WorkloadCall) -> WorkloadCall:
         """With the type and the epilogue, where it states none."""
         reading = call.reading
         if self.dtype and not reading.dtype:
@@ -90,7 +90,7 @@ class Lines:
 
 
 @dataclass(kw_only=True)
-class Entry(Lines):
+class ScanEntry(Lines):
     reading: Reading
     name: str | None = None
     prior: Prior | None = None
@@ -105,7 +105,7 @@ class Entry(Lines):
 class Scan:
     def __init__(self, origin: str, defaults: Defaults) -> None:
         self.origin, self._defaults = origin, defaults
-        self._entries: dict[tuple[Reading, Prior | None], Entry] = {}
+        self._entries: dict[tuple[Reading, Prior | None], ScanEntry] = {}
         self.skipped: dict[Skip, Lines] = {}
         self._file_name = ""
         self._first_bad_row: str | None = None
@@ -142,7 +142,7 @@ class Scan:
         return scan
 
     @property
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list[ScanEntry]:
         """In the order in which they first appear."""
         return list(self._entries.values())
 
@@ -173,7 +173,7 @@ class Scan:
         for reading, calls, name, prior in outcome:
             if (entry := self._entries.get((reading, prior))) is None:
                 _check_room(self._entries, "problems")
-                entry = Entry(source[:_LONGEST_KEPT], reading=reading, name=name, prior=prior)
+                entry = ScanEntry(source[:_LONGEST_KEPT], reading=reading, name=name, prior=prior)
                 self._entries[reading, prior] = entry
             entry.numbers.extend(numbers)
             entry.calls += calls * times
@@ -184,10 +184,13 @@ class Scan:
             return
         old, self._entries = self.entries, {}
         for entry in old:
-            calls = [Call(entry.reading, entry.count, entry.name)]
+            calls = [WorkloadCall(entry.reading, entry.count, entry.name)]
             if isinstance(gemm := entry.reading, Gemm):
                 name = entry.name
-                calls = [Call(gemm.with_m(m), entry.count, name and f"{name}_m{m}") for m in sizes]
+                calls = [
+                    WorkloadCall(gemm.with_m(m), entry.count, name and f"{name}_m{m}")
+                    for m in sizes
+                ]
             self._add(entry.numbers, entry.source, calls)
         has_counts = any(entry.count > 1 for entry in old)
         for entry in self.entries:
@@ -224,25 +227,27 @@ class Scan:
             header.check_names(tables.unknown_columns(header.names), self.origin)
             self._headers.add(header.names)
 
-    def _outcome(self, read: Callable[..., list[Call]], text: str, *context: Hashable) -> Outcome:
+    def _outcome(
+        self, read: Callable[..., list[WorkloadCall]], text: str, *context: Hashable
+    ) -> Outcome:
         parse = self._remembered if len(text) <= _LONGEST_KEPT else self._parse
         return parse(read, text, *context)
 
-    def _parse(self, read: Callable[..., list[Call]], *arguments: Any) -> Outcome:
+    def _parse(self, read: Callable[..., list[WorkloadCall]], *arguments: Any) -> Outcome:
         try:
             return [self._defaults.typed(call) for call in read(*arguments)]
         except InputError as error:
             return Skip.of(error)
 
-    def _read_row(self, line: str, header: Header) -> list[Call]:
+    def _read_row(self, line: str, header: Header) -> list[WorkloadCall]:
         return self._read_cells(header.cells(line), header.names)
 
-    def _read_object(self, item: Any) -> list[Call]:
+    def _read_object(self, item: Any) -> list[WorkloadCall]:
         cells = tables.cells_of(item)
         self._check_columns(Header(tuple(cells), "", tagged=False))
         return self._read_cells(cells, cells)
 
-    def _read_cells(self, cells: Fields, columns: Collection[str]) -> list[Call]:
+    def _read_cells(self, cells: Fields, columns: Collection[str]) -> list[WorkloadCall]:
         if self._defaults.m and not tables.is_column_major(columns):
             cells.setdefault("m", "1")
         return tables.read(cells, columns, self._defaults.layout, self._file_name)

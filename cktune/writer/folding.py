@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 
 from cktune.errors import InputError
 from cktune.model.operations import Operation, Precedence
-from cktune.writer.ir import Apply, Bounds, ElementType, Literal, Node, Shape, Variable
+from cktune.writer.ir import Apply, Bounds, ElementType, Literal, Node, TileShape, Variable
 
 _MOST_TERMS = 300
 _IDENTITIES: Mapping[str, int] = {"+": 0, "-": 0, "*": 1, "//": 1, "|": 0, "^": 0}
@@ -18,7 +18,7 @@ _BITWISE = {"&": operator.and_, "|": operator.or_, "^": operator.xor}
 
 
 def fold(
-    operation: Operation | None, operands: Sequence[Node], dtype: ElementType, shape: Shape
+    operation: Operation | None, operands: Sequence[Node], dtype: ElementType, shape: TileShape
 ) -> Node:
     """The operands' types and shapes have been checked."""
     known = [bounds for operand in operands if (bounds := operand.bounds)]

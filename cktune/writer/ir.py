@@ -51,7 +51,7 @@ class Bounds(NamedTuple):
     multiple: int = 1
 
 
-class Shape(NamedTuple):
+class TileShape(NamedTuple):
     height: int = 1
     width: int = 1
 
@@ -59,7 +59,7 @@ class Shape(NamedTuple):
         return f"{self.height}x{self.width}"
 
 
-SCALAR = Shape()
+SCALAR = TileShape()
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ class Literal:
 class Variable:
     name: str
     dtype: ElementType
-    shape: Shape = SCALAR
+    shape: TileShape = SCALAR
     bounds: Bounds | None = None
 
 
@@ -88,7 +88,7 @@ class Apply:
     """None converts the one operand to `dtype`."""
     operands: tuple["Node", ...]
     dtype: ElementType
-    shape: Shape
+    shape: TileShape
     bounds: Bounds | None
     terms: int
     """Its length when printed, where a part that is used twice appears twice."""

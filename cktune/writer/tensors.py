@@ -11,7 +11,7 @@ from cktune.errors import InputError
 from cktune.model.types import Choice
 from cktune.writer.arguments import ComponentArgument
 from cktune.writer.draft import Block, Draft
-from cktune.writer.ir import Bounds, ElementType, Shape, Storage, Variable
+from cktune.writer.ir import Bounds, ElementType, Storage, TileShape, Variable
 from cktune.writer.tiles import Tile, as_index, as_tile
 
 LARGEST_DYNAMIC_SIZE = 1 << 30
@@ -77,8 +77,8 @@ class Sampler:
             object.__setattr__(self, name, value)
 
     @property
-    def shape(self) -> Shape:
-        return Shape(self.height, self.width)
+    def shape(self) -> TileShape:
+        return TileShape(self.height, self.width)
 
     @property
     def modes(self) -> tuple[AddressMode, ...]:
@@ -209,8 +209,8 @@ def positive(value: object, role: str) -> int:
     return operator.index(value)
 
 
-def tile_shape(height: int, width: int) -> Shape:
-    shape = Shape(positive(height, "A tile's height"), positive(width, "A tile's width"))
+def tile_shape(height: int, width: int) -> TileShape:
+    shape = TileShape(positive(height, "A tile's height"), positive(width, "A tile's width"))
     if shape.height * shape.width > _LARGEST_TILE:
         raise InputError(f"A tile may have up to {_LARGEST_TILE} elements, not {shape}.")
     return shape

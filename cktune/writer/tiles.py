@@ -8,7 +8,7 @@ from cktune.errors import InputError
 from cktune.model.formula import Formula, shortest_fp32
 from cktune.model.operations import Operation, Precedence
 from cktune.writer.folding import fold
-from cktune.writer.ir import ElementType, Literal, Node, Shape
+from cktune.writer.ir import ElementType, Literal, Node, TileShape
 
 _BOOL, _FP32 = ElementType.BOOL, ElementType.FP32
 _WHOLE = (ElementType.INT32, ElementType.INT64)
@@ -42,7 +42,7 @@ class Tile:
         return self.node.dtype
 
     @property
-    def shape(self) -> Shape:
+    def shape(self) -> TileShape:
         return self.node.shape
 
     def cast(self, dtype: object) -> "Tile":
@@ -172,8 +172,8 @@ def as_index(value: Tile | int, role: str) -> Tile:
     return tile.frozen()
 
 
-def broadcast(*shapes: Shape) -> Shape:
-    result = Shape(*map(max, zip(*shapes, strict=True)))
+def broadcast(*shapes: TileShape) -> TileShape:
+    result = TileShape(*map(max, zip(*shapes, strict=True)))
     if any(side not in (1, most) for one in shapes for side, most in zip(one, result, strict=True)):
         raise InputError(f"Tiles of {' and '.join(map(str, shapes))} do not broadcast together.")
     return result

@@ -21,8 +21,8 @@ from cktune.writer.ir import (
     If,
     Literal,
     Node,
-    Shape,
     Storage,
+    TileShape,
     Variable,
     variables,
 )
@@ -272,7 +272,7 @@ class Writer:
         self,
         name: str,
         dtype: ElementType,
-        shape: Shape,
+        shape: TileShape,
         bounds: Bounds | None = None,
         prefixed: bool = True,
     ) -> Variable:
@@ -285,7 +285,7 @@ class Writer:
         self._draft.check_visible(tile.node)
         return tile.node
 
-    def _fitting(self, value: Value, dtype: ElementType, shape: Shape, target: str) -> Node:
+    def _fitting(self, value: Value, dtype: ElementType, shape: TileShape, target: str) -> Node:
         node = self._visible(as_tile(value, dtype, f"The value for {target}"))
         if broadcast(node.shape, shape) != shape:
             raise InputError(f"The value for {target} is {node.shape} where {shape} is needed.")

@@ -22,8 +22,8 @@ def test_the_self_test_passes_on_the_emulator(capsys, monkeypatch):
 
 
 def test_every_family_of_an_architecture_is_tried():
-    workload, field = self_test.self_test("sm90")
-    tried = {(item.name, kernel.id) for item in workload for kernel in field(item.problem)}
+    workload, candidates_for = self_test.self_test("sm90")
+    tried = {(item.name, kernel.id) for item in workload for kernel in candidates_for(item.problem)}
     assert Counter(name for name, _ in tried) == {
         **{"hopper": 16, "multistage": 16, "tile": 16, "elementwise": 1},
         **{f"{family} convolution": 3 for family in ("hopper", "tile", "patch")},
@@ -35,8 +35,8 @@ def test_every_matrix_instruction_of_the_chip_is_tried(arch):
     def instruction(dtype, warp):
         return dtype, warp_tiles(arch, dtype)[warp]
 
-    workload, field = self_test.self_test(arch)
-    keys = [k.key for item in workload if item.name == "tile" for k in field(item.problem)]
+    workload, candidates_for = self_test.self_test(arch)
+    keys = [k.key for item in workload if item.name == "tile" for k in candidates_for(item.problem)]
     tried = {instruction(key.signature.dtype, key.algorithm.warp) for key in keys}
     assert tried == {instruction(*pair) for pair in all_warps(arch)}
 

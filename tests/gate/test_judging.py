@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from cktune import NotComparableError, Problem
-from cktune.gate.baseline import Entry
-from cktune.gate.evidence import gather
+from cktune.gate.baseline import BaselineEntry
+from cktune.gate.stopping_rule import gather
 from cktune.gate.timed import judge
 from cktune.gate.verdicts import Outcome, Verdict
 from cktune.measure.messages import Setup, Timings
@@ -57,7 +57,9 @@ class Machine:
 
 def check(machine, problems=1):
     entries = [
-        Entry(NamedProblem(f"p{m}", Problem(m, 8, 8)), "k", CodeObject(b""), LaunchPlan(()), (100,))
+        BaselineEntry(
+            NamedProblem(f"p{m}", Problem(m, 8, 8)), "k", CodeObject(b""), LaunchPlan(()), (100,)
+        )
         for m in range(1, problems + 1)
     ]
     today = {entry.item.problem: entry.candidate for entry in entries}

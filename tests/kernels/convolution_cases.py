@@ -7,7 +7,7 @@ import numpy as np
 from cktune import ConvProblem, Kernel
 from cktune.kernels.families import space_for
 from cktune.kernels.sampling import covering_sample
-from cktune.measure.compiling import compile_all
+from cktune.measure.compiler_pool import compile_all
 from cktune.model.types import Op
 from tests.tensors import case_of, random_convolution
 

@@ -8,7 +8,7 @@ import pytest
 from cktune import CompileError, DeviceError, Kernel, KernelKeyBuilder, KernelSet, Problem
 from cktune.compile.compilers import compiler_for, judge_ptxas_log
 from cktune.kernels.reflection import instance_of, read_instance
-from cktune.measure.compiling import compile_all
+from cktune.measure.compiler_pool import compile_all
 from cktune.model.plan import ALIGNED, LaunchPlan, Slot
 from cktune.verify.checks import checks_source
 from tests.kernels.hopper_sample import sample_keys

@@ -3,7 +3,7 @@
 import pytest
 
 from cktune import ConvProblem, Problem
-from cktune.measure.compiling import compile_all
+from cktune.measure.compiler_pool import compile_all
 from cktune.model.types import Op
 from tests.kernels.convolution_cases import assert_pytorch_agrees
 from tests.kernels.test_hopper_emulated import CONVOLUTIONS, FUSED, at_the_limits, seeded_problems

@@ -7,7 +7,7 @@ import pytest
 
 from cktune import ConvProblem, Dispatcher, InputError, Kernel, KernelKey, KernelKeyBuilder, Problem
 from cktune.dispatch.ranking import shipped_ranking
-from cktune.measure.compiling import compile_all
+from cktune.measure.compiler_pool import compile_all
 from cktune.runtime import workspaces
 from cktune.tuning.self_test import problems_for
 from tests.kernels.hopper_sample import sample_keys

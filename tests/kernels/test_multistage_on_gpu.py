@@ -7,7 +7,7 @@ import pytest
 from cktune import Kernel
 from cktune.kernels.families import space_for
 from cktune.kernels.sampling import covering_sample
-from cktune.measure.compiling import compile_all
+from cktune.measure.compiler_pool import compile_all
 from cktune.runtime.discovery import open_device
 from tests.kernels.multistage_sample import random_problem
 from tests.support import assert_computes, run_on_copies

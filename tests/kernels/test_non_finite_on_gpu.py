@@ -2,7 +2,7 @@
 
 import pytest
 
-from cktune.measure.compiling import compile_all
+from cktune.measure.compiler_pool import compile_all
 from cktune.runtime.discovery import open_device
 from tests.kernels.non_finite_cases import (
     assert_non_finite_values_stay_put,

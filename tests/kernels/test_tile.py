@@ -22,7 +22,7 @@ from cktune.kernels.families import served_archs, space_for
 from cktune.kernels.reflection import instance_of, read_instance
 from cktune.kernels.sampling import choices_of
 from cktune.kernels.tile.geometry import Geometry
-from cktune.measure.compiling import compile_all
+from cktune.measure.compiler_pool import compile_all
 from cktune.model.arch import architecture
 from cktune.model.types import LAYOUTS, Op
 from cktune.verify.checks import checks_source

@@ -4,12 +4,12 @@ import pytest
 
 from cktune import Problem
 from cktune.measure.rotation import copies_needed, launches_per_sample, rotation_bytes
-from cktune.measure.timing import Arena, time_samples
+from cktune.measure.timing import RotatingOperands, time_samples
 from cktune.model.records import METHOD
 from cktune.runtime.discovery import open_device
 from cktune.verify.checks import Checks
 from cktune.verify.guarded import OperandCopies
-from cktune.verify.verifier import Subject
+from cktune.verify.verifier import KernelUnderTest
 from tests.faulty import Faulty, use_kernels
 from tests.support import cli
 
@@ -33,12 +33,13 @@ def test_a_sample_lasts_about_a_millisecond():
 def test_rotation_carries_on_across_samples_and_contenders():
     device, seen = open_device("cpu"), []
     checks = Checks(device, Problem(8, 8, 8, "fp32"), 0)
-    arena = Arena(OperandCopies(checks, integers=False, copies=7))
+    rotating = RotatingOperands(OperandCopies(checks, integers=False, copies=7))
     first, second = (
-        Subject(checks, lambda addresses, _: seen.append(addresses[0]), 0, False) for _ in range(2)
+        KernelUnderTest(checks, lambda addresses, _: seen.append(addresses[0]), 0, False)
+        for _ in range(2)
     )
-    time_samples(device, 0, [(first, arena, 3), (second, arena, 2)] * 3)
-    assert seen == [arena.operands.a.at(launch % 7) for launch in range(15)]
+    time_samples(device, 0, [(first, rotating, 3), (second, rotating, 2)] * 3)
+    assert seen == [rotating.operands.a.at(launch % 7) for launch in range(15)]
 
 
 def test_a_stored_time_from_another_method_is_never_compared(capsys, monkeypatch, tmp_path):

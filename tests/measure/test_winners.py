@@ -7,11 +7,11 @@ import pytest
 
 from cktune import Dispatcher, Problem, Ranking
 from cktune.compile import cache
-from cktune.dispatch.ranking import Entry
+from cktune.dispatch.ranking import RankingEntry
 from cktune.measure.messages import Candidate, Options
-from cktune.measure.station import Station
 from cktune.measure.supervisor import Supervisor
 from cktune.measure.worker import WorkerLostError
+from cktune.measure.worker_session import WorkerSession
 from cktune.model.arch import DeviceModel
 from cktune.model.records import METHOD, Environment, Measurement, Record, Stage, Status
 from cktune.runtime.cpu import CpuDevice
@@ -68,7 +68,9 @@ def test_a_short_timeout_does_not_remove_the_winner(capsys, monkeypatch, tmp_pat
     cli(capsys, "bench", *ON_CPU, "-o", ranking)
     (tmp_path / "busy").touch()
     use_kernels(monkeypatch, winner, *[Faulty(2)] * rivals)
-    monkeypatch.setattr("cktune.tuning.candidates.with_incumbent", lambda field, *_: field)
+    monkeypatch.setattr(
+        "cktune.tuning.candidates.with_incumbent", lambda candidates_for, *_: candidates_for
+    )
     cli(capsys, "bench", *ON_CPU, "--timeout", 1, "-o", ranking)
     assert [m.status for m in latest(ranking).failures] == ["timeout"]
     assert ranked(ranking)[0] == winner.id
@@ -93,7 +95,9 @@ def test_only_a_fault_of_its_own_that_recurs_removes_the_winner(
     winner = Faulty(1, before=when_marked(marker, action))
     winner._body = "#include <signal.h>\n" + winner._body
     use_kernels(monkeypatch, winner)
-    monkeypatch.setattr("cktune.tuning.candidates.with_incumbent", lambda field, *_: field)
+    monkeypatch.setattr(
+        "cktune.tuning.candidates.with_incumbent", lambda candidates_for, *_: candidates_for
+    )
     cli(capsys, "bench", *ON_CPU, "-o", ranking)
     marker.touch()
     cli(capsys, "bench", *ON_CPU, "-o", ranking)
@@ -113,7 +117,9 @@ def test_tune_tries_again_a_kernel_that_was_killed_from_outside(capsys, tmp_path
 
 
 def test_a_winner_that_has_stopped_compiling_gives_way(capsys, monkeypatch, ranking):
-    monkeypatch.setattr("cktune.tuning.candidates.with_incumbent", lambda field, *_: field)
+    monkeypatch.setattr(
+        "cktune.tuning.candidates.with_incumbent", lambda candidates_for, *_: candidates_for
+    )
     use_kernels(monkeypatch, Faulty(1))
     cli(capsys, "bench", *ON_CPU, "-o", ranking)
     use_kernels(monkeypatch, Faulty(1, before="nonsense"), Faulty(2))
@@ -122,7 +128,9 @@ def test_a_winner_that_has_stopped_compiling_gives_way(capsys, monkeypatch, rank
 
 
 def test_a_killed_compiler_does_not_remove_the_winner(capsys, monkeypatch, tmp_path, ranking):
-    monkeypatch.setattr("cktune.tuning.candidates.with_incumbent", lambda field, *_: field)
+    monkeypatch.setattr(
+        "cktune.tuning.candidates.with_incumbent", lambda candidates_for, *_: candidates_for
+    )
     use_kernels(monkeypatch, Faulty(1), Faulty(2, before="usleep(50)"))
     cli(capsys, "bench", *ON_CPU, "-o", ranking)
 
@@ -130,7 +138,7 @@ def test_a_killed_compiler_does_not_remove_the_winner(capsys, monkeypatch, tmp_p
         raise WorkerLostError(Status.CRASHED, "killed by SIGKILL", from_outside=True)
 
     compiler = SimpleNamespace(call=killed, kill=lambda: None, close=lambda: None)
-    monkeypatch.setattr("cktune.measure.compiling.Worker", lambda: compiler)
+    monkeypatch.setattr("cktune.measure.compiler_pool.Worker", lambda: compiler)
     uncached = Faulty(1, before=f'(void)"{tmp_path}"')
     use_kernels(monkeypatch, uncached, Faulty(2, before="usleep(50)"))
     cli(capsys, "bench", *ON_CPU, "-o", ranking)
@@ -139,12 +147,14 @@ def test_a_killed_compiler_does_not_remove_the_winner(capsys, monkeypatch, tmp_p
 
 
 def test_the_long_run_has_no_spacer_between_its_launches():
-    station, spacers, kernel = Station("cpu"), [], Faulty(1)
-    station._spacer = SimpleNamespace(enqueue=lambda: spacers.append(1))
-    station.load(PROBLEM, Options(vendor=False))
-    station.enter(Candidate(kernel.id, (cache.compiled(kernel.source()), kernel.plan(PROBLEM))))
-    assert (station.soak(kernel.id, 20, 60.0), len(spacers)) == (None, 0)
-    assert (station.recheck(kernel.id, 3), len(spacers)) == (None, 3)
+    session, spacers, kernel = WorkerSession("cpu"), [], Faulty(1)
+    session._spacer = SimpleNamespace(enqueue=lambda: spacers.append(1))
+    session.load(PROBLEM, Options(vendor=False))
+    session.add_candidate(
+        Candidate(kernel.id, (cache.compiled(kernel.source()), kernel.plan(PROBLEM)))
+    )
+    assert (session.soak(kernel.id, 20, 60.0), len(spacers)) == (None, 0)
+    assert (session.recheck(kernel.id, 3), len(spacers)) == (None, 3)
 
 
 @pytest.mark.filterwarnings("ignore:Nothing is ranked")
@@ -176,8 +186,8 @@ def record_of(ours, theirs):
 def test_a_kernel_leads_the_vendor_only_if_its_whole_interval_does():
     ours = (100,) * 7
     noisy, steady = (5, 40, 200, 227, 300, 900, 1670), (101, 102, 102, 103, 103, 104, 105)
-    assert list(Entry.of(record_of(ours, noisy)).times_us) == ["vendor", "own"]
-    assert list(Entry.of(record_of(ours, steady)).times_us) == ["own", "vendor"]
+    assert list(RankingEntry.of(record_of(ours, noisy)).times_us) == ["vendor", "own"]
+    assert list(RankingEntry.of(record_of(ours, steady)).times_us) == ["own", "vendor"]
 
 
 @pytest.mark.parametrize(

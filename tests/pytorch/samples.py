@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 
 from cktune import Problem, Ranking
-from cktune.dispatch.ranking import Entry
+from cktune.dispatch.ranking import RankingEntry
 from cktune.runtime.discovery import open_device
 from tests.support import cpu_kernel
 
@@ -22,7 +22,9 @@ def layer_problem(m, dtype="fp32", **fields):
 def ranking_of(winners, device="cpu"):
     """From each problem's id, or its ids in order."""
     listed = {each: [ids] if isinstance(ids, str) else ids for each, ids in winners.items()}
-    entries = [Entry(str(p), p, "test", dict.fromkeys(ids, 1.0)) for p, ids in listed.items()]
+    entries = [
+        RankingEntry(str(p), p, "test", dict.fromkeys(ids, 1.0)) for p, ids in listed.items()
+    ]
     return Ranking(open_device(device).model, entries)
 
 

@@ -6,7 +6,7 @@ import pytest
 import cktune
 from cktune import Dispatcher, Kernel, KernelKeyBuilder, Problem, Ranking
 from cktune.compile import cache
-from cktune.dispatch.ranking import Entry
+from cktune.dispatch.ranking import RankingEntry
 from cktune.model.records import METHOD
 from cktune.runtime import cuda_capture
 from cktune.runtime.discovery import open_device
@@ -161,7 +161,7 @@ def test_a_misaligned_input_is_right_and_another_device_is_pytorchs(layers):
 def test_by_default_a_short_kernel_serves_a_graph_and_not_an_eager_call():
     device = open_device()
     kernel = Dispatcher(device=device.spec).select_kernel(SMALL).id
-    entry = Entry("layer", SMALL, METHOD, {kernel: 4.0, "vendor": 6.0})
+    entry = RankingEntry("layer", SMALL, METHOD, {kernel: 4.0, "vendor": 6.0})
     layer = whole_layer(n=N, k=K, bias=False, **HALF).requires_grad_(False)
     x = whole(16, K, **HALF)
     expected = ck.patch(layer, Ranking(device.model, [entry]))(x)

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from cktune import ConvProblem, Dispatcher, Problem
-from cktune.dispatch.ranking import Entry, Ranking
+from cktune.dispatch.ranking import Ranking, RankingEntry
 from cktune.model.arch import Backend, Roofline
 from cktune.model.records import IMPORTED, METHOD
 from cktune.runtime.cpu import CpuDevice
@@ -116,7 +116,7 @@ def test_inputs_that_are_not_dense_tensors_reach_pytorch():
 
 
 def timed_ranking(kernel_us, vendor_us, problem=PROBLEM, method=METHOD):
-    entry = Entry("layer", problem, method, {PLAIN: kernel_us, "vendor": vendor_us})
+    entry = RankingEntry("layer", problem, method, {PLAIN: kernel_us, "vendor": vendor_us})
     return Ranking(open_device("cpu").model, [entry])
 
 

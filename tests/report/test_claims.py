@@ -8,7 +8,7 @@ import pytest
 from rich.console import Console
 
 from cktune import Ranking
-from cktune.dispatch.ranking import Entry
+from cktune.dispatch.ranking import RankingEntry
 from cktune.model.records import IMPORTED, METHOD, VENDOR, Stage
 from cktune.report import results, tables
 from cktune.tuning.records import RecordWriter, read_records, records_beside
@@ -37,7 +37,7 @@ def store_with_kernels_first(path, *records):
     for each in records:
         writer.append(each)
         times = {"mine": each.best.time_us, VENDOR: each.vendor[0].time_us}
-        entries.append(Entry(each.name, each.problem, each.method, times))
+        entries.append(RankingEntry(each.name, each.problem, each.method, times))
     path.write_text(Ranking(records[0].environment.device, entries).text())
     return path
 
@@ -139,7 +139,7 @@ def test_the_vendors_time_from_another_run_is_not_compared(capsys, tmp_path):
 
 
 def test_a_leader_that_todays_method_has_not_timed_claims_nothing(capsys, tmp_path):
-    entry = Entry("kept", WIN.problem, METHOD, {"user_kept": 0.0, "mine": 50, VENDOR: 100})
+    entry = RankingEntry("kept", WIN.problem, METHOD, {"user_kept": 0.0, "mine": 50, VENDOR: 100})
     ranking = store(tmp_path / "r.json", WIN)
     ranking.write_text(Ranking(WIN.environment.device, [entry]).text())
     done = cli(capsys, "report", ranking, "--json").json

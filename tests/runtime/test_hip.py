@@ -130,11 +130,11 @@ assert read(out)[0] == 5
 
 # The launch reports which workspace it was given, where a kernel would use it.
 _GRAPH_WORKSPACES = """
-from cktune.runtime.executable import Call, Executable
+from cktune.runtime.executable import Executable, PreparedCall
 from cktune.runtime.workspaces import Workspaces
 given = []
 executable = Executable([lambda addresses, stream: given.append(addresses[3])], 1000)
-call = Call(Problem(8, 8, 8), device, lambda alignments: executable, Workspaces(device))
+call = PreparedCall(Problem(8, 8, 8), device, lambda alignments: executable, Workspaces(device))
 call.prepare(stream)
 
 def launch():

@@ -20,7 +20,7 @@ from cktune.model.records import (
 )
 from cktune.model.workload import NamedProblem
 from cktune.report.progress import ProgressDisplay
-from cktune.tuning.fleet import tune_all
+from cktune.tuning.multi_device import tune_all
 from cktune.tuning.schedule import Schedule
 
 H100 = DeviceModel("H100", "sm90", 132)

@@ -16,7 +16,7 @@ from cktune.model.arch import DeviceModel
 from cktune.model.records import Environment, Record
 from cktune.model.workload import NamedProblem
 from cktune.tuning import cluster as remote
-from cktune.tuning.fleet import alike, tune_all
+from cktune.tuning.multi_device import same_model, tune_all
 from cktune.tuning.records import read_records
 from cktune.tuning.schedule import Schedule
 from cktune.tuning.tuner import Job
@@ -97,9 +97,9 @@ def test_an_idle_timer_that_fires_as_a_job_begins_leaves_its_tuner_open(monkeypa
 def test_unlike_devices_are_never_mixed():
     devices = {"0": H200, "1": H100, "2": H100}
     with pytest.warns(UserWarning, match="Leaving out"):
-        assert [list(alike(devices, wanted)) for wanted in (None, H200)] == [["1", "2"], ["0"]]
+        assert [list(same_model(devices, wanted)) for wanted in (None, H200)] == [["1", "2"], ["0"]]
     with pytest.raises(NotComparableError):
-        alike({"0": H100}, H200)
+        same_model({"0": H100}, H200)
 
 
 _WRITER = """

@@ -50,11 +50,11 @@ def test_failures_do_not_use_up_its_patience_before_anything_has_run():
 
 def test_a_search_spends_no_trial_on_the_early_twin_of_a_kernel():
     space = SearchSpace((), H100, guiding_model(None, Ranking(H100)))
-    favourites = space.favourites(Problem(16, 4096, 4096, "bf16"))
-    steps = space.around(PROBLEM.operation, favourites[0]).ids
-    offered = [*space.start(PROBLEM.operation).ids, *favourites, *steps]
+    top_predictions = space.top_predictions(Problem(16, 4096, 4096, "bf16"))
+    steps = space.around(PROBLEM.operation, top_predictions[0]).ids
+    offered = [*space.start(PROBLEM.operation).ids, *top_predictions, *steps]
     assert not [name for name in offered if "pdl-early" in name]
-    assert len(set(favourites)) == 10
+    assert len(set(top_predictions)) == 10
     assert space.kernel(KernelKeyBuilder().dependent_launch("early").build("sm90").id)
 
 

@@ -12,7 +12,7 @@ from cktune.compile import cache
 from cktune.measure.messages import Candidate
 from cktune.runtime.discovery import open_device
 from cktune.tuning import schedule, search, tuner
-from cktune.tuning.feed import Feed
+from cktune.tuning.compile_queue import CompileQueue
 from cktune.tuning.records import read_records
 from tests.measure.test_isolation import wait_until
 from tests.own_kernels import host_source, write_set
@@ -69,18 +69,18 @@ def test_new_counts_reach_the_report_though_nothing_is_measured_again(tmp_path, 
 def test_only_what_is_stale_is_measured_again(tmp_path, capsys, monkeypatch):
     fast = write_set(tmp_path, file="fast.cpp", name="fast")
     slow = write_set(tmp_path, host_source(before="usleep(2000)"), "slow.cpp", name="slow")
-    screened, screen = [], tuner.Contest.screen
+    screened, screen = [], tuner.StagedTiming.screen
 
-    def spy(contest, entrant):
-        screened.append(entrant.id.split("_")[1])
-        return screen(contest, entrant)
+    def spy(staged, candidate):
+        screened.append(candidate.id.split("_")[1])
+        return screen(staged, candidate)
 
     def run(*sets):
         screened.clear()
         done = tune(capsys, tmp_path, "8x8x8", *(f"--set={path}" for path in sets))
         return done.json["results"][0]["kernel"].split("_")[1], sorted(screened)
 
-    monkeypatch.setattr(tuner.Contest, "screen", spy)
+    monkeypatch.setattr(tuner.StagedTiming, "screen", spy)
     assert run(fast, slow) == ("fast", ["fast", "slow"])
     (tmp_path / "r.json").unlink()
     assert (run(slow, fast), len(Ranking.load(tmp_path / "r.json").problems)) == (("fast", []), 1)
@@ -159,7 +159,9 @@ def test_each_split_of_k_is_measured_and_the_dispatcher_launches_what_was_timed(
 
 
 def test_measuring_can_overlap_compiling_as_it_does_on_a_gpu(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(tuner, "Feed", lambda pool, overlaps: Feed(pool, overlaps=True))
+    monkeypatch.setattr(
+        tuner, "CompileQueue", lambda pool, overlaps: CompileQueue(pool, overlaps=True)
+    )
     path = write_set(tmp_path, host_source(before=NAP), constants={"NAP": [*range(2000, 2011), 0]})
     done = tune(capsys, tmp_path, "8x8x8", "16x8x8", "--set", path)
     assert [(len(r.measurements), r.best.kernel[-6:]) for r in records(tmp_path)] == [

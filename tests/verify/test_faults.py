@@ -9,7 +9,7 @@ from cktune.compile import cache
 from cktune.runtime.discovery import open_device
 from cktune.runtime.executable import Executable
 from cktune.verify.checks import Checks
-from cktune.verify.verifier import Subject, Verifier
+from cktune.verify.verifier import KernelUnderTest, Verifier
 from tests.faulty import Faulty, use_kernels
 from tests.support import cli, cpu_kernel
 
@@ -22,7 +22,7 @@ def faults(problem, *kernels):
             device, cache.compiled(kernel.source()), kernel.plan(problem)
         )
         yield verifier.fault(
-            Subject(verifier.checks, executable, executable.workspace_bytes, False)
+            KernelUnderTest(verifier.checks, executable, executable.workspace_bytes, False)
         )
 
 

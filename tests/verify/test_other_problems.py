@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from cktune import ConvProblem, Dispatcher, ElementwiseProblem, Kernel, KernelKeyBuilder, Problem
-from cktune.measure import station
+from cktune.measure import worker_session
 from cktune.measure.messages import Candidate, Options
 from cktune.model.operations import FUNCTIONS
 from cktune.model.plan import ALIGNED
@@ -18,7 +18,7 @@ from cktune.runtime import eager
 from cktune.runtime.discovery import open_device
 from cktune.runtime.eager import Eager
 from cktune.verify.checks import Checks
-from cktune.verify.verifier import Subject, Verifier
+from cktune.verify.verifier import KernelUnderTest, Verifier
 from tests.support import CPU
 from tests.tensors import case_of, random_convolution
 
@@ -71,7 +71,7 @@ def verdict(problem, computed=None, repeats=1):
 def judged(problem, executable, is_vendor=False, repeats=1):
     verifier = Verifier(Checks(open_device("cpu"), problem, 0))
     return verifier.fault(
-        Subject(verifier.checks, executable, executable.workspace_bytes, is_vendor), repeats
+        KernelUnderTest(verifier.checks, executable, executable.workspace_bytes, is_vendor), repeats
     )
 
 
@@ -140,11 +140,11 @@ def test_every_timed_launch_of_the_baseline_computes_once_and_frees_its_result(m
         return result
 
     monkeypatch.setattr(eager._Program, "__call__", counted)
-    monkeypatch.setattr(station, "vendor_for", partial(Eager, torch))
+    monkeypatch.setattr(worker_session, "vendor_for", partial(Eager, torch))
     monkeypatch.setattr(eager, "_MOST_RESULTS", 2)
-    worker = station.Station("cpu")
+    worker = worker_session.WorkerSession("cpu")
     worker.load(ConvProblem(1, 8, 8, (32, 32), 3, dtype="fp32", epilogue="relu(acc)"), Options())
-    worker.enter(Candidate(VENDOR))
+    worker.add_candidate(Candidate(VENDOR))
     settled = len(results)
     worker.time([(VENDOR, 20)])
     assert (settled > 3, len(results) - settled) == (True, 20)

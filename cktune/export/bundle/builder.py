@@ -12,21 +12,23 @@ from cktune.export.bundle.choices import Choices, Chooser
 from cktune.export.bundle.contents import as_contents, file_of
 from cktune.export.bundle.folder import Folder
 from cktune.export.bundle.shapes import listed, served_shapes
-from cktune.export.bundle.tracing import Reach
+from cktune.export.bundle.tracing import PlanVariables
 from cktune.export.cpp_header import model_header
 from cktune.files import NATIVE
 from cktune.kernels.kernel import Kernel
 from cktune.kernels.registry import Registry
 from cktune.kernels.user.key import USER_PREFIX
-from cktune.measure.compiling import compile_all
+from cktune.measure.compiler_pool import compile_all
 from cktune.model.arch import Backend, architecture
 from cktune.model.source import CodeObject, Source
 from cktune.report.progress import ProgressDisplay
 from cktune.version import __version__
 
 _LIMITS = {
-    Reach.ONLY_M: "only with the alpha and beta that were tuned, or 1 and 0",
-    Reach.NOTHING: "only at the M, alpha and beta that were tuned; others get the next kernel",
+    PlanVariables.ONLY_M: "only with the alpha and beta that were tuned, or 1 and 0",
+    PlanVariables.NOTHING: (
+        "only at the M, alpha and beta that were tuned; others get the next kernel"
+    ),
 }
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple, cast
 from cktune.dispatch.heuristic import Correction, Library, Model
 from cktune.dispatch.ranking import Ranking, shipped_ranking
 from cktune.dispatch.selection import Selector, _analytic, _obstacle
-from cktune.export.bundle.shapes import Shape
+from cktune.export.bundle.shapes import ServedShape
 from cktune.export.bundle.symbols import Formulas
 from cktune.export.bundle.tracing import Plans, Tracer, ladder
 from cktune.kernels.kernel import Kernel
@@ -31,7 +31,7 @@ class Tier(NamedTuple):
 
 
 class Choices(NamedTuple):
-    shape: Shape
+    shape: ServedShape
     tuned: Sequence[Problem]
     plans: dict[Kernel, Plans]
     measured: dict[Problem, list[str]]
@@ -49,11 +49,11 @@ class Chooser:
         self._selector = Selector(registry, ranking.device.arch, device, closed=False)
         self._sizes = sorted({*range(1, every_m + 1), *ladder(_LARGEST_SAMPLED_M, 12)})
 
-    def choices(self, shape: Shape, tuned: Sequence[Problem]) -> Choices:
+    def choices(self, shape: ServedShape, tuned: Sequence[Problem]) -> Choices:
         shipped = self._shipped.problems if self._shipped else []
-        alike = [p for p in shipped if isinstance(p, Problem) and Shape.of(p) == shape]
+        alike = [p for p in shipped if isinstance(p, Problem) and ServedShape.of(p) == shape]
         guarded = [
-            p for p in self._ranking.faulty if isinstance(p, Problem) and Shape.of(p) == shape
+            p for p in self._ranking.faulty if isinstance(p, Problem) and ServedShape.of(p) == shape
         ]
         measured = list(dict.fromkeys([*tuned, *alike, *guarded]))
         plans = self._needed(shape, tuned, measured)
@@ -65,7 +65,7 @@ class Chooser:
         return Choices(shape, tuned, plans, orders, list(self._tiers(shape)))
 
     def _needed(
-        self, shape: Shape, tuned: Sequence[Problem], measured: Sequence[Problem]
+        self, shape: ServedShape, tuned: Sequence[Problem], measured: Sequence[Problem]
     ) -> dict[Kernel, Plans]:
         # A measured problem's winner hides what the same M gets with other scalars.
         scaled = [shape.at(problem.m, 1.0, 1.0) for problem in measured]
@@ -99,7 +99,7 @@ class Chooser:
             if isinstance(kernel := self._selector.find(offer.name), Kernel):
                 yield kernel
 
-    def _tiers(self, shape: Shape) -> Iterator[Tier]:
+    def _tiers(self, shape: ServedShape) -> Iterator[Tier]:
         operation, device = shape.smallest.operation, self._ranking.device
         models = {
             ("model", False): self._ranking.model,

@@ -4,7 +4,7 @@ import warnings
 from dataclasses import dataclass, replace
 from typing import Any
 
-from cktune.dispatch.ranking import Entry, Ranking
+from cktune.dispatch.ranking import Ranking, RankingEntry
 from cktune.errors import InputError
 from cktune.model.problem import Problem
 from cktune.model.records import VENDOR
@@ -14,7 +14,7 @@ _MOST_NAMED = 3
 
 
 @dataclass(frozen=True)
-class Shape:
+class ServedShape:
     """The problems that differ only in M, alpha and beta."""
 
     smallest: Problem
@@ -22,7 +22,7 @@ class Shape:
     lda_is_m: bool
 
     @classmethod
-    def of(cls, problem: Problem) -> "Shape":
+    def of(cls, problem: Problem) -> "ServedShape":
         lda_is_m = not problem.layout.a_row_major and problem.lda == problem.m
         return cls(cls(problem, lda_is_m).at(1), lda_is_m)
 
@@ -36,7 +36,7 @@ class Shape:
         return "M" + str(self.smallest).removeprefix("1")
 
 
-def why_left_out(entry: Entry) -> str | None:
+def why_left_out(entry: RankingEntry) -> str | None:
     """The one rule for what a bundle serves."""
     if not isinstance(entry.problem, Problem):
         return "a bundle serves only GEMMs"
@@ -45,10 +45,10 @@ def why_left_out(entry: Entry) -> str | None:
     return None
 
 
-def served_shapes(ranking: Ranking) -> dict[Shape, list[Problem]]:
+def served_shapes(ranking: Ranking) -> dict[ServedShape, list[Problem]]:
     """Each with its tuned problems. It warns of the entries that are left out."""
-    served: list[Entry] = []
-    left_out: dict[str, list[Entry]] = {}
+    served: list[RankingEntry] = []
+    left_out: dict[str, list[RankingEntry]] = {}
     for entry in ranking.entries.values():
         reason = why_left_out(entry)
         (left_out.setdefault(reason, []) if reason else served).append(entry)
@@ -62,10 +62,10 @@ def served_shapes(ranking: Ranking) -> dict[Shape, list[Problem]]:
             "and runs the next kernel.",
             stacklevel=1,
         )
-    shapes: dict[Shape, list[Problem]] = {}
+    shapes: dict[ServedShape, list[Problem]] = {}
     for entry in served:
         assert isinstance(entry.problem, Problem)
-        shapes.setdefault(Shape.of(entry.problem), []).append(entry.problem)
+        shapes.setdefault(ServedShape.of(entry.problem), []).append(entry.problem)
     return shapes
 
 
@@ -74,5 +74,5 @@ def listed(names: list[str]) -> str:
     return printable(", ".join(names[:_MOST_NAMED]) + more)
 
 
-def _named(entries: list[Entry]) -> str:
+def _named(entries: list[RankingEntry]) -> str:
     return listed([entry.name for entry in entries])

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import numpy.typing as npt
 
-from cktune.export.bundle.shapes import Shape
+from cktune.export.bundle.shapes import ServedShape
 from cktune.export.bundle.symbols import Evaluation, Formulas, Guard, Operator, Symbol, Trace
 from cktune.kernels.kernel import Kernel
 from cktune.model.plan import ALIGNED, Alignments, LaunchPlan
@@ -30,7 +30,7 @@ _SCALARS = [(alpha, beta) for alpha in (1.0, 0.0, -2.0, 0.5) for beta in (0.0, 1
 _MOST_CASES = 256
 
 
-class Reach(Enum):
+class PlanVariables(Enum):
     """What a kernel's plans may vary. Everything else must be as it was tuned."""
 
     EVERYTHING = Operator.M, Operator.ALPHA, Operator.BETA
@@ -47,7 +47,7 @@ class Case(NamedTuple):
 class Plans(NamedTuple):
     """One kernel on one shape."""
 
-    reach: Reach
+    reach: PlanVariables
     cases: dict[Alignments, list[Case]]
     runs: dict[Alignments, Mask]
 
@@ -67,7 +67,7 @@ class Tracer:
     """For one shape. `sizes` and `tuned` are among the probes, so `runs` can answer for them."""
 
     def __init__(
-        self, formulas: Formulas, shape: Shape, tuned: Sequence[Problem], sizes: Iterable[int]
+        self, formulas: Formulas, shape: ServedShape, tuned: Sequence[Problem], sizes: Iterable[int]
     ) -> None:
         self._formulas, self._shape = formulas, shape
         self.misaligned: Alignments = tuple(x.dtype.size for x in shape.smallest.operands)
@@ -81,22 +81,22 @@ class Tracer:
         everything = np.ones((len(self._scalars), len(self._sizes)), bool)
         rows = everything & [[pair in (_SCALARS[0], *own_scalars)] for pair in self._scalars]
         self._wanted = {
-            Reach.EVERYTHING: everything,
-            Reach.ONLY_M: rows,
-            Reach.NOTHING: rows & np.isin(self._sizes, own_sizes),
+            PlanVariables.EVERYTHING: everything,
+            PlanVariables.ONLY_M: rows,
+            PlanVariables.NOTHING: rows & np.isin(self._sizes, own_sizes),
         }
 
     def plans(self, kernel: Kernel) -> Plans:
-        for reach in (Reach.EVERYTHING, Reach.ONLY_M):
+        for reach in (PlanVariables.EVERYTHING, PlanVariables.ONLY_M):
             with suppress(_UntraceableError):
                 return self._plans(kernel, reach)
-        return self._plans(kernel, Reach.NOTHING)
+        return self._plans(kernel, PlanVariables.NOTHING)
 
     def runs(self, plans: Plans, problem: Problem, alignments: Alignments) -> bool:
         row = self._scalars.index((problem.alpha, problem.beta))
         return bool(plans.runs[alignments][row, self._columns[problem.m]])
 
-    def _plans(self, kernel: Kernel, reach: Reach) -> Plans:
+    def _plans(self, kernel: Kernel, reach: PlanVariables) -> Plans:
         plans = Plans(reach, {}, {})
         for alignments in (ALIGNED, self.misaligned):
             found = list(self._cases(kernel, alignments, reach))
@@ -107,11 +107,11 @@ class Tracer:
         return plans
 
     def _cases(
-        self, kernel: Kernel, alignments: Alignments, reach: Reach
+        self, kernel: Kernel, alignments: Alignments, reach: PlanVariables
     ) -> Iterator[tuple[Case, Mask]]:
         pending, count = self._wanted[reach].copy(), 0
         while pending.any():
-            if (count := count + 1) > _MOST_CASES and reach is not Reach.NOTHING:
+            if (count := count + 1) > _MOST_CASES and reach is not PlanVariables.NOTHING:
                 raise _UntraceableError
             first = int(pending.argmax())
             case = self._trace(kernel, self._problem(first), alignments, reach)
@@ -137,17 +137,17 @@ class Tracer:
             for formula, holds in guards:
                 passes = self._probes[formula] == holds
                 groups[passes.shape] = groups.get(passes.shape, True) & passes
-        passing = self._wanted[Reach.EVERYTHING]
+        passing = self._wanted[PlanVariables.EVERYTHING]
         for group in groups.values():
             passing = passing & group
         return passing
 
     def _trace(
-        self, kernel: Kernel, problem: Problem, alignments: Alignments, reach: Reach
+        self, kernel: Kernel, problem: Problem, alignments: Alignments, reach: PlanVariables
     ) -> Case:
         trace, numbers = Trace(self._formulas), []
         values = problem.m, problem.alpha, problem.beta
-        for kind, value in zip(Reach.EVERYTHING.value, values, strict=True):
+        for kind, value in zip(PlanVariables.EVERYTHING.value, values, strict=True):
             symbol = trace.variable(kind, value)
             if kind not in reach.value:
                 trace.decide(Operator.EQUAL, symbol, value)
@@ -157,7 +157,7 @@ class Tracer:
         try:
             outcome = _outcome(kernel, symbolic, alignments)
         except (TypeError, AttributeError, ValueError) as error:
-            if reach is Reach.NOTHING:
+            if reach is PlanVariables.NOTHING:
                 raise
             raise _UntraceableError from error
         return Case(tuple(trace.guards), outcome)

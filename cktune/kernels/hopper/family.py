@@ -11,7 +11,7 @@ from cktune.kernels.common import (
     stream_k_choices,
     why_not_scalars,
 )
-from cktune.kernels.family import Fields, Habits, Knob
+from cktune.kernels.family import CostTraits, Fields, Knob
 from cktune.kernels.hopper.convolution import why_not_convolution
 from cktune.kernels.hopper.geometry import BAND, LINE_BYTES, Geometry, oriented
 from cktune.kernels.hopper.plan import MOST_RESIDENT, plan_of, product_of, tiles_of
@@ -64,12 +64,12 @@ class Hopper:
             "prefetch": _prefetches,
         }
 
-    def habits(self, key: KernelKey) -> Habits:
+    def cost_traits(self, key: KernelKey) -> CostTraits:
         geometry = Geometry(key)
         fitting = architecture(key.arch).shared_bytes // geometry.shared_bytes
         alone = key.algorithm.persistent or geometry.consumers > 1
         resident = 1 if alone else min(fitting, 2)
-        return Habits(1.0, geometry.cluster_blocks, resident, geometry.stages, packs=1)
+        return CostTraits(1.0, geometry.cluster_blocks, resident, geometry.stages, packs=1)
 
     def violation(self, key: KernelKey) -> str | None:
         return Geometry(key).violation()

@@ -5,7 +5,7 @@ from functools import cache, partial
 from itertools import product
 
 from cktune.kernels.common import alpha_and_beta, layout_knobs, output_types
-from cktune.kernels.family import Fields, Habits, Knob
+from cktune.kernels.family import CostTraits, Fields, Knob
 from cktune.kernels.multistage.geometry import (
     ADD_THREADS,
     MOST_SLICES,
@@ -62,12 +62,12 @@ class Multistage:
             "prefetch": _prefetches,
         }
 
-    def habits(self, key: KernelKey) -> Habits:
+    def cost_traits(self, key: KernelKey) -> CostTraits:
         """From Hopper on, mma.sync is not the fastest instruction."""
         geometry = Geometry(key)
         outdated = key.arch in ("sm90", "sm100") and not geometry.uses_fma
-        return Habits(
-            pace=0.5 if outdated else 0.8,
+        return CostTraits(
+            peak_fraction=0.5 if outdated else 0.8,
             resident=geometry.resident_blocks(geometry.shared_bytes),
             stages=geometry.stages,
             multistage=1,

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from functools import partial
 from itertools import product
 
-from cktune.kernels.family import Habits, Knob
+from cktune.kernels.family import CostTraits, Knob
 from cktune.kernels.patch.geometry import Geometry, geometry_of, warp_tile
 from cktune.kernels.specialising import assemble, fusion_members
 from cktune.kernels.tile.geometry import VECTOR_BYTES, warp_tiles
@@ -55,8 +55,8 @@ class Patch:
             "dependent_launch": _OVERLAPS[0 if arch.dependent_launch else -1 :],
         }
 
-    def habits(self, key: KernelKey) -> Habits:
-        return Habits()
+    def cost_traits(self, key: KernelKey) -> CostTraits:
+        return CostTraits()
 
     def violation(self, key: KernelKey) -> str | None:
         algorithm = key.algorithm

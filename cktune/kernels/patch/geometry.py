@@ -236,8 +236,8 @@ class Geometry:
         shared = work.reads * fragment_bytes + 2 * self.result_bytes
         shared += self.patch_bytes * (2 if self.vectors_in else 6)
         shared += self.result_bytes * (1 if self.vectors_out else 8)
-        pace = 0.6 if arch.name in ("sm90", "sm100") else 0.85
-        multiply = work.products * 2 * SIDE**2 * depth / (pace * unit_flops_per_us)
+        peak_fraction = 0.6 if arch.name in ("sm90", "sm100") else 0.85
+        multiply = work.products * 2 * SIDE**2 * depth / (peak_fraction * unit_flops_per_us)
         patch = math.hypot(shared / (_SHARED_BYTES_PER_CLOCK * arch.typical.clock_mhz), multiply)
         sharing = ceil_div(self.sets * self.workers, arch.typical.compute_units)
         # A wait for memory is hidden by a second stage, or by other blocks.

@@ -14,7 +14,7 @@ from cktune.kernels.common import (
     stream_k_choices,
     why_not_scalars,
 )
-from cktune.kernels.family import Fields, Habits, Knob
+from cktune.kernels.family import CostTraits, Fields, Knob
 from cktune.kernels.specialising import assemble, fusion_members
 from cktune.kernels.tile.geometry import COMFORTABLE_LOAD, VECTOR_BYTES, Geometry, warp_tiles
 from cktune.kernels.window import MatrixProblem, strides_of, window_of
@@ -72,11 +72,13 @@ class Tile:
             "stream_k": stream_k_choices,
         }
 
-    def habits(self, key: KernelKey) -> Habits:
+    def cost_traits(self, key: KernelKey) -> CostTraits:
         """From Hopper on, mma.sync is not the fastest instruction. Tight registers mean spills."""
         outdated = key.arch in ("sm90", "sm100") and key.signature.dtype is not DataType.FP32
         crowded = Geometry(key).register_load() > COMFORTABLE_LOAD
-        return Habits((0.55 if outdated else 0.85) * (0.85 if crowded else 1), unaligned_cost=1.0)
+        return CostTraits(
+            (0.55 if outdated else 0.85) * (0.85 if crowded else 1), unaligned_cost=1.0
+        )
 
     def violation(self, key: KernelKey) -> str | None:
         return Geometry(key).violation()

@@ -121,7 +121,7 @@ class Recipe:
 
     @property
     def mentioned(self) -> set[str]:
-        """The variables that the kernel heeds. A constraint such as `beta == 1` states a habit."""
+        """The variables that the kernel reads, or that a constraint such as `beta == 1` fixes."""
         scalars = [a.value for a in self.arguments if isinstance(a, ScalarArgument)]
         fixed = {name for rule in self.constraints for name in rule.names & {"alpha", "beta"}}
         return fixed.union(*(expression.names for expression in (*scalars, *self.grid)))

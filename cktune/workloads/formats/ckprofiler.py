@@ -8,7 +8,7 @@ from typing import TypeVar
 from cktune.errors import InputError
 from cktune.model.convolution import layout_name
 from cktune.workloads.formats.commands import arguments
-from cktune.workloads.readings import Call, Convolution, Gemm, UnsupportedError
+from cktune.workloads.readings import Convolution, Gemm, UnsupportedError, WorkloadCall
 from cktune.workloads.values import BLOCK_SCALED, GROUPED, whole
 
 _Meaning = TypeVar("_Meaning")
@@ -41,7 +41,7 @@ _FP32_WEIGHT_GRADIENT = 2
 _CONVOLUTION = re.compile(r"grouped_conv_(fwd|bwd_data|bwd_weight)(?:_tile)?")
 
 
-def read(command: str) -> list[Call]:
+def read(command: str) -> list[WorkloadCall]:
     name, *words = arguments(command.lower()) or [""]
     convolution = _CONVOLUTION.fullmatch(name)
     if name.startswith("grouped_gemm") or "moe" in name:
@@ -55,7 +55,9 @@ def read(command: str) -> list[Call]:
     if convolution and words[-1:] == ["all"]:  # It tries every split of K.
         words[-1] = "-1"
     numbers = [whole(f"argument {place}", word) for place, word in enumerate(words, start=2)]
-    return [Call(_convolution(convolution[1], numbers) if convolution else _gemm(name, numbers))]
+    return [
+        WorkloadCall(_convolution(convolution[1], numbers) if convolution else _gemm(name, numbers))
+    ]
 
 
 def _gemm(name: str, numbers: list[int]) -> Gemm:

@@ -13,7 +13,7 @@ from cktune.workloads.formats.blas import (
     scale_of,
 )
 from cktune.workloads.formats.unread import unread_work
-from cktune.workloads.readings import Call, NoiseError, UnsupportedError
+from cktune.workloads.readings import NoiseError, UnsupportedError, WorkloadCall
 from cktune.workloads.values import BLOCK_SCALED, GROUPED, Fields, real
 
 _CALL = re.compile(r"\[trace\] ?\[cublaslt\w*matmul\]")
@@ -36,7 +36,7 @@ def without_addresses(line: str) -> tuple[str, int]:
     return _ADDRESS.sub("=0x1", line), 1
 
 
-def read(line: str) -> list[Call]:
+def read(line: str) -> list[WorkloadCall]:
     if not _CALL.match(text := line.lower()):
         raise NoiseError("cuBLASLt's message is not a call.")
     found = {name: Fields(_SETTING.findall(body)) for name, body in _DESCRIPTOR.findall(text)}
@@ -65,7 +65,7 @@ def read(line: str) -> list[Call]:
         if not is_same_storage(c, d, m, n, batch):
             other_work.append("C's own type or strides")
     facts["ignored"] = " ".join(other_work) or None
-    return [Call(from_column_major(m, n, k, a, b, d, batch, **facts))]
+    return [WorkloadCall(from_column_major(m, n, k, a, b, d, batch, **facts))]
 
 
 def _operand(name: str, descriptor: Fields, settings: Fields) -> tuple[Operand, int, int]:

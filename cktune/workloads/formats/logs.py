@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from cktune.workloads.formats import ckprofiler, cublaslt, miopen, profiles, rocm, tunableop
-from cktune.workloads.readings import Call, HeaderError
+from cktune.workloads.readings import HeaderError, WorkloadCall
 
 _COUNTED = re.compile(r" *([1-9]\d*) ")
 _AFTER_PROGRAM = r"""(\.exe)?["']?\s+"""
@@ -16,12 +16,12 @@ class Format(NamedTuple):
     marker: str
     """In lower case. Looking for it is many times quicker than trying the pattern."""
     start: re.Pattern[str]
-    read: Callable[[str], list[Call]]
+    read: Callable[[str], list[WorkloadCall]]
     condense: Callable[[str], tuple[str, int]] | None = None
     """Takes out what differs between lines for one problem, and gives the count that it held."""
 
 
-def _validator(_: str) -> list[Call]:
+def _validator(_: str) -> list[WorkloadCall]:
     raise HeaderError("TunableOp's versions.")
 
 
@@ -66,7 +66,7 @@ _FORMATS = (
 )
 
 
-def recognise(line: str) -> tuple[Callable[[str], list[Call]], str, int] | None:
+def recognise(line: str) -> tuple[Callable[[str], list[WorkloadCall]], str, int] | None:
     """The line's reader, the part of it to read, and how many such lines it stands for."""
     lowered = line.lower()
     for marker, start, read, condense in _FORMATS:

@@ -8,9 +8,9 @@ from cktune.model.types import DIRECTIONS
 from cktune.workloads.formats.commands import arguments, flags
 from cktune.workloads.formats.unread import unread_work
 from cktune.workloads.readings import (
-    Call,
     Convolution,
     UnsupportedError,
+    WorkloadCall,
 )
 from cktune.workloads.values import Fields
 
@@ -47,7 +47,7 @@ _EXTRA_WORK = {
 _KNOWN = {*_SHORT.values(), "in_bias"}  # That names a file with the bias's values.
 
 
-def read(line: str) -> list[Call]:
+def read(line: str) -> list[WorkloadCall]:
     program = _PROGRAM.search(line)
     if not program or not (words := arguments(line[program.start() :])):
         raise InputError("the line is cut short: it has no command.")
@@ -65,7 +65,9 @@ def read(line: str) -> list[Call]:
         raise InputError(f"-F is {mask}, and must be from 0 to 7.")
     convolution = _convolution(fields, _TYPES[operation])
     return [
-        Call(convolution._replace(direction=direction), times=int("logcmdfind" not in origin))
+        WorkloadCall(
+            convolution._replace(direction=direction), times=int("logcmdfind" not in origin)
+        )
         for bit, direction in enumerate(DIRECTIONS)
         if (mask or 7) >> bit & 1
     ]

@@ -8,7 +8,7 @@ import re
 
 from cktune.errors import InputError
 from cktune.workloads.formats import rocm
-from cktune.workloads.readings import Call, UnsupportedError
+from cktune.workloads.readings import UnsupportedError, WorkloadCall
 from cktune.workloads.values import Fields
 
 _COUNT = re.compile(r", call_count: ([1-9]\d{0,17})(?= ?[,}])")
@@ -21,7 +21,7 @@ def without_count(entry: str) -> tuple[str, int]:
     return entry, 1
 
 
-def read(entry: str) -> list[Call]:
+def read(entry: str) -> list[WorkloadCall]:
     words = _scalars(entry)
     fields = Fields(zip((name.lower() for name in words[::2]), words[1::2], strict=True))
     for name in fields:

@@ -14,7 +14,7 @@ from cktune.workloads.formats.blas import (
 )
 from cktune.workloads.formats.commands import arguments, flags
 from cktune.workloads.formats.unread import unread_work
-from cktune.workloads.readings import Call, Gemm, NoiseError, Prior, UnsupportedError
+from cktune.workloads.readings import Gemm, NoiseError, Prior, UnsupportedError, WorkloadCall
 from cktune.workloads.values import BLOCK_SCALED, GROUPED, Fields, duration, whole
 
 _SHORT = {"m": "m", "n": "n", "k": "k", "r": "precision", "f": "function"}
@@ -53,7 +53,7 @@ _TF32_COMPUTE = ("x", "xf32")
 _PLAIN_FLAGS = ("0", "2", "8", "10", "none", "use_cu_efficiency", "check_solution_index")
 
 
-def read_hipblaslt_command(command: str) -> list[Call]:
+def read_hipblaslt_command(command: str) -> list[WorkloadCall]:
     pairs = _flags(command)
     names = [name for name, _ in pairs]
     if all(names.count(name) > 1 for name in "mnk"):
@@ -62,28 +62,30 @@ def read_hipblaslt_command(command: str) -> list[Call]:
     is_logged = names[0] == "api_method" and ("lda" in names or "k" not in names)
     if is_logged and not {"compute_type", "precision"} & {*names}:
         raise InputError("the line is cut short: it has no --compute_type.")
-    return [Call(_gemm(Fields(_SIZES | {"precision": "f16_r"} | dict(pairs))))]
+    return [WorkloadCall(_gemm(Fields(_SIZES | {"precision": "f16_r"} | dict(pairs))))]
 
 
-def read_rocblas_command(command: str) -> list[Call]:
+def read_rocblas_command(command: str) -> list[WorkloadCall]:
     defaults = _SIZES | dict.fromkeys(("lda", "ldb", "ldc"), "128") | {"precision": "f32_r"}
-    return [Call(_rocblas_gemm(Fields(defaults | dict(_flags(command)))))]
+    return [WorkloadCall(_rocblas_gemm(Fields(defaults | dict(_flags(command)))))]
 
 
-def read_entry(keys: Fields) -> list[Call]:
+def read_entry(keys: Fields) -> list[WorkloadCall]:
     """Of either library's profile."""
     fields = Fields(_SIZES | _renamed(keys))
-    return [Call(_either_gemm(fields), fields.count("call_count"))]
+    return [WorkloadCall(_either_gemm(fields), fields.count("call_count"))]
 
 
-def read_row(cells: Fields) -> list[Call]:
+def read_row(cells: Fields) -> list[WorkloadCall]:
     """Of hipblaslt-bench's results, or of any table that has transA and transB."""
     fields, prior = Fields(_renamed(cells)), None
     if "us" in fields:
         arch = fields.get("gcnarchname", "").partition(":")[0] or None
         kernel, time = fields.get("solution_index"), duration(fields["us"])
         prior = Prior(arch, fields.optional("cus"), kernel, us=time)
-    return [Call(_either_gemm(fields), fields.count("call_count"), fields.get("name"), prior)]
+    return [
+        WorkloadCall(_either_gemm(fields), fields.count("call_count"), fields.get("name"), prior)
+    ]
 
 
 def _renamed(fields: Fields) -> dict[str, str]:

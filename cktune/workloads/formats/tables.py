@@ -13,7 +13,7 @@ from cktune.model.problem_base import spelt
 from cktune.model.types import DIRECTIONS, Broadcast, Op
 from cktune.workloads.formats import aiter, rocm
 from cktune.workloads.formats.unread import names_work, unread_work
-from cktune.workloads.readings import Call, Convolution, Elementwise, Gemm, UnsupportedError
+from cktune.workloads.readings import Convolution, Elementwise, Gemm, UnsupportedError, WorkloadCall
 from cktune.workloads.values import BLOCK_SCALED, GROUPED, Fields, whole
 
 COLUMNS = ("name", "op", *Gemm._fields, "broadcast", "count")
@@ -63,7 +63,9 @@ def is_column_major(columns: Collection[str]) -> bool:
     return any(name in columns for name in ("transa", "transb", "function", "rocblas_function"))
 
 
-def read(cells: Fields, columns: Collection[str], layout: str, file: str = "") -> list[Call]:
+def read(
+    cells: Fields, columns: Collection[str], layout: str, file: str = ""
+) -> list[WorkloadCall]:
     """`layout` serves where the row has none. `file` is the name of the file."""
     if "topk" in columns:
         raise UnsupportedError(GROUPED)
@@ -76,14 +78,14 @@ def read(cells: Fields, columns: Collection[str], layout: str, file: str = "") -
     count, name = cells.count("count"), _name(cells)
     if op == Op.GEMM:
         prior = None if aiter.COLUMNS.isdisjoint(columns) else aiter.result(cells)
-        return [Call(_any_gemm(cells, columns, layout, file), count, name, prior)]
+        return [WorkloadCall(_any_gemm(cells, columns, layout, file), count, name, prior)]
     if op == Op.ELEMENTWISE:
-        return [Call(_elementwise(cells), count, name)]
+        return [WorkloadCall(_elementwise(cells), count, name)]
     if "direction" in cells:
-        return [Call(_convolution(cells, cells["direction"]), count, name)]
+        return [WorkloadCall(_convolution(cells, cells["direction"]), count, name)]
     is_fused = "epilogue" in cells or cells.word("activation", "none") != "none"
     ways = DIRECTIONS[:1] if is_fused else DIRECTIONS
-    return [Call(_convolution(cells, way), count, name and f"{name}:{way}") for way in ways]
+    return [WorkloadCall(_convolution(cells, way), count, name and f"{name}:{way}") for way in ways]
 
 
 def check_unread(row: Fields, known: Collection[str]) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 from cktune.errors import InputError
 from cktune.workloads.formats.blas import Operand, activation_name, from_column_major
 from cktune.workloads.formats.rows import delimiters_in, split
-from cktune.workloads.readings import Call, Prior, UnsupportedError
+from cktune.workloads.readings import Prior, UnsupportedError, WorkloadCall
 from cktune.workloads.values import GROUPED, Fields, data_type, duration
 
 _OPERATION = re.compile(r"([a-z]+)tunableop_(.+)_([nt]{2})")
@@ -24,7 +24,7 @@ _FACTS: dict[str, dict[str, Any]] = {
 }
 
 
-def read(line: str) -> list[Call]:
+def read(line: str) -> list[WorkloadCall]:
     row = re.split("BLAS_PARAMS", line, maxsplit=1, flags=re.IGNORECASE)[0]
     cells = split(row.replace('"', "") if row.count('"') % 2 else row, next(delimiters_in(row)))
     operation, signature, kernel, time = [*cells, "", "", "", ""][:4]
@@ -52,7 +52,9 @@ def read(line: str) -> list[Call]:
     m, n, k = map(fields.whole, "mnk")
     gemm = from_column_major(m, n, k, a, b, c, fields.whole("batch", 1), **facts)
     return [
-        Call(gemm, prior=Prior(kernel=kernel, us=duration(time, 1000)) if kernel and time else None)
+        WorkloadCall(
+            gemm, prior=Prior(kernel=kernel, us=duration(time, 1000)) if kernel and time else None
+        )
     ]
 
 

@@ -9,7 +9,7 @@ from rich.console import Console
 
 from cktune import Problem, Registry
 from cktune.dispatch.heuristic import Library, Model
-from cktune.dispatch.ranking import Entry, Ranking
+from cktune.dispatch.ranking import Ranking, RankingEntry
 from cktune.dispatch.terms import Machine, Traits
 from cktune.export.bundle.builder import export_bundle
 from cktune.model.records import METHOD
@@ -32,7 +32,7 @@ def ranking_of(device, winners, kernels):
         traits = {k.id: Traits.of_key(k.key) for k in kernels if k.operation == operation}
         libraries[operation] = Library.of(Machine.of(device.arch, operation.dtype), traits)
     entries = [
-        Entry(str(problem), problem, METHOD, {name: 1.0 + i for i, name in enumerate(names)})
+        RankingEntry(str(problem), problem, METHOD, {name: 1.0 + i for i, name in enumerate(names)})
         for problem, names in winners.items()
     ]
     return Ranking(device, entries, Model(libraries))

@@ -8,7 +8,7 @@ import pytest
 
 from cktune import Kernel
 from cktune.dispatch.ranking import Ranking, shipped_ranking
-from cktune.export.bundle.shapes import Shape
+from cktune.export.bundle.shapes import ServedShape
 from cktune.model.key import KernelKey
 from tests.amd import unavailable
 from tests.export.bundle.probe_requests import WORKSPACE, addresses_of, launch_requests, request
@@ -48,7 +48,7 @@ def test_every_cuda_launch_is_the_one_that_python_makes(ask, cuda_bundle, driver
     ranking = Ranking.load(cuda_bundle.with_suffix(".json"))
     sizes = 1, 2, 7, 8, 9, 63, 64, 65, 129, 255, 256, 257, 1000, 4099, 100_003
     cases = [(problem, 0) for problem in ranking.problems] + [
-        (Shape.of(problem).at(m, *scalars), offset)
+        (ServedShape.of(problem).at(m, *scalars), offset)
         for problem in ranking.problems
         for m in sizes
         for scalars, offset in [((1, 0), 0), ((0.3, -7), 0), ((1, 0), 1)]
@@ -145,8 +145,8 @@ def test_what_a_cuda_bundle_refuses(ask, cuda_bundle, driver):
     requests = [
         request("run", scaled, 0, *addresses_of(scaled, 0)[:4], 1 << 40, 0, 0, 0),
         request("run", scaled, 0, *addresses_of(scaled, 1)[:4], 0, 64, 64, 0),
-        request("select", Shape.of(scaled).at(2**31 - 1)),
-        request("check", Shape.of(scaled).at(1)),
+        request("select", ServedShape.of(scaled).at(2**31 - 1)),
+        request("check", ServedShape.of(scaled).at(1)),
     ]
     answers = ask(cuda_bundle, requests, **driver, STAND_IN_QUIET="1")
     # The last shows that the example's check can fail, since this driver computes nothing.

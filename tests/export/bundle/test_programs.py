@@ -7,8 +7,8 @@ import pytest
 
 from cktune import Dispatcher, Kernel, KernelKeyBuilder, Problem, Registry
 from cktune.compile import cache
-from cktune.dispatch.ranking import Entry, Ranking
-from cktune.export.bundle.shapes import Shape
+from cktune.dispatch.ranking import Ranking, RankingEntry
+from cktune.export.bundle.shapes import ServedShape
 from cktune.model.arch import DeviceModel
 from cktune.model.records import METHOD
 from cktune.runtime.discovery import open_device
@@ -45,7 +45,7 @@ def test_the_example_verifies_its_products_on_the_cpu(example, cpu_bundle):
 
 def test_it_picks_what_python_picks_for_any_m(ask, cpu_bundle, cpu_ranking):
     sizes = [*range(1, 200), *(random.Random(i).randint(1, 1 << i) for i in range(8, 28))]
-    problems = [Shape.of(p).at(m, 1, m % 2) for p in cpu_ranking.problems for m in sizes]
+    problems = [ServedShape.of(p).at(m, 1, m % 2) for p in cpu_ranking.problems for m in sizes]
     dispatcher = Dispatcher.from_ranking(cpu_bundle.with_suffix(".json"), device="cpu")
     expected = [SPLIT.id if p == SQUARE else dispatcher.select_kernel(p).id for p in problems]
     assert len(set(expected)) == 3
@@ -53,9 +53,9 @@ def test_it_picks_what_python_picks_for_any_m(ask, cpu_bundle, cpu_ranking):
 
 
 def test_with_no_heuristic_it_follows_the_analytic_model(ask, tmp_path):
-    entry = Entry("square", SQUARE, METHOD, {PLAIN.id: 1.0})
+    entry = RankingEntry("square", SQUARE, METHOD, {PLAIN.id: 1.0})
     bundle = export(Ranking(open_device("cpu").model, [entry]), tmp_path / "bundle")
-    problems = [Shape.of(SQUARE).at(m) for m in range(1, 301)]
+    problems = [ServedShape.of(SQUARE).at(m) for m in range(1, 301)]
     dispatcher = Dispatcher.from_ranking(tmp_path / "bundle.json", device="cpu")
     with pytest.warns(UserWarning, match="Nothing is ranked"):
         expected = [dispatcher.explain(problem) for problem in problems]
@@ -66,7 +66,7 @@ def test_with_no_heuristic_it_follows_the_analytic_model(ask, tmp_path):
 
 def test_scalars_misaligned_operands_and_threads_give_right_products(ask, cpu_bundle):
     requests = [
-        request("check", Shape.of(problem).at(m, *scalars), offset)
+        request("check", ServedShape.of(problem).at(m, *scalars), offset)
         for problem in (SQUARE, DEEP, BATCHED)
         for m, scalars, offset in [(5, (2, -1), 0), (50, (0, 3), 1), (problem.m, (1, 0), 1)]
     ]
@@ -111,8 +111,8 @@ def test_a_call_that_cannot_run_says_why(ask, cpu_bundle):
         request("select", Problem(4, 5, 6)): "None: nothing with this N and K was tuned",
         request("select", DEEP, defaults=True): "tuned only as Mx33x200 fp32 rcr ldc=40",
         request("select", Problem(4, 70, 45, "fp16")): "tuned only as Mx70x45 fp32 rcr",
-        request("select", Shape.of(SQUARE).at(1 << 31)): "M must be between 1 and",
-        request("select", Shape.of(SQUARE).at(1, float("nan"))): "must be finite",
+        request("select", ServedShape.of(SQUARE).at(1 << 31)): "M must be between 1 and",
+        request("select", ServedShape.of(SQUARE).at(1, float("nan"))): "must be finite",
         request("workspace", Problem(4, 5, 6)): "NoKernelError: No kernel can run 4x5x6 fp16",
         running(a, 0, c, 0, 0): "B is null",
         running(a + 2, b, c, 0, 0): "A is null, or not aligned",
@@ -152,7 +152,7 @@ def test_a_users_kernel_runs_where_it_was_tuned(ask, tmp_path, capsys):
     assert (done.code, "Name the sets of your own kernels" in done.err) == (0, True)
     done = cli(capsys, *command, "--set", kernel_set, "--json")
     assert (done.json["kernels"], f"runs {mine.id} only at the M" in done.err) == (2, True)
-    other = Shape.of(SQUARE).at(21)
+    other = ServedShape.of(SQUARE).at(21)
     requests = [request(verb, p) for p in (SQUARE, other) for verb in ("select", "check")]
     assert ask(tmp_path / "b", requests) == [mine.id, "ok", PLAIN.id, "ok"]
 

@@ -7,13 +7,13 @@ import random
 import pytest
 
 from cktune import InputError, Kernel, KernelKeyBuilder, Problem, Registry
-from cktune.dispatch.ranking import Entry, Ranking, shipped_ranking
+from cktune.dispatch.ranking import Ranking, RankingEntry, shipped_ranking
 from cktune.dispatch.selection import Selector
 from cktune.export.bundle.choices import Chooser
 from cktune.export.bundle.contents import _check_known
-from cktune.export.bundle.shapes import Shape, served_shapes
+from cktune.export.bundle.shapes import ServedShape, served_shapes
 from cktune.export.bundle.symbols import Evaluation, Formulas, Symbol
-from cktune.export.bundle.tracing import Reach, Tracer
+from cktune.export.bundle.tracing import PlanVariables, Tracer
 from cktune.model.arch import DeviceModel
 from cktune.model.key import KernelKey
 from cktune.model.plan import ALIGNED, Launch, LaunchPlan, Pointer, float32, int32
@@ -32,7 +32,7 @@ def evaluated(value, values):
 
 class Traced:
     def __init__(self, kernel, problem):
-        self.kernel, self.shape, self.formulas = kernel, Shape.of(problem), Formulas()
+        self.kernel, self.shape, self.formulas = kernel, ServedShape.of(problem), Formulas()
         self.plans = Tracer(self.formulas, self.shape, [problem], ()).plans(kernel)
 
     def outcome(self, m, alpha=1.0, beta=0.0, alignments=ALIGNED):
@@ -63,10 +63,10 @@ def random_points(count, seed):
 
 def test_tuned_hopper_kernels_are_traced_for_any_m_alpha_and_beta():
     ranking = Ranking.load(RELEASED / "h100.json")
-    one_of_each = {Shape.of(p): p for p in ranking.problems if isinstance(p, Problem)}
+    one_of_each = {ServedShape.of(p): p for p in ranking.problems if isinstance(p, Problem)}
     for seed, problem in enumerate(one_of_each.values()):
         traced = Traced(Kernel(KernelKey.parse(ranking.incumbent(problem), "sm90")), problem)
-        assert traced.plans.reach is Reach.EVERYTHING
+        assert traced.plans.reach is PlanVariables.EVERYTHING
         traced.assert_agrees(random_points(12, seed))
 
 
@@ -82,7 +82,7 @@ def test_tile_kernels_are_traced_with_their_refusals(fields, problem):
     builder = KernelKeyBuilder().dtype(problem.dtype).layout(problem.layout).tile(64, 64, 64)
     key = KernelKey.from_fields(builder.build("gfx942").fields | fields, "gfx942")
     traced = Traced(Kernel(key), problem)
-    assert traced.plans.reach is Reach.EVERYTHING
+    assert traced.plans.reach is PlanVariables.EVERYTHING
     traced.assert_agrees([*random_points(40, 0), *((m, 1.0, 0.0) for m in (64, 500, 501, 6400))])
 
 
@@ -91,7 +91,7 @@ def test_a_shape_gets_the_shipped_heuristics_picks_and_its_order():
         Ranking.load(RELEASED / "h100.json"),
         Problem(16, 256, 7168, "bf16"),
     )
-    shape, selector = Shape.of(problem), Selector(None, "sm90")
+    shape, selector = ServedShape.of(problem), Selector(None, "sm90")
     choices = Chooser(ranking, Registry(), 200).choices(shape, [problem])
     picks = {selector.select(shape.at(m), ranking, vendor=False).kernel.id for m in range(1, 201)}
     assert picks <= {kernel.id for kernel in choices.plans}
@@ -112,14 +112,17 @@ def planned_by(argument):
 @pytest.mark.parametrize(
     ("argument", "reach"),
     [
-        (lambda p: int32(max(-p.m % 7, abs(5 - p.m) >> 2 << 1) & 1023), Reach.EVERYTHING),
-        (lambda p: float32(1 - p.alpha * p.beta), Reach.EVERYTHING),
-        (lambda p: int32(math.trunc(p.alpha) if p.alpha.is_integer() else 0), Reach.EVERYTHING),
-        (lambda p: int32(int(p.alpha) + p.m), Reach.ONLY_M),
-        (lambda p: int32(math.ceil(p.m / 3)), Reach.NOTHING),
-        (lambda p: int32({48: 1}.get(p.m, 2)), Reach.NOTHING),
-        (lambda p: int32(p.m if isinstance(p.m, int) else 0), Reach.NOTHING),
-        (lambda p: int32(len(f"{p.m}")), Reach.NOTHING),
+        (lambda p: int32(max(-p.m % 7, abs(5 - p.m) >> 2 << 1) & 1023), PlanVariables.EVERYTHING),
+        (lambda p: float32(1 - p.alpha * p.beta), PlanVariables.EVERYTHING),
+        (
+            lambda p: int32(math.trunc(p.alpha) if p.alpha.is_integer() else 0),
+            PlanVariables.EVERYTHING,
+        ),
+        (lambda p: int32(int(p.alpha) + p.m), PlanVariables.ONLY_M),
+        (lambda p: int32(math.ceil(p.m / 3)), PlanVariables.NOTHING),
+        (lambda p: int32({48: 1}.get(p.m, 2)), PlanVariables.NOTHING),
+        (lambda p: int32(p.m if isinstance(p.m, int) else 0), PlanVariables.NOTHING),
+        (lambda p: int32(len(f"{p.m}")), PlanVariables.NOTHING),
     ],
 )
 def test_what_cannot_be_traced_is_kept_to_what_was_tuned(argument, reach):
@@ -145,10 +148,10 @@ def test_a_plan_with_a_field_that_bundles_lack_is_refused():
 
 def test_entries_that_a_bundle_does_not_serve_are_named():
     plain, device = Problem(4, 5, 6), DeviceModel("", "sm90", 132)
-    others = [Entry("a\x1bconvolution", "not a GEMM", "", {"k": 1.0})]
-    entries = [Entry("plain", plain, "", {"vendor": 1.0, "k": 2.0}), *others]
+    others = [RankingEntry("a\x1bconvolution", "not a GEMM", "", {"k": 1.0})]
+    entries = [RankingEntry("plain", plain, "", {"vendor": 1.0, "k": 2.0}), *others]
     with pytest.warns(UserWarning, match="Leaving out|vendor") as caught:
-        assert served_shapes(Ranking(device, entries)) == {Shape.of(plain): [plain]}
+        assert served_shapes(Ranking(device, entries)) == {ServedShape.of(plain): [plain]}
     assert r"Leaving out a\x1bconvolution: a bundle serves only GEMMs" in str(caught[0].message)
     assert "vendor library was the fastest on plain" in str(caught[1].message)
     with pytest.raises(InputError, match="no entry that a bundle serves"):

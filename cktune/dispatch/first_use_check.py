@@ -9,20 +9,20 @@ from cktune.model.problems import AnyProblem
 from cktune.runtime.device import Device
 from cktune.runtime.executable import Executable
 from cktune.verify.checks import Checks
-from cktune.verify.verifier import Subject, Verifier
+from cktune.verify.verifier import KernelUnderTest, Verifier
 
 _streams: dict[Device, int] = {}
 """The checks keep off the caller's streams."""
 
 
-def why_not_admitted(executable: Executable, problem: AnyProblem, device: Device) -> str | None:
+def why_not_verified(executable: Executable, problem: AnyProblem, device: Device) -> str | None:
     """Runs both passes of `cktune verify` on test data, and waits for them."""
     if device not in _streams:
         _streams[device] = device.create_stream()
     try:
         checks = Checks(device, problem, _streams[device])
-        subject = Subject(checks, executable, executable.workspace_bytes, is_vendor=False)
-        fault = Verifier(checks).fault(subject)
+        kernel = KernelUnderTest(checks, executable, executable.workspace_bytes, is_vendor=False)
+        fault = Verifier(checks).fault(kernel)
     except InputError as error:
         return f"it cannot be verified: {str(error).removesuffix('.')}"
     return fault and f"it is wrong {fault}"

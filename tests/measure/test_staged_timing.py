@@ -1,4 +1,4 @@
-"""The contest's decisions, on a scripted device."""
+"""The decisions of staged timing, on a scripted device."""
 
 import random
 from itertools import product
@@ -6,9 +6,9 @@ from itertools import product
 import pytest
 
 from cktune import Problem
-from cktune.dispatch.ranking import Entry
-from cktune.measure.contest import Contest
+from cktune.dispatch.ranking import RankingEntry
 from cktune.measure.messages import Candidate, Setup, Timings
+from cktune.measure.staged_timing import StagedTiming
 from cktune.measure.worker import WorkerLostError
 from cktune.model.arch import DeviceModel, Roofline
 from cktune.model.records import Clocks, Environment, Measurement, Status
@@ -37,7 +37,7 @@ class Script:
     def is_own_fault(self, loss):
         return True
 
-    def dismiss(self, candidate):
+    def remove_candidate(self, candidate):
         return None
 
     def _sample(self, candidate, launches):
@@ -59,9 +59,9 @@ class Script:
 
 
 def race(script):
-    contest = Contest(script, Problem(8, 8, 8), Setup(5, 0, None, None, False), lambda: None)
-    contest.race([Candidate(name) for name in script.true_us])
-    return sorted(contest.measurements, key=Measurement.sort_key)
+    staged = StagedTiming(script, Problem(8, 8, 8), Setup(5, 0, None, None, False), lambda: None)
+    staged.race([Candidate(name) for name in script.true_us])
+    return sorted(staged.measurements, key=Measurement.sort_key)
 
 
 def test_the_winners_time_is_measured_afresh_so_it_carries_no_luck():
@@ -99,30 +99,30 @@ def test_a_crash_that_no_one_repeats_alone_still_ends():
 
 
 def test_among_500_equal_kernels_the_incumbent_stays_but_yields_to_a_faster_one():
-    def holder(seed, **others):
+    def kept_incumbent(seed, **others):
         script = Script({f"k{i}": 100 for i in range(500)} | others, noise=0.05)
         script.random.seed(seed)
-        contest = Contest(script, Problem(8, 8, 8), Setup(5, 0, None, None, False))
+        staged = StagedTiming(script, Problem(8, 8, 8), Setup(5, 0, None, None, False))
         candidates = [Candidate(name) for name in script.true_us]
         for candidate in candidates:
-            contest.screen(candidate)
-        contest.decide(candidates, defender="k250")
-        return contest.holder
+            staged.screen(candidate)
+        staged.decide(candidates, incumbent="k250")
+        return staged.kept_incumbent
 
-    assert [holder(seed) for seed in range(10)] == ["k250"] * 10
-    assert holder(0, faster=88) is None
+    assert [kept_incumbent(seed) for seed in range(10)] == ["k250"] * 10
+    assert kept_incumbent(0, faster=88) is None
 
 
 def test_the_baseline_is_the_vendors_best_but_the_ranking_holds_its_default_call():
     theirs = {f"vendor:{i}": 20 + i for i in range(16)} | {"vendor": 12, "vendor:9": 8}
-    contest = Contest(Script(theirs | {"own": 10}), PROBLEM, Setup(1, 0, None, "v", True, 16))
-    contest.race([Candidate("own")])
+    staged = StagedTiming(Script(theirs | {"own": 10}), PROBLEM, Setup(1, 0, None, "v", True, 16))
+    staged.race([Candidate("own")])
     environment = Environment(DeviceModel("H100", "sm90", 132), "", "", None, "")
-    record = record_of(NamedProblem("p", PROBLEM), environment, contest.measurements, contest)
+    record = record_of(NamedProblem("p", PROBLEM), environment, staged.measurements, staged)
     assert [m.kernel for m in record.measurements] == ["own"]
     assert record.speedup(record.best) == 0.8
     assert record.beside_the_default_call().speedup(record.best) == 1.2
-    assert Entry.of(record).times_us == {"own": 10, "vendor": 12}
+    assert RankingEntry.of(record).times_us == {"own": 10, "vendor": 12}
 
 
 @pytest.mark.parametrize(
@@ -147,8 +147,10 @@ def test_only_a_quiet_device_gets_fewer_rounds_and_only_a_light_load_less_warm_u
         return time(schedule, expected_seconds)._replace(clocks=clocks)
 
     script.time = time_with_clocks
-    contest = Contest(script, Problem(8, 8, 8), Setup(5, 0, Roofline(peak_flops, 1), None, False))
-    contest.race([Candidate(name) for name in script.true_us])
-    rounds = {m.stage: len(m.samples_us) for m in contest.measurements}
+    staged = StagedTiming(
+        script, Problem(8, 8, 8), Setup(5, 0, Roofline(peak_flops, 1), None, False)
+    )
+    staged.race([Candidate(name) for name in script.true_us])
+    rounds = {m.stage: len(m.samples_us) for m in staged.measurements}
     assert (rounds["heat"], rounds["final"]) == (heat, final)
     assert (stage_us[-1] > 200_000) == warms_up_fully

@@ -17,7 +17,7 @@ from cktune.measure.rounds import (
     FEWEST_ROUNDS,
     LIGHT_LOAD,
     WARM_UP_SECONDS,
-    Evidence,
+    NoiseEstimate,
     noise_of,
     rounds_for,
 )
@@ -33,10 +33,10 @@ _HEAT_CUT = 1.5  # Alone, a kernel differs from itself by up to a fifth, and mor
 _HOPELESS = 2.0
 _LONE_LAUNCH_US = 20.0  # What events and an idle device can add to a single launch.
 _STAGE_SECONDS = 2.0
-_UPSET_RISK, _WORTH_CHANGING = 0.005, 0.002
+_FALSE_CHANGE_RISK, _WORTH_CHANGING = 0.005, 0.002
 _RUNNER_UP_SOAK_SECONDS = 0.05  # They are ranked too, but run only where the winner cannot.
 
-Trial = Callable[[Candidate], str | None]
+CandidateCheck = Callable[[Candidate], str | None]
 """Runs a candidate in some way, and returns what was wrong with its result."""
 
 
@@ -44,7 +44,7 @@ def _is_vendors(name: str) -> bool:
     return name.partition(":")[0] == VENDOR
 
 
-class Contest:
+class StagedTiming:
     def __init__(
         self,
         supervisor: Supervisor,
@@ -58,10 +58,10 @@ class Contest:
         self._vendor: dict[tuple[str, Stage | None], Measurement] = {}
         self._alternatives = [Candidate(f"{VENDOR}:{i}") for i in range(setup.vendor_alternatives)]
         self._stage_seconds = _STAGE_SECONDS
-        self._after_heat = Evidence()
+        self._after_heat = NoiseEstimate()
         self.clocks: Clocks | None = None
-        self.holder: str | None = None
-        """The defender, if no finalist clearly beat it."""
+        self.kept_incumbent: str | None = None
+        """The id of the ranking's current winner, if no finalist clearly beat it."""
 
     @property
     def measurements(self) -> list[Measurement]:
@@ -75,22 +75,22 @@ class Contest:
         """Nothing is ranked by this, so a failure is reported without a retry."""
         for candidate in candidates:
             if failure := self._failure(candidate, self._verify):
-                self._note(candidate, failure)
-            self._supervisor.dismiss(candidate)
+                self._store(candidate, failure)
+            self._supervisor.remove_candidate(candidate)
             self._step()
 
-    def race(self, candidates: Sequence[Candidate], defender: str | None = None) -> None:
+    def race(self, candidates: Sequence[Candidate], incumbent: str | None = None) -> None:
         for candidate in candidates:
             self.screen(candidate)
-        self.decide(candidates, defender=defender)
+        self.decide(candidates, incumbent=incumbent)
 
-    def screen(self, entrant: Candidate | Measurement) -> float | None:
+    def screen(self, candidate: Candidate | Measurement) -> float | None:
         """Verifies and roughly times one, and returns the time. A Measurement is only noted."""
-        if isinstance(entrant, Measurement):
-            return self.recall(entrant)
+        if isinstance(candidate, Measurement):
+            return self.recall(candidate)
         self._screen_vendor()
-        self._alone(entrant, self._screen)
-        return self._latest[entrant.id].time_us
+        self._run_alone(candidate, self._screen)
+        return self._latest[candidate.id].time_us
 
     def recall(self, earlier: Measurement) -> float | None:
         """Takes an earlier run's measurement in place of a screening."""
@@ -103,7 +103,7 @@ class Contest:
         return earlier.time_us
 
     def seconds_to_decide(self, finalists: int = 2) -> float:
-        """The least that a final of so many, and the vendor, would take."""
+        """The least time that a final among `finalists` kernels and the vendor would take."""
         own = heapq.nsmallest(finalists, (m.time_us for m in self.measurements if m.time_us))
         times = [*own, *(m.time_us for m in self.vendor[:1] if m.time_us)]
         samples = FEWEST_ROUNDS[Stage.FINAL] + 2  # One to warm up, and one to check.
@@ -116,13 +116,13 @@ class Contest:
         self,
         candidates: Sequence[Candidate],
         seconds: float = math.inf,
-        defender: str | None = None,
+        incumbent: str | None = None,
         finalists: int = FINALISTS,
         before_final: Callable[[], None] = lambda: None,
     ) -> None:
         """Heats and a final among screened candidates, smaller if `seconds` is short.
 
-        The defender has a place in the final, whatever its luck so far. `before_final` is called
+        The incumbent always runs in the final, whatever its times so far. `before_final` is called
         once, as the final begins.
         """
         self._screen_vendor()
@@ -134,23 +134,25 @@ class Contest:
             cut = _HEAT_CUT * self._time(ranked[0])
             close = [c for c in ranked[finalists:_HEAT_SIZE] if self._time(c) <= cut]
             if close or len(self._alternatives) > 1:
-                vendor = self._vendor_field(_VENDOR_HEAT_SIZE)
-                self._stage(Stage.HEAT, [*vendor, *ranked[:finalists], *close])
+                vendor = self._vendor_candidates(_VENDOR_HEAT_SIZE)
+                self._run_stage(Stage.HEAT, [*vendor, *ranked[:finalists], *close])
         before_final()
         # A finalist can still fail. The winner must have come through a final, so the next step up.
         while ranked := self._fastest(candidates):
-            field = [c for place, c in enumerate(ranked) if place < finalists or c.id == defender]
-            self._stage(Stage.FINAL, [*self._vendor_field(1), *field])
-            if self._soak_finalists(field, defender):
+            group = [c for place, c in enumerate(ranked) if place < finalists or c.id == incumbent]
+            self._run_stage(Stage.FINAL, [*self._vendor_candidates(1), *group])
+            if self._soak_finalists(group, incumbent):
                 break
 
-    def _soak_finalists(self, field: Sequence[Candidate], defender: str | None) -> bool:
+    def _soak_finalists(self, group: Sequence[Candidate], incumbent: str | None) -> bool:
         """Settles the winner, which must be right in a long run. Returns whether there is one."""
-        while survivors := self._fastest(field):
-            holders = [c for c in survivors if c.id == defender and self._holds(c, survivors[0])]
-            winner = holders[0] if holders else survivors[0]
+        while survivors := self._fastest(group):
+            kept = [
+                c for c in survivors if c.id == incumbent and self._keeps_its_place(c, survivors[0])
+            ]
+            winner = kept[0] if kept else survivors[0]
             if self._survives(winner, self._supervisor.soak):
-                self.holder = defender if holders else None
+                self.kept_incumbent = incumbent if kept else None
                 for other in survivors:
                     if other is not winner:
                         self._survives(other, self._soak_briefly)
@@ -163,22 +165,22 @@ class Contest:
     def _screen_vendor(self) -> None:
         """Its alternatives are verified only if they go further, after each stage."""
         if self.setup.vendor and VENDOR not in self._latest:
-            self._alone(Candidate(VENDOR), self._screen)
+            self._run_alone(Candidate(VENDOR), self._screen)
             for alternative in self._alternatives:
                 self._latest[alternative.id] = Measurement(alternative.id, Status.OK)
-                self._alone(alternative, self._time_roughly)
+                self._run_alone(alternative, self._time_roughly)
 
-    def _vendor_field(self, alternatives: int) -> list[Candidate]:
+    def _vendor_candidates(self, alternatives: int) -> list[Candidate]:
         """The library's default call, and the best of its other kernels."""
         if not self.setup.vendor:
             return []
         return [Candidate(VENDOR), *self._fastest(self._alternatives)[:alternatives]]
 
-    def _holds(self, defender: Candidate, challenger: Candidate) -> bool:
+    def _keeps_its_place(self, incumbent: Candidate, challenger: Candidate) -> bool:
         """Among equals one is always a little ahead, and a ranking should not churn for that."""
-        theirs, ours = (self._latest[c.id].samples_us for c in (defender, challenger))
+        theirs, ours = (self._latest[c.id].samples_us for c in (incumbent, challenger))
         ratios = [old / new for old, new in zip(theirs, ours, strict=True)]
-        low, _ = median_interval(ratios, _UPSET_RISK) or (min(ratios), max(ratios))
+        low, _ = median_interval(ratios, _FALSE_CHANGE_RISK) or (min(ratios), max(ratios))
         return low <= 1 + _WORTH_CHANGING
 
     def _fastest(self, candidates: Sequence[Candidate]) -> list[Candidate]:
@@ -188,7 +190,7 @@ class Contest:
     def _time(self, candidate: Candidate) -> float:
         return self._latest[candidate.id].time_us or math.inf
 
-    def _note(self, candidate: Candidate, measurement: Measurement) -> None:
+    def _store(self, candidate: Candidate, measurement: Measurement) -> None:
         self._latest[candidate.id] = replace(measurement, digest=candidate.digest)
         if not _is_vendors(name := candidate.id):
             return
@@ -198,55 +200,55 @@ class Contest:
         if name == VENDOR or measurement.stage in (Stage.HEAT, Stage.FINAL):
             self._vendor[name, measurement.stage] = measurement
 
-    def _note_times(
+    def _store_times(
         self,
-        field: Sequence[Candidate],
+        group: Sequence[Candidate],
         stage: Stage,
         launches: Sequence[int],
         samples: Sequence[Sequence[float]],
     ) -> None:
         for candidate, count, own, time in zip(
-            field, launches, samples, paired_times(samples), strict=True
+            group, launches, samples, paired_times(samples), strict=True
         ):
             before = self._latest[candidate.id]
             screened = before.time_us if before.stage is Stage.SCREEN else before.screen_us
             timed = Measurement(
                 candidate.id, Status.OK, stage=stage, launches=count, screen_us=screened
             )
-            self._note(
+            self._store(
                 candidate, replace(timed, samples_us=tuple(map(brief, own)), time_us=brief(time))
             )
 
-    def _failure(self, candidate: Candidate, trial: Trial) -> Measurement | None:
+    def _failure(self, candidate: Candidate, check: CandidateCheck) -> Measurement | None:
         try:
-            fault = trial(candidate)
+            fault = check(candidate)
         except WorkerLostError as loss:
             excused = not self._supervisor.is_own_fault(loss)
             return Measurement(candidate.id, loss.status, str(loss), excused=excused)
         return Measurement(candidate.id, Status.WRONG, fault) if fault else None
 
-    def _survives(self, candidate: Candidate, trial: Trial) -> bool:
-        """Any failure ends its part in this contest. Only one that recurs counts against it."""
-        if not (failure := self._failure(candidate, trial)):
+    def _survives(self, candidate: Candidate, check: CandidateCheck) -> bool:
+        """Any failure eliminates the candidate. Only one that recurs is blamed on it."""
+        if not (failure := self._failure(candidate, check)):
             return True
         if not failure.excused and candidate not in self._alternatives:  # Those are never ranked.
-            again = self._failure(candidate, trial)
+            again = self._failure(candidate, check)
             if not again and candidate.program:  # The fault may be in only some launches.
                 again = self._failure(candidate, self._supervisor.soak)
             if not again or again.excused:
                 reason = f"{failure.reason}; a retry did not show it again"
                 failure = replace(failure, reason=reason, excused=True)
-        self._note(candidate, failure)
+        self._store(candidate, failure)
         return False
 
-    def _alone(self, candidate: Candidate, trial: Trial) -> None:
-        self._survives(candidate, trial)
-        self._supervisor.dismiss(candidate)
+    def _run_alone(self, candidate: Candidate, check: CandidateCheck) -> None:
+        self._survives(candidate, check)
+        self._supervisor.remove_candidate(candidate)
         if not _is_vendors(candidate.id):
             self._step()
 
     def _verify(self, candidate: Candidate) -> str | None:
-        self._note(candidate, Measurement(candidate.id, Status.OK))
+        self._store(candidate, Measurement(candidate.id, Status.OK))
         return self._supervisor.verify(candidate)
 
     def _screen(self, candidate: Candidate) -> str | None:
@@ -255,61 +257,65 @@ class Contest:
     def _time_roughly(self, candidate: Candidate) -> str | None:
         best = min((m.time_us for m in self.measurements if m.time_us), default=math.inf)
         timings = self._supervisor.screen(candidate, _HOPELESS * best + _LONE_LAUNCH_US)
-        self._note_times([candidate], Stage.SCREEN, timings.launches[:1], [timings.times_us])
+        self._store_times([candidate], Stage.SCREEN, timings.launches[:1], [timings.times_us])
         return None
 
     def _recheck(self, candidate: Candidate) -> str | None:
         return self._supervisor.recheck(candidate, self._latest[candidate.id].launches)
 
-    def _stage(self, stage: Stage, entrants: Sequence[Candidate]) -> None:
+    def _run_stage(self, stage: Stage, candidates: Sequence[Candidate]) -> None:
         unexplained = 0
-        while field := self._fastest(entrants):
+        while group := self._fastest(candidates):
             try:
-                self._rounds(stage, field)
+                self._time_rounds(stage, group)
                 break
             except WorkerLostError as loss:
                 # Any of them may have done it, so each repeats the rounds alone.
-                blameless = [self._survives(c, lambda c: self._rounds(stage, [c])) for c in field]
+                blameless = [
+                    self._survives(c, lambda c: self._time_rounds(stage, [c])) for c in group
+                ]
                 if (unexplained := unexplained + all(blameless)) == 2:
                     reason = f"{loss}, twice in shared rounds, though no kernel fails alone"
-                    for each in field:
-                        self._note(each, Measurement(each.id, loss.status, reason, excused=True))
-        for candidate in self._fastest(entrants):
+                    for each in group:
+                        self._store(each, Measurement(each.id, loss.status, reason, excused=True))
+        for candidate in self._fastest(candidates):
             self._survives(candidate, self._recheck)
 
-    def _rounds(self, stage: Stage, field: Sequence[Candidate]) -> None:
-        """Everyone takes one sample a round, in a new order each time."""
+    def _time_rounds(self, stage: Stage, group: Sequence[Candidate]) -> None:
+        """Times one sample of each candidate a round, in a new order each time."""
         launches = [
-            launches_per_sample(self._problem, self.setup.copies, self._time(c)) for c in field
+            launches_per_sample(self._problem, self.setup.copies, self._time(c)) for c in group
         ]
-        round_seconds = sum(n * self._time(c) for c, n in zip(field, launches, strict=True)) / 1e6
-        evidence = self._after_heat if stage is Stage.FINAL else self._after_screening(field)
+        round_seconds = sum(n * self._time(c) for c, n in zip(group, launches, strict=True)) / 1e6
+        evidence = self._after_heat if stage is Stage.FINAL else self._after_screening(group)
         warm_up, counted = rounds_for(stage, round_seconds, self._stage_seconds, evidence)
         rounds = warm_up + counted
         shuffler = random.Random(stage.value)
-        order = [i for _ in range(rounds) for i in shuffler.sample(range(len(field)), len(field))]
+        order = [i for _ in range(rounds) for i in shuffler.sample(range(len(group)), len(group))]
         timings = self._supervisor.time(
-            [(field[i], launches[i]) for i in order], rounds * round_seconds
+            [(group[i], launches[i]) for i in order], rounds * round_seconds
         )
         self.clocks = timings.clocks
-        samples: list[list[float]] = [[] for _ in field]
+        samples: list[list[float]] = [[] for _ in group]
         for i, time in zip(order, timings.times_us, strict=True):
             samples[i].append(time)
         samples = [own[warm_up:] for own in samples]
-        self._note_times(field, stage, launches, samples)
-        if stage is Stage.HEAT and len(field) > FINALISTS:
+        self._store_times(group, stage, launches, samples)
+        if stage is Stage.HEAT and len(group) > FINALISTS:
             # NVML is slow to report throttling, so the load must be light as well.
             unthrottled = self.clocks is not None and not self.clocks.throttled
-            self._after_heat = Evidence(noise_of(samples), unthrottled and self._is_light(field))
+            self._after_heat = NoiseEstimate(
+                noise_of(samples), unthrottled and self._is_light(group)
+            )
 
-    def _after_screening(self, field: Sequence[Candidate]) -> Evidence:
+    def _after_screening(self, group: Sequence[Candidate]) -> NoiseEstimate:
         """A screening is too short to show the noise that a power limit adds to a heavy load."""
-        if not self._is_light(field):
-            return Evidence()
-        return Evidence(noise_of(self._latest[candidate.id].samples_us for candidate in field))
+        if not self._is_light(group):
+            return NoiseEstimate()
+        return NoiseEstimate(noise_of(self._latest[candidate.id].samples_us for candidate in group))
 
-    def _is_light(self, field: Sequence[Candidate]) -> bool:
+    def _is_light(self, group: Sequence[Candidate]) -> bool:
         if self.setup.roofline is None:
             return False
-        flops_per_second = 1e6 * self._problem.flops / min(map(self._time, field))
+        flops_per_second = 1e6 * self._problem.flops / min(map(self._time, group))
         return flops_per_second < LIGHT_LOAD * self.setup.roofline.flops_per_second

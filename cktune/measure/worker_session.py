@@ -11,7 +11,7 @@ from cktune.errors import DeviceError, InputError
 from cktune.measure.messages import Candidate, Options, Setup, Timings
 from cktune.measure.rotation import copies_needed, launches_per_sample, rotation_bytes
 from cktune.measure.spacer import Spacer
-from cktune.measure.timing import Arena, time_samples
+from cktune.measure.timing import RotatingOperands, time_samples
 from cktune.model.arch import Backend
 from cktune.model.problems import AnyProblem
 from cktune.runtime.device import Graph
@@ -20,22 +20,22 @@ from cktune.runtime.executable import Executable
 from cktune.runtime.vendor import vendor_for
 from cktune.verify.checks import Checks
 from cktune.verify.guarded import Guarded, OperandCopies
-from cktune.verify.verifier import Subject, Verifier, operand_bytes, verification_bytes
+from cktune.verify.verifier import KernelUnderTest, Verifier, operand_bytes, verification_bytes
 
 _RECHECK_LAUNCHES = 50
 _SCREEN_SHARE = 0.25
 
 
 def serve(spec: str, method: str, *arguments: Any) -> Any:
-    return getattr(_station(spec), method)(*arguments)
+    return getattr(_session(spec), method)(*arguments)
 
 
 @cache
-def _station(spec: str) -> "Station":
-    return Station(spec)
+def _session(spec: str) -> "WorkerSession":
+    return WorkerSession(spec)
 
 
-class _Rig:
+class _ProblemData:
     """Everything on the device for one problem."""
 
     def __init__(self, checks: Checks, copies: int, spacer: Spacer | None) -> None:
@@ -43,25 +43,27 @@ class _Rig:
         self._spacer = spacer
 
     @cached_property
-    def arena(self) -> Arena:
+    def rotating(self) -> RotatingOperands:
         if self.copies == 1:
-            return Arena(self.verifier.random.operands, self._spacer)
-        return Arena(OperandCopies(self.checks, integers=False, copies=self.copies), self._spacer)
+            return RotatingOperands(self.verifier.random.operands, self._spacer)
+        return RotatingOperands(
+            OperandCopies(self.checks, integers=False, copies=self.copies), self._spacer
+        )
 
     def intact(self) -> bool:
         """A write that leaps a guard band may have landed in any other test data."""
-        trials = self.verifier.integers, self.verifier.random
-        timing = vars(self).get("arena")
-        return all(t.intact() for t in trials) and not (timing and timing.operands.misuse(0))
+        input_sets = self.verifier.integers, self.verifier.random
+        timing = vars(self).get("rotating")
+        return all(t.intact() for t in input_sets) and not (timing and timing.operands.misuse(0))
 
 
-class Station:
+class WorkerSession:
     def __init__(self, spec: str) -> None:
         self._device = open_device(spec)
         self._stream = self._device.create_stream()
         self._rotation = rotation_bytes(self._device.model.arch, self._device.reported_cache_bytes)
-        self._rigs: dict[AnyProblem, _Rig] = {}
-        self._entrants: dict[str, tuple[Subject, _Rig]] = {}
+        self._problem_data: dict[AnyProblem, _ProblemData] = {}
+        self._candidates: dict[str, tuple[KernelUnderTest, _ProblemData]] = {}
         self._spacer: Spacer | None = None
 
     def check_room(self, problems: Sequence[AnyProblem], options: Options) -> None:
@@ -84,17 +86,17 @@ class Station:
         return vendor.equivalent(problem) if vendor else None
 
     def load(self, problem: AnyProblem, options: Options) -> Setup:
-        self._entrants.clear()
-        self._rigs.clear()
+        self._candidates.clear()
+        self._problem_data.clear()
         gc.collect(1)
         self._problem, self._conditions, timed = problem, options.conditions, options.timed
         # A CPU finishes each call before it makes the next, so it needs no spacer.
         if timed and not self._spacer and self._device.backend is not Backend.CPU:
             self._spacer = Spacer(self._device, self._stream)
-        rig = self._rig(problem)
-        self._probe(rig.checks)
+        data = self._data_for(problem)
+        self._probe(data.checks)
         # Made now, so that their cost is not held against the first candidate.
-        _ = rig.verifier.integers, rig.verifier.random, timed and rig.arena
+        _ = data.verifier.integers, data.verifier.random, timed and data.rotating
         theirs = self._vendor_problem(problem, options.vendor)
         self._vendor = vendor_for(self._device, problem) if theirs else None
         self._alternatives = (
@@ -103,7 +105,7 @@ class Station:
             else []
         )
         return Setup(
-            copies=rig.copies,
+            copies=data.copies,
             rotation_bytes=self._rotation,
             roofline=self._device.roofline(problem.dtype) if timed else None,
             vendor=self._vendor.label if theirs and self._vendor else None,
@@ -111,11 +113,13 @@ class Station:
             vendor_alternatives=len(self._alternatives),
         )
 
-    def _rig(self, problem: AnyProblem) -> _Rig:
-        if problem not in self._rigs:
+    def _data_for(self, problem: AnyProblem) -> _ProblemData:
+        if problem not in self._problem_data:
             checks = Checks(self._device, problem, self._stream, self._conditions.offset)
-            self._rigs[problem] = _Rig(checks, copies_needed(problem, self._rotation), self._spacer)
-        return self._rigs[problem]
+            self._problem_data[problem] = _ProblemData(
+                checks, copies_needed(problem, self._rotation), self._spacer
+            )
+        return self._problem_data[problem]
 
     def _probe(self, checks: Checks) -> None:
         """A device that a killed kernel left in a bad state must not go on to judge others."""
@@ -124,14 +128,14 @@ class Station:
         if checks.touched(region.address, 4096) != 1000:
             raise DeviceError("a probe kernel gave a wrong answer")
 
-    def enter(self, candidate: Candidate) -> None:
+    def add_candidate(self, candidate: Candidate) -> None:
         if candidate.program:
-            rig, executable = (
-                self._rig(self._problem),
+            data, executable = (
+                self._data_for(self._problem),
                 Executable.of_plan(self._device, *candidate.program),
             )
         elif self._vendor and (theirs := self._vendor.equivalent(self._problem)):
-            rig, (_, _, place) = self._rig(theirs), candidate.id.partition(":")
+            data, (_, _, place) = self._data_for(theirs), candidate.id.partition(":")
             executable = (
                 self._alternatives[int(place)]
                 if place
@@ -139,83 +143,90 @@ class Station:
             )
         else:
             raise DeviceError("the vendor library is no longer there")
-        subject = Subject(rig.checks, executable, executable.workspace_bytes, not candidate.program)
+        kernel = KernelUnderTest(
+            data.checks, executable, executable.workspace_bytes, not candidate.program
+        )
         for _ in range(executable.settling_launches):
-            subject.launch(rig.verifier.random.operands, 0)
-        self._entrants[candidate.id] = subject, rig
+            kernel.launch(data.verifier.random.operands, 0)
+        self._candidates[candidate.id] = kernel, data
 
-    def dismiss(self, name: str) -> None:
+    def remove_candidate(self, name: str) -> None:
         """Frees a candidate's workspace."""
-        del self._entrants[name]
+        del self._candidates[name]
 
     def verify(self, name: str) -> str | None:
-        subject, rig = self._entrants[name]
-        return rig.verifier.fault(subject, self._conditions.repeats)
+        kernel, data = self._candidates[name]
+        return data.verifier.fault(kernel, self._conditions.repeats)
 
-    def audit(self) -> str | None:
-        intact = all(rig.intact() for rig in self._rigs.values())
+    def check_test_data(self) -> str | None:
+        intact = all(data.intact() for data in self._problem_data.values())
         return None if intact else "it wrote far outside its operands"
 
     def screen(self, name: str, hopeless_us: float) -> Timings:
-        """A rough time, alone. Single launches are enough to dismiss a hopeless candidate."""
+        """A rough time, alone. Single launches are enough to rule out a hopeless candidate."""
         # The first finds the device idle, and so includes the host's delay in launching it.
         pilot = min(self.time([(name, 1)] * 2).times_us)
         if pilot > hopeless_us:
             return Timings([pilot], [1], None)
         launches = launches_per_sample(
-            self._problem, self._entrants[name][1].copies, pilot, _SCREEN_SHARE
+            self._problem, self._candidates[name][1].copies, pilot, _SCREEN_SHARE
         )
         return self.time([(name, launches)] * 3)
 
     def time(self, schedule: Sequence[tuple[str, int]]) -> Timings:
-        samples = [(*self._entrants[name], launches) for name, launches in schedule]
+        samples = [(*self._candidates[name], launches) for name, launches in schedule]
         times, clocks = time_samples(
-            self._device, self._stream, [(s, rig.arena, n) for s, rig, n in samples], self._spacer
+            self._device,
+            self._stream,
+            [(s, data.rotating, n) for s, data, n in samples],
+            self._spacer,
         )
         return Timings(times, [launches for _, launches in schedule], clocks)
 
     def recheck(self, name: str, launches: int) -> str | None:
         """Checks the end of a run of launches, with whatever the timed launches left behind."""
-        subject, rig = self._entrants[name]
-        arena, launches = rig.arena, min(launches, _RECHECK_LAUNCHES)
-        first = arena.take(launches)
-        last = (first + launches - 1) % rig.copies
-        arena.operands.reset_output(last)
-        graph = self._device.capture(self._stream, lambda: arena.enqueue(subject, first, launches))
+        kernel, data = self._candidates[name]
+        rotating, launches = data.rotating, min(launches, _RECHECK_LAUNCHES)
+        first = rotating.take(launches)
+        last = (first + launches - 1) % data.copies
+        rotating.operands.reset_output(last)
+        graph = self._device.capture(
+            self._stream, lambda: rotating.enqueue(kernel, first, launches)
+        )
         graph.launch(self._stream)
-        fault = rig.verifier.random.inspect(subject, arena.operands, last)
+        fault = data.verifier.random.inspect(kernel, rotating.operands, last)
         graph.destroy()
-        arena.restore(first, launches)
+        rotating.restore(first, launches)
         return fault and f"after repeated launches, {fault}"
 
     def soak(self, name: str, launches: int, seconds: float) -> str | None:
-        """Checks every one of so many launches, or of as many as fit in the time.
+        """Checks the output of each of `launches` launches, or of as many as fit in `seconds`.
 
         They run several to a graph and with no spacer, since a race with the launch before may
         show only then. Each has a copy of C to itself, so none hides the result of another.
         """
-        subject, rig = self._entrants[name]
-        arena, deadline = Arena(rig.arena.operands), time.monotonic() + seconds
+        kernel, data = self._candidates[name]
+        rotating, deadline = RotatingOperands(data.rotating.operands), time.monotonic() + seconds
         done, run = 0, 1
         graphs: dict[int, Graph] = {}  # By their length. Most runs are as long as the last.
         with ExitStack() as cleanup:
             while done < launches and (done == 0 or time.monotonic() < deadline):
                 began = time.monotonic()
                 for copy in range(run):
-                    arena.operands.reset_output(copy)
+                    rotating.operands.reset_output(copy)
                 if run not in graphs:
-                    enqueue = partial(arena.enqueue, subject, 0, run)
+                    enqueue = partial(rotating.enqueue, kernel, 0, run)
                     graphs[run] = self._device.capture(self._stream, enqueue)
                     cleanup.callback(graphs[run].destroy)
                 graphs[run].launch(self._stream)
                 self._device.synchronize(self._stream)
                 for copy in range(run):
                     done += 1
-                    if fault := rig.verifier.random.compare(subject, arena.operands, copy):
+                    if fault := data.verifier.random.compare(kernel, rotating.operands, copy):
                         return f"in launch {done} of a long run, {fault}"
                 now = time.monotonic()
                 affordable = int(run * (deadline - now) / (now - began))
-                run = max(1, min(_RECHECK_LAUNCHES, rig.copies, launches - done, affordable))
-        fault = rig.verifier.random.inspect(subject, arena.operands, 0)
-        arena.restore(0, min(_RECHECK_LAUNCHES, rig.copies))
+                run = max(1, min(_RECHECK_LAUNCHES, data.copies, launches - done, affordable))
+        fault = data.verifier.random.inspect(kernel, rotating.operands, 0)
+        rotating.restore(0, min(_RECHECK_LAUNCHES, data.copies))
         return fault and f"after {done} launches, {fault}"

@@ -1,19 +1,19 @@
-"""Kernels on their way through the compilers to a search."""
+"""The queue of kernels that are being compiled for a search."""
 
 import math
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ALL_COMPLETED, FIRST_COMPLETED, Future, wait
 
 from cktune.kernels.kernel import Kernel
-from cktune.measure.compiling import CompilerPool, Outcome
+from cktune.measure.compiler_pool import CompilerPool, Outcome
 from cktune.model.problems import AnyProblem
 
 _FEWEST_IN_FLIGHT = 8
 
 
-class Feed:
+class CompileQueue:
     def __init__(self, pool: CompilerPool, overlaps: bool) -> None:
-        """Unless it `overlaps` measuring, as it must not on a CPU, it delivers whole batches."""
+        """`overlaps` lets compiling run during timing. On a CPU it is off: batches come whole."""
         self.pool, self.overlaps = pool, overlaps
         self.width = max(_FEWEST_IN_FLIGHT, pool.width) if overlaps else pool.width
         self.compiled: set[str] = set()
@@ -28,7 +28,7 @@ class Feed:
     def request(self, kernels: Iterable[Kernel], problem: AnyProblem) -> None:
         self._pending |= {kernel: self.pool.submit(kernel.source(problem)) for kernel in kernels}
 
-    def foresee(self, kernels: Iterable[Kernel], problem: AnyProblem) -> None:
+    def prefetch(self, kernels: Iterable[Kernel], problem: AnyProblem) -> None:
         """Starts on kernels that will be requested later."""
         for kernel in kernels:
             self.pool.submit(kernel.source(problem), urgent=False)
@@ -39,7 +39,7 @@ class Feed:
         wait(self._pending.values())
 
     def take(self, seconds: float) -> Iterator[tuple[Kernel, Outcome]]:
-        """Waits at most so long, and gives what is ready in the order that it was asked for."""
+        """Waits at most `seconds`, and yields the compiled kernels in the order requested."""
         until = FIRST_COMPLETED if self.overlaps else ALL_COMPLETED
         done, undone = wait(self._pending.values(), None if seconds == math.inf else seconds, until)
         for kernel in list(self._pending) if self.overlaps or not undone else ():

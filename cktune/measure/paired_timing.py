@@ -17,7 +17,7 @@ OLD, NEW = 0, 1
 _WARM_UP_SECONDS = 0.02
 
 
-class ForfeitError(Exception):
+class CandidateFailedError(Exception):
     """One side was wrong, crashed or hung."""
 
     def __init__(self, side: int, status: Status, reason: str) -> None:
@@ -25,8 +25,8 @@ class ForfeitError(Exception):
         self.side, self.status = side, status
 
 
-class Duel:
-    """Making one verifies both sides. It and every method may raise ForfeitError."""
+class PairedTiming:
+    """The constructor verifies both sides. It and every method may raise CandidateFailedError."""
 
     def __init__(
         self,
@@ -48,14 +48,14 @@ class Duel:
             pilots.append(statistics.median(supervisor.screen(candidate, math.inf).times_us))
 
         for side in (OLD, NEW):
-            self._alone(side, supervisor.verify)
-            self._alone(side, pilot)
+            self._run_alone(side, supervisor.verify)
+            self._run_alone(side, pilot)
         # One count for both, so that what a sample costs beyond its launches is the same.
         self.launches = launches_per_sample(problem, setup.copies, max(pilots))
         self.round_seconds = 2 * self.launches * sum(pilots) / 1e6
 
     def rounds(self, count: int) -> list[float]:
-        """New over old for each of so many more rounds.
+        """Times `count` more rounds, and returns each one's ratio of new time to old.
 
         A round is ABBA or BAAB, so neither a steady drift nor going first favours a side.
         """
@@ -66,8 +66,10 @@ class Duel:
             times = self._time(order)
         except WorkerLostError as loss:
             for side in (OLD, NEW):
-                self._alone(side, lambda c: self._repeat(self._sides.index(c), len(order)))
-            raise ForfeitError(NEW, loss.status, f"{loss}, beside the baseline's kernel") from None
+                self._run_alone(side, lambda c: self._repeat(self._sides.index(c), len(order)))
+            raise CandidateFailedError(
+                NEW, loss.status, f"{loss}, beside the baseline's kernel"
+            ) from None
         for side, samples in enumerate(self.samples_us):
             own = [time for s, time in zip(order, times, strict=True) if s == side][2 * warm_up :]
             samples += [math.sqrt(a * b) for a, b in zip(own[::2], own[1::2], strict=True)]
@@ -75,8 +77,8 @@ class Duel:
 
     def finish(self) -> None:
         """Checks the results again, with whatever the timed launches left behind."""
-        self._alone(NEW, self._supervisor.soak)
-        self._alone(OLD, lambda candidate: self._supervisor.recheck(candidate, self.launches))
+        self._run_alone(NEW, self._supervisor.soak)
+        self._run_alone(OLD, lambda candidate: self._supervisor.recheck(candidate, self.launches))
 
     def _time(self, order: list[int]) -> list[float]:
         schedule = [(self._sides[side], self.launches) for side in order]
@@ -87,10 +89,10 @@ class Duel:
     def _repeat(self, side: int, samples: int) -> None:
         self._time([side] * samples)
 
-    def _alone(self, side: int, trial: Callable[[Candidate], str | None]) -> None:
+    def _run_alone(self, side: int, check: Callable[[Candidate], str | None]) -> None:
         try:
-            fault = trial(self._sides[side])
+            fault = check(self._sides[side])
         except WorkerLostError as loss:
-            raise ForfeitError(side, loss.status, str(loss)) from None
+            raise CandidateFailedError(side, loss.status, str(loss)) from None
         if fault:
-            raise ForfeitError(side, Status.WRONG, fault)
+            raise CandidateFailedError(side, Status.WRONG, fault)

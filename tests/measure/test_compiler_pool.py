@@ -6,7 +6,7 @@ from contextlib import closing
 import pytest
 
 from cktune import InputError, host
-from cktune.measure.compiling import CompilerPool
+from cktune.measure.compiler_pool import CompilerPool
 from cktune.model.source import CodeObject, Source
 from tests.support import CPU
 

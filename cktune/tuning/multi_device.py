@@ -17,10 +17,10 @@ from cktune.tuning.tuner import Job
 _ATTEMPTS = 2  # A problem that ends one device may end them all.
 
 
-class Member(Protocol):
+class DeviceTuner(Protocol):
     label: str
     hardware: frozenset[str]
-    """Names the card or the cores that it runs on. Members that share any take turns."""
+    """Names the card or the cores that it runs on. Tuners that share any take turns."""
 
     def tune(self, job: Job) -> Record:
         """Raises DeviceError when the device is lost."""
@@ -28,7 +28,9 @@ class Member(Protocol):
     def close(self) -> None: ...
 
 
-def alike(devices: dict[str, DeviceModel], wanted: DeviceModel | None) -> dict[str, DeviceModel]:
+def same_model(
+    devices: dict[str, DeviceModel], wanted: DeviceModel | None
+) -> dict[str, DeviceModel]:
     """Those like the wanted one, or else of the commonest kind. Unlike devices are never mixed."""
     kind = wanted or Counter(devices.values()).most_common(1)[0][0]
     if kind not in devices.values():
@@ -43,55 +45,57 @@ def alike(devices: dict[str, DeviceModel], wanted: DeviceModel | None) -> dict[s
     return {name: model for name, model in devices.items() if model == kind}
 
 
-def _able_to_start(idle: Sequence[Member], busy: Sequence[Member]) -> list[Member]:
+def _able_to_start(idle: Sequence[DeviceTuner], busy: Sequence[DeviceTuner]) -> list[DeviceTuner]:
     """Two jobs on the same hardware would spoil each other's times."""
-    chosen: list[Member] = []
-    for member in idle:
-        if all(member.hardware.isdisjoint(other.hardware) for other in (*busy, *chosen)):
-            chosen.append(member)
+    chosen: list[DeviceTuner] = []
+    for tuner in idle:
+        if all(tuner.hardware.isdisjoint(other.hardware) for other in (*busy, *chosen)):
+            chosen.append(tuner)
     return chosen
 
 
 def tune_all(
-    members: Sequence[Member], schedule: Schedule, started: Callable[[Job], None]
+    tuners: Sequence[DeviceTuner], schedule: Schedule, started: Callable[[Job], None]
 ) -> Generator[tuple[Job, Record], None, None]:
     """Each record as it is finished. Jobs are dealt and results handed over in this thread."""
-    results: queue.SimpleQueue[tuple[Member, Job, Record | BaseException]] = queue.SimpleQueue()
-    idle = list(members)
-    busy: list[Member] = []
+    results: queue.SimpleQueue[tuple[DeviceTuner, Job, Record | BaseException]] = (
+        queue.SimpleQueue()
+    )
+    idle = list(tuners)
+    busy: list[DeviceTuner] = []
     losses = Counter[AnyProblem]()
 
-    def work(member: Member, job: Job) -> None:
+    def work(tuner: DeviceTuner, job: Job) -> None:
         try:
-            results.put((member, job, member.tune(job)))
+            results.put((tuner, job, tuner.tune(job)))
         except BaseException as error:  # It is raised again in the calling thread.
-            results.put((member, job, error))
+            results.put((tuner, job, error))
 
     try:
         while True:
             available = _able_to_start(idle, busy)
             device_count = len(available) + len(busy)
-            for member in available:
+            for tuner in available:
                 if job := schedule.take(device_count):
                     started(job)
-                    idle.remove(member)
-                    busy.append(member)
-                    threading.Thread(target=work, args=(member, job), daemon=True).start()
+                    idle.remove(tuner)
+                    busy.append(tuner)
+                    threading.Thread(target=work, args=(tuner, job), daemon=True).start()
             if not busy:
                 return
-            member, job, result = results.get()
-            busy.remove(member)
+            tuner, job, result = results.get()
+            busy.remove(tuner)
             if isinstance(result, Record):
-                idle.insert(0, member)  # It keeps its turn, since it has its kernels loaded.
+                idle.insert(0, tuner)  # It keeps its turn, since it has its kernels loaded.
                 schedule.learn(job, result)
                 yield job, result
             elif isinstance(result, DeviceError) and (idle or busy):
-                warnings.warn(f"Lost {member.label} on {job.item.name}: {result}", stacklevel=1)
+                warnings.warn(f"Lost {tuner.label} on {job.item.name}: {result}", stacklevel=1)
                 losses[job.item.problem] += 1
                 if losses[job.item.problem] < _ATTEMPTS:
                     schedule.give_back(job)
             else:
                 raise result
     finally:
-        for member in members:
-            member.close()
+        for tuner in tuners:
+            tuner.close()
