@@ -33,9 +33,15 @@ class Residual(nn.Module):  # type: ignore[misc]
 
 def resnet() -> nn.Module:
     return nn.Sequential(
-        *(nn.Conv2d(3, 64, 7, 2, 3, bias=False), nn.ReLU(), nn.MaxPool2d(3, 2, 1)),
-        *(Residual(64, 64), Residual(64, 128), Residual(128, 128)),
-        *(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(128, 1000)),
+        nn.Conv2d(3, 64, 7, 2, 3, bias=False),
+        nn.ReLU(),
+        nn.MaxPool2d(3, 2, 1),
+        Residual(64, 64),
+        Residual(64, 128),
+        Residual(128, 128),
+        nn.AdaptiveAvgPool2d(1),
+        nn.Flatten(),
+        nn.Linear(128, 1000),
     ).to(memory_format=torch.channels_last)
 
 

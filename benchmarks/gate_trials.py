@@ -147,7 +147,8 @@ def main(
     for _ in range(unchanged):
         code, results, elapsed = check(["-m", "cktune", "gate", "check", str(path), "--json"])
         verdicts.update(result["verdict"] for result in results.values())
-        alarms += code != 0
+        if code != 0:
+            alarms += 1
         seconds.append(elapsed)
     if unchanged:
         print(f"{device.model}: {alarms} false alarm(s) in {unchanged} checks, {dict(verdicts)}")
@@ -159,7 +160,8 @@ def main(
         call = f"check_with_delay({str(path)!r}, {name!r}, {ticks})"
         code, results, _ = check(["-c", f"from benchmarks.gate_trials import *; {call}"])
         own = results.pop(name)
-        caught += code == 1 and own["verdict"] == "slower"
+        if code == 1 and own["verdict"] == "slower":
+            caught += 1
         blamed += sum(result["verdict"] == "slower" for result in results.values())
         print(
             f"{name} slowed to {ratio:.3f}: {own['verdict']}, {own['ratio'] or 0:.3f}", flush=True

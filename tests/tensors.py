@@ -145,7 +145,7 @@ def random_convolution(
                 "c": pick(channels),
                 "k": pick(channels),
                 "input": each_axis(*range(1, (40, 14, 7)[rank - 1])),
-                "filter": each_axis(1, 2, 3, 3, *[5] * (rank < 3)),
+                "filter": each_axis(1, 2, 3, 3, 5) if rank < 3 else each_axis(1, 2, 3, 3),
                 "stride": pick([1, each_axis(1, 2, 2, 3, 4)]),
                 "dilation": each_axis(1, 1, 2, 3),
                 "pad": each_axis(0, 1, 1, 4),

@@ -181,7 +181,7 @@ def select(
         show_json({"arch": target, "selections": rows})
     elif explain:
         for row in rows:
-            origin = ", from cktune's own knowledge" * row["shipped"]
+            origin = ", from cktune's own knowledge" if row["shipped"] else ""
             print(
                 printable(
                     f"{row['name']}: {row['kernel'] or row['reason']} ({row['source']}{origin})"

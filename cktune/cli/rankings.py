@@ -101,7 +101,8 @@ def merge(
             for problem, entry in part.entries.items():
                 old = ranking.entries.get(problem, entry)
                 if old.partial or not entry.partial:
-                    replaced += old != entry
+                    if old != entry:
+                        replaced += 1
                     ranking.entries[problem] = entry
             ranking.model = part.model or ranking.model
     if as_json:

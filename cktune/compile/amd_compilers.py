@@ -81,8 +81,16 @@ class ZigClang:
         self.version = _clang_version(self._zig)
         # Asked for an object, the driver would go on to call a linker that the package lacks.
         self.flags: tuple[str, ...] = (
-            *("-x", "hip", "--offload-device-only", "--no-gpu-bundle-output"),
-            *("-nogpulib", "-nogpuinc", "-S", "-Xclang", "-emit-obj", *_flags(arch)),
+            "-x",
+            "hip",
+            "--offload-device-only",
+            "--no-gpu-bundle-output",
+            "-nogpulib",
+            "-nogpuinc",
+            "-S",
+            "-Xclang",
+            "-emit-obj",
+            *_flags(arch),
         )
 
     def compile(self, text: str) -> CodeObject:

@@ -40,8 +40,16 @@ class HostCompiler:
         self.program, *options = _find_host_compiler()
         self.flags: tuple[str, ...] = (
             *options,
-            *("-std=c++17", "-O2", "-ftree-vectorize", "-ffp-contract=fast", "-Wno-psabi"),
-            *("-shared", "-fPIC", "-fvisibility=hidden", "-pthread", *arch.compiler_flags),
+            "-std=c++17",
+            "-O2",
+            "-ftree-vectorize",
+            "-ffp-contract=fast",
+            "-Wno-psabi",
+            "-shared",
+            "-fPIC",
+            "-fvisibility=hidden",
+            "-pthread",
+            *arch.compiler_flags,
         )
         answer = subprocess.run(
             [self.program, *options, "--version"], capture_output=True, text=True
@@ -99,7 +107,10 @@ class Nvrtc:
         self.version = f"NVRTC {major}.{minor}"
         # A hit in NVRTC's own cache leaves the log empty, and the log is what gets judged.
         self.flags: tuple[str, ...] = (
-            *("-std=c++17", "-default-device", "--no-cache", "--ptxas-options=-v"),
+            "-std=c++17",
+            "-default-device",
+            "--no-cache",
+            "--ptxas-options=-v",
             *arch.compiler_flags,
         )
 

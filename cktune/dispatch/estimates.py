@@ -54,34 +54,56 @@ def waves_1(size: Sizes, kernel: Traits, machine: Machine, reuse: float = 1.0) -
     memory = size.batch * moved / (0.9 * machine.bytes_per_us)
     is_split = _above(split_k, 1)
     stored = 2.2 * used_m * used_n * size.output_bytes + 12 * tile_m * tile_n * is_split
-    # Under Stream-K a block parks one tile's sums, and collects those of its helpers in turn.
-    parked = stream_k * 4 * tile_m * tile_n * (1 + np.maximum(1 / waves, 1))
-    ends = (waves * stored + parked) / unit_bytes_per_us + 1.9 * (rounds - 1) * is_split + 2 * fetch
+    # With Stream-K a block writes one tile's partial sums, and reads those of other blocks.
+    partial_sums = stream_k * 4 * tile_m * tile_n * (1 + np.maximum(1 / waves, 1))
+    ends = (
+        (waves * stored + partial_sums) / unit_bytes_per_us
+        + 1.9 * (rounds - 1) * is_split
+        + 2 * fetch
+    )
     start = (
         2.4 - overlap + 0.35 * _above(cluster_m * cluster_n, 1) + 2 * _above(split_k, 8) + stream_k
     )
     time = (loop**3 + memory**3) ** (1 / 3) + ends + start  # Limits near each other both count.
 
     ratios = (
-        *(
-            tile_m,
-            tile_n,
-            tile_k,
-            split_k,
-            cluster_m,
-            cluster_n,
-            cluster,
-            peak_fraction,
-            stages,
-            resident,
-        ),
-        *(rows, columns, waves, rounds, steps, time, blocks / machine.units, steps / stages),
-        *(loop / memory, multiply / fetch, latency / fetch, used_m / tile_m, used_n / tile_n),
+        tile_m,
+        tile_n,
+        tile_k,
+        split_k,
+        cluster_m,
+        cluster_n,
+        cluster,
+        peak_fraction,
+        stages,
+        resident,
+        rows,
+        columns,
+        waves,
+        rounds,
+        steps,
+        time,
+        blocks / machine.units,
+        steps / stages,
+        loop / memory,
+        multiply / fetch,
+        latency / fetch,
+        used_m / tile_m,
+        used_n / tile_n,
     )
     shares = (
-        *(blocks / (waves * slots), size.m / (rows * tile_m), size.n / (columns * tile_n)),
-        *(size.k / (steps * split_k * tile_k), 1 / waves, is_split, overlap, outside / lines),
-        *(loop / time, memory / time, ends / time, 1 / time),
+        blocks / (waves * slots),
+        size.m / (rows * tile_m),
+        size.n / (columns * tile_n),
+        size.k / (steps * split_k * tile_k),
+        1 / waves,
+        is_split,
+        overlap,
+        outside / lines,
+        loop / time,
+        memory / time,
+        ends / time,
+        1 / time,
     )
     return np.log(time), [*map(np.log, ratios), *shares]
 
@@ -142,12 +164,28 @@ def waves_2(size: Sizes, kernel: Traits, machine: Machine, reuse: float = 1.0) -
     multistage, limits = _multistage(size, kernel, machine, tiles)
     time = _either(kernel.multistage, multistage, tiled)
     ratios = (
-        *(size.m, size.n, size.k, size.batch, size.input_bytes, reuse, time),
-        *(kernel.waves_m, kernel.waves_n, kernel.waves_k, kernel.most_resident),
+        size.m,
+        size.n,
+        size.k,
+        size.batch,
+        size.input_bytes,
+        reuse,
+        time,
+        kernel.waves_m,
+        kernel.waves_n,
+        kernel.waves_k,
+        kernel.most_resident,
     )
     shares = (
-        *(*a[1:], *b[1:], *c[1:], size.a_k_major, size.b_k_major),
-        *(kernel.multistage, kernel.packs, packing / time, filling / time),
+        *a[1:],
+        *b[1:],
+        *c[1:],
+        size.a_k_major,
+        size.b_k_major,
+        kernel.multistage,
+        kernel.packs,
+        packing / time,
+        filling / time,
         *(kernel.multistage * limit / multistage for limit in limits),
     )
     return np.log(time), [*terms, *map(np.log, ratios), *shares]

@@ -227,9 +227,12 @@ class Model:
             raise InputError(f"its heuristic has the terms {name!r}. Upgrade cktune.")
         stored, quality = document["correction"], document["held_out"]
         correction = stored and Correction(
-            tuple(map(str, stored["vocabulary"])),
-            *(_array(stored["lowest"]), _array(stored["highest"])),
-            tuple(tuple((_array(w), _array(b)) for w, b in net) for net in stored["networks"]),
+            vocabulary=tuple(map(str, stored["vocabulary"])),
+            lowest=_array(stored["lowest"]),
+            highest=_array(stored["highest"]),
+            networks=tuple(
+                tuple((_array(w), _array(b)) for w, b in net) for net in stored["networks"]
+            ),
         )
         libraries = dict(_read_library(stored, arch) for stored in document["libraries"])
         model = cls(libraries, correction, document["method"], quality and Quality(**quality), name)

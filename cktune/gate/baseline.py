@@ -118,8 +118,12 @@ class Baseline:
     def save(self, path: Path) -> None:
         choice, entries = _portable(self.choice), self.entries
         head = {
-            **{"format": FORMAT, "version": _VERSION, "arch": choice.arch},
-            **{"compiler": self.compiler, "timestamp": self.timestamp, "method": self.method},
+            "format": FORMAT,
+            "version": _VERSION,
+            "arch": choice.arch,
+            "compiler": self.compiler,
+            "timestamp": self.timestamp,
+            "method": self.method,
             "environment": self.environment and dataclasses.asdict(self.environment),
             "chosen_by": {"sets": choice.sets, "kernels": choice.ids, "ranking": choice.ranking},
         }
@@ -224,9 +228,15 @@ def _seal(stored: Mapping[str, Any]) -> str:
 def _written(entry: BaselineEntry) -> dict[str, Any]:
     item = entry.item
     stored = {
-        **{"name": item.name, "count": item.count, "problem": item.problem.to_json()},
-        **{"kernel": entry.kernel, "samples_us": entry.samples_us, "code": entry.code.digest},
-        **{"symbol": entry.code.symbol, "plan": entry.plan.to_json(), "ranked": entry.ranked},
+        "name": item.name,
+        "count": item.count,
+        "problem": item.problem.to_json(),
+        "kernel": entry.kernel,
+        "samples_us": entry.samples_us,
+        "code": entry.code.digest,
+        "symbol": entry.code.symbol,
+        "plan": entry.plan.to_json(),
+        "ranked": entry.ranked,
     }
     return stored | {"seal": _seal(stored)}
 

@@ -24,7 +24,9 @@ def spell_instance(family: str, key: KernelKey, knobs: Iterable[str]) -> str:
 
 def b_types(fields: Fields) -> list[DataType]:
     dtype = fields["dtype"]
-    return list(dict.fromkeys([dtype, *(DataType.FP8, DataType.BF8) * dtype.is_float8]))
+    if not dtype.is_float8:
+        return [dtype]
+    return list(dict.fromkeys([dtype, DataType.FP8, DataType.BF8]))
 
 
 def stream_k_choices(fields: Fields) -> list[bool]:
@@ -35,7 +37,7 @@ def output_types(fields: Fields) -> list[DataType]:
     dtype = fields["dtype"]
     if fields["layout"].op is Op.CONV:
         return [dtype]
-    others = (DataType.BF16,) * dtype.is_float8 + (dtype.accumulator,)
+    others = [DataType.BF16, dtype.accumulator] if dtype.is_float8 else [dtype.accumulator]
     return list(dict.fromkeys([dtype.default_output, *others]))
 
 

@@ -18,8 +18,15 @@ from cktune.model.types import Op
 _FORMAT, _VERSION = "cktune-registry", 1
 _LAYOUT_NAMES = {"r": "row_major", "c": "col_major"}
 _OWN_FIELDS = (
-    *("pad_m", "pad_n", "pad_k", "cluster", "stages"),
-    *("dependent_launch", "prefetch", "stream_k", "placed"),
+    "pad_m",
+    "pad_n",
+    "pad_k",
+    "cluster",
+    "stages",
+    "dependent_launch",
+    "prefetch",
+    "stream_k",
+    "placed",
 )
 
 Entries = Sequence[tuple[Kernel, str]]

@@ -54,4 +54,6 @@ def fusion_members(problem: MatrixProblem) -> tuple[Pointer | Scalar, ...]:
     first, c = Slot.WORKSPACE + 1 + len(problem.scales), strides_of(problem)[Slot.C]
     tensors = [Pointer(slot, d.span_bytes) for slot, d in enumerate(problem.d_tensors, first)]
     steps = (problem.k, 0) if isinstance(problem, ConvProblem) else (0, problem.m)
-    return *tensors, *[int64(0)] * (not tensors), *map(int64, (*c, *steps))
+    # A C++ array cannot be empty, so a formula without tensors passes one null pointer.
+    pointers: list[Pointer | Scalar] = [*tensors] if tensors else [int64(0)]
+    return *pointers, *map(int64, c), *map(int64, steps)

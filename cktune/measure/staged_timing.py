@@ -270,11 +270,13 @@ class StagedTiming:
                 self._time_rounds(stage, group)
                 break
             except WorkerLostError as loss:
-                # Any of them may have done it, so each repeats the rounds alone.
+                # Any of them may have crashed the worker, so each repeats the rounds alone.
                 blameless = [
                     self._survives(c, lambda c: self._time_rounds(stage, [c])) for c in group
                 ]
-                if (unexplained := unexplained + all(blameless)) == 2:
+                if all(blameless):
+                    unexplained += 1
+                if unexplained == 2:
                     reason = f"{loss}, twice in shared rounds, though no kernel fails alone"
                     for each in group:
                         self._store(each, Measurement(each.id, loss.status, reason, excused=True))

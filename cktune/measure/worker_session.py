@@ -73,7 +73,9 @@ class WorkerSession:
             needed = 0
             for held in {problem, self._vendor_problem(problem, options.vendor) or problem}:
                 copies = copies_needed(held, self._rotation) if options.timed else 1
-                needed += verification_bytes(held) + (copies > 1) * copies * operand_bytes(held)
+                needed += verification_bytes(held)
+                if copies > 1:  # Otherwise timing reuses the verifier's operands.
+                    needed += copies * operand_bytes(held)
             if needed > available:
                 raise InputError(
                     f"{problem} needs {needed / 2**30:,.1f} GiB with its test copies, and "

@@ -162,8 +162,12 @@ class ConvProblem(ProblemBase):
         return self._tensor("A", a), self._tensor("B", b), self._tensor("C", c)
 
     def in_roles(self, x: T, w: T, y: T) -> tuple[T, T, T]:
-        """Whatever stands for each tensor or its gradient, in the order A, B, C."""
-        return ((x, w, y), (y, w, x), (y, x, w))[DIRECTIONS.index(self.direction)]
+        """Orders values for the input, filter and output as this direction's A, B and C."""
+        if self.direction is Direction.FORWARD:
+            return x, w, y
+        if self.direction is Direction.BACKWARD_DATA:
+            return y, w, x
+        return y, x, w
 
     def _tensor(self, name: str, shape: tuple[int, ...]) -> Tensor:
         """With channels last, it may come with PyTorch's axes or with memory's."""
@@ -210,7 +214,7 @@ class ConvProblem(ProblemBase):
 
     @property
     def title(self) -> str:
-        groups = f" g{self.g}" * (self.g != 1)
+        groups = f" g{self.g}" if self.g != 1 else ""
         sizes = f"n{self.n}{groups} c{self.c} k{self.k} {spelt(self.input)}*{spelt(self.filter)}"
         return f"{sizes}:{self.direction}"
 

@@ -25,15 +25,23 @@ _NAME = re.compile(r"[A-Za-z][A-Za-z0-9_]{0,31}")
 _GRAMMAR = "Use numbers, names, + - * /, one comparison at a time, and functions such as exp"
 
 _OPERATORS: Mapping[type, Operation] = {
-    **{ast.Add: Operation.ADD, ast.Sub: Operation.SUBTRACT},
-    **{ast.Mult: Operation.MULTIPLY, ast.Div: Operation.DIVIDE},
-    **{ast.Lt: Operation.LESS, ast.LtE: Operation.LESS_EQUAL},
-    **{ast.Gt: Operation.GREATER, ast.GtE: Operation.GREATER_EQUAL},
-    **{ast.Eq: Operation.EQUAL, ast.NotEq: Operation.NOT_EQUAL},
+    ast.Add: Operation.ADD,
+    ast.Sub: Operation.SUBTRACT,
+    ast.Mult: Operation.MULTIPLY,
+    ast.Div: Operation.DIVIDE,
+    ast.Lt: Operation.LESS,
+    ast.LtE: Operation.LESS_EQUAL,
+    ast.Gt: Operation.GREATER,
+    ast.GtE: Operation.GREATER_EQUAL,
+    ast.Eq: Operation.EQUAL,
+    ast.NotEq: Operation.NOT_EQUAL,
 }
 _SWAPPED: Mapping[str, str] = {
     **{same: same for same in ("+", "*", "==", "!=", "min", "max")},
-    **{"<": ">", "<=": ">=", ">": "<", ">=": "<="},
+    "<": ">",
+    "<=": ">=",
+    ">": "<",
+    ">=": "<=",
 }
 """What gives the same result from the two operands in the other order."""
 
@@ -212,7 +220,8 @@ def _function(name: str, operands: list[Term]) -> Term:
     if len(operands) + len(named.parameters) == arity:
         operands += map(shortest_fp32, named.parameters)
     if len(operands) != arity:
-        raise InputError(f"{name} takes {arity} operand{'s' * (arity > 1)}, not {len(operands)}.")
+        noun = "operands" if arity > 1 else "operand"
+        raise InputError(f"{name} takes {arity} {noun}, not {len(operands)}.")
     return _call(operation, *operands) if operation else operands[0]
 
 

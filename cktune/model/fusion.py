@@ -12,7 +12,8 @@ ACCUMULATOR = "acc"
 BIAS = "acc + bias"
 ACTIVATIONS = ("relu", "gelu", "fast_gelu", "silu", "sigmoid", "tanh", "hard_swish")
 _EPILOGUE_NAMES = (
-    *(ACCUMULATOR, "bias"),
+    ACCUMULATOR,
+    "bias",
     *(f"{kind}{place}" for kind in ("d", "row", "col") for place in range(4)),
 )
 

@@ -124,8 +124,18 @@ _FIXED_DEFAULTS = {
 
 # CK's identifier, in order, then the prefix of each other field's suffix.
 _STEM = (
-    *("dtype", "layout", "pipeline", "epilogue", "scheduler"),
-    *("pad_m", "pad_n", "pad_k", "persistent", "tile", "wave", "warp"),
+    "dtype",
+    "layout",
+    "pipeline",
+    "epilogue",
+    "scheduler",
+    "pad_m",
+    "pad_n",
+    "pad_k",
+    "persistent",
+    "tile",
+    "wave",
+    "warp",
 )
 _SUFFIXES = {
     "split_k": "splitk",

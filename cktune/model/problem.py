@@ -278,7 +278,8 @@ def _real(name: str, value: Any) -> float:
 
 
 def _batch_of(operand: Any) -> int:
-    return int((1, *getattr(operand, "shape", operand))[-3])
+    shape = tuple(getattr(operand, "shape", operand))
+    return int((1, *shape)[-3])  # A matrix is a batch of one.
 
 
 def _describe(name: str, operand: Any, transpose: bool) -> Matrix:

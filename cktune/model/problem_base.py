@@ -114,7 +114,8 @@ class ProblemBase(ABC):
     def bytes_moved(self) -> int:
         """The least traffic: each input read once and the output written once."""
         a, b, c = self.operands
-        return sum(each.payload_bytes for each in (a, b, c, *[c] * self.reads_c, *self.d_tensors))
+        total = sum(each.payload_bytes for each in (a, b, c, *self.d_tensors))
+        return total + c.payload_bytes if self.reads_c else total
 
     def _alignments(self, offset: int) -> Alignments:
         """Of operands that start so many elements into their allocations."""

@@ -172,7 +172,11 @@ def _figure(height: int) -> go.Figure:
     axis = {"automargin": True, "gridcolor": _GRID, "zerolinecolor": _INK}
     axis |= {"ticks": "outside", "tickcolor": "white", "title": {"standoff": 12}}
     layout = {
-        **{"template": "none", "height": height, "xaxis": axis, "yaxis": axis, "showlegend": False},
+        "template": "none",
+        "height": height,
+        "xaxis": axis,
+        "yaxis": axis,
+        "showlegend": False,
         "margin": {"l": 8, "r": 36, "t": 8, "b": 48},
         "font": {"family": "system-ui, sans-serif", "size": 12, "color": _INK},
         "hoverlabel": {"bgcolor": "white", "align": "left"},

@@ -69,7 +69,7 @@ def _resources(described: Description) -> dict[str, str]:
         "Spilled registers": str(described.resources.spills),
         "Matrix instruction": described.resources.matrix_instruction or "none",
         "Shared memory (LDS)": memory,
-        "Occupancy": f"{blocks} block{'s' * (blocks != 1)} a {unit}, {waves:g} waves a SIMD",
+        "Occupancy": f"{blocks} block{'' if blocks == 1 else 's'} a {unit}, {waves:g} waves a SIMD",
         "Limited by": " and ".join(limits),
     }
 

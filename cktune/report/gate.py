@@ -93,7 +93,7 @@ def _headline(outcome: Outcome, quote: Callable[[str], str]) -> str:
 def _remarks(outcome: Outcome) -> list[str]:
     remarks = []
     if outcome.threshold is not None:
-        control = ", less the vendor library's change" * outcome.advisory
+        control = ", less the vendor library's change" if outcome.advisory else ""
         remarks.append(
             f"Ratio is the time now over the time before{control}. A problem is slower when "
             f"its whole interval is above {1 + outcome.threshold:.4g}."
@@ -125,7 +125,7 @@ def _cells(outcome: Outcome, finding: Finding, quote: Callable[[str], str]) -> l
 
 
 def _verdict(finding: Finding) -> str:
-    return finding.verdict + " but accepted" * finding.accepted
+    return f"{finding.verdict} but accepted" if finding.accepted else str(finding.verdict)
 
 
 def _interval(finding: Finding) -> str:

@@ -86,7 +86,7 @@ def bench_table(records: Sequence[Record], top: int) -> Group:
 def _figures(row: dict[str, Any]) -> list[str | Text]:
     time, interval = row["time_us"], row["interval_us"]
     return [
-        microseconds(time) + "*" * bool(row["throttled"]),
+        microseconds(time) + ("*" if row["throttled"] else ""),
         f"{50 * (interval[1] - interval[0]) / time:.1f}" if interval else "",
         f"{row['tflops']:.{3 if row['tflops'] < 1 else 1}f}",
         f"{row['gb_per_s']:,.{1 if row['gb_per_s'] < 100 else 0}f}",
@@ -165,7 +165,7 @@ def _counts(records: Sequence[Record]) -> str:
 
 
 def _tally(records: Sequence[Record]) -> str:
-    problems = f"{len(records)} problem{'s' * (len(records) != 1)}"
+    problems = f"{len(records)} problem{'' if len(records) == 1 else 's'}"
     return f"Kernels over {problems}: {_counts(records) or 'none'}."
 
 

@@ -36,8 +36,12 @@ def plan(schedule: Schedule, space: SearchSpace, seconds: float) -> list[dict[st
 def plan_table(rows: Sequence[Mapping[str, Any]]) -> Table:
     cells = [
         [
-            *(row["name"], row["state"], f"{row['problem']['count']:,}"),
-            *(microseconds(row["estimate_us"]), f"{row['candidates']:,}", f"{row['budget_s']:.1f}"),
+            row["name"],
+            row["state"],
+            f"{row['problem']['count']:,}",
+            microseconds(row["estimate_us"]),
+            f"{row['candidates']:,}",
+            f"{row['budget_s']:.1f}",
         ]
         for row in rows
     ]

@@ -126,9 +126,23 @@ class Matmul:
         a, b, c, workspace = map(c_void_p, addresses[:4])
         (alpha, beta), (b_layout, a_layout, c_layout, _) = self._scalars, self._layouts
         _call(
-            *("Matmul", handle, self._operation),
-            *(byref(alpha), b, b_layout, a, a_layout, byref(beta), c, c_layout, c, c_layout),
-            *(byref(candidate), workspace, c_size_t(candidate.workspace_bytes), c_void_p(stream)),
+            "Matmul",
+            handle,
+            self._operation,
+            byref(alpha),
+            b,
+            b_layout,
+            a,
+            a_layout,
+            byref(beta),
+            c,
+            c_layout,
+            c,
+            c_layout,
+            byref(candidate),
+            workspace,
+            c_size_t(candidate.workspace_bytes),
+            c_void_p(stream),
         )
 
 

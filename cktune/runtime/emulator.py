@@ -61,8 +61,13 @@ class EmulatedDevice(CpuDevice):
                 tensor_map.point_at(addresses[recipe.slot] + recipe.offset)
             ends = [addresses[p.slot] + p.offset + end for p in extents for end in (0, p.size)]
             grid = _Launch(
-                *(blocks, launch.threads, len(extents), (ctypes.c_uint64 * len(ends))(*ends)),
-                *(launch.cluster, launch.shared_bytes, launch.dependent),
+                blocks=blocks,
+                threads=launch.threads,
+                range_count=len(extents),
+                ranges=(ctypes.c_uint64 * len(ends))(*ends),
+                cluster=launch.cluster,
+                shared_bytes=launch.shared_bytes,
+                dependent=launch.dependent,
             )
             with self._one_grid_at_a_time:
                 if fault := entry(arguments.table_address, grid):

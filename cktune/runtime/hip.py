@@ -272,8 +272,10 @@ class _HipLaunch:
         # Built once here, where the binding would pack a tuple of arguments on every call.
         self._size = ctypes.c_size_t(arguments.size)
         self._extra = (ctypes.c_void_p * 5)(
-            *(hip.HIP_LAUNCH_PARAM_BUFFER_POINTER, arguments.address),
-            *(hip.HIP_LAUNCH_PARAM_BUFFER_SIZE, ctypes.addressof(self._size)),
+            hip.HIP_LAUNCH_PARAM_BUFFER_POINTER,
+            arguments.address,
+            hip.HIP_LAUNCH_PARAM_BUFFER_SIZE,
+            ctypes.addressof(self._size),
             hip.HIP_LAUNCH_PARAM_END,
         )
         self._extra_address = ctypes.addressof(self._extra)
@@ -285,7 +287,11 @@ class _HipLaunch:
             blocks = min(blocks, max(min(per_unit, resident), 1) * device.model.compute_units)
         self._launch = functools.partial(
             hip.hipModuleLaunchKernel,
-            *(function, blocks, *launch.blocks_yz, launch.threads, *launch.threads_yz),
+            function,
+            blocks,
+            *launch.blocks_yz,
+            launch.threads,
+            *launch.threads_yz,
             launch.shared_bytes,
         )
 

@@ -56,7 +56,11 @@ def can_arise(problem: object) -> TypeGuard[LayerProblem]:
     if not isinstance(problem, Problem):
         return False
     plain = Problem(
-        *(problem.m, problem.n, problem.k, problem.dtype, problem.layout),
+        m=problem.m,
+        n=problem.n,
+        k=problem.k,
+        dtype=problem.dtype,
+        layout=problem.layout,
         batch=problem.batch,
         lda=problem.lda,
         ldb=problem.ldb,

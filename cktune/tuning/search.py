@@ -117,7 +117,10 @@ class Search:
         self._taken[name] = time_us
         self._pending.discard(name)
         gained = time_us is not None and time_us < self._best * (1 - _GAIN)
-        self.stalled = 0 if gained else self.stalled + (self._best < math.inf)
+        if gained:
+            self.stalled = 0
+        elif self._best < math.inf:  # Failures before the first working kernel do not count.
+            self.stalled += 1
         self._best = time_us if gained and time_us else self._best
 
     def reserve(self, names: Iterable[str]) -> None:

@@ -25,7 +25,7 @@ def self_test(arch: str) -> tuple[list[NamedProblem], CandidateSource]:
     workload = []
     for op, space in [(kind, space) for kind in Op for space in spaces(arch, kind)]:
         size = _sample_size(space) if op is Op.GEMM else _OTHER_KERNELS[op]
-        name = space.family.name + " convolution" * (op is Op.CONV)
+        name = f"{space.family.name} convolution" if op is Op.CONV else space.family.name
         for kernel in map(Kernel, covering_sample(space, size, _has_a_problem)):
             for problem in filter(kernel.supports, problems_for(kernel.key)):
                 if problem not in kernels:
@@ -46,7 +46,11 @@ def _convolution_for(key: KernelKey) -> ConvProblem:
     signature, rank = key.signature, key.signature.layout.rank
     g, c = _GROUPS_AND_CHANNELS.get(key.algorithm.pipeline, (2, 37))
     return ConvProblem(
-        *(3, c, c, (5, 9, 19)[-rank:], (2, 2, 3)[-rank:]),
+        n=3,
+        c=c,
+        k=c,
+        input=(5, 9, 19)[-rank:],
+        filter=(2, 2, 3)[-rank:],
         g=g,
         pad=(1, 0, 2)[-rank:],
         pad_right=1,
@@ -66,7 +70,9 @@ def problems_for(key: KernelKey) -> list[AnyProblem]:
     whole = 2 * tile.m, 2 * tile.n, (signature.split_k + 4) * tile.k
 
     def problem(excess: int, **fields: Any) -> AnyProblem:
-        m, n, k = (size + excess * padded for size, padded in zip(whole, pads, strict=True))
+        m, n, k = (
+            size + excess if padded else size for size, padded in zip(whole, pads, strict=True)
+        )
         return gemm_of(key.operation, m, n, k, **fields)
 
     tensor, row = ("tensor", "row") if signature.dtype.is_float8 else ("none", "none")

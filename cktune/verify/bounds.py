@@ -99,8 +99,8 @@ class Bound(NamedTuple):
         relative, absolute = (
             max(mine - part, 0.0) for mine, part in zip(self[1:], stored[1:], strict=True)
         )
-        # The reference keeps the sum in fp32, which only an exact one survives unchanged.
-        kept = 2 * _FP32_ROUNDOFF * any(self)
+        # The reference stores the sum in fp32, which adds rounding error unless the sum is exact.
+        kept = 2 * _FP32_ROUNDOFF if any(self) else 0.0
         return Bound(self.sum_error, relative + kept, absolute), Bound(
             1.0, stored.relative + 2 * _FP32_ROUNDOFF, stored.absolute
         )

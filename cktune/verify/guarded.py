@@ -90,7 +90,9 @@ class OperandCopies:
         self.a, self.b, self.c = (MatrixCopies(checks, matrix, copies) for matrix in matrices)
         self.old_c = MatrixCopies(checks, matrices[2], copies) if problem.reads_c else None
         self._extras = [MatrixCopies(checks, matrix, copies) for matrix in problem.extras]
-        kinds = "a", "b", "c", *["scale"] * len(problem.scales), *"c" * len(problem.d_tensors)
+        kinds = ["a", "b", "c"]
+        kinds += ["scale" for _ in problem.scales]
+        kinds += ["c" for _ in problem.d_tensors]
         inputs = self.a, self.b, self.old_c, *self._extras
         for seed, (operand, kind) in enumerate(zip(inputs, kinds, strict=True)):
             if operand:

@@ -106,11 +106,19 @@ class Reference:
                 *(self._inputs[3:5] if problem.scales else (0, 0)),
                 self._expected.address,
             ],
-            *(*slab, problem.n, problem.k, a.batch_step, *a.strides[1:]),
-            *(b.batch_step, *b.strides[1:], *c.strides[:2]),
+            *slab,
+            problem.n,
+            problem.k,
+            a.batch_step,
+            *a.strides[1:],
+            b.batch_step,
+            *b.strides[1:],
+            *c.strides[:2],
             *([scale.batch_step for scale in problem.scales] or [0, 0]),
             int(problem.scale is Scale.ROW),
-            *(problem.alpha, problem.beta, self._bound),
+            problem.alpha,
+            problem.beta,
+            self._bound,
         )
 
     def _convolve(self, problem: ConvProblem) -> None:
@@ -128,7 +136,8 @@ class Reference:
             ceil_div(math.prod(self._c.shape), min(problem.product.n, 8)),
             [*self._inputs[:2], self._expected.address],
             (*fields, problem.n, problem.g, problem.c, problem.k),
-            *(problem.in_roles(*pixels)[2], self._bound),
+            problem.in_roles(*pixels)[2],
+            self._bound,
         )
 
     def _apply_formula(self, slab: _Slab, unit: float) -> None:
@@ -146,8 +155,17 @@ class Reference:
             slab.batches * slab.rows * c.columns,
         )
         self._checks.run(
-            *("apply_formula", count, [self._expected.address], sum(tensors, ()) or (0,) * 4),
-            *(first * c.columns, count, c.columns, c.ld, unit, self._largest, self._final),
+            "apply_formula",
+            count,
+            [self._expected.address],
+            sum(tensors, ()) or (0,) * 4,
+            first * c.columns,
+            count,
+            c.columns,
+            c.ld,
+            unit,
+            self._largest,
+            self._final,
             more=addresses,
         )
 

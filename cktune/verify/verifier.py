@@ -60,7 +60,8 @@ class InputSet:
             self.operands.reset_output(0)
             kernel.launch(self.operands, 0)
             if fault := self.inspect(kernel, self.operands, 0):
-                return f"on {self._name}{f', in launch {launch}' * (launch > 1)}, {fault}"
+                which = f", in launch {launch}" if launch > 1 else ""
+                return f"on {self._name}{which}, {fault}"
         return None
 
     def intact(self) -> bool:

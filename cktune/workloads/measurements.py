@@ -23,12 +23,28 @@ _MICROSECONDS = {
     for unit, scale in (("ns", 1e-3), ("us", 1.0), ("µs", 1.0), ("ms", 1e3), ("s", 1e6))
 }
 _TILE_ENGINE_FIELDS = {
-    **{"dtype_a": "dtype", "dtype_b": "b_dtype", "dtype_c": "out_dtype"},
-    **{"stride_a": "lda", "stride_b": "ldb", "stride_c": "ldc", "m": "m", "n": "n", "k": "k"},
+    "dtype_a": "dtype",
+    "dtype_b": "b_dtype",
+    "dtype_c": "out_dtype",
+    "stride_a": "lda",
+    "stride_b": "ldb",
+    "stride_c": "ldc",
+    "m": "m",
+    "n": "n",
+    "k": "k",
 }
 _TILE_ENGINE_OTHERS = (
-    *("rocm_version", "device_name", "split_k", "dtype_acc", "layout_a", "layout_b", "layout_c"),
-    *("structured_sparsity", "tflops(tflops)", "bandwidth(gb/s)", "metric"),
+    "rocm_version",
+    "device_name",
+    "split_k",
+    "dtype_acc",
+    "layout_a",
+    "layout_b",
+    "layout_c",
+    "structured_sparsity",
+    "tflops(tflops)",
+    "bandwidth(gb/s)",
+    "metric",
 )
 _COLUMNS = ("kernel", *_MICROSECONDS, *_TILE_ENGINE_FIELDS, *_TILE_ENGINE_OTHERS)
 _OTHER_OPERATION = re.compile(r"multi_(ab)?d|grouped|batched|quant|(^|_)mx_")

@@ -72,7 +72,8 @@ def distinct_calls(scans: Iterable[Scan]) -> list[WorkloadCall]:
     found: dict[Reading, WorkloadCall] = {}
     for entry in (entry for scan in scans for entry in scan.entries):
         first = found.get(entry.reading) or WorkloadCall(entry.reading, 0, entry.name)
-        found[entry.reading] = first._replace(times=first.times + entry.calls * (not entry.prior))
+        calls = 0 if entry.prior else entry.calls
+        found[entry.reading] = first._replace(times=first.times + calls)
     return [call._replace(times=max(1, call.times)) for call in found.values()]
 
 

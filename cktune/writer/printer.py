@@ -24,8 +24,13 @@ from cktune.writer.ir import (
 _WIDTH = 100
 _BOOL, _FP32 = ElementType.BOOL, ElementType.FP32
 _TYPES = {
-    **{"bool": "bool", "int8": "signed char", "int32": "int", "int64": "long long"},
-    **{"fp16": "fp16_bits", "bf16": "bf16_bits", "fp32": "float"},
+    "bool": "bool",
+    "int8": "signed char",
+    "int32": "int",
+    "int64": "long long",
+    "fp16": "fp16_bits",
+    "bf16": "bf16_bits",
+    "fp32": "float",
 }
 _OPENCL_TYPES = _TYPES | {"int8": "char", "int64": "long"}
 _SYMBOLS = {"//": "/", "negate": "-"}
@@ -133,7 +138,8 @@ class Printer:
     def _transfer(self, transfer: Transfer) -> list[str]:
         tile, count = transfer.tile, transfer.count
         memory = f"{transfer.storage.pointer}[{self.expression(transfer.offset)}]"
-        element, row = self.expression(tile), tile.name + "[y]" * (tile.shape.height > 1)
+        element = self.expression(tile)
+        row = f"{tile.name}[y]" if tile.shape.height > 1 else tile.name
         if not self.opencl:
             sides = [f"&{element}" if count == 1 else row, f"&{memory}"]
             function, (to, source) = ("store", sides[::-1]) if transfer.storing else ("load", sides)

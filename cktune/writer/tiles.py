@@ -146,7 +146,8 @@ def common_type(values: Sequence[Value]) -> ElementType:
     if all(isinstance(value, bool) for value in values):
         return _BOOL
     if all(isinstance(value, numbers.Integral) for value in values):
-        return _WHOLE[any(not -(1 << 31) <= value < 1 << 31 for value in values)]
+        fits_int32 = all(-(1 << 31) <= value < 1 << 31 for value in values)
+        return ElementType.INT32 if fits_int32 else ElementType.INT64
     return _FP32
 
 

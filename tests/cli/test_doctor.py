@@ -25,7 +25,10 @@ def test_every_family_of_an_architecture_is_tried():
     workload, candidates_for = self_test.self_test("sm90")
     tried = {(item.name, kernel.id) for item in workload for kernel in candidates_for(item.problem)}
     assert Counter(name for name, _ in tried) == {
-        **{"hopper": 16, "multistage": 16, "tile": 16, "elementwise": 1},
+        "hopper": 16,
+        "multistage": 16,
+        "tile": 16,
+        "elementwise": 1,
         **{f"{family} convolution": 3 for family in ("hopper", "tile", "patch")},
     }
 

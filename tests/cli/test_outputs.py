@@ -39,8 +39,14 @@ WRITERS = {
     "fit r.json -o {}": (".json", "r.json"),
 }
 STORED = (
-    *("r.json", "r.records/a.jsonl", "r.records/b.jsonl.gz", "static.json", "registry.json"),
-    *("mine.toml", "bundle/bundle.json", "bundle/src/model.h"),
+    "r.json",
+    "r.records/a.jsonl",
+    "r.records/b.jsonl.gz",
+    "static.json",
+    "registry.json",
+    "mine.toml",
+    "bundle/bundle.json",
+    "bundle/src/model.h",
 )
 
 

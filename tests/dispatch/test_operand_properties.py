@@ -49,7 +49,7 @@ def random_array(pick, shape, order):
         way = disturbance if axis == disturbed else None
         if way != "repeated":
             strides[axis] = span * (2 if way == "stepped" else 1)
-            span = strides[axis] * (shape[axis] + (way == "padded"))
+            span = strides[axis] * (shape[axis] + (1 if way == "padded" else 0))
     memory = np.random.default_rng(pick.getrandbits(32)).integers(-3, 4, span).astype(np.float32)
     array = np.lib.stride_tricks.as_strided(memory, shape, [4 * stride for stride in strides])
     return np.flip(array, disturbed) if disturbance == "reversed" else array
@@ -117,9 +117,12 @@ def test_a_gemm_equals_numpys_or_is_refused(dispatcher, convert, batched):
         computed = is_computed(dispatcher, convert, (given_a, given_b, c), problem, c, a @ b)
         assert computed or not (derived and c.flags.c_contiguous), "from_ab's problem must fit"
         outcomes["all", computed] += 1
-        outcomes["square", computed] += k == n > 1 and not derived
-        outcomes["declared", computed] += flip_b and derived
-        outcomes["storage", computed] += flip_b and k != n and not derived
+        if k == n > 1 and not derived:
+            outcomes["square", computed] += 1
+        if flip_b and derived:
+            outcomes["declared", computed] += 1
+        if flip_b and k != n and not derived:
+            outcomes["storage", computed] += 1
     assert_mostly_computed(outcomes, ["square", "storage"])
     assert outcomes["declared", True] >= 40, outcomes
 
@@ -146,8 +149,10 @@ def test_a_convolution_equals_numpys_or_is_refused(dispatcher, convert, rank, di
         expected = convolve(problem, *meant[:2])
         computed = is_computed(dispatcher, convert, given, problem, meant[2], expected)
         outcomes["all", computed] += 1
-        outcomes["cubic", computed] += is_cubic and problem.channels_last
-        outcomes["storage", computed] += is_stored
+        if is_cubic and problem.channels_last:
+            outcomes["cubic", computed] += 1
+        if is_stored:
+            outcomes["storage", computed] += 1
     assert_mostly_computed(outcomes, ["cubic", "storage"])
 
 

@@ -39,8 +39,15 @@ def run(seed, problems=3, level=1.0, slowed=0, noise=0.0, between_runs=0.0):
 
     records = [
         Record(
-            *(f"p{m}", 1, Problem(m, 8, 8), H100, "", timed("k", 11 if m == slowed else 10)),
-            *(timed("vendor", 12), True, "graph-rotating-1"),
+            name=f"p{m}",
+            count=1,
+            problem=Problem(m, 8, 8),
+            environment=H100,
+            timestamp="",
+            measurements=timed("k", 11 if m == slowed else 10),
+            vendor=timed("vendor", 12),
+            vendor_is_exact=True,
+            method="graph-rotating-1",
         )
         for m in range(1, problems + 1)
     ]

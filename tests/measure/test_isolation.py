@@ -54,7 +54,8 @@ def test_a_device_that_stays_broken_ends_the_run_with_its_results_saved(
     real_call, loads = Supervisor._call, []
 
     def call(supervisor, method, *arguments, **options):
-        loads.extend([method] * (method == "load"))
+        if method == "load":
+            loads.append(method)
         if len(loads) > 2:
             raise WorkerLostError(Status.CRASHED, "a probe kernel gave a wrong answer")
         return real_call(supervisor, method, *arguments, **options)

@@ -102,7 +102,7 @@ def test_only_a_fault_of_its_own_that_recurs_removes_the_winner(
     marker.touch()
     cli(capsys, "bench", *ON_CPU, "-o", ranking)
     assert [m.status for m in latest(ranking).measurements] == [status]
-    assert ranked(ranking) == [winner.id] * stays
+    assert ranked(ranking) == ([winner.id] if stays else [])
 
 
 def test_tune_tries_again_a_kernel_that_was_killed_from_outside(capsys, tmp_path, ranking):

@@ -60,7 +60,9 @@ def test_the_canonical_spelling_parses_back_and_means_what_python_reads():
     functions = {
         **{n: getattr(torch, n) for n in ("abs", "floor", "round", "sqrt", "exp", "log", "erf")},
         **{n: getattr(functional, n) for n in ("tanh", "sigmoid", "relu", "gelu", "silu", "elu")},
-        **{"min": torch.minimum, "max": torch.maximum, "hard_swish": functional.hardswish},
+        "min": torch.minimum,
+        "max": torch.maximum,
+        "hard_swish": functional.hardswish,
         "fast_gelu": lambda x: functional.gelu(x, approximate="tanh"),
         "clamp": lambda x, low, high: x.maximum(low).minimum(high),
         "leaky_relu": lambda x, slope: x.relu() - (-x).relu() * slope,

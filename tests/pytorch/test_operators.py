@@ -153,7 +153,7 @@ def strided(draw, shape):
         way = draw(st.sampled_from(["tight"] * 4 + ["padded", "stepped", "repeated"]))
         if way != "repeated":
             strides[axis] = step * (2 if way == "stepped" else 1)
-            step = strides[axis] * shape[axis] + (way == "padded")
+            step = strides[axis] * shape[axis] + (1 if way == "padded" else 0)
     return whole(step).as_strided(shape, strides)
 
 

@@ -102,7 +102,11 @@ def test_convolutions_are_saved_in_each_direction_that_runs(saved):
         (y := model(torch.ones(2, 3, 20, 24))).sum().backward()
     rows = saved(captured)
     assert picked(rows, "direction", "g") == [
-        *(("fwd", 1), ("fwd", 4), ("bwd_data", 4), ("bwd_weight", 4), ("bwd_weight", 1))
+        ("fwd", 1),
+        ("fwd", 4),
+        ("bwd_data", 4),
+        ("bwd_weight", 4),
+        ("bwd_weight", 1),
     ]
     assert without(rows[1:2], "file", "lines", "direction") == [
         {"op": "conv", "n": 2, "g": 4, "c": 2, "k": 3, "input": [10, 12], "filter": [3, 1]}

@@ -9,12 +9,32 @@ from tests.writer.places import numpy_type
 
 # Each keeps errors small: no pole is near, and a jump is only ever taken of an exact value.
 _SMOOTH = (
-    *("({} + {})", "({} - {})", "({} * {})", "({} / (abs({}) + 1))", "(-{})"),
-    *("min({}, {})", "max({}, {})", "clamp({}, -1, {})", "leaky_relu({}, {})", "elu({}, 0.5)"),
-    *("exp(min({}, 1))", "log(abs({}) + 0.5)", "sqrt(abs({}) + 0.5)", "tanh({})", "erf({})"),
-    *("sigmoid({})", "relu({})", "gelu({})", "fast_gelu({})", "silu({})", "hard_swish({})"),
-    *("select(a < 0.25, {}, {})", "select(floor(b), {}, {})", "((a >= b) * {} - {})"),
-    *("(round(c) + {})", "((c != a) + (b == 1) - {})"),
+    "({} + {})",
+    "({} - {})",
+    "({} * {})",
+    "({} / (abs({}) + 1))",
+    "(-{})",
+    "min({}, {})",
+    "max({}, {})",
+    "clamp({}, -1, {})",
+    "leaky_relu({}, {})",
+    "elu({}, 0.5)",
+    "exp(min({}, 1))",
+    "log(abs({}) + 0.5)",
+    "sqrt(abs({}) + 0.5)",
+    "tanh({})",
+    "erf({})",
+    "sigmoid({})",
+    "relu({})",
+    "gelu({})",
+    "fast_gelu({})",
+    "silu({})",
+    "hard_swish({})",
+    "select(a < 0.25, {}, {})",
+    "select(floor(b), {}, {})",
+    "((a >= b) * {} - {})",
+    "(round(c) + {})",
+    "((c != a) + (b == 1) - {})",
 )
 
 

@@ -119,7 +119,9 @@ def test_write_prints_arguments_and_code(capsys):
     assert document["code"] == printed.out
     assert document["geometry"] == {"blocks": 1, "threads": 256, "grid": [150, 1, 1]}
     assert [argument["name"] for argument in document["arguments"]] == [
-        *("a_data", "b_data", "out_data")
+        "a_data",
+        "b_data",
+        "out_data",
     ]
 
 

@@ -149,8 +149,16 @@ def _choose(condition, a, b):
 
 
 _WHOLE_FORMS = (
-    *(operator.add, operator.sub, operator.mul, operator.and_, operator.or_, operator.xor),
-    *(lambda a, b: -a, lambda a, b: ~a, lambda a, b: a * 4, lambda a, b: _quotient(a, -3)),
+    operator.add,
+    operator.sub,
+    operator.mul,
+    operator.and_,
+    operator.or_,
+    operator.xor,
+    lambda a, b: -a,
+    lambda a, b: ~a,
+    lambda a, b: a * 4,
+    lambda a, b: _quotient(a, -3),
     lambda a, b: _quotient(a, (b & 3) + 1),
     lambda a, b: a % 8 if isinstance(a, Tile) else a - 8 * int(a / 8),
     lambda a, b: apply("clamp", a, 0, b) if isinstance(a, Tile) else min(max(a, 0), b),

@@ -104,9 +104,10 @@ def _warn_of_gaps(
         unserved += [] if ids else [str(each.shape)]
     if absent:
         users = any(name.startswith(USER_PREFIX) for name in absent)
+        hint = " Name the sets of your own kernels with --set." if users else ""
         warnings.warn(
             f"The bundle lacks the ranking's winner {listed(list(absent))}, and runs the next "
-            f"kernel.{' Name the sets of your own kernels with --set.' * users}",
+            f"kernel.{hint}",
             stacklevel=1,
         )
     if unserved:

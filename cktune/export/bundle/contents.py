@@ -69,7 +69,9 @@ def as_contents(
     pools = [("the thread pool", file_of(pool, arch), zlib.crc32(pool.binary))] if pool else []
     sections = (
         (arch.name, arch.backend.value, list(arch.cpu_features)),
-        *(files, pools, list(map(_formula, formulas.all))),
+        files,
+        pools,
+        list(map(_formula, formulas.all)),
         list(map(_correction, writer.corrections)),
         *(table.rows() for table in writer.tables),
         written,
@@ -116,12 +118,23 @@ class _Writer:
         ]
         usual = Problem(1, 1, 1, problem.dtype)
         return (
-            *(problem.n, problem.k, problem.batch),
-            *(0 if choices.shape.lda_is_m else problem.lda, problem.ldb, problem.ldc),
-            *(problem.dtype, problem.b_dtype, problem.out_dtype, problem.layout),
-            *(problem.scale, problem.broadcast, usual.out_dtype),
+            problem.n,
+            problem.k,
+            problem.batch,
+            0 if choices.shape.lda_is_m else problem.lda,
+            problem.ldb,
+            problem.ldc,
+            problem.dtype,
+            problem.b_dtype,
+            problem.out_dtype,
+            problem.layout,
+            problem.scale,
+            problem.broadcast,
+            usual.out_dtype,
             [matrix.dtype.size for matrix in problem.operands],
-            *(list(Sizes.of(problem)), candidates, measured),
+            list(Sizes.of(problem)),
+            candidates,
+            measured,
             [self._tier(tier, places) for tier in choices.tiers],
         )
 
@@ -149,8 +162,14 @@ class _Writer:
     def _launch(self, launch: Launch, code: CodeObject) -> int:
         _check_known(launch)
         numbers = (
-            *(launch.blocks, *launch.blocks_yz, launch.threads, *launch.threads_yz),
-            *(launch.shared_bytes, launch.cluster, launch.blocks_per_unit, launch.dependent),
+            launch.blocks,
+            *launch.blocks_yz,
+            launch.threads,
+            *launch.threads_yz,
+            launch.shared_bytes,
+            launch.cluster,
+            launch.blocks_per_unit,
+            launch.dependent,
         )
         arguments = list(map(self._argument, launch.arguments))
         return self._launches.add(
@@ -171,7 +190,8 @@ class _Writer:
             lists = member.sizes, member.stride_bytes, member.box
             numbers = member.element_bytes, member.swizzle_bytes, member.offset, member.tf32
             recipe = (
-                *(_slot(member.slot), *map(self._index, numbers)),
+                _slot(member.slot),
+                *map(self._index, numbers),
                 *(list(map(self._index, each)) for each in lists),
             )
             return _Kind.TENSOR_MAP, 128, self._maps.add(recipe)

@@ -94,7 +94,9 @@ class Patch:
         geometry, algorithm, dtype = geometry_of(key, problem), key.algorithm, problem.dtype
         instruction = warp_tiles(key.arch, dtype)[algorithm.warp]
         constants: dict[str, int | DataType] = {
-            **{"Element": dtype, "BElement": dtype, "Sum": DataType.FP32},
+            "Element": dtype,
+            "BElement": dtype,
+            "Sum": DataType.FP32,
             "kWaveSize": geometry.arch.wave_size,
             "kWarpSide": algorithm.warp.m,
             "kWarpDepth": algorithm.warp.k,
@@ -103,8 +105,10 @@ class Patch:
             "kInstructionDepth": (instruction or algorithm.warp).k,
             "kDirectCopies": geometry.arch.backend is Backend.CUDA,
             **dict(zip(("kMostHigh", "kMostWide", "kMostChannels"), algorithm.tile, strict=True)),
-            **{"kPositionsHigh": algorithm.footprint.m, "kPositionsWide": algorithm.footprint.n},
-            **{"kWaves": geometry.waves, "kStages": algorithm.stages},
+            "kPositionsHigh": algorithm.footprint.m,
+            "kPositionsWide": algorithm.footprint.n,
+            "kWaves": geometry.waves,
+            "kStages": algorithm.stages,
             "kDependentLaunch": _dependent(key),
             "kReleaseEarly": algorithm.dependent_launch is DependentLaunch.EARLY,
             **_constants(geometry),
@@ -117,20 +121,23 @@ class Patch:
         a, b, c = (Pointer(slot, each.span_bytes) for slot, each in enumerate(problem.operands))
         grid, patches = (geometry.sets * geometry.workers, _threads(key)), uint32(geometry.patches)
         dynamic = geometry.arch.backend is Backend.CUDA
+        shared_bytes = geometry.shared_bytes if dynamic else 0
         launch = partial(Launch, dependent=_dependent(key))
         alignment = VECTOR_BYTES if geometry.vectors_in or geometry.vectors_out else 1
         if not geometry.gradient:
             arguments = a, b, c, patches, Group(fusion_members(problem))
-            only = launch("filter", *grid, arguments, dynamic * geometry.shared_bytes)
+            only = launch("filter", *grid, arguments, shared_bytes)
             return LaunchPlan((only,), alignment=alignment)
         weights, parts = c.size // problem.dtype.size, geometry.workers * geometry.phases
         partials = Pointer(Slot.WORKSPACE, 4 * parts * weights)
         launches = (
-            launch("correlate", *grid, (a, b, partials, patches), dynamic * geometry.shared_bytes),
+            launch("correlate", *grid, (a, b, partials, patches), shared_bytes),
             launch(
-                *("add_parts", ceil_div(weights, _ADDED_WEIGHTS), _ADD_THREADS),
+                "add_parts",
+                ceil_div(weights, _ADDED_WEIGHTS),
+                _ADD_THREADS,
                 (partials, c, uint32(parts), a, b, patches),
-                dynamic * 4 * _ADD_THREADS,
+                4 * _ADD_THREADS if dynamic else 0,
             ),
         )
         return LaunchPlan(launches, partials.size, alignment)
@@ -156,21 +163,38 @@ def _threads(key: KernelKey) -> int:
 def _constants(geometry: Geometry) -> dict[str, int]:
     high, wide = geometry.high, geometry.wide
     constants = {
-        **{"kBackwardData": geometry.backward, "kResultsWide": geometry.results_wide},
-        **{"kGroups": geometry.problem.g, "kIn": geometry.ins, "kOut": geometry.outs},
-        **{"kMerged": geometry.merged, "kBundles": geometry.bundles, "kSets": geometry.sets},
-        **{"kInPadded": geometry.in_padded, "kColumns": geometry.columns},
-        **{"kVectorsIn": geometry.vectors_in, "kVectorsOut": geometry.vectors_out},
-        **{"kInHeight": high.inputs, "kInWidth": wide.inputs},
-        **{"kOutHeight": high.outputs, "kOutWidth": wide.outputs},
-        **{"kLinesHigh": high.lines, "kLinesWide": wide.lines},
-        **{"kPatchesHigh": high.patches, "kPatchesWide": wide.patches},
-        **{"kRepeats": geometry.work.repeats[0], "kColumnRepeats": geometry.work.repeats[1]},
-        **{"kWindowParts": geometry.window_parts, "kColumnParts": geometry.column_parts},
-        **{"kRowPitch": geometry.row_pitch, "kStageBytes": geometry.stage_bytes},
-        **{"kResultsAt": geometry.results_at, "kResultPitch": geometry.result_pitch},
-        **{"kFiltersAt": geometry.filters_at, "kFilterPitch": geometry.filter_pitch},
-        **{"kStagesSums": geometry.stages_sums, "kSharedBytes": geometry.shared_bytes},
+        "kBackwardData": geometry.backward,
+        "kResultsWide": geometry.results_wide,
+        "kGroups": geometry.problem.g,
+        "kIn": geometry.ins,
+        "kOut": geometry.outs,
+        "kMerged": geometry.merged,
+        "kBundles": geometry.bundles,
+        "kSets": geometry.sets,
+        "kInPadded": geometry.in_padded,
+        "kColumns": geometry.columns,
+        "kVectorsIn": geometry.vectors_in,
+        "kVectorsOut": geometry.vectors_out,
+        "kInHeight": high.inputs,
+        "kInWidth": wide.inputs,
+        "kOutHeight": high.outputs,
+        "kOutWidth": wide.outputs,
+        "kLinesHigh": high.lines,
+        "kLinesWide": wide.lines,
+        "kPatchesHigh": high.patches,
+        "kPatchesWide": wide.patches,
+        "kRepeats": geometry.work.repeats[0],
+        "kColumnRepeats": geometry.work.repeats[1],
+        "kWindowParts": geometry.window_parts,
+        "kColumnParts": geometry.column_parts,
+        "kRowPitch": geometry.row_pitch,
+        "kStageBytes": geometry.stage_bytes,
+        "kResultsAt": geometry.results_at,
+        "kResultPitch": geometry.result_pitch,
+        "kFiltersAt": geometry.filters_at,
+        "kFilterPitch": geometry.filter_pitch,
+        "kStagesSums": geometry.stages_sums,
+        "kSharedBytes": geometry.shared_bytes,
     }
     for letter, span in (("H", high), ("W", wide)):
         for name in ("footprint", "step", "origin", "window"):

@@ -240,15 +240,17 @@ class Geometry:
         multiply = work.products * 2 * SIDE**2 * depth / (peak_fraction * unit_flops_per_us)
         patch = math.hypot(shared / (_SHARED_BYTES_PER_CLOCK * arch.typical.clock_mhz), multiply)
         sharing = ceil_div(self.sets * self.workers, arch.typical.compute_units)
-        # A wait for memory is hidden by a second stage, or by other blocks.
-        waiting = 0.25 + (self.key.algorithm.stages == 1 or not self.vectors_in)
+        # Memory latency is hidden by double buffering, or by other resident blocks.
+        is_prefetched = self.key.algorithm.stages != 1 and self.vectors_in
+        waiting = 0.25 if is_prefetched else 1.25
         busy = min(1, sharing * self.waves / 8) ** 0.5
         turns = ceil_div(self.patches, self.workers)
         compute = turns * math.hypot(sharing * patch / busy, patch + waiting)
         run_bytes = self.bundles * self.merged * self.ins * self.problem.dtype.size
         sectors = 1.0 if self.sets == 1 else max(1.0, 48 / run_bytes)
         memory = self.problem.bytes_moved * sectors / (0.9 * bytes_per_us)
-        return math.cbrt(compute**3 + memory**3) + 4 + 2.5 * self.gradient
+        reduction_us = 2.5 if self.gradient else 0.0  # A weight gradient needs a second launch.
+        return math.cbrt(compute**3 + memory**3) + 4 + reduction_us
 
 
 geometry_of = lru_cache(4096)(Geometry)

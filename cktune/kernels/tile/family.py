@@ -67,7 +67,7 @@ class Tile:
             "pad_m": pads,
             "pad_n": pads,
             "pad_k": pads,
-            "split_k": (1, 2, 4, 8, 16, *(32, 64) * (op is Op.CONV)),
+            "split_k": (1, 2, 4, 8, 16, 32, 64) if op is Op.CONV else (1, 2, 4, 8, 16),
             "persistent": (False, True),
             "stream_k": stream_k_choices,
         }
@@ -108,11 +108,11 @@ class Tile:
 
     def traits(self, key: KernelKey) -> Mapping[str, str]:
         geometry, algorithm = Geometry(key), key.algorithm
+        copies = ", K-major operands by cp.async" if geometry.direct_copies else ""
         pipelines = {
             Pipeline.MEM: f"one shared buffer, {geometry.ring_steps} steps loading into registers",
             Pipeline.COMPV3: "one shared buffer, two steps ahead",
-            Pipeline.COMPV4: "two shared buffers, filled and read in turn"
-            + ", K-major operands by cp.async" * geometry.direct_copies,
+            Pipeline.COMPV4: f"two shared buffers, filled and read in turn{copies}",
         }
         instruction = "plain FMA"
         if step := geometry.instruction:
@@ -121,6 +121,7 @@ class Tile:
             )
         shuffles = algorithm.epilogue is Epilogue.CSHUFFLE
         store = "16-byte stores by way of shared memory" if shuffles else "stores from registers"
+        grid = "persistent" if algorithm.persistent else "a block for each tile"
         return {
             "Pipeline": f"{algorithm.pipeline}: {pipelines[algorithm.pipeline]}",
             "Waves": f"{algorithm.wave.m}x{algorithm.wave.n}, of {geometry.arch.wave_size} lanes",
@@ -129,8 +130,7 @@ class Tile:
             "Epilogue": f"{algorithm.epilogue}: {store}",
             "Padding": ", ".join(axis.upper() for axis in "mnk" if key.fields[f"pad_{axis}"])
             or "none",
-            "Grid": ("persistent" if algorithm.persistent else "a block for each tile")
-            + ", Stream-K" * algorithm.stream_k,
+            "Grid": f"{grid}, Stream-K" if algorithm.stream_k else grid,
         }
 
     def source(self, key: KernelKey, problem: MatrixProblem | None) -> Source:
@@ -186,17 +186,23 @@ class Tile:
         scale_steps = [scale.batch_step for scale in problem.scales] or [0, 0]
         factors = Group(
             (
-                *(*scale_pointers(problem), *map(uint32, scale_steps)),
-                *(uint32(has_row_scales(problem)), *alpha_and_beta(problem)),
+                *scale_pointers(problem),
+                *map(uint32, scale_steps),
+                uint32(has_row_scales(problem)),
+                *alpha_and_beta(problem),
                 *fusion_members(problem),
             )
         )
         arguments: tuple[Argument, ...] = (
-            *(a, b, c, partials),
+            a,
+            b,
+            c,
+            partials,
             *(int64(each.ld) for each in strides),
             *(int64(each.step) for each in strides),
             *map(uint32, (m, n, k, batch)),
-            *(factors, window),
+            factors,
+            window,
         )
         shared = geometry.dynamic_shared_bytes
         launches = [

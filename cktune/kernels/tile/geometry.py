@@ -67,8 +67,9 @@ class Geometry:
             if repeats % n == 0 and self._shuffle_bytes(n) <= loop_bytes
         ]
         self.shuffle_repeats = max(fitting, default=1)
-        shuffles = algorithm.epilogue is Epilogue.CSHUFFLE
-        self.shared_bytes = max(loop_bytes, shuffles * self._shuffle_bytes(self.shuffle_repeats))
+        self.shared_bytes = loop_bytes
+        if algorithm.epilogue is Epilogue.CSHUFFLE:  # It reuses the main loop's shared memory.
+            self.shared_bytes = max(loop_bytes, self._shuffle_bytes(self.shuffle_repeats))
 
     def _shuffle_bytes(self, repeats: int) -> int:
         return self.waves * self.warp.m * (4 * repeats * self.warp.n + 16)

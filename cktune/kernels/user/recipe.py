@@ -20,22 +20,53 @@ Value = int | str
 Constants = tuple[tuple[str, Value], ...]
 
 PROBLEM_NAMES = (
-    *("m", "n", "k", "batch", "alpha", "beta"),
-    *("lda", "ldb", "ldc", "stride_a", "stride_b", "stride_c"),
+    "m",
+    "n",
+    "k",
+    "batch",
+    "alpha",
+    "beta",
+    "lda",
+    "ldb",
+    "ldc",
+    "stride_a",
+    "stride_b",
+    "stride_c",
 )
 SCALAR_FORMATS = {
-    **{"int32": "i", "uint32": "I", "int64": "q", "uint64": "Q"},
-    **{"fp16": "e", "fp32": "f", "fp64": "d", "bool": "?"},
+    "int32": "i",
+    "uint32": "I",
+    "int64": "q",
+    "uint64": "Q",
+    "fp16": "e",
+    "fp32": "f",
+    "fp64": "d",
+    "bool": "?",
 }
 _C_SPELLINGS = {
-    **{"int": "int32", "unsigned": "uint32", "long": "int64", "size_t": "uint64"},
-    **{"half": "fp16", "float": "fp32", "double": "fp64"},
+    "int": "int32",
+    "unsigned": "uint32",
+    "long": "int64",
+    "size_t": "uint64",
+    "half": "fp16",
+    "float": "fp32",
+    "double": "fp64",
 }
 _BACKENDS = {".cu": Backend.CUDA, ".cuh": Backend.CUDA, ".hip": Backend.HIP}
 _REQUIRED = ("source", "entry", "dtype", "layout", "arguments")
 _OPTIONAL = (
-    *("name", "b_dtype", "out_dtype", "constants", "constraints", "grid", "block"),
-    *("shared_bytes", "workspace_bytes", "alignment", "include_dirs", "flags"),
+    "name",
+    "b_dtype",
+    "out_dtype",
+    "constants",
+    "constraints",
+    "grid",
+    "block",
+    "shared_bytes",
+    "workspace_bytes",
+    "alignment",
+    "include_dirs",
+    "flags",
 )
 _REFUSED_FLAGS = {
     r"--?(arch|gencode|generate-code|code|gpu-architecture|gpu-code|offload-arch)(=.*)?": (
@@ -182,7 +213,9 @@ def _arguments(
     if not isinstance(table["arguments"], list | tuple):
         raise InputError('arguments must be a list, such as ["a", "b", "c", "m", "n", "k"].')
     arguments = tuple(_argument(str(text).strip(), known) for text in table["arguments"])
-    needed = [Slot.A, Slot.B, Slot.C, *[Slot.WORKSPACE] * ("workspace_bytes" in table)]
+    needed = [Slot.A, Slot.B, Slot.C]
+    if "workspace_bytes" in table:
+        needed.append(Slot.WORKSPACE)
     if absent := [slot for slot in needed if slot not in arguments]:
         raise InputError(f'arguments lacks "{absent[0].name.lower()}".')
     if Slot.WORKSPACE in arguments and Slot.WORKSPACE not in needed:

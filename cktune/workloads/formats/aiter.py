@@ -7,8 +7,15 @@ from cktune.workloads.readings import Gemm, Prior, UnsupportedError
 from cktune.workloads.values import BLOCK_SCALED, FOUR_BIT, Fields, duration
 
 COLUMNS = {
-    *("gfx", "cu_num", "q_dtype_w", "scaleab", "bpreshuffle", "libtype"),
-    *("kernelid", "solidx", "kernelname"),
+    "gfx",
+    "cu_num",
+    "q_dtype_w",
+    "scaleab",
+    "bpreshuffle",
+    "libtype",
+    "kernelid",
+    "solidx",
+    "kernelname",
 }
 _BLOCK_SCALED = re.compile(r"block_?scale|mxscale|mxfp\d|fp4|f4gemm|per_?1x\d")
 _WIDTHS = re.compile(r"(?<![a-z0-9])(a\d\d?w\d\d?|w\d\d?a\d\d?)(?!\d)")

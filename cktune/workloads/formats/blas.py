@@ -25,12 +25,15 @@ def from_column_major(
         if size <= 0:
             refusal = InputError if size else UnsupportedError
             raise refusal(f"{name} is {size}, so there is nothing to compute.")
+    # A column-major C = A B is the row-major product of the same memory with A and B swapped.
+    a_order = "c" if a.transposed else "r"
+    b_order = "c" if b.transposed else "r"
     return Gemm(
         m=n,
         n=m,
         k=k,
         batch=batch,
-        layout="rc"[b.transposed] + "rc"[a.transposed] + "r",
+        layout=f"{b_order}{a_order}r",
         dtype=b.dtype,
         b_dtype=a.dtype,
         out_dtype=d.dtype,

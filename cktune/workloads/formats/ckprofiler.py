@@ -92,9 +92,18 @@ def _convolution(direction: str, numbers: list[int]) -> Convolution:
     )
     is_mixed = direction == "bwd_weight" and numbers[0] == _FP32_WEIGHT_GRADIENT
     channels_last, groups_first, filter_last = _decoded("layout", numbers[1], layouts)
-    groups = "G" * (groups_first and g > 1)
+    groups = "G" if groups_first and g > 1 else ""
     return Convolution(
-        *(direction, n, g, c, k, size, taps, stride, dilation, left),
+        direction=direction,
+        n=n,
+        g=g,
+        c=c,
+        k=k,
+        input=size,
+        filter=taps,
+        stride=stride,
+        dilation=dilation,
+        pad=left,
         dtype=_decoded("data type", numbers[0], types),
         layout=groups + layout_name(axes, channels_last),
         filter_layout=None if filter_last == channels_last else layout_name(axes, True),

@@ -16,7 +16,9 @@ _TYPOGRAPHY = str.maketrans(
 def arguments(command: str) -> list[str]:
     """The words after the program's name, up to a pipe, a redirection or a comment."""
     if end := _SHELL.search(command):
-        command = command[: end.start()].removesuffix(" 2" * (end[0] == ">"))
+        command = command[: end.start()]
+        if end[0] == ">":
+            command = command.removesuffix(" 2")  # The start of `2>`, which redirects stderr.
     return command.translate(_TYPOGRAPHY).split()[1:]
 
 

@@ -24,9 +24,16 @@ _EPILOGUE = re.compile(r"epilogue_(?:default|bias|(relu|gelu)(?:_aux)?(?:_bias)?
 _PLAIN_COMPUTE = ("32f", "32f_pedantic", "32f_fast_tf32", "32i", "32i_pedantic")
 # What is read below, and what matters only together with something that is.
 _KNOWN = {
-    *("computetype", "scaletype", "transa", "transb", "epilogue", "amaxdpointer"),
+    "computetype",
+    "scaletype",
+    "transa",
+    "transb",
+    "epilogue",
+    "amaxdpointer",
     *(f"{operand}scale{part}" for operand in "abcd" for part in ("pointer", "mode")),
-    *("biaspointer", "biastype", "biasdatatype"),
+    "biaspointer",
+    "biastype",
+    "biasdatatype",
     *(f"epilogueaux{part}" for part in ("pointer", "ld", "batchstride", "datatype")),
 }
 

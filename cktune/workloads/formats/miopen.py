@@ -16,8 +16,12 @@ from cktune.workloads.values import Fields
 
 _PROGRAM = re.compile(r"MIOpenDriver(\.exe)?[\"']?\s", re.IGNORECASE)
 _TYPES = {
-    **{"conv": "fp32", "convfp16": "fp16", "convbfp16": "bf16"},
-    **{"convint8": "int8", "convfp8": "fp8", "convbfp8": "bf8"},
+    "conv": "fp32",
+    "convfp16": "fp16",
+    "convbfp16": "bf16",
+    "convint8": "int8",
+    "convfp8": "fp8",
+    "convbfp8": "bf8",
 }
 # The stem of the long flags, the short ones for depth, height and width, and the default.
 _SPATIAL = {
@@ -28,11 +32,24 @@ _SPATIAL = {
     "pad": ("pad", "$pq", 0),
 }
 _SHORT = {
-    **{"n": "batchsize", "c": "in_channels", "k": "out_channels", "g": "group_count"},
-    **{"_": "spatial_dim", "F": "forw", "m": "mode", "z": "pad_mode", "b": "bias"},
-    **{"I": "in_layout", "f": "fil_layout", "O": "out_layout"},
-    **{"Z": "tensor_vect", "L": "vector_length", "r": "pad_val"},
-    **{"U": "in_cast_type", "R": "wei_cast_type", "T": "out_cast_type"},
+    "n": "batchsize",
+    "c": "in_channels",
+    "k": "out_channels",
+    "g": "group_count",
+    "_": "spatial_dim",
+    "F": "forw",
+    "m": "mode",
+    "z": "pad_mode",
+    "b": "bias",
+    "I": "in_layout",
+    "f": "fil_layout",
+    "O": "out_layout",
+    "Z": "tensor_vect",
+    "L": "vector_length",
+    "r": "pad_val",
+    "U": "in_cast_type",
+    "R": "wei_cast_type",
+    "T": "out_cast_type",
     **{
         letter: f"{stem}_{axis}"
         for stem, letters, _ in _SPATIAL.values()
@@ -41,7 +58,9 @@ _SHORT = {
 }
 # Flags for work that a reading has no field for, and the value at which each does nothing.
 _EXTRA_WORK = {
-    **{"tensor_vect": "0", "vector_length": "1", "pad_val": "0"},
+    "tensor_vect": "0",
+    "vector_length": "1",
+    "pad_val": "0",
     **dict.fromkeys(("in_cast_type", "wei_cast_type", "out_cast_type"), "-1"),
 }
 _KNOWN = {*_SHORT.values(), "in_bias"}  # That names a file with the bias's values.
@@ -92,12 +111,16 @@ def _convolution(fields: Fields, dtype: str) -> Convolution:
     sizes["pad"] = _pad(fields.word("pad_mode", "default"), sizes)
     other_work = [name for name, off in _EXTRA_WORK.items() if fields.get(name, off) != off]
     return Convolution(
-        "fwd",
-        fields.whole("batchsize", 100),
-        groups,
-        channels[0] // groups,
-        channels[1] // groups,
-        *(sizes["input"], sizes["filter"], sizes["stride"], sizes["dilation"], sizes["pad"]),
+        direction="fwd",
+        n=fields.whole("batchsize", 100),
+        g=groups,
+        c=channels[0] // groups,
+        k=channels[1] // groups,
+        input=sizes["input"],
+        filter=sizes["filter"],
+        stride=sizes["stride"],
+        dilation=sizes["dilation"],
+        pad=sizes["pad"],
         dtype=dtype,
         layout=layouts[0],
         filter_layout=layouts[1],

@@ -67,7 +67,10 @@ def _gemm(name: str, a: Any, b: Any, c: Any, given: Mapping[str, Any]) -> Gemm:
     if c_order == "c" and c.shape[-1] > 1:
         raise UnsupportedError("a column-major output is not supported.")
     gemm = Gemm(
-        *(a.shape[-2], b.shape[-1], a.shape[-1], a.shape[0] if a.dim() == 3 else 1),
+        m=a.shape[-2],
+        n=b.shape[-1],
+        k=a.shape[-1],
+        batch=a.shape[0] if a.dim() == 3 else 1,
         dtype=data_type(str(a.dtype)),
         b_dtype=data_type(str(b.dtype)),
         out_dtype=data_type(str(c.dtype)),
@@ -165,8 +168,16 @@ def _convolutions(given: Mapping[str, Any]) -> list[Reading]:
         (*given[name], *given[name] * axes)[:axes] for name in ("stride", "dilation", "padding")
     )
     convolution = Convolution(
-        *("fwd", x.shape[0], groups, weight.shape[1], weight.shape[0] // groups),
-        *(tuple(x.shape[2:]), tuple(weight.shape[2:]), stride, dilation, pad),
+        direction="fwd",
+        n=x.shape[0],
+        g=groups,
+        c=weight.shape[1],
+        k=weight.shape[0] // groups,
+        input=tuple(x.shape[2:]),
+        filter=tuple(weight.shape[2:]),
+        stride=stride,
+        dilation=dilation,
+        pad=pad,
         dtype=data_type(str(x.dtype)),
         layout=layout_name(axes, is_channels_last(x, weight)),
         bias=given.get("bias") is not None,

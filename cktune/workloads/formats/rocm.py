@@ -20,32 +20,73 @@ from cktune.workloads.values import BLOCK_SCALED, GROUPED, Fields, duration, who
 _SHORT = {"m": "m", "n": "n", "k": "k", "r": "precision", "f": "function"}
 _SYNONYMS = {
     **{f"size{name}": name for name in "mnk"},
-    **{"transposea": "transa", "transposeb": "transb", "rocblas_function": "function"},
-    **{"swizzle_a": "swizzlea", "swizzle_b": "swizzleb", "activation": "activation_type"},
-    **{"dtype": "precision", "batch": "batch_count", "count": "call_count", "bias": "bias_vector"},
+    "transposea": "transa",
+    "transposeb": "transb",
+    "rocblas_function": "function",
+    "swizzle_a": "swizzlea",
+    "swizzle_b": "swizzleb",
+    "activation": "activation_type",
+    "dtype": "precision",
+    "batch": "batch_count",
+    "count": "call_count",
+    "bias": "bias_vector",
     "out_dtype": "d_type",
 }
 COLUMNS = (
-    *("transa", "transb", "grouped_gemm", "bias_vector", "activation_type", "compute_type"),
+    "transa",
+    "transb",
+    "grouped_gemm",
+    "bias_vector",
+    "activation_type",
+    "compute_type",
     *(name for operand in "abcd" for name in (f"{operand}_type", f"stride_{operand}")),
-    *("scalea", "scaleb", "solution_index", "gcnarchname", "rocblas_function"),
+    "scalea",
+    "scaleb",
+    "solution_index",
+    "gcnarchname",
+    "rocblas_function",
 )
 """Those whose names people write in several ways."""
 _SIZES = dict.fromkeys("mnk", "128")
 _ROCBLAS_GEMM = re.compile(r"(?:rocblas_)?([sdhcz]?)gemm((?:_strided)?_batched)?(_ex3?)?(?:_64)?")
 _SCALE_MODES = {"false": "0", "none": "0", "s": "1", "true": "1", "v": "2"}
 _EXTRA_WORK = (
-    *("scaleC", "scaleD", "scaleAlpha_vector", "amaxScaleA", "amaxScaleB", "amaxD"),
-    *("use_e", "swizzleB"),
+    "scaleC",
+    "scaleD",
+    "scaleAlpha_vector",
+    "amaxScaleA",
+    "amaxScaleB",
+    "amaxD",
+    "use_e",
+    "swizzleB",
 )
 # What is read below, and what matters only together with something that is.
 _KNOWN = {
     *COLUMNS,
     *(name.lower() for name in _EXTRA_WORK),
-    *("precision", "alpha", "beta", "batch_count", "batch_mode", "swizzlea", "any_stride"),
-    *("lda", "ldb", "ldc", "ldd", "lde", "stride_e", "aux_type", "scale_type"),
-    *("bias_type", "bias_source", "bias_stride", "activation_arg1", "activation_arg2"),
-    *("compute_input_typea", "compute_input_typeb", "device_scalar_alpha"),
+    "precision",
+    "alpha",
+    "beta",
+    "batch_count",
+    "batch_mode",
+    "swizzlea",
+    "any_stride",
+    "lda",
+    "ldb",
+    "ldc",
+    "ldd",
+    "lde",
+    "stride_e",
+    "aux_type",
+    "scale_type",
+    "bias_type",
+    "bias_source",
+    "bias_stride",
+    "activation_arg1",
+    "activation_arg2",
+    "compute_input_typea",
+    "compute_input_typeb",
+    "device_scalar_alpha",
 }
 _PLAIN_COMPUTE = ("s", "f32", "i32")
 _TF32_COMPUTE = ("x", "xf32")
@@ -130,7 +171,13 @@ def _gemm(fields: Fields) -> Gemm:
     is_tf32 = _compute_type(fields) in _TF32_COMPUTE or fields.get("math_mode") == "1"
     m, n, k = map(fields.whole, "mnk")
     return from_column_major(
-        *(m, n, k, a, b, d, fields.whole("batch_count", 1)),
+        m,
+        n,
+        k,
+        a,
+        b,
+        d,
+        fields.whole("batch_count", 1),
         alpha=fields.real("alpha", 1.0),
         beta=fields.real("beta", 0.0),
         bias=bias and not epilogue,

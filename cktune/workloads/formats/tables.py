@@ -37,11 +37,26 @@ _OWN = {
 _NAMES = {name.replace("_", ""): name for name in (*rocm.COLUMNS, *aiter.COLUMNS, *_OWN)} | {
     **dict.fromkeys(("b", "batchcount", "batchsize"), "batch"),
     **dict.fromkeys(("calls", "callcount"), "count"),
-    **{"datatype": "dtype", "transposea": "transa", "transposeb": "transb"},
+    "datatype": "dtype",
+    "transposea": "transa",
+    "transposeb": "transb",
 }
 _OFTEN_MISSPELT = (
-    *("batch", "dtype", "out_dtype", "layout", "alpha", "beta", "bias", "activation", "scale"),
-    *("epilogue", "broadcast", "count", "direction", "stride", "dilation"),
+    "batch",
+    "dtype",
+    "out_dtype",
+    "layout",
+    "alpha",
+    "beta",
+    "bias",
+    "activation",
+    "scale",
+    "epilogue",
+    "broadcast",
+    "count",
+    "direction",
+    "stride",
+    "dilation",
 )
 _SCALES = {"none": None, "row": "rowwise"} | {n: n for n in ("tensor", "rowwise", "unspecified")}
 
@@ -161,7 +176,10 @@ def _gemm(row: Fields, layout: str) -> Gemm:
     if (shared := Broadcast(row.word("broadcast", "none"))) is not Broadcast.NONE:
         numbers[f"batch_stride_{shared}"] = 0
     gemm = Gemm(
-        *(row.whole("m"), row.whole("n"), row.whole("k"), row.whole("batch", 1)),
+        m=row.whole("m"),
+        n=row.whole("n"),
+        k=row.whole("k"),
+        batch=row.whole("batch", 1),
         dtype=row.type("dtype"),
         b_dtype=row.type("b_dtype"),
         out_dtype=row.type("out_dtype"),
@@ -195,10 +213,16 @@ def _convolution(row: Fields, direction: str) -> Convolution:
             raise UnsupportedError(f"the activation {activation} must be written in the epilogue.")
         bias, epilogue = False, library_epilogue(bias, activation)
     convolution = Convolution(
-        direction,
-        *(row.whole("n"), row.whole("g", 1), row.whole("c"), row.whole("k")),
-        *(size, sizes("filter", "", axes), sizes("stride", "1", axes)),
-        *(sizes("dilation", "1", axes), sizes("pad", "0", axes)),
+        direction=direction,
+        n=row.whole("n"),
+        g=row.whole("g", 1),
+        c=row.whole("c"),
+        k=row.whole("k"),
+        input=size,
+        filter=sizes("filter", "", axes),
+        stride=sizes("stride", "1", axes),
+        dilation=sizes("dilation", "1", axes),
+        pad=sizes("pad", "0", axes),
         dtype=row.type("dtype"),
         layout=row.get("layout", layout_name(axes, channels_last=True)).upper(),
         filter_layout=row.get("filter_layout", "").upper() or None,

@@ -20,9 +20,17 @@ def request(verb, problem, offset=0, *numbers, defaults=False):
     p, types = problem, list(DataType)
     optional = types.index(p.b_dtype), types.index(p.out_dtype), p.lda, p.ldb, p.ldc
     fields = (
-        *(p.m, p.n, p.k, types.index(p.dtype), LAYOUTS[Op.GEMM].index(p.layout), p.batch),
-        *(p.alpha, p.beta, *((-1, -1, 0, 0, 0) if defaults else optional)),
-        *(list(Scale).index(p.scale), list(Broadcast).index(p.broadcast)),
+        p.m,
+        p.n,
+        p.k,
+        types.index(p.dtype),
+        LAYOUTS[Op.GEMM].index(p.layout),
+        p.batch,
+        p.alpha,
+        p.beta,
+        *((-1, -1, 0, 0, 0) if defaults else optional),
+        list(Scale).index(p.scale),
+        list(Broadcast).index(p.broadcast),
     )
     return " ".join(map(str, [verb, *fields, offset, *numbers]))
 

@@ -129,7 +129,7 @@ def test_what_cannot_be_traced_is_kept_to_what_was_tuned(argument, reach):
     traced = planned_by(argument)
     assert traced.plans.reach is reach
     points = [(48, 3.0, 0.0), (77_777, 3.0, 0.0), (12_345, -4.0, 0.7)]
-    served = 1 + len(reach.value) // 2 + bool(reach.value)
+    served = {PlanVariables.NOTHING: 1, PlanVariables.ONLY_M: 2, PlanVariables.EVERYTHING: 3}[reach]
     traced.assert_agrees(points[:served])
     assert [traced.outcome(*point) for point in points[served:]] == [None] * (3 - served)
 
