@@ -1,4 +1,4 @@
-"""How near the best `tune`'s search comes within so many measurements, on a recorded sweep.
+"""How near the best `tune`'s search comes in a given number of trials, on a recorded sweep.
 
 Usage: python -m benchmarks.search_replay TABLE --arch gfx90a --layout rrr
 

@@ -88,10 +88,12 @@ _HOMES = (
 
 
 def __getattr__(name: str) -> object:
-    for home in _HOMES if name in __all__ else ():
-        if (found := getattr(importlib.import_module(f"cktune.{home}"), name, None)) is not None:
-            globals()[name] = found
-            return found
+    if name in __all__:
+        for home in _HOMES:
+            module = importlib.import_module(f"cktune.{home}")
+            if (found := getattr(module, name, None)) is not None:
+                globals()[name] = found
+                return found
     raise AttributeError(f"module 'cktune' has no attribute {name!r}")
 
 

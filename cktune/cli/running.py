@@ -65,6 +65,7 @@ def run_with_progress(
             for record in records:
                 save(record)
                 finished.append(record)
-                for line in () if quiet else tables.faults(record):
-                    log.print(printable(line), style="bold red")
+                if not quiet:
+                    for line in tables.faults(record):
+                        log.print(printable(line), style="bold red")
     return finished

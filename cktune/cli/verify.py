@@ -100,8 +100,9 @@ def verify(
     idle = {row["kernel"] for row in rows} - {
         r["kernel"] for r in rows if r["status"] != "unsupported"
     }
-    for kernel in sorted(filter(None, idle)) if edges else ():
-        note(f"Every case was declined by {kernel}. Name a workload that it takes.")
+    if edges:
+        for kernel in sorted(filter(None, idle)):
+            note(f"Every case was declined by {kernel}. Name a workload that it takes.")
     ran = (any if edges else all)(record.best for record in finished)
     unproven = edges and bool(idle - {None})
     raise Exit(0 if ran and not unproven and not any(r.failures for r in finished) else 1)

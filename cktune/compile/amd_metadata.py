@@ -70,6 +70,6 @@ def _matrix_instruction(binary: bytes, kernels: list[dict[str, Any]]) -> str | N
 
 
 def _spills(kernel: dict[str, Any]) -> int:
-    """An array that never reached registers costs as much as a spill, but shows only as scratch."""
+    """An array kept in scratch memory costs as much as a spill, but is not reported as one."""
     scratch = ceil_div(kernel[".private_segment_fixed_size"], _REGISTER_BYTES)
     return int(kernel.get(".vgpr_spill_count") or scratch)

@@ -142,7 +142,7 @@ def judge_ptxas_log(log: str, assembly: str = "", strict: bool = True) -> Resour
         max(map(int, re.findall(rf"(\d+) {what}", log)), default=0)
         for what in ("registers", "bytes spill stores", "bytes stack frame", "bytes smem")
     )
-    spilled = spilled or stack  # An array that never reached registers costs as much.
+    spilled = spilled or stack  # An array in local memory costs as much as a spill.
     if not registers:
         raise CompileError("ptxas reported no kernel")
     kinds = (kind for kind, pattern in _PTX_MATRIX.items() if re.search(pattern, assembly))

@@ -77,9 +77,10 @@ class Library:
         machine = self.machine._replace(units=units) if units else self.machine
         estimate = TERMS[name].estimate
         times, terms = estimate(Sizes.of(problem), Traits(*self.traits), machine, reuse_in(problem))
-        for place, key in self._direct_keys.items() if problem.op is not Op.GEMM else ():
-            if key.signature.op is problem.op:
-                times[place] = math.log(direct_microseconds(key, problem, machine))
+        if problem.op is not Op.GEMM:
+            for place, key in self._direct_keys.items():
+                if key.signature.op is problem.op:
+                    times[place] = math.log(direct_microseconds(key, problem, machine))
         return times, np.array(np.broadcast_arrays(*terms)).T
 
     def words(self, vocabulary: Sequence[str]) -> Array:

@@ -119,7 +119,7 @@ def _half_width(record: Record, controlled: bool, risk: float) -> float:
 
 
 def _scatter(ratios: Sequence[float]) -> float:
-    """How far, as a logarithm, the unluckiest of so many may lie from the rest by chance."""
+    """How far the most extreme log ratio may lie from the others by chance alone."""
     log_ratios = list(map(math.log, ratios))
     if len(log_ratios) < _ENOUGH_FOR_SCATTER:
         return 0.0

@@ -51,7 +51,7 @@ class Cpu:
         }
 
     def cost_traits(self, key: KernelKey) -> CostTraits:
-        """Each vector of sums is one multiply-add for so many loads."""
+        """The fraction of peak follows from the register tile's ratio of FMAs to loads."""
         rows, vectors = key.algorithm.warp.m, key.algorithm.warp.n / _lanes(architecture(key.arch))
         return CostTraits(rows * vectors / (rows * vectors + (rows + vectors) / 2))
 

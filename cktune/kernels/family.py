@@ -28,7 +28,7 @@ class CostTraits(NamedTuple):
     stages: int = 8
     """About how many steps' loads a compute unit has in flight."""
     packs: int = 0
-    """1 if it first copies an operand that is misaligned, or that lies the wrong way."""
+    """1 if it first copies an operand that is misaligned, or that must be transposed."""
     unaligned_cost: float = 0.0
     """How much longer it takes where an operand is misaligned, as a share of its usual time."""
     multistage: int = 0

@@ -159,9 +159,9 @@ def neighbours(key: KernelKey) -> list[KernelKey]:
             if not space.violation(plain := key.replace(**{name: value})):
                 found.append(plain)
             else:
-                found += legal_keys(
-                    kept | kept_if_legal | {name: (value,)}, key.arch
-                ) or legal_keys(kept | {name: (value,)}, key.arch)
+                changed = kept | {name: (value,)}
+                closest = legal_keys(kept_if_legal | changed, key.arch)
+                found += closest or legal_keys(changed, key.arch)
     return list(dict.fromkeys(found))
 
 
@@ -174,11 +174,12 @@ def expand(pattern: Pattern, arch: str, strict: bool = True) -> list[KernelKey]:
     legal = legal_keys(pattern, arch)
     if not legal:
         raise _refusal(pattern, arch)
-    for name, alternatives in pattern.items() if strict else ():
-        used = {fields[name] for fields in legal.values()}
-        for wanted in alternatives:
-            if not any(_matches(wanted, value) for value in used):
-                raise _refusal({**pattern, name: (wanted,)}, arch)
+    if strict:
+        for name, alternatives in pattern.items():
+            used = {fields[name] for fields in legal.values()}
+            for wanted in alternatives:
+                if not any(_matches(wanted, value) for value in used):
+                    raise _refusal({**pattern, name: (wanted,)}, arch)
     return list(legal)
 
 

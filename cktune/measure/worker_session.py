@@ -98,7 +98,9 @@ class WorkerSession:
         data = self._data_for(problem)
         self._probe(data.checks)
         # Made now, so that their cost is not held against the first candidate.
-        _ = data.verifier.integers, data.verifier.random, timed and data.rotating
+        _ = data.verifier.integers, data.verifier.random
+        if timed:
+            _ = data.rotating
         theirs = self._vendor_problem(problem, options.vendor)
         self._vendor = vendor_for(self._device, problem) if theirs else None
         self._alternatives = (
@@ -148,7 +150,7 @@ class WorkerSession:
         kernel = KernelUnderTest(
             data.checks, executable, executable.workspace_bytes, not candidate.program
         )
-        for _ in range(executable.settling_launches):
+        for _ in range(executable.warm_up_launches):
             kernel.launch(data.verifier.random.operands, 0)
         self._candidates[candidate.id] = kernel, data
 
@@ -165,7 +167,7 @@ class WorkerSession:
         return None if intact else "it wrote far outside its operands"
 
     def screen(self, name: str, hopeless_us: float) -> Timings:
-        """A rough time, alone. Single launches are enough to rule out a hopeless candidate."""
+        """Times one candidate roughly. If it is over `hopeless_us`, single launches suffice."""
         # The first finds the device idle, and so includes the host's delay in launching it.
         pilot = min(self.time([(name, 1)] * 2).times_us)
         if pilot > hopeless_us:

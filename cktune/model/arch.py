@@ -34,7 +34,7 @@ class ComputeUnit:
     """What the driver takes for each block."""
 
     def register_budget(self, waves: int) -> int:
-        """The most registers that a thread can have in a block of so many waves."""
+        """The most registers that a thread can have in a block of `waves` waves."""
         share = self.registers_per_lane // ceil_div(waves, SIMDS)
         return min(self.registers_per_thread, share - share % self.register_granule)
 

@@ -67,7 +67,7 @@ class TensorMap:
     """Loads round each fp32 element to tf32."""
     corners: tuple[tuple[int, ...], ...] = ()
     """For im2col: where the filter's first and last positions lie, from the first and last pixels.
-    The box is then so many channels of so many positions."""
+    The box is then a number of channels by a number of pixels."""
     steps: tuple[int, ...] = ()
     """For im2col: the elements between positions, along every dimension."""
 
@@ -112,7 +112,7 @@ class LaunchPlan:
     """What every operand's address must be a multiple of, beyond its element size."""
 
     def moved(self, places: Mapping[int, tuple[int, int]]) -> Self:
-        """With what was in some slots now in others, each so many bytes along."""
+        """A copy with slots remapped. `places` gives each its new slot and offset in bytes."""
 
         def move(argument: Any) -> Any:
             if isinstance(argument, Group):

@@ -118,7 +118,7 @@ class ProblemBase(ABC):
         return total + c.payload_bytes if self.reads_c else total
 
     def _alignments(self, offset: int) -> Alignments:
-        """Of operands that start so many elements into their allocations."""
+        """The alignments of operands that start `offset` elements into their allocations."""
         return alignments_of(offset * matrix.dtype.size for matrix in self.operands)
 
     def is_valid(self) -> bool:

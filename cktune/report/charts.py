@@ -194,7 +194,8 @@ def _hover(savings: Savings, lines: Sequence[Line]) -> dict[str, Any]:
     def facts(line: Line) -> list[str]:
         times = {"cktune": line.time_us, "vendor": line.vendor_us}
         figures = [f"{who} {time:,.2f} µs" for who, time in times.items() if time]
-        figures += [speedup_text(line)] if line.speedup else []
+        if line.speedup:
+            figures.append(speedup_text(line))
         return [line.name, str(line.problem), ", ".join(figures), winner(line, savings.device.arch)]
 
     texts = ["<br>".join(map(_text, facts(line))) for line in lines]

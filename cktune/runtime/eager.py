@@ -68,7 +68,7 @@ class Eager:
                 views[Slot.C](c).copy_(results[-1])
 
         executable = Executable([call])
-        executable.deliver, executable.settling_launches = deliver, 2 * held + 2
+        executable.deliver, executable.warm_up_launches = deliver, 2 * held + 2
         return executable
 
     def alternatives(self, problem: AnyProblem, alignments: Alignments) -> list[Executable]:

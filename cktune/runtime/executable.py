@@ -29,8 +29,8 @@ class Executable:
         self.warm_up: Callable[[int], None] = lambda stream: None
         self.deliver: Callable[[int, int], None] | None = None
         """Set where a launch leaves its result elsewhere. It copies the last to C, on a stream."""
-        self.settling_launches = 0
-        """So many search or allocate, and must be made before any is captured or timed."""
+        self.warm_up_launches = 0
+        """How many launches must precede capture or timing, since they autotune or allocate."""
         self._arguments_in_use = freed_in_child(threading.Lock())
 
     @classmethod

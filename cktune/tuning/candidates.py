@@ -89,9 +89,10 @@ class KernelChoice:
         from cktune.dispatch.selection import Selector
 
         registry = Registry()
-        for kernel in kernels_of_sets(self.loaded_sets, self.arch) if self.sets else ():
-            if kernel._is_users:
-                registry.register_kernel(kernel)
+        if self.sets:
+            for kernel in kernels_of_sets(self.loaded_sets, self.arch):
+                if kernel._is_users:
+                    registry.register_kernel(kernel)
         return Selector(registry, self.arch, closed=False)
 
     def named(self, name: str) -> Kernel:

@@ -42,10 +42,11 @@ class CompileQueue:
         """Waits at most `seconds`, and yields the compiled kernels in the order requested."""
         until = FIRST_COMPLETED if self.overlaps else ALL_COMPLETED
         done, undone = wait(self._pending.values(), None if seconds == math.inf else seconds, until)
-        for kernel in list(self._pending) if self.overlaps or not undone else ():
-            if self._pending[kernel] in done:
-                self.compiled.add(kernel.id)
-                yield kernel, self._pending.pop(kernel).result()
+        if self.overlaps or not undone:
+            for kernel in list(self._pending):
+                if self._pending[kernel] in done:
+                    self.compiled.add(kernel.id)
+                    yield kernel, self._pending.pop(kernel).result()
 
     def drop(self) -> None:
         """Beside a GPU the compilers go on, since the next problem may want the same kernels."""

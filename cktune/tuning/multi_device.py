@@ -58,9 +58,7 @@ def tune_all(
     tuners: Sequence[DeviceTuner], schedule: Schedule, started: Callable[[Job], None]
 ) -> Generator[tuple[Job, Record], None, None]:
     """Each record as it is finished. Jobs are dealt and results handed over in this thread."""
-    results: queue.SimpleQueue[tuple[DeviceTuner, Job, Record | BaseException]] = (
-        queue.SimpleQueue()
-    )
+    results = queue.SimpleQueue[tuple[DeviceTuner, Job, Record | BaseException]]()
     idle = list(tuners)
     busy: list[DeviceTuner] = []
     losses = Counter[AnyProblem]()

@@ -52,7 +52,7 @@ class Bound(NamedTuple):
 
     @classmethod
     def _after(cls, roundings: float, problem: AnyProblem) -> Self:
-        """So many roundings in fp32, a few more for alpha and beta, and one to C's type."""
+        """The bound after `roundings` in fp32, a few for alpha and beta, and one to C's type."""
         if problem.operation.out_dtype is DataType.INT32:
             return cls(0.0, 0.0, 0.0)
         output = limits(problem.operation.out_dtype)

@@ -63,7 +63,7 @@ class Checks:
     """The checking kernels for one problem's types, on one stream."""
 
     def __init__(self, device: Device, problem: AnyProblem, stream: int, offset: int = 0) -> None:
-        """`offset` misaligns the test operands by so many elements."""
+        """`offset` is the number of elements by which the test operands are misaligned."""
         self.device, self.problem, self.stream, self.offset = device, problem, stream, offset
         self._code = cache.compiled(checks_source(problem, device.target))
         self._tally = GpuBuffer(16, device)

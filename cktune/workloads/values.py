@@ -70,7 +70,10 @@ def real(name: str, text: str) -> float:
 
 
 def duration(text: str, microseconds: float = 1) -> float | None:
-    """In µs, from a time whose unit is so many. Tuners mark a failure with -1, inf or nothing."""
+    """Converts a time to µs, where `microseconds` is the length of its unit.
+
+    Tuners mark a failure with -1, inf or an empty cell.
+    """
     try:
         time = round(real("the time", text) * microseconds, 6)
     except InputError:

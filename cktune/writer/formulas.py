@@ -54,8 +54,9 @@ def elementwise(
     if len(sizes) > 1:
         samplers = _broadcasting(writer, tensors, sizes, present, height, width)
     else:
-        for tensor in tensors if shape is not None else ():
-            tensor.view_as([math.prod(_fixed_shape(tensor))])
+        if shape is not None:
+            for tensor in tensors:
+                tensor.view_as([math.prod(_fixed_shape(tensor))])
         samplers = _flat(writer, tensors, height, width, threads)
     operands = zip(formula.names, tensors, samplers, strict=False)
     result = compute(formula, {name: writer.load(t, sampler) for name, t, sampler in operands})

@@ -101,7 +101,8 @@ def _warn_of_gaps(
         ids = {kernel.id for kernel in each.plans if kernel in codes}
         winners = filter(None, map(ranking.incumbent, each.tuned))
         absent |= {name: None for name in winners if name not in ids}
-        unserved += [] if ids else [str(each.shape)]
+        if not ids:
+            unserved.append(str(each.shape))
     if absent:
         users = any(name.startswith(USER_PREFIX) for name in absent)
         hint = " Name the sets of your own kernels with --set." if users else ""

@@ -94,7 +94,10 @@ class Geometry:
         self.window_chunks = ceil_div(self.wide.window * self.in_padded, self.vector)
         self.columns = round_up(self.phases * self.merged * self.outs, SIDE)
         self.window_parts = self.column_parts = 1
-        self._share_gradient() if self.gradient else self._share_lines()
+        if self.gradient:
+            self._share_gradient()
+        else:
+            self._share_lines()
         self._lay_out_shared_memory()
 
     def _bundle_groups(self) -> None:
@@ -115,11 +118,11 @@ class Geometry:
         self.vectors_out = math.gcd(self.merged, problem.g) * self.outs % vector == 0
 
     def _rows(self, lines: int) -> int:
-        """Of the patch, that so many rows of lines read."""
+        """How many rows of the input patch are read when it is `lines` lines high."""
         return (lines - 1) * min(self.high.step, self.high.window) + self.high.window
 
     def _registers(self, tiles: int, fragments: int) -> int:
-        """About what a thread needs, to hold so many tiles of sums and so many fragments."""
+        """Roughly the registers per thread for these accumulator tiles and operand fragments."""
         depth_bytes = self.key.algorithm.warp.k * self.problem.dtype.size * self.arch.operand_copies
         each = (
             8 if self.key.algorithm.warp.k == 4 else SIDE * depth_bytes // 4 // self.arch.wave_size
@@ -129,7 +132,7 @@ class Geometry:
         )
 
     def _share_lines(self) -> None:
-        """Waves take tasks in turn. Each is so many rows and columns of tiles, of one bundle."""
+        """Deals tasks to waves round-robin. A task is a rectangle of one bundle's tiles."""
         window, tiles = self.high.window, self.columns // SIDE
         slices = ceil_div(self.window_chunks * self.vector, self.key.algorithm.warp.k)
 

@@ -131,7 +131,7 @@ def _convolution(fields: Fields, dtype: str) -> Convolution:
 
 
 def _pad(mode: str, sizes: dict[str, tuple[int, ...]]) -> tuple[int, ...]:
-    """The driver heeds the mode only where dilation has no effect."""
+    """MIOpenDriver applies `pad_mode` only where dilation has no effect."""
     if mode not in ("default", "same", "valid"):
         raise InputError(f"pad_mode is {mode!r}, and must be default, same or valid.")
     if mode == "default" or 1 not in (max(sizes["dilation"]), max(sizes["filter"])):
