@@ -1,6 +1,7 @@
 """The multistage family with no GPU: real compilers for its code, the emulator for its results."""
 
 import random
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -10,7 +11,9 @@ from cktune.compile import cache
 from cktune.kernels.reflection import instance_of, read_instance
 from tests.amd import amd_compilers
 from tests.kernels.multistage_sample import SAMPLE, key_of, random_problem
+from tests.report.bundle.test_tracing import Traced, random_points
 from tests.support import assert_computes
+from tests.tensors import assert_right
 
 
 @pytest.mark.parametrize("key", SAMPLE, ids=lambda key: f"{key.arch}-{key.id}")
@@ -20,6 +23,34 @@ def test_seeded_problems_are_exact_on_the_emulator_at_every_alignment(key):
     for grain, offset in ((8, 0), (8, 1), (2, 0), (1, 0), (1, 1)):
         problem = random_problem(generator, key, grain)
         assert_computes(run, problem, arch=key.arch, offset=offset)
+
+
+@pytest.mark.parametrize(
+    "key", [SAMPLE[0], SAMPLE[1], SAMPLE[5], SAMPLE[8]], ids=lambda key: key.id
+)
+def test_a_fused_epilogue_is_right_with_and_without_split_k(key):
+    generator = random.Random(key.id)
+    run = partial(Kernel(key).run, device=f"emu:{key.arch}")
+    for grain in (8, 8, 1, 1):
+        plain = random_problem(generator, key, grain)
+        problem = replace(plain, epilogue="relu(acc * col0 + bias) + d0")
+        assert_right(run, problem, arch=key.arch)
+
+
+@pytest.mark.parametrize("batch", [2**24 - 1, 2**24, 2**25 - 1])
+def test_no_grid_passes_hips_limit_on_threads(batch):
+    kernel = Kernel(key_of("gfx942", "fp16", "rcr", "16x16x16", "1x1x1", split_k=2))
+    problem = Problem(1, 1, 32, batch=batch)
+    if batch < 2**24:
+        assert all(x.blocks * x.threads < 2**32 for x in kernel.plan(problem).launches)
+    else:
+        assert "too many matrices" in kernel.why_not(problem)
+
+
+def test_a_bundle_plans_split_k_as_python_does_for_any_m():
+    traced = Traced(Kernel(SAMPLE[0]), Problem(9, 32, 1 << 20, "bf16"))
+    every_count_of_slices = [(m, 1.0, 0.0) for m in range(1, 4500, 16)]
+    traced.assert_agrees([*random_points(40, 0), *every_count_of_slices])
 
 
 @pytest.mark.parametrize("slices", [2, 9, 40, 150])

@@ -86,6 +86,10 @@ class Multistage:
             return "C is so large that splitting K would only waste memory"
         if 2 * geometry.tiles(problem.product) * geometry.threads > _MOST_THREADS:
             return "it has too many tiles for one grid"
+        # The pass that adds the slices has at least one block for each matrix.
+        blocks = problem.batch * ceil_div(problem.m * problem.n, ADD_THREADS)
+        if splits and blocks * ADD_THREADS > _MOST_THREADS:
+            return "it has too many matrices for the grid that adds the slices of K"
         return None
 
     def traits(self, key: KernelKey) -> Mapping[str, str]:
