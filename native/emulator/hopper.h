@@ -236,7 +236,7 @@ inline void prefetch_line(const void*) {}
 inline void prefetch_to_l2(const void*) {}
 inline void fence_for_tma() {}
 inline void wgmma_fence() {}
-inline void pin(float&) {}
-inline void pin(int&) {}
+inline void fence_operand(float&) {}
+inline void fence_operand(int&) {}
 
 }  // namespace hopper

@@ -1,54 +1,65 @@
 // Storing C, from registers or through shared memory.
 #pragma once
-#include "hopper/fusing.h"
+#include "hopper/fused_epilogue.h"
 
 namespace hopper {
 
 // An element of C, which the emulator checks. Even an empty function would change ptxas's code.
 #if defined(CKTUNE_EMULATOR)
-#define CKTUNE_CHECKED(element) \
-  (emulator::check_global(&(element), sizeof(element), sizeof(element)), element)
+template <class T>
+T& checked(T& element) {
+  emulator::check_global(&element, sizeof(T), sizeof(T));
+  return element;
+}
+#define CKTUNE_CHECKED(element) checked(element)
 #else
 #define CKTUNE_CHECKED(element) element
 #endif
 
-template <class T = Result>
-CKTUNE_INLINE Pair rounded(Sum low, Sum high) {
-  if constexpr (sizeof(T) == 2) {
-    return bit_cast<Pair>(round_pair<T>(low, high));
+template <class Result, class Sum>
+CKTUNE_INLINE ResultPair<Result> rounded(Sum low, Sum high) {
+  if constexpr (sizeof(Result) == 2) {
+    return bit_cast<ResultPair<Result>>(round_pair<Result>(low, high));
   } else {
-    Pair pair;
-    narrow(pair.at[0], low), narrow(pair.at[1], high);
+    ResultPair<Result> pair;
+    narrow(pair.at[0], low);
+    narrow(pair.at[1], high);
     return pair;
   }
 }
 
 // C from one thread's first accumulator on. Offsets from there are constants, which keeps the
 // addresses of a whole tile out of the registers that the accumulators need.
+template <class Config>
 struct DirectStore {
+  using Sum = typename Config::Sum;
+  using Result = typename Config::Result;
+  using Pair = ResultPair<Result>;
+
   Result* first;
   i64 ld;
   int rows, columns;
   Sum beta;
   bool pairs;
-  Fusing fusing;
+  FusedEpilogue<Config> fused;
 
-  CKTUNE_INLINE DirectStore(const Output& c, const Extent& extent, WarpOrigin origin)
-      : ld(c.ld), beta(c.beta), fusing(c, extent, origin) {
+  CKTUNE_INLINE DirectStore(const Output<Config>& c, const Extent& extent, WarpOrigin origin)
+      : ld(c.ld), beta(c.beta), fused(c, extent, origin) {
     const int row = origin.row + lane() / 4, column = origin.column + lane() % 4 * 2;
     first = c.data + origin.batch * c.batch_stride + offset(row, column);
-    rows = extent.rows - row, columns = extent.columns - column;
-    pairs = !kSwapped && (reinterpret_cast<u64>(c.data) / sizeof(Result) | ld) % 2 == 0;
+    rows = extent.rows - row;
+    columns = extent.columns - column;
+    pairs = !Config::kSwapped && (reinterpret_cast<u64>(c.data) / sizeof(Result) | ld) % 2 == 0;
   }
 
   CKTUNE_INLINE i64 offset(int row, int column) const {
-    return kSwapped ? column * ld + row : row * ld + column;
+    return Config::kSwapped ? column * ld + row : row * ld + column;
   }
 
-  CKTUNE_INLINE void add_old(Sum* four, int band, int group) const {
+  CKTUNE_INLINE void add_old(Sum* four, int mma, int group) const {
     CKTUNE_UNROLL
     for (int i = 0; i < 4; ++i) {
-      const int row = 64 * band + 8 * (i / 2), column = 8 * group + i % 2;
+      const int row = 64 * mma + 8 * (i / 2), column = 8 * group + i % 2;
       if (row < rows && column < columns)
         four[i] += beta * widen(CKTUNE_CHECKED(first[offset(row, column)]));
     }
@@ -56,17 +67,17 @@ struct DirectStore {
 
   // Finished sums have had beta and the formula already.
   template <bool kFinished = false>
-  CKTUNE_INLINE void store(Sum* four, int band, int group) const {
+  CKTUNE_INLINE void store(Sum* four, int mma, int group) const {
     if constexpr (!kFinished) {
-      if (beta != 0) add_old(four, band, group);
+      if (beta != 0) add_old(four, mma, group);
       CKTUNE_UNROLL
-      for (int i = 0; i < 4; ++i) four[i] = fusing(four[i], band, 8 * group, i);
+      for (int i = 0; i < 4; ++i) four[i] = fused(four[i], mma, 8 * group, i);
     }
     CKTUNE_UNROLL
     for (int half = 0; half < 2; ++half) {
-      const int row = 64 * band + 8 * half, column = 8 * group;
+      const int row = 64 * mma + 8 * half, column = 8 * group;
       if (row >= rows || column >= columns) continue;
-      const Pair pair = rounded(four[2 * half], four[2 * half + 1]);
+      const Pair pair = rounded<Result>(four[2 * half], four[2 * half + 1]);
       Result* to = first + offset(row, column);
       if (pairs && column + 1 < columns) {
         CKTUNE_CHECKED(*reinterpret_cast<Pair*>(to)) = pair;
@@ -77,26 +88,31 @@ struct DirectStore {
     }
   }
 
-  CKTUNE_INLINE void store(Accumulators& sums) const {
+  CKTUNE_INLINE void store(Accumulators<Config>& sums) const {
     if constexpr (kFused) {  // No load can pass a store, so each group would wait for its own.
       if (beta != 0)
-        for_each_group(sums, [&](Sum* four, int band, int group) { add_old(four, band, group); });
-      fusing.apply(sums);
+        for_each_group(sums, [&](Sum* four, int mma, int group) { add_old(four, mma, group); });
+      fused.apply(sums);
     }
-    for_each_group(sums, [&](Sum* four, int band, int group) { store<kFused>(four, band, group); });
+    for_each_group(sums, [&](Sum* four, int mma, int group) { store<kFused>(four, mma, group); });
   }
 };
 
 // Each warp has a ring of buffers and issues its own TMA stores, so no warp waits for another.
 // A box is the warp's 16 rows by kStoreColumns. Where C does not suit TMA, the warp copies the box
 // itself, which still writes whole runs of a line.
+template <class Config>
 struct StagedStore {
-  static constexpr int kBufferBytes = 16 * kStoreColumns * sizeof(Result);
-  static constexpr int kLine = kSwapped ? 16 : kStoreColumns;
-  static constexpr int kLineBytes = kLine * sizeof(Result);
-  static constexpr int kWarpBytes = kStoreBuffers * kBufferBytes;
+  using Sum = typename Config::Sum;
+  using Result = typename Config::Result;
+  using Pair = ResultPair<Result>;
 
-  const Output& c;
+  static constexpr int kBufferBytes = 16 * Config::kStoreColumns * sizeof(Result);
+  static constexpr int kLine = Config::kSwapped ? 16 : Config::kStoreColumns;
+  static constexpr int kLineBytes = kLine * sizeof(Result);
+  static constexpr int kWarpBytes = Config::kStoreBuffers * kBufferBytes;
+
+  const Output<Config>& c;
   const Extent& extent;
   const TensorMap& map;
   u32 buffers;
@@ -108,13 +124,14 @@ struct StagedStore {
   }
 
   CKTUNE_INLINE static u32 offset(u32 row, u32 column) {
-    return swizzled((kSwapped ? column * kLine + row : row * kLine + column) * sizeof(Result));
+    return swizzled((Config::kSwapped ? column * kLine + row : row * kLine + column) *
+                    sizeof(Result));
   }
 
   // The line that this lane names to stmatrix, for the 16 x 16 elements from `column` on.
   CKTUNE_INLINE static u32 matrix_offset(int column) {
-    return kSwapped ? offset(lane() / 8 % 2 * 8, column + lane() / 16 * 8 + lane() % 8)
-                    : offset(lane() % 16, column + lane() / 16 * 8);
+    return Config::kSwapped ? offset(lane() / 8 % 2 * 8, column + lane() / 16 * 8 + lane() % 8)
+                            : offset(lane() % 16, column + lane() / 16 * 8);
   }
 
   // Where the thread's accumulator i of those 16 x 16 goes.
@@ -124,17 +141,19 @@ struct StagedStore {
 
   // The last box overlaps the one before, so that one tensor map serves a tile of any width.
   // Calls visit(the box's accumulators, its place in C, how many of its columns are repeats, its
-  // band, its first column).
+  // wgmma, its first column).
   template <class Visit>
-  CKTUNE_INLINE static void for_each_box(Accumulators& sums, WarpOrigin origin, Visit visit) {
+  CKTUNE_INLINE static void for_each_box(Accumulators<Config>& sums, WarpOrigin origin,
+                                         Visit visit) {
     CKTUNE_UNROLL
-    for (int band = 0; band < kBands; ++band) {
+    for (int mma = 0; mma < Config::kMmasM; ++mma) {
       CKTUNE_UNROLL
-      for (int start = 0; start < kColumns; start += kStoreColumns) {
-        const int first = smaller(start, kColumns - kStoreColumns);
-        const int row = origin.row + 64 * band, column = origin.column + first;
-        const Coordinates at{kSwapped ? row : column, kSwapped ? column : row, origin.batch};
-        visit(&sums[band][first / 2], at, start - first, band, first);
+      for (int start = 0; start < Config::kWgmmaN; start += Config::kStoreColumns) {
+        const int first = smaller(start, Config::kWgmmaN - Config::kStoreColumns);
+        const int row = origin.row + 64 * mma, column = origin.column + first;
+        const Coordinates at{Config::kSwapped ? row : column, Config::kSwapped ? column : row,
+                             origin.batch};
+        visit(&sums[mma][first / 2], at, start - first, mma, first);
       }
     }
   }
@@ -145,8 +164,8 @@ struct StagedStore {
   template <class Visit>
   CKTUNE_INLINE void for_each_element(Coordinates at, Visit visit) const {
     constexpr int kAcross = smaller(kLine, 32);
-    const int length = (kSwapped ? extent.rows : extent.columns) - at.inner;
-    const int lines = (kSwapped ? extent.columns : extent.rows) - at.outer;
+    const int length = (Config::kSwapped ? extent.rows : extent.columns) - at.inner;
+    const int lines = (Config::kSwapped ? extent.columns : extent.rows) - at.outer;
     int line = lane() / kAcross;
     Result* element = c.data + at.batch * c.batch_stride + (at.outer + line) * c.ld + at.inner;
     CKTUNE_NO_UNROLL
@@ -168,7 +187,7 @@ struct StagedStore {
     const int column = at.inner + lane() % kAcross * (16 / sizeof(Result));
     Result* first = c.data + window.group(at.batch) * c.batch_stride + column;
     CKTUNE_UNROLL
-    for (int pass = 0; pass < kBufferBytes / kWarpGroupBytes; ++pass) {
+    for (int pass = 0; pass < kBufferBytes / kGroupBytesPerWarp; ++pass) {
       const int row = at.outer + (32 * pass + lane()) / kAcross;
       const i64 line = window.line(row);
       const auto vector = load_element<Words<16>>(buffer + swizzled((32 * pass + lane()) * 16));
@@ -178,7 +197,7 @@ struct StagedStore {
     __syncwarp();
   }
 
-  CKTUNE_INLINE void add_old(Accumulators& sums, WarpOrigin origin) {
+  CKTUNE_INLINE void add_old(Accumulators<Config>& sums, WarpOrigin origin) {
     drain();
     __syncwarp();
     for_each_box(sums, origin, [&](Sum* box, Coordinates at, int repeats, int, int) {
@@ -193,10 +212,10 @@ struct StagedStore {
         for_each_element(at, [&](Result old, u32 offset) { store_element(buffers + offset, old); });
       }
       CKTUNE_UNROLL
-      for (int column = 0; column < kStoreColumns; column += 16) {
+      for (int column = 0; column < Config::kStoreColumns; column += 16) {
         Pair old[4];
         if constexpr (sizeof(Result) == 2) {
-          load_four_matrices<kSwapped>(old, buffers + matrix_offset(column));
+          load_four_matrices<Config::kSwapped>(old, buffers + matrix_offset(column));
         } else {
           CKTUNE_UNROLL
           for (int i = 0; i < 8; ++i) {
@@ -215,24 +234,24 @@ struct StagedStore {
     });
   }
 
-  CKTUNE_INLINE void store(Accumulators& sums, WarpOrigin origin) {
+  CKTUNE_INLINE void store(Accumulators<Config>& sums, WarpOrigin origin) {
     // A convolution has no beta, and needs the registers that it would take.
     if (!kConvolution && c.beta != 0) add_old(sums, origin);
-    const Fusing fusing(c, extent, origin);
+    const FusedEpilogue<Config> fused(c, extent, origin);
     const Window window = extent.window(origin.batch);
-    for_each_box(sums, origin, [&](Sum* box, Coordinates at, int repeats, int band, int first) {
-      fusing.apply(box + repeats / 2, band, first + repeats, (kStoreColumns - repeats) / 8);
+    for_each_box(sums, origin, [&](Sum* box, Coordinates at, int repeats, int mma, int first) {
+      fused.apply(box + repeats / 2, mma, first + repeats, (Config::kStoreColumns - repeats) / 8);
       const u32 buffer = buffers + next * kBufferBytes;
-      next = next + 1 == kStoreBuffers ? 0 : next + 1;
-      if (lane() == 0) tma_store_wait<kStoreBuffers - 1>();
+      next = next + 1 == Config::kStoreBuffers ? 0 : next + 1;
+      if (lane() == 0) tma_store_wait<Config::kStoreBuffers - 1>();
       __syncwarp();
       CKTUNE_UNROLL
-      for (int column = 0; column < kStoreColumns; column += 16) {
+      for (int column = 0; column < Config::kStoreColumns; column += 16) {
         const Sum* v = box + column / 2;
-        const Pair pairs[4] = {rounded(v[0], v[1]), rounded(v[2], v[3]), rounded(v[4], v[5]),
-                               rounded(v[6], v[7])};
+        const Pair pairs[4] = {rounded<Result>(v[0], v[1]), rounded<Result>(v[2], v[3]),
+                               rounded<Result>(v[4], v[5]), rounded<Result>(v[6], v[7])};
         if constexpr (sizeof(Result) == 2) {
-          store_four_matrices<kSwapped>(buffer + matrix_offset(column), pairs);
+          store_four_matrices<Config::kSwapped>(buffer + matrix_offset(column), pairs);
         } else {
           CKTUNE_UNROLL
           for (int i = 0; i < 8; ++i) {

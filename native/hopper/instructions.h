@@ -222,11 +222,13 @@ CKTUNE_INLINE T load_element(u32 from) {
   return *static_cast<const T*>(__cvta_shared_to_generic(from));
 }
 
+template <class Sum>
 CKTUNE_INLINE void store_shared(u32 to, const Sum* four) {
   asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(to), CKTUNE_READ_FOUR(four)
                : "memory");
 }
 
+template <class Sum>
 CKTUNE_INLINE void load_shared(Sum* four, u32 from) {
   u32 words[4];
   asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
@@ -237,6 +239,7 @@ CKTUNE_INLINE void load_shared(Sum* four, u32 from) {
 }
 
 // Stores into another block's shared memory, and counts the bytes on that block's barrier.
+template <class Sum>
 CKTUNE_INLINE void send_to_block(u32 rank, u32 to, const Sum* four, Barrier landed) {
   asm volatile(
       "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32"
@@ -245,11 +248,13 @@ CKTUNE_INLINE void send_to_block(u32 rank, u32 to, const Sum* four, Barrier land
       : "memory");
 }
 
+template <class Sum>
 CKTUNE_INLINE void store_to_l2(void* to, const Sum* four) {
   asm volatile("st.global.cg.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(to), CKTUNE_READ_FOUR(four)
                : "memory");
 }
 
+template <class Sum>
 CKTUNE_INLINE void load_from_l2(Sum* four, const void* from) {
   u32 words[4];
   asm volatile("ld.global.cg.v4.b32 {%0, %1, %2, %3}, [%4];"
@@ -287,8 +292,12 @@ CKTUNE_INLINE void wgmma_wait() {
 }
 
 // Stops the compiler from moving a use of an accumulator across an asynchronous wgmma.
-CKTUNE_INLINE void pin(float& accumulator) { asm volatile("" : "+f"(accumulator)::"memory"); }
-CKTUNE_INLINE void pin(int& accumulator) { asm volatile("" : "+r"(accumulator)::"memory"); }
+CKTUNE_INLINE void fence_operand(float& accumulator) {
+  asm volatile("" : "+f"(accumulator)::"memory");
+}
+CKTUNE_INLINE void fence_operand(int& accumulator) {
+  asm volatile("" : "+r"(accumulator)::"memory");
+}
 
 template <class Element>
 CKTUNE_INLINE u32 round_pair(float low, float high) {

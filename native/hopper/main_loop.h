@@ -1,73 +1,40 @@
-// The ring of stages in shared memory, and how consumers multiply from it.
+// How consumers multiply from the ring, with both operands in shared memory.
 #pragma once
-#include "hopper/accumulators.h"
-#include "hopper/operand_tile.h"
-#include "hopper/schedule.h"
+#include "hopper/stage_ring.h"
 
 namespace hopper {
 
-using RowTile = OperandTile<kRows, kDepth, kRowsKMajor, kClusterColumns, !kSwapped>;
-using ColumnTile = OperandTile<kTileColumns, kDepth, kColumnsKMajor, kClusterRows, kSwapped>;
-constexpr int kSlabs = kDepth / RowTile::kLineElements;
-constexpr int kStageBytes = RowTile::kBytes + ColumnTile::kBytes;
-constexpr int kRingBytes = kStages * kStageBytes;
-
-// A position in the ring. It carries on from one tile to the next.
-struct Ring {
-  u32 base;
-  u32 stage = 0, phase = 0;
-
-  CKTUNE_INLINE u32 epilogue_space() const { return base + kRingBytes; }
-  CKTUNE_INLINE Barrier barrier(u32 i) const { return {epilogue_space() + kEpilogueBytes + 8 * i}; }
-  CKTUNE_INLINE Barrier full() const { return barrier(stage); }
-  CKTUNE_INLINE Barrier empty() const { return barrier(kStages + stage); }
-  CKTUNE_INLINE Barrier partials_landed() const { return barrier(2 * kStages); }
-  CKTUNE_INLINE Barrier old_landed(u32 warp) const { return barrier(2 * kStages + 1 + warp); }
-  CKTUNE_INLINE u32 row_tile() const { return base + stage * kStageBytes; }
-  CKTUNE_INLINE u32 column_tile() const { return row_tile() + RowTile::kBytes; }
-
-  CKTUNE_INLINE void advance() {
-    if (++stage == kStages) stage = 0, phase ^= 1;
-  }
-
-  CKTUNE_INLINE void skip(u32 steps) {
-    phase ^= (stage + steps) / kStages % 2;
-    stage = (stage + steps) % kStages;
-  }
-};
-
-// Tells every producer that writes into this block that a warp has finished with a stage.
-CKTUNE_INLINE void release(Barrier empty, const Schedule& work) {
-  if constexpr (kMulticastBlocks > 1) {
-    if (lane() < kMulticastBlocks) empty.arrive_in_block(work.rank_of(0, 0) + lane());
-  } else {
-    if (lane() == 0) empty.arrive();
-  }
-}
-
-// The descriptors of the ring's present stage, once it has landed.
+// The descriptors of the ring's present stage. Making one waits until the stage has landed.
+template <class Config>
 struct Stage {
+  using RowTile = typename StageRing<Config>::RowTile;
+  using ColumnTile = typename StageRing<Config>::ColumnTile;
+  static constexpr int kSlabs = Config::kTileK / RowTile::kLineElements;
+  static_assert(RowTile::kLineElements == ColumnTile::kLineElements,
+                "wgmma takes operands of one width from shared memory");
+
   u64 rows, columns;
 
-  CKTUNE_INLINE Stage(const Ring& ring, Part part)
-      : rows(RowTile::descriptor(ring.row_tile()) + RowTile::advance(part.band, 0)),
+  CKTUNE_INLINE Stage(const StageRing<Config>& ring, WarpgroupOffset<Config> offset)
+      : rows(RowTile::descriptor(ring.row_tile()) + RowTile::advance(offset.mma, 0)),
         columns(ColumnTile::descriptor(ring.column_tile()) +
-                part.column * ColumnTile::kLineBytes / 16) {
+                offset.column * ColumnTile::kLineBytes / 16) {
     ring.full().wait(ring.phase);
   }
 
-  CKTUNE_INLINE void multiply(Band& sums, int band, int step, bool accumulate) const {
-    wgmma(sums, rows + RowTile::advance(band, step), columns + ColumnTile::advance(0, step),
-          accumulate);
+  CKTUNE_INLINE void multiply(MmaAccumulators<Config>& sums, int mma, int step,
+                              bool accumulate) const {
+    Config::wgmma(sums, rows + RowTile::advance(mma, step), columns + ColumnTile::advance(0, step),
+                  accumulate);
   }
 
-  CKTUNE_INLINE void multiply(Accumulators& sums, bool accumulate) const {
+  CKTUNE_INLINE void multiply(Accumulators<Config>& sums, bool accumulate) const {
     wgmma_fence();
     CKTUNE_UNROLL
     for (int step = 0; step < 4 * kSlabs; ++step) {
       CKTUNE_UNROLL
-      for (int band = 0; band < kBands; ++band)
-        multiply(sums[band], band, step, accumulate || step);
+      for (int mma = 0; mma < Config::kMmasM; ++mma)
+        multiply(sums[mma], mma, step, accumulate || step);
     }
     wgmma_commit();
   }
@@ -75,71 +42,81 @@ struct Stage {
 
 // One stage's wgmmas stay in flight while the next stage's are issued. `issued` is called when the
 // last are.
-template <class Issued>
-CKTUNE_INLINE void multiply(Accumulators& sums, const Schedule& work, Ring& ring, Part part,
-                            int steps, Issued issued) {
-  pin(sums);
-  Stage(ring, part).multiply(sums, false);
+template <class Config, class Scheduler, class Issued>
+CKTUNE_INLINE void multiply(Accumulators<Config>& sums, const Scheduler& scheduler,
+                            StageRing<Config>& ring, WarpgroupOffset<Config> offset, int steps,
+                            Issued issued) {
+  fence_operand(sums);
+  Stage<Config>(ring, offset).multiply(sums, false);
   CKTUNE_NO_UNROLL
   for (int step = 1; step < steps; ++step) {
     const Barrier previous = ring.empty();
     ring.advance();
-    Stage(ring, part).multiply(sums, true);
+    Stage<Config>(ring, offset).multiply(sums, true);
     wgmma_wait<1>();
-    release(previous, work);
+    release_stage<Config>(previous, scheduler);
   }
   issued();
   wgmma_wait<0>();
-  pin(sums);
-  release(ring.empty(), work);
+  fence_operand(sums);
+  release_stage<Config>(ring.empty(), scheduler);
   ring.advance();
 }
 
-// Two consumers that take the tensor cores in turn.
-struct Turns {
+// Makes two consumers take the tensor cores in turn.
+struct OrderedBarrier {
   int consumer;
 
-  CKTUNE_INLINE void take() const { named_barrier_sync(1 + consumer, 256); }
-  CKTUNE_INLINE void pass() const { named_barrier_arrive(2 - consumer, 256); }
+  CKTUNE_INLINE void wait() const { named_barrier_sync(1 + consumer, 256); }
+  CKTUNE_INLINE void signal() const { named_barrier_arrive(2 - consumer, 256); }
 };
 
-// The fp8 instruction keeps only about 14 bits of its sums, so each turn, which is one band of one
-// slab, goes to a spare band and is then added to the accumulators in fp32. With one spare, only
-// the other warpgroup keeps the tensor cores busy meanwhile. With two, so does the stage's next
-// turn. ptxas would serialise a turn that stayed in flight from one stage to the next. kInterwave
-// makes the two warpgroups alternate, so that they cannot both be adding at once.
-CKTUNE_INLINE void multiply_promoting(Accumulators& sums, const Schedule& work, Ring& ring,
-                                      int consumer, int steps) {
-  constexpr int kTurns = kSlabs * kBands, kLag = kSpareBands == 2;
+// The fp8 instruction keeps only about 14 bits of its sums. So each chunk, which is 64 rows of one
+// slab, goes to a promotion buffer and is then added to the accumulators in fp32. With one buffer,
+// only the other warpgroup keeps the tensor cores busy meanwhile. With two, so does the stage's
+// next chunk. ptxas would serialise a chunk that stayed in flight from one stage to the next.
+// kInterwave makes the two warpgroups alternate, so that they cannot both be adding at once.
+template <class Config, class Scheduler>
+CKTUNE_INLINE void multiply_promoting(Accumulators<Config>& sums, const Scheduler& scheduler,
+                                      StageRing<Config>& ring, int consumer, int steps) {
+  using Sum = typename Config::Sum;
+  constexpr int kMmasM = Config::kMmasM;
+  constexpr int kChunks = Stage<Config>::kSlabs * kMmasM;
+  constexpr int kLag = Config::kPromotionBuffers == 2 ? 1 : 0;
   for_each_group(sums, [](Sum* four, int, int) { four[0] = four[1] = four[2] = four[3] = 0; });
-  Band spares[kLag + 1];
+  MmaAccumulators<Config> buffers[kLag + 1];
   CKTUNE_NO_UNROLL
-  for (int step = 0; step < steps; ++step, ring.advance()) {
-    const Stage stage(ring, Part(consumer));
+  for (int step = 0; step < steps; ++step) {
+    const Stage<Config> stage(ring, WarpgroupOffset<Config>{consumer});
     CKTUNE_UNROLL
-    for (int turn = 0; turn < kTurns + kLag; ++turn) {
-      if (turn < kTurns) {
-        Band& spare = spares[turn % (kLag + 1)];
-        if constexpr (kInterwave) Turns{consumer}.take();
-        pin(spare);
+    for (int chunk = 0; chunk < kChunks + kLag; ++chunk) {
+      if (chunk < kChunks) {
+        MmaAccumulators<Config>& buffer = buffers[chunk % (kLag + 1)];
+        if constexpr (Config::kInterwave) OrderedBarrier{consumer}.wait();
+        fence_operand(buffer);
         wgmma_fence();
         CKTUNE_UNROLL
         for (int i = 0; i < 4; ++i)
-          stage.multiply(spare, turn % kBands, turn / kBands * 4 + i, i > 0);
+          stage.multiply(buffer, chunk % kMmasM, chunk / kMmasM * 4 + i, i > 0);
         wgmma_commit();
-        if constexpr (kInterwave) Turns{consumer}.pass();
+        if constexpr (Config::kInterwave) OrderedBarrier{consumer}.signal();
       }
-      if (const int finished = turn - kLag; finished >= 0) {
-        turn < kTurns ? wgmma_wait<kLag>() : wgmma_wait<0>();
-        Band& spare = spares[finished % (kLag + 1)];
-        pin(spare);
-        if (finished + 1 == kTurns) release(ring.empty(), work);
+      if (const int finished = chunk - kLag; finished >= 0) {
+        if (chunk < kChunks) {
+          wgmma_wait<kLag>();
+        } else {
+          wgmma_wait<0>();
+        }
+        MmaAccumulators<Config>& buffer = buffers[finished % (kLag + 1)];
+        fence_operand(buffer);
+        if (finished + 1 == kChunks) release_stage<Config>(ring.empty(), scheduler);
         CKTUNE_UNROLL
-        for (int i = 0; i < 4 * kBandGroups; ++i) sums[finished % kBands][i] += spare[i];
-        if constexpr (kLag)
-          pin(sums[finished % kBands]);  // Or the additions would all be put last.
+        for (int i = 0; i < 4 * Config::kGroupsPerMma; ++i) sums[finished % kMmasM][i] += buffer[i];
+        // Without this fence the compiler would put all the additions last.
+        if constexpr (kLag) fence_operand(sums[finished % kMmasM]);
       }
     }
+    ring.advance();
   }
 }
 

@@ -3,16 +3,21 @@
 #include "common/conversions.h"
 #include "common/fusion.h"
 #include "hopper/accumulators.h"
-#include "hopper/schedule.h"
+#include "hopper/extent.h"
 
 namespace hopper {
 
-struct alignas(2 * sizeof(Result)) Pair {
+template <class Result>
+struct alignas(2 * sizeof(Result)) ResultPair {
   Result at[2];
 };
 
 // C as the kernel sees it: with swapped operands its rows are the problem's columns.
+template <class Config>
 struct Output {
+  using Sum = typename Config::Sum;
+  using Result = typename Config::Result;
+
   Result* data;
   i64 ld, batch_stride;
   const float *row_scales, *column_scales;  // Null if there are none.
@@ -25,18 +30,22 @@ struct Output {
 
   // What every element is multiplied by.
   CKTUNE_INLINE Sum factor() const {
-    return kFloat8 && row_scales && !scales_per_line ? alpha * *row_scales * *column_scales : alpha;
+    return Config::kFloat8 && row_scales && !scales_per_line ? alpha * *row_scales * *column_scales
+                                                             : alpha;
   }
 };
 
 // Alpha and the operands' scales, for one thread's accumulators.
+template <class Config>
 struct Scaling {
-  const Output& c;
+  using Sum = typename Config::Sum;
+
+  const Output<Config>& c;
   const Extent& extent;
   WarpOrigin origin;
   Sum factor;
 
-  CKTUNE_INLINE bool per_line() const { return kFloat8 && c.scales_per_line; }
+  CKTUNE_INLINE bool per_line() const { return Config::kFloat8 && c.scales_per_line; }
 
   CKTUNE_INLINE const float* of_row(int row) const {
     const i64 first = i64{origin.batch & extent.row_batches} * extent.rows;
@@ -52,28 +61,28 @@ struct Scaling {
   // Before the main loop, so that the epilogue does not wait for memory.
   CKTUNE_INLINE void prefetch() const {
     if (per_line()) {
-      prefetch_line(of_row(lane() / 16 % kBands * 64 + lane() % 16));
-      prefetch_line(of_column(lane() * kColumns / 31));
+      prefetch_line(of_row(lane() / 16 % Config::kMmasM * 64 + lane() % 16));
+      prefetch_line(of_column(lane() * Config::kWgmmaN / 31));
     }
   }
 
-  CKTUNE_INLINE void apply_lines(Sum* four, int band, int group) const {
+  CKTUNE_INLINE void apply_lines(Sum* four, int mma, int group) const {
     CKTUNE_UNROLL
     for (int i = 0; i < 4; ++i) {
-      four[i] *= *of_row(64 * band + 8 * (i / 2) + lane() / 4) *
+      four[i] *= *of_row(64 * mma + 8 * (i / 2) + lane() / 4) *
                  *of_column(8 * group + i % 2 + lane() % 4 * 2);
     }
   }
 
-  CKTUNE_INLINE void apply(Sum* four, int band, int group) const {
-    if (per_line()) apply_lines(four, band, group);
+  CKTUNE_INLINE void apply(Sum* four, int mma, int group) const {
+    if (per_line()) apply_lines(four, mma, group);
     CKTUNE_UNROLL
     for (int i = 0; i < 4; ++i) four[i] *= factor;
   }
 
-  CKTUNE_INLINE void apply(Accumulators& sums) const {
+  CKTUNE_INLINE void apply(Accumulators<Config>& sums) const {
     if (per_line()) {
-      for_each_group(sums, [&](Sum* four, int band, int group) { apply_lines(four, band, group); });
+      for_each_group(sums, [&](Sum* four, int mma, int group) { apply_lines(four, mma, group); });
     }
     if (factor != 1) {
       for_each_group(sums, [&](Sum* four, int, int) {

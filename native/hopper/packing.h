@@ -1,5 +1,6 @@
-// Passes that copy an operand into the workspace, in a form that TMA and wgmma can take.
+// The GEMM's passes that copy an operand into the workspace, in a form that TMA and wgmma can take.
 #pragma once
+#include "hopper/gemm_config.h"
 #include "hopper/instructions.h"
 
 namespace hopper {
@@ -15,7 +16,10 @@ struct Packing {
 constexpr int kPackingThreads = 256;
 
 CKTUNE_INLINE u64 begin_packing() {
-  if constexpr (kDependentLaunch) release_next_kernel(), wait_for_previous_kernel();
+  if constexpr (Config::kDependentLaunch) {
+    release_next_kernel();
+    wait_for_previous_kernel();
+  }
   return u64{blockIdx.x} * kPackingThreads + threadIdx.x;
 }
 
@@ -51,11 +55,12 @@ CKTUNE_EXPORT(realign)
 // wgmma transposes only 16-bit types. A warp reads along the lines, and each thread gathers a whole
 // 32-byte sector down them.
 CKTUNE_KERNEL_OF(kPackingThreads) transpose(const __grid_constant__ Packing p) {
-  constexpr int kCount = 32 / sizeof(RowElement);
+  using Element = Config::RowElement;
+  constexpr int kCount = 32 / sizeof(Element);
   struct alignas(16) Sector {
-    RowElement at[kCount];
+    Element at[kCount];
   };
-  const u64 index = begin_packing(), width = p.length / sizeof(RowElement);
+  const u64 index = begin_packing(), width = p.length / sizeof(Element);
   const u64 runs = ceil_div<u64>(p.matrix_lines, kCount);
   const i64 place = index % width, first = index / width % runs * kCount;
   const i64 batch = index / width / runs;
@@ -65,7 +70,7 @@ CKTUNE_KERNEL_OF(kPackingThreads) transpose(const __grid_constant__ Packing p) {
   CKTUNE_UNROLL
   for (int i = 0; i < kCount; ++i, from += p.source_pitch) {
     if (first + i < p.matrix_lines)
-      sector.at[i] = *global_place<RowElement>(reinterpret_cast<const RowElement*>(from) + place);
+      sector.at[i] = *global_place<Element>(reinterpret_cast<const Element*>(from) + place);
   }
   u8* to = p.workspace + p.offset + (batch * width + place) * p.packed_pitch;
   *global_place<Sector>(reinterpret_cast<Sector*>(to) + first / kCount) = sector;

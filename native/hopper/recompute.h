@@ -7,24 +7,27 @@ namespace hopper {
 
 #if defined(CKTUNE_CONVOLUTION)
 
-// Where a thread's accumulator lies in the product, given its index in a band.
-struct SumPlace {
+// Where a thread's accumulator lies in the product, given its index in one wgmma.
+template <class Config>
+struct AccumulatorPosition {
+  using Sum = typename Config::Sum;
+
   const Extent& extent;
   int batch, row, column;
 
-  CKTUNE_INLINE SumPlace(const Extent& extent, WarpOrigin origin, int band, int index)
+  CKTUNE_INLINE AccumulatorPosition(const Extent& extent, WarpOrigin origin, int mma, int index)
       : extent(extent),
         batch(origin.batch),
-        row(origin.row + 64 * band + index / 2 % 2 * 8 + lane() / 4),
+        row(origin.row + 64 * mma + index / 2 % 2 * 8 + lane() / 4),
         column(origin.column + index / 4 * 8 + lane() % 4 * 2 + index % 2) {}
 
   CKTUNE_INLINE bool inside() const { return row < extent.rows && column < extent.columns; }
-  CKTUNE_INLINE u32 pixel() const { return kSwapped ? column : row; }
-  CKTUNE_INLINE u32 channel() const { return kSwapped ? row : column; }
+  CKTUNE_INLINE u32 pixel() const { return Config::kSwapped ? column : row; }
+  CKTUNE_INLINE u32 channel() const { return Config::kSwapped ? row : column; }
 
   CKTUNE_INLINE Sum recomputed() const {
     const Window window = extent.window(batch);
-    const u32 channels = kSwapped ? extent.rows : extent.columns;
+    const u32 channels = Config::kSwapped ? extent.rows : extent.columns;
     const BackwardDataTerms terms{extent.a, extent.b, window,       window.group(batch),
                                   channels, 0,        window.length};
     return terms.sum(pixel(), channel(),
@@ -33,15 +36,16 @@ struct SumPlace {
 };
 
 // For one group of sums that a split of K has added up.
-CKTUNE_INLINE void recompute_nans(Sum (&four)[4], const Extent& extent, WarpOrigin origin, int band,
-                                  int group) {
+template <class Config>
+CKTUNE_INLINE void recompute_nans(typename Config::Sum (&four)[4], const Extent& extent,
+                                  WarpOrigin origin, int mma, int group) {
   if constexpr (kBackwardData) {
     if (__builtin_expect(!is_nan(four[0] + four[1] + four[2] + four[3]), true)) return;
     // A rolled loop keeps the code short. The sums rotate, since registers cannot be indexed.
     CKTUNE_NO_UNROLL
     for (int i = 0; i < 4; ++i) {
-      const SumPlace place(extent, origin, band, 4 * group + i);
-      const Sum sum = is_nan(four[0]) && place.inside() ? place.recomputed() : four[0];
+      const AccumulatorPosition<Config> place(extent, origin, mma, 4 * group + i);
+      const auto sum = is_nan(four[0]) && place.inside() ? place.recomputed() : four[0];
       four[0] = four[1];
       four[1] = four[2];
       four[2] = four[3];
@@ -51,35 +55,41 @@ CKTUNE_INLINE void recompute_nans(Sum (&four)[4], const Extent& extent, WarpOrig
 }
 
 // Whether a warp must take store_recomputing(). Each thread checks the channels of its first pixel.
-CKTUNE_INLINE bool needs_recomputing(const Accumulators& sums, const Extent& extent,
+template <class Config>
+CKTUNE_INLINE bool needs_recomputing(const Accumulators<Config>& sums, const Extent& extent,
                                      WarpOrigin origin) {
   if (!kBackwardData || !has_taps_outside(extent.all)) return false;
   NonFiniteCheck check;
-  if constexpr (kSwapped) {
+  if constexpr (Config::kSwapped) {
     CKTUNE_UNROLL
-    for (int band = 0; band < kBands; ++band) check.add(sums[band][0], sums[band][2]);
+    for (int mma = 0; mma < Config::kMmasM; ++mma) check.add(sums[mma][0], sums[mma][2]);
   } else {
     CKTUNE_UNROLL
-    for (int group = 0; group < kBandGroups; ++group)
+    for (int group = 0; group < Config::kGroupsPerMma; ++group)
       check.add(sums[0][4 * group], sums[0][4 * group + 1]);
   }
   // Pixels outside the product may come from stale shared memory.
-  return __any_sync(~0u, check.found() && SumPlace(extent, origin, 0, 0).inside());
+  return __any_sync(~0u,
+                    check.found() && AccumulatorPosition<Config>(extent, origin, 0, 0).inside());
 }
 
 // Takes the place of the epilogue. It leaves the accumulators unchanged: if they could come from a
 // slow path, ptxas would spill the largest tiles on the common one.
-CKTUNE_INLINE void store_recomputing(const Accumulators& sums, const Output& c,
+template <class Config>
+CKTUNE_INLINE void store_recomputing(const Accumulators<Config>& sums, const Output<Config>& c,
                                      const Extent& extent, WarpOrigin origin) {
-  constexpr int kEach = 4 * kBandGroups;
+  using Sum = typename Config::Sum;
+  using Result = typename Config::Result;
+  constexpr int kEach = 4 * Config::kGroupsPerMma;
   const Window window = extent.window(origin.batch);
   Result* first = c.data + window.group(origin.batch) * c.batch_stride;
   CKTUNE_NO_UNROLL
-  for (int index = 0; index < kBands * kEach; ++index) {
+  for (int index = 0; index < Config::kMmasM * kEach; ++index) {
     Sum sum = 0;  // Registers cannot be indexed at run time.
     CKTUNE_UNROLL
-    for (int i = 0; i < kBands * kEach; ++i) sum = i == index ? sums[i / kEach][i % kEach] : sum;
-    const SumPlace place(extent, origin, index / kEach, index % kEach);
+    for (int i = 0; i < Config::kMmasM * kEach; ++i)
+      sum = i == index ? sums[i / kEach][i % kEach] : sum;
+    const AccumulatorPosition<Config> place(extent, origin, index / kEach, index % kEach);
     const i64 line = window.line(place.pixel());
     if (!place.inside() || line < 0) continue;
     Result value;
@@ -91,12 +101,16 @@ CKTUNE_INLINE void store_recomputing(const Accumulators& sums, const Output& c,
 
 #else
 
-CKTUNE_INLINE void recompute_nans(Sum (&)[4], const Extent&, WarpOrigin, int, int) {}
-CKTUNE_INLINE bool needs_recomputing(const Accumulators&, const Extent&, WarpOrigin) {
+template <class Config>
+CKTUNE_INLINE void recompute_nans(typename Config::Sum (&)[4], const Extent&, WarpOrigin, int,
+                                  int) {}
+template <class Config>
+CKTUNE_INLINE bool needs_recomputing(const Accumulators<Config>&, const Extent&, WarpOrigin) {
   return false;
 }
-CKTUNE_INLINE void store_recomputing(const Accumulators&, const Output&, const Extent&,
-                                     WarpOrigin) {}
+template <class Config>
+CKTUNE_INLINE void store_recomputing(const Accumulators<Config>&, const Output<Config>&,
+                                     const Extent&, WarpOrigin) {}
 
 #endif
 

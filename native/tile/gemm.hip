@@ -40,15 +40,15 @@ gemm(const Element* a, const Element* b, Output* c, Sum* partials, i64 lda, i64 
 
   const StreamK stream{count, steps, block_count(), block_index()};
 
-  for (Piece piece = kStreamK ? stream.first() : stream.whole(block_index()); piece.steps;
-       piece = kStreamK ? stream.after(piece) : stream.whole(piece.unit + block_count())) {
-    const Work work = locate(piece.unit, count, tile_rows, tile_columns);
+  for (WorkItem item = kStreamK ? stream.first() : stream.whole(block_index()); item.steps;
+       item = kStreamK ? stream.next(item) : stream.whole(item.unit + block_count())) {
+    const Work work = locate(item.unit, count, tile_rows, tile_columns);
     const Window window = all.of_batch(work.batch);
     const u32 batch = window.group(work.batch), depth = window.depth(k);
     const Operands operands{{a + batch * a_step, lda, m, work.row, window, depth},
                             {b + batch * b_step, ldb, n, work.column, window, depth}};
-    const u32 begin = kStreamK ? piece.first_step : work.slice * steps_each;
-    u32 end = kStreamK ? begin + piece.steps : smaller(begin + steps_each, steps);
+    const u32 begin = kStreamK ? item.first_step : work.slice * steps_each;
+    u32 end = kStreamK ? begin + item.steps : smaller(begin + steps_each, steps);
     if constexpr (kPhased) end = smaller(end, ceil_div<u32>(depth, kDepth));
     const u32 vectors_end =
         vectors ? larger(begin, smaller(end, OperandA::vector_steps(k))) : begin;
@@ -72,7 +72,7 @@ gemm(const Element* a, const Element* b, Output* c, Sum* partials, i64 lda, i64 
       const i64 line = (i64{work.batch} * kSplitK + work.slice) * m + work.row;
       const Partials to{partials + line * n + work.column, n, rows, columns};
       store_and_recompute(wave, to, origin);
-    } else if (!kStreamK || join_stream(wave, stream, piece, partials)) {
+    } else if (!kStreamK || reduce_stream_k(wave, stream, item, partials)) {
       Output* corner = c + batch * c_step + (kPhased ? 0 : work.row * ldc) + work.column;
       const Destination to{
           corner, ldc, work.row, rows, columns, factors.from(batch, work.row, work.column), window};

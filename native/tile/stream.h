@@ -1,19 +1,19 @@
-// Stream-K's exchange of sums between blocks, through the workspace. common/shares.h deals the
-// work.
+// Stream-K's exchange of sums between blocks, through the workspace. common/stream_k.h divides
+// the work.
 #pragma once
-#include "common/shares.h"
+#include "common/stream_k.h"
 #include "tile/pipelines.h"
 
 namespace tile {
 
 // One block's sums, in the order of its registers, and then a line for a flag.
-struct ParkedSums {
+struct WorkspacePartials {
   using Run = Pack<Sum, 4>;
   static constexpr int kFlagOffset = kRows * kColumns * sizeof(Sum), kBytes = kFlagOffset + 128;
 
   u8* start;
 
-  CKTUNE_INLINE ParkedSums(void* workspace, u32 block)
+  CKTUNE_INLINE WorkspacePartials(void* workspace, u32 block)
       : start(static_cast<u8*>(workspace) + u64{block} * kBytes) {}
 
   // Calls visit(an instruction tile's sums, the first of four, their place in the workspace).
@@ -29,18 +29,18 @@ struct ParkedSums {
     }
   }
 
-  CKTUNE_INLINE void park(Wave& wave) const {
+  CKTUNE_INLINE void publish(Wave& wave) const {
     for_each_run(wave, [](auto& sums, int i, u8* place) {
       store_global(place, Run{{sums[i], sums[i + 1], sums[i + 2], sums[i + 3]}});
     });
     grid_fence();
     block_sync();
-    if (thread_index() == 0) store_flag(start + kFlagOffset, kRaised);
+    if (thread_index() == 0) store_flag(start + kFlagOffset, kFlagSet);
   }
 
   CKTUNE_INLINE void collect(Wave& wave) const {
     if (thread_index() == 0) {
-      await_flag(start + kFlagOffset, kRaised);
+      await_flag(start + kFlagOffset, kFlagSet);
       store_flag(start + kFlagOffset, 0);
     }
     block_sync();
@@ -54,12 +54,13 @@ struct ParkedSums {
 };
 
 // Whether this block now holds the tile's whole sums.
-CKTUNE_INLINE bool join_stream(Wave& wave, const StreamK& stream, Piece piece, void* workspace) {
-  if (!stream.finishes(piece)) {
-    ParkedSums(workspace, stream.worker).park(wave);
+CKTUNE_INLINE bool reduce_stream_k(Wave& wave, const StreamK& stream, WorkItem item,
+                                   void* workspace) {
+  if (!stream.finishes(item)) {
+    WorkspacePartials(workspace, stream.worker).publish(wave);
     return false;
   }
-  stream.for_each_helper(piece, [&](u32 block) { ParkedSums(workspace, block).collect(wave); });
+  stream.for_each_peer(item, [&](u32 block) { WorkspacePartials(workspace, block).collect(wave); });
   return true;
 }
 

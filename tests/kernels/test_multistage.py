@@ -11,7 +11,7 @@ from cktune.compile import cache
 from cktune.kernels.reflection import instance_of, read_instance
 from tests.amd import amd_compilers
 from tests.kernels.multistage_sample import SAMPLE, key_of, random_problem
-from tests.report.bundle.test_tracing import Traced, random_points
+from tests.export.bundle.test_tracing import Traced, random_points
 from tests.support import assert_computes
 from tests.tensors import assert_right
 

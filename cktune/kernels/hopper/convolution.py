@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 
 from cktune.kernels.hopper.geometry import LINE_BYTES, Geometry
-from cktune.kernels.hopper.sides import Side
+from cktune.kernels.hopper.tma_operands import TmaOperand
 from cktune.kernels.window import Walk, gathered_channels, is_phased, window_of
 from cktune.model.convolution import ConvProblem
 from cktune.model.key import Epilogue, KernelKey
@@ -65,19 +65,19 @@ def implicit_operands(problem: ConvProblem) -> tuple[Matrix, Matrix, Matrix]:
 
 
 def extent_members(problem: ConvProblem) -> tuple[Scalar | Pointer, ...]:
-    """Those that a convolution adds to an Extent, in native/hopper/schedule.h."""
+    """Those that a convolution adds to an Extent, in native/hopper/extent.h."""
     inputs = (Pointer(slot, problem.operands[slot].span_bytes) for slot in (Slot.A, Slot.B))
     return *window_of(problem, LINE), *inputs
 
 
-def side_of(geometry: Geometry, problem: ConvProblem, slot: Slot) -> Side:
+def tma_operand_of(geometry: Geometry, problem: ConvProblem, slot: Slot) -> TmaOperand:
     matrix = implicit_operands(problem)[slot]
     if problem.direction is Direction.BACKWARD_WEIGHT and slot is Slot.A:
-        return Side(geometry, matrix, slot)
-    return _Implicit(geometry, matrix, slot, problem)
+        return TmaOperand(geometry, matrix, slot)
+    return _ImplicitOperand(geometry, matrix, slot, problem)
 
 
-class _Implicit(Side):
+class _ImplicitOperand(TmaOperand):
     def __init__(
         self, geometry: Geometry, matrix: Matrix, slot: Slot, problem: ConvProblem
     ) -> None:

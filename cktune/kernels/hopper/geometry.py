@@ -7,7 +7,7 @@ from cktune.model.types import DataType, Layout, Op
 
 LINE_BYTES = 128
 """One swizzled line."""
-BAND = 64
+WGMMA_M = 64
 """The rows of one wgmma."""
 
 _BARRIER_BYTES = 512
@@ -22,9 +22,9 @@ def oriented(shape: Shape, swap: bool) -> Shape:
     return Shape(shape.n, shape.m, shape.k) if swap else shape
 
 
-def part_lines(lines: int, sharers: int) -> int:
+def part_lines(lines: int, multicast: int) -> int:
     """What each block loads of a box that several share. The last parts may overlap."""
-    return 8 * ceil_div(lines, 8 * sharers)
+    return 8 * ceil_div(lines, 8 * multicast)
 
 
 class Geometry:
@@ -35,8 +35,8 @@ class Geometry:
         algorithm, layout = key.algorithm, key.signature.product_layout
         self.swap, self.split_k = algorithm.swap, key.signature.split_k
         self.rows, self.tile_columns, self.depth = oriented(algorithm.tile, self.swap)
-        self._stacked, self.abreast, _ = oriented(algorithm.wave, self.swap)
-        self.columns = max(1, self.tile_columns // self.abreast)  # Of one warpgroup.
+        self._warpgroups_m, self.warpgroups_n, _ = oriented(algorithm.wave, self.swap)
+        self.columns = max(1, self.tile_columns // self.warpgroups_n)  # Of one warpgroup.
         self.cluster_rows, self.cluster_columns, _ = oriented(algorithm.cluster, self.swap)
         self.split_in_memory = self.split_k > _LARGEST_CLUSTER
         self.cluster_slices = 1 if self.split_in_memory else self.split_k
@@ -50,22 +50,26 @@ class Geometry:
         self.rows_k_major, self.columns_k_major = k_major if self.swap else k_major[::-1]
 
         self.pingpong = algorithm.pipeline is Pipeline.PINGPONG
-        self.tile_consumers = self._stacked * self.abreast
+        self.tile_consumers = self._warpgroups_m * self.warpgroups_n
         self.consumers = 2 if self.pingpong else self.tile_consumers
-        self.bands = self.rows // (BAND * self._stacked)
-        self.accumulators = self.bands * self.columns // 2
-        # fp8 multiplies into spare bands, which it then adds to the accumulators.
+        self.mmas_m = self.rows // (WGMMA_M * self._warpgroups_m)
+        self.accumulators = self.mmas_m * self.columns // 2
+        # fp8 multiplies into promotion buffers, which it then adds to the accumulators.
         self._most_sums = self._room_for_sums()
-        turns = self.bands * self.depth // self.line
+        chunks = self.mmas_m * self.depth // self.line
         self.interwave = algorithm.scheduler is Scheduler.INTERWAVE
         overlaps = (
-            not self.interwave and turns > 1 and self.accumulators + self.columns <= self._most_sums
+            not self.interwave
+            and chunks > 1
+            and self.accumulators + self.columns <= self._most_sums
         )
-        self.spare_bands = dtype.is_float8 * (1 + overlaps)
-        self.held_sums = self.accumulators + self.spare_bands * self.columns // 2
+        self.promotion_buffers = 0
+        if dtype.is_float8:
+            self.promotion_buffers = 2 if overlaps else 1
+        self.held_sums = self.accumulators + self.promotion_buffers * self.columns // 2
         # A whole producer warpgroup is there only to hand its registers to the consumers.
-        trades_registers = self.consumers == 2 and self.held_sums > 96
-        self.threads = 128 * self.consumers + (128 if trades_registers else 32)
+        reallocates_registers = self.consumers == 2 and self.held_sums > 96
+        self.threads = 128 * self.consumers + (128 if reallocates_registers else 32)
         self.strip_units = max(1, _STRIP_ROWS // (self.rows * self.cluster_rows))
         # Loads of one line from within a GPC are merged on their way to L2, and an idle GPU gives
         # each GPC 16 consecutive blocks. So those take the patch of tiles that loads fewest lines.
@@ -81,7 +85,7 @@ class Geometry:
         warps, groups, slices = 4 * self.tile_consumers, self.accumulators // 4, self.cluster_slices
         # Whether a sum's order, and so its rounding, depends on the element's place in the grid.
         self.order_varies = algorithm.stream_k or (self.staged_store and slices > 2)
-        self.parked_bytes = warps * (512 * groups + 128)
+        self.workspace_partial_bytes = warps * (512 * groups + 128)
         self.partial_bytes = 512 * (
             (slices - 1) * ceil_div(warps, slices) * groups
             if self.staged_store
@@ -99,7 +103,7 @@ class Geometry:
     def _lay_out_shared_memory(self) -> None:
         """Stages come first. Whatever they leave deepens the epilogue's ring of store buffers."""
         room = architecture(self.key.arch).shared_bytes - _BARRIER_BYTES
-        boxes = self.bands * ceil_div(self.columns, self.store_columns)
+        boxes = self.mmas_m * ceil_div(self.columns, self.store_columns)
         buffer_set = (
             4 * self.consumers * 16 * self.store_columns * self.key.signature.out_dtype.size
         )
@@ -128,7 +132,7 @@ class Geometry:
     def _tile_violation(self) -> str | None:
         algorithm = self.key.algorithm
         row_axis, column_axis = "nm" if self.swap else "mn"
-        if self.rows % BAND or self.rows > 256:
+        if self.rows % WGMMA_M or self.rows > 256:
             return f"tile {row_axis} must be 64, 128, 192 or 256, since a wgmma has 64 rows"
         if self.tile_columns % 8 or self.tile_columns > 256:
             return f"tile {column_axis} must be a multiple of 8 up to 256, a wgmma's width"
@@ -137,27 +141,27 @@ class Geometry:
         if self.depth not in (depths := (self.line, 2 * self.line, 4 * self.line)):
             return "tile k must be {}, {} or {}: whole 128-byte swizzled lines".format(*depths)
         most = 1 if self.pingpong else 3
-        if self.tile_consumers > most or self.abreast > 2 or algorithm.wave.k != 1:
+        if self.tile_consumers > most or self.warpgroups_n > 2 or algorithm.wave.k != 1:
             return f"wave counts a tile's warpgroups: at most {most} along {row_axis}" + (
                 ", 1 elsewhere" if self.pingpong else f", or 2 along {column_axis}"
             )
-        if self.rows % (BAND * self._stacked):
+        if self.rows % (WGMMA_M * self._warpgroups_m):
             return f"each warpgroup of the wave must get a multiple of 64 of tile {row_axis}"
-        if self.tile_columns % (8 * self.abreast):
+        if self.tile_columns % (8 * self.warpgroups_n):
             return f"each warpgroup of the wave must get a multiple of 8 of tile {column_axis}"
-        instruction = Shape(BAND, self.columns, self.instruction_depth)
+        instruction = Shape(WGMMA_M, self.columns, self.instruction_depth)
         if algorithm.warp != (warp := oriented(instruction, self.swap)):
             return f"warp is the wgmma instruction, which for this tile is {warp}"
         if self.held_sums > (limit := self._most_sums):
             return f"a thread would hold {self.held_sums} accumulators, and has room for {limit}"
-        if not self.columns_k_major and self.columns % BAND:
+        if not self.columns_k_major and self.columns % WGMMA_M:
             signature = self.key.signature
             where = signature.direction if signature.op is Op.CONV else f"layout {signature.layout}"
-            return f"in {where}, tile {column_axis} must be a multiple of {BAND * self.abreast}"
+            multiple = WGMMA_M * self.warpgroups_n
+            return f"in {where}, tile {column_axis} must be a multiple of {multiple}"
         if self.staged_store and self.columns < 16:
-            return (
-                f"the cshuffle epilogue needs a tile {column_axis} of at least {16 * self.abreast}"
-            )
+            least = 16 * self.warpgroups_n
+            return f"the cshuffle epilogue needs a tile {column_axis} of at least {least}"
         return None
 
     def _cluster_violation(self) -> str | None:
@@ -165,13 +169,13 @@ class Geometry:
             return "cluster k must be 1: split_k sets the blocks along K"
         if self.cluster_blocks > _LARGEST_CLUSTER:
             return f"cluster times split_k is {self.cluster_blocks} blocks, and a cluster holds 8"
-        for extent, k_major, sharers in (
+        for extent, k_major, multicast in (
             (self.rows, self.rows_k_major, self.cluster_columns),
             (self.tile_columns, self.columns_k_major, self.cluster_rows),
         ):
-            lines = extent if k_major else BAND
-            if (sharers - 1) * part_lines(lines, sharers) >= lines:
-                return f"multicast cannot cut {lines} lines into {sharers} multiples of 8"
+            lines = extent if k_major else WGMMA_M
+            if (multicast - 1) * part_lines(lines, multicast) >= lines:
+                return f"multicast cannot cut {lines} lines into {multicast} multiples of 8"
         return None
 
     def _schedule_violation(self) -> str | None:

@@ -5,10 +5,10 @@ from cktune.kernels.hopper.convolution import (
     extent_members,
     implicit_operands,
     padded_product,
-    side_of,
+    tma_operand_of,
 )
 from cktune.kernels.hopper.geometry import LINE_BYTES, Geometry, oriented
-from cktune.kernels.hopper.sides import TMA_ALIGNMENT, Side, matrix_map, suits_tma
+from cktune.kernels.hopper.tma_operands import TMA_ALIGNMENT, TmaOperand, matrix_map, suits_tma
 from cktune.kernels.specialising import fusion_members
 from cktune.kernels.window import MatrixProblem, is_phased
 from cktune.model.convolution import ConvProblem
@@ -48,25 +48,28 @@ def plan_of(geometry: Geometry, problem: MatrixProblem, alignments: Alignments) 
     if algorithm.stream_k:  # Each block must get at least one step.
         most = MOST_RESIDENT - MOST_RESIDENT % geometry.cluster_blocks
         blocks = min(blocks * ceil_div(product.k, geometry.depth), most)
-    parks = geometry.split_in_memory or algorithm.stream_k
-    workspace_bytes = round_up(blocks * geometry.parked_bytes, 1024) if parks else 0
-    parked = Pointer(Slot.WORKSPACE, workspace_bytes)
-    order, launches = (Slot.B, Slot.A) if geometry.swap else (Slot.A, Slot.B), []
+    uses_partials = geometry.split_in_memory or algorithm.stream_k
+    workspace_bytes = (
+        round_up(blocks * geometry.workspace_partial_bytes, 1024) if uses_partials else 0
+    )
+    partials = Pointer(Slot.WORKSPACE, workspace_bytes)
+    order = (Slot.B, Slot.A) if geometry.swap else (Slot.A, Slot.B)
+    launches = []
     if isinstance(problem, ConvProblem):
-        sides = [side_of(geometry, problem, slot) for slot in order]
-        c, window, alignment = (
-            implicit_operands(problem)[Slot.C],
-            extent_members(problem),
-            TMA_ALIGNMENT,
-        )
+        operands = [tma_operand_of(geometry, problem, slot) for slot in order]
+        c = implicit_operands(problem)[Slot.C]
+        window = extent_members(problem)
+        alignment = TMA_ALIGNMENT
     else:
         *inputs, c = problem.operands
-        sides = [Side(geometry, inputs[slot], slot) for slot in order]
-        window, alignment = (), min(TMA_ALIGNMENT, *alignments)
-        for side in (side for side in sides if side.needs_packing(alignments[side.slot])):
-            launches.append(side.pack(workspace_bytes))
-            workspace_bytes += round_up(side.matrix.span_bytes + LINE_BYTES, 1024)
-    rows, columns = sides
+        operands = [TmaOperand(geometry, inputs[slot], slot) for slot in order]
+        window = ()
+        alignment = min(TMA_ALIGNMENT, *alignments)
+        for operand in operands:
+            if operand.needs_packing(alignments[operand.slot]):
+                launches.append(operand.pack(workspace_bytes))
+                workspace_bytes += round_up(operand.matrix.span_bytes + LINE_BYTES, 1024)
+    rows, columns = operands
 
     output_map, tma_limit = rows.map(), 0  # An unused map must still be valid.
     if geometry.staged_store and suits_tma(c, alignments[Slot.C]) and not is_phased(problem):
@@ -76,26 +79,34 @@ def plan_of(geometry: Geometry, problem: MatrixProblem, alignments: Alignments) 
         tma_limit = c.inner if c.inner * c.dtype.size % TMA_ALIGNMENT else 2**31 - 1
     scales = scale_pointers(problem)
     output = (
-        *(
-            Pointer(Slot.C, problem.operands[Slot.C].span_bytes),
-            int64(c.ld),
-            int64(c.batch_step),
-            scales[rows.slot],
-            scales[columns.slot],
-        ),
-        *(int32(has_row_scales(problem)), int32(tma_limit), *alpha_and_beta(problem)),
+        Pointer(Slot.C, problem.operands[Slot.C].span_bytes),
+        int64(c.ld),
+        int64(c.batch_step),
+        scales[rows.slot],
+        scales[columns.slot],
+        int32(has_row_scales(problem)),
+        int32(tma_limit),
+        *alpha_and_beta(problem),
         *(fusion_members(problem) if problem.epilogue else ()),
     )
     extent = (
-        *(rows.size, columns.size, product.k, product.batch),
-        *(side.last_origin(problem.reads_c) for side in sides),
-        *(-(side.matrix.batch > 1) for side in sides),
+        rows.size,
+        columns.size,
+        product.k,
+        product.batch,
+        rows.last_origin(problem.reads_c),
+        columns.last_origin(problem.reads_c),
+        rows.batch_mask(),
+        columns.batch_mask(),
         (rows.loaded() + columns.loaded()) * geometry.depth * problem.dtype.size,
     )
-    shared = parked, Group(output), Group((*map(int32, extent), *window))
+    shared = partials, Group(output), Group((*map(int32, extent), *window))
     launches.append(
         Launch(
-            *("gemm", blocks, geometry.threads, (rows.map(), columns.map(), output_map, *shared)),
+            "gemm",
+            blocks,
+            geometry.threads,
+            (rows.map(), columns.map(), output_map, *shared),
             shared_bytes=geometry.shared_bytes,
             cluster=geometry.cluster_blocks,
             blocks_per_unit=int(algorithm.persistent),

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from cktune.kernels.hopper.geometry import BAND, LINE_BYTES, Geometry, part_lines
+from cktune.kernels.hopper.geometry import LINE_BYTES, WGMMA_M, Geometry, part_lines
 from cktune.model.matrix import Matrix
 from cktune.model.plan import Group, Launch, Pointer, Slot, TensorMap, ceil_div, int64, round_up
 from cktune.model.types import DataType
@@ -12,14 +12,17 @@ TMA_ALIGNMENT = 16
 _PACKING_THREADS = 256
 
 
-class Side:
+class TmaOperand:
     """One operand's tile. TMA fills lines outside a matrix far more slowly than it loads lines
     inside, so the plan keeps boxes inside wherever it can."""
 
     def __init__(self, geometry: Geometry, matrix: Matrix, slot: Slot) -> None:
-        self._geometry, self.slot, self.matrix, self._packed_at = geometry, slot, matrix, -1
+        self._geometry = geometry
+        self.slot = slot
+        self.matrix = matrix
+        self._packed_at = -1
         self.size = matrix.rows if slot is Slot.A else matrix.columns
-        self._extent, self._k_major, self._sharers = (
+        self._extent, self._k_major, self._multicast = (
             (geometry.rows, geometry.rows_k_major, geometry.cluster_columns)
             if (slot is Slot.B) == geometry.swap
             else (geometry.tile_columns, geometry.columns_k_major, geometry.cluster_rows)
@@ -37,8 +40,12 @@ class Side:
         packed = replace(packed, ld=round_up(packed.inner, unit // size))
         self.matrix, self._packed_at = packed, offset
         numbers = (
-            *(offset, source.ld * size, packed.ld * size),
-            *(source.batch * source.outer, source.inner * size, source.outer),
+            offset,
+            source.ld * size,
+            packed.ld * size,
+            source.batch * source.outer,
+            source.inner * size,
+            source.outer,
         )
         end = offset + packed.batch * packed.outer * packed.ld * size
         ends = Pointer(self.slot, source.span_bytes), Pointer(Slot.WORKSPACE, end)
@@ -58,11 +65,17 @@ class Side:
     def _box_lines(self) -> int:
         """A matrix shorter than a box leaves stale lines, which reach only outputs outside C."""
         if self._k_major:
-            return min(part_lines(self._extent, self._sharers), self.size)
-        return part_lines(BAND, self._sharers)
+            return min(part_lines(self._extent, self._multicast), self.size)
+        return part_lines(WGMMA_M, self._multicast)
 
     def loaded(self) -> int:
-        return self._box_lines() * self._sharers * (1 if self._k_major else self._extent // BAND)
+        return (
+            self._box_lines() * self._multicast * (1 if self._k_major else self._extent // WGMMA_M)
+        )
+
+    def batch_mask(self) -> int:
+        """For the batch index: all ones, or zero where one matrix serves every batch."""
+        return -1 if self.matrix.batch > 1 else 0
 
     def last_origin(self, reads_c: bool) -> int:
         """The last tile moves back over its neighbour, and both store the same values there."""

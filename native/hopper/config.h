@@ -1,0 +1,92 @@
+// The config struct that the Hopper building blocks are templates on.
+//
+// M and rows, N and columns are wgmma's: M comes in multiples of 64, and N in multiples of 8.
+#pragma once
+#include "common/platform.h"
+
+namespace hopper {
+
+// A convolution, like a fused epilogue, is a property of the whole source: see common/window.h.
+#if defined(CKTUNE_CONVOLUTION)
+constexpr bool kConvolution = true;
+#else
+constexpr bool kConvolution = false;
+#endif
+
+// What a kernel chooses. It derives from this struct and redeclares what differs. To use
+// hopper/main_loop.h it also adds the instruction, which takes two shared-memory descriptors:
+//   static void wgmma(Sum (&sums)[kWgmmaN / 2], u64 rows, u64 columns, bool accumulate);
+struct DefaultChoices {
+  // Operands.
+  using RowElement = fp16;
+  using ColumnElement = fp16;
+  using Sum = fp32;
+  using Result = fp16;
+  static constexpr bool kFloat8 = false;  // The operands may have scales.
+  // The rows are the problem's N, so that a small M wastes little.
+  static constexpr bool kSwapped = false;
+  static constexpr bool kRowsKMajor = true;
+  static constexpr bool kColumnsKMajor = true;
+
+  // The tile. Cooperative consumers divide its rows, or with kWarpgroupsN its columns. Ping-pong
+  // ones take whole tiles in turn, so that one's epilogue overlaps the other's multiplications.
+  static constexpr int kTileM = 64;
+  static constexpr int kWgmmaN = 64;  // The columns of one warpgroup.
+  static constexpr int kTileK = 64;
+  static constexpr int kConsumers = 1;  // Warpgroups that multiply.
+  static constexpr int kWarpgroupsN = 1;
+  static constexpr bool kPingPong = false;
+
+  // The main loop. See multiply_promoting() for the last two.
+  static constexpr int kStages = 2;
+  static constexpr int kPromotionBuffers = 0;
+  static constexpr bool kInterwave = false;
+
+  // The schedule.
+  static constexpr int kClusterM = 1;
+  static constexpr int kClusterN = 1;
+  static constexpr int kStripUnits = 1;  // The height of a strip in the rasterisation order.
+  static constexpr bool kPersistent = false;
+  static constexpr bool kStreamK = false;
+  static constexpr int kSplitK = 1;
+  static constexpr bool kSplitInMemory = false;  // Otherwise a cluster holds all the slices.
+  static constexpr bool kDependentLaunch = false;
+
+  // The epilogue.
+  static constexpr bool kStagedStore = false;  // Through shared memory and TMA.
+  static constexpr int kStoreColumns = 16;     // The width of a staging buffer.
+  static constexpr int kStoreBuffers = 1;      // For each warp.
+  static constexpr int kEpilogueBytes = 0;     // Shared memory between the stages and the barriers.
+
+  // These concern only the kernel in hopper/gemm.hip.
+  static constexpr int kThreads = 160;
+  static constexpr int kSharedBytes = 0;
+  static constexpr int kPrefetchSteps = 0;      // Of B, into L2.
+  static constexpr bool kReleaseEarly = false;  // The next kernel may start as soon as this has.
+  static constexpr bool kPlaced = false;        // Only for the instance string.
+  static constexpr bool kAllStages = false;     // Likewise: kStages is the most that fit.
+};
+
+// The choices, and what follows from them.
+template <class Choices>
+struct KernelConfig : Choices {
+  static constexpr int kTileN = Choices::kWarpgroupsN * Choices::kWgmmaN;
+  // The warpgroups and the warps that share one tile.
+  static constexpr int kTileConsumers = Choices::kPingPong ? 1 : Choices::kConsumers;
+  static constexpr int kTileWarps = 4 * kTileConsumers;
+  static constexpr int kWarpgroupsM = kTileConsumers / Choices::kWarpgroupsN;
+
+  // How many wgmmas cover a warpgroup's rows. For groups, see hopper/accumulators.h.
+  static constexpr int kMmasM = Choices::kTileM / (64 * kWarpgroupsM);
+  static constexpr int kGroupsPerMma = Choices::kWgmmaN / 8;
+  static constexpr int kGroups = kMmasM * kGroupsPerMma;
+
+  static constexpr int kMulticastBlocks = Choices::kClusterM * Choices::kClusterN;
+  static constexpr bool kSplitInCluster = Choices::kSplitK > 1 && !Choices::kSplitInMemory;
+  static constexpr int kClusterBlocks = kMulticastBlocks * (kSplitInCluster ? Choices::kSplitK : 1);
+
+  static_assert(kTileConsumers % Choices::kWarpgroupsN == 0);
+  static_assert(Choices::kTileM % (64 * kWarpgroupsM) == 0 && Choices::kWgmmaN % 8 == 0);
+};
+
+}  // namespace hopper

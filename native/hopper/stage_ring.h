@@ -1,0 +1,58 @@
+// The pipeline's ring of stages in shared memory, with a full and an empty barrier for each.
+#pragma once
+#include "hopper/accumulators.h"
+#include "hopper/operand_tile.h"
+
+namespace hopper {
+
+// A position in the ring. It carries on from one tile to the next. The stages start at `base`, and
+// are followed by the epilogue's space and then the barriers.
+template <class Config>
+struct StageRing {
+  using RowTile = OperandTile<typename Config::RowElement, Config::kTileM, Config::kTileK,
+                              Config::kRowsKMajor, Config::kClusterN, !Config::kSwapped>;
+  using ColumnTile = OperandTile<typename Config::ColumnElement, Config::kTileN, Config::kTileK,
+                                 Config::kColumnsKMajor, Config::kClusterM, Config::kSwapped>;
+  static constexpr int kStages = Config::kStages;
+  static constexpr int kStageBytes = RowTile::kBytes + ColumnTile::kBytes;
+  static constexpr int kBytes = kStages * kStageBytes;
+
+  u32 base;
+  u32 stage = 0, phase = 0;
+
+  CKTUNE_INLINE u32 epilogue_space() const { return base + kBytes; }
+  CKTUNE_INLINE Barrier barrier(u32 i) const {
+    return {epilogue_space() + Config::kEpilogueBytes + 8 * i};
+  }
+  CKTUNE_INLINE Barrier full() const { return barrier(stage); }
+  CKTUNE_INLINE Barrier empty() const { return barrier(kStages + stage); }
+  CKTUNE_INLINE Barrier partials_landed() const { return barrier(2 * kStages); }
+  CKTUNE_INLINE Barrier old_landed(u32 warp) const { return barrier(2 * kStages + 1 + warp); }
+  CKTUNE_INLINE u32 row_tile() const { return base + stage * kStageBytes; }
+  CKTUNE_INLINE u32 column_tile() const { return row_tile() + RowTile::kBytes; }
+
+  CKTUNE_INLINE void advance() {
+    if (++stage == kStages) {
+      stage = 0;
+      phase ^= 1;
+    }
+  }
+
+  CKTUNE_INLINE void skip(u32 steps) {
+    phase ^= (stage + steps) / kStages % 2;
+    stage = (stage + steps) % kStages;
+  }
+};
+
+// Tells every producer that writes into this block that a warp has finished with a stage. Of the
+// scheduler it needs only rank_of(), and that only with multicast.
+template <class Config, class Scheduler>
+CKTUNE_INLINE void release_stage(Barrier empty, const Scheduler& scheduler) {
+  if constexpr (Config::kMulticastBlocks > 1) {
+    if (lane() < Config::kMulticastBlocks) empty.arrive_in_block(scheduler.rank_of(0, 0) + lane());
+  } else {
+    if (lane() == 0) empty.arrive();
+  }
+}
+
+}  // namespace hopper
