@@ -10,8 +10,8 @@ from cktune import InputError, Kernel, KernelKeyBuilder, Problem
 from cktune.compile import cache
 from cktune.kernels.reflection import instance_of, read_instance
 from tests.amd import amd_compilers
-from tests.kernels.multistage_sample import SAMPLE, key_of, random_problem
 from tests.export.bundle.test_tracing import Traced, random_points
+from tests.kernels.multistage_sample import SAMPLE, key_of, random_problem
 from tests.support import assert_computes
 from tests.tensors import assert_right
 

@@ -63,13 +63,13 @@ class Multistage:
         }
 
     def cost_traits(self, key: KernelKey) -> CostTraits:
-        """From Hopper on, mma.sync is not the fastest instruction."""
+        """From Hopper on, mma.sync is not the fastest instruction. AMD has one step in flight."""
         geometry = Geometry(key)
         outdated = key.arch in ("sm90", "sm100") and not geometry.uses_fma
         return CostTraits(
             peak_fraction=0.5 if outdated else 0.8,
             resident=geometry.resident_blocks(geometry.shared_bytes),
-            stages=geometry.stages,
+            stages=geometry.stages if geometry.arch.backend is Backend.CUDA else 2,
             multistage=1,
             most_resident=geometry.resident_blocks(geometry.shared_bytes_for(1)),
             split_blocks=geometry.split_blocks_per_unit,
