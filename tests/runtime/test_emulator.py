@@ -133,14 +133,18 @@ class EditedHopper(Kernel):
     [
         ("expect(extent.step_bytes)", "expect(extent.step_bytes + 16)", "wrong expect_tx"),
         ("expect(extent.step_bytes)", "expect(extent.step_bytes / 2)", "wrong expect_tx"),
-        ("  release(ring.empty(), work);\n  ring", "  ring", "deadlock"),
-        ("if constexpr (kStagedStore) staged.drain();", "", "exits before its TMA stores"),
-        ("if constexpr (kDependentLaunch) wait_for_previous_kernel();", "", "previous kernel"),
-        ("i < kStages; ++i, ring.advance())", "i < 0;)", "after that has exited"),
-        ("parked.publish();", "", "flag that no earlier block set"),
+        ("  release_stage<Config>(ring.empty(), scheduler);\n  ring", "  ring", "deadlock"),
+        ("if constexpr (Config::kStagedStore) staged.drain();", "", "exits before its TMA stores"),
+        (
+            "if constexpr (Config::kDependentLaunch) wait_for_previous_kernel();",
+            "",
+            "previous kernel",
+        ),
+        ("i < Config::kStages; ++i)", "i < 0;)", "after that has exited"),
+        ("partials.publish();", "", "flag that no earlier block set"),
         ("at.inner + kLine <= c.tma_limit", "true", "out of range"),
         ("wgmma_wait<1>();", "wgmma_wait<2>();", None),
-        ("tma_store_wait<kStoreBuffers - 1>", "tma_store_wait<kStoreBuffers>", None),
+        ("wait<Config::kStoreBuffers - 1>", "wait<Config::kStoreBuffers>", None),
     ],
 )
 def test_a_hopper_kernel_fails_with_any_of_these_mistakes(old, new, fault):

@@ -121,9 +121,9 @@ def test_a_fresh_dispatcher_takes_the_users_kernels_then_the_shipped_ranking():
 
     Registry.default().register_kernel(mine := Kernel(fp16_rcr(64, 64, 64, "sm90")))
     dispatcher = Dispatcher()
-    sources = [choice(16).source, choice(17).source, choice(16, "fp32").source]
+    sources = [choice(16).source, choice(17).source, choice(16, "int8").source]
     assert (sources, choice(4096, "fp16").kernel) == (["exact", "model", "analytic"], mine)
-    assert choice(17, layout="rrr").kernel.id.startswith("bf16_rrr")  # From fp16's measurements.
+    assert choice(17, "fp16", "rrr").kernel.id.startswith("fp16_rrr")  # From bf16's measurements.
     dispatcher.set_strategy("first_fit")
     assert choice(17).source == "first_fit"
 
