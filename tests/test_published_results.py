@@ -1,5 +1,7 @@
 """What `results/` publishes is consistent. No other test reads that folder."""
 
+import statistics
+
 from cktune.dispatch.ranking import Ranking, merge_into, shipped_ranking
 from cktune.model.key import KernelKey
 from cktune.model.records import VENDOR
@@ -39,7 +41,8 @@ def test_the_shipped_entries_are_published_ones_and_their_ids_parse():
 
 
 def test_the_shipped_heuristic_agrees_with_the_published_records():
-    timings = timings_of(gather_records([RESULTS / "h100/tuned.records"]))
+    timings = timings_of(gather_records([RESULTS / "h200/sweeps"]))
     efficiencies = list(efficiency(shipped_ranking("sm90").model, timings))
-    assert len(efficiencies) > 100
-    assert min(efficiencies) > 0.8
+    assert len(efficiencies) > 1500
+    assert statistics.mean(efficiencies) > 0.96
+    assert statistics.quantiles(efficiencies, n=100)[0] > 0.8
