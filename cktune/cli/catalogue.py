@@ -20,7 +20,8 @@ def list_kernels(
     set_names: options.SetNames = None,
     arch: options.Arch = None,
     op: Annotated[
-        str | None, Option(metavar="OP", help="gemm, which is the default, conv or elementwise.")
+        str | None,
+        Option("--op", metavar="OP", help="gemm, which is the default, conv or elementwise."),
     ] = None,
     direction: Annotated[str | None, Option(metavar="WAY", help="Only this direction.")] = None,
     dtype: Annotated[str | None, Option(metavar="TYPE", help="Only this data type.")] = None,
@@ -94,7 +95,8 @@ def export_json(
         Path, Option("--output", "-o", metavar="FILE", help="The file to write.")
     ] = Path("registry.json"),
     arch: Annotated[
-        str | None, Option(metavar="ARCH", help=f"By default the GPU's, or else {options.CK_ARCH}.")
+        str | None,
+        Option("--arch", metavar="ARCH", help=f"By default the GPU's, or else {options.CK_ARCH}."),
     ] = None,
     set_names: options.SetNames = None,
     only_list: Annotated[
@@ -137,7 +139,9 @@ def select(
     explain: Annotated[bool, Option("--explain", help="Say why the next kernels lost.")] = False,
     arch: Annotated[
         str | None,
-        Option(metavar="ARCH", help="By default the ranking's, or else the best device's."),
+        Option(
+            "--arch", metavar="ARCH", help="By default the ranking's, or else the best device's."
+        ),
     ] = None,
     dtype: options.Dtype = None,
     layout: options.LayoutName = None,

@@ -20,7 +20,9 @@ def describe(
     arch: Annotated[
         str | None,
         Option(
-            metavar="ARCH", help="By default the best device's, or else one that has the kernel."
+            "--arch",
+            metavar="ARCH",
+            help="By default the best device's, or else one that has the kernel.",
         ),
     ] = None,
     sets: options.SetNames = None,

@@ -151,7 +151,8 @@ def check(
     accept: Accept = None,
     static: Static = False,
     arch: Annotated[
-        str | None, Option(metavar="ARCH", help="Refuse a baseline for any other architecture.")
+        str | None,
+        Option("--arch", metavar="ARCH", help="Refuse a baseline for any other architecture."),
     ] = None,
     device: options.DeviceName = "auto",
     timeout: options.Timeout = None,

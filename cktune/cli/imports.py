@@ -44,7 +44,8 @@ def import_files(
     epilogue: options.Epilogue = None,
     records: options.RecordFolder = None,
     arch: Annotated[
-        str | None, Option(metavar="ARCH", help="What was measured, where the files do not say.")
+        str | None,
+        Option("--arch", metavar="ARCH", help="What was measured, where the files do not say."),
     ] = None,
     device_name: Annotated[
         str | None, Option(metavar="NAME", help="Its model; by default the architecture's name.")

@@ -54,7 +54,7 @@ def tune(
     ] = None,
     records: options.RecordFolder = None,
     device: Annotated[
-        str, Option(metavar="DEVICE", help="As for bench, or `all` for every GPU here.")
+        str, Option("--device", metavar="DEVICE", help="As for bench, or `all` for every GPU here.")
     ] = "auto",
     shard: Annotated[
         str | None, Option(metavar="I/N", help="Take part I of N, counting from 0.")
