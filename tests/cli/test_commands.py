@@ -30,7 +30,8 @@ def test_bench_then_select_then_dispatch(capsys, tmp_path):
     (record,) = read_records(tmp_path / "ranking.records")
     assert (len(record.best.samples_us) >= 7, record.rotation_bytes > 0) == (True, True)
 
-    winner = "vendor" if rows[0]["vendor_time_us"] <= rows[0]["time_us"] else rows[0]["kernel"]
+    low, _ = record.speedup_interval(record.best)
+    winner = rows[0]["kernel"] if low > 1 else "vendor"  # A tie goes to the vendor.
     chosen = cli(
         capsys, "select", "40x50x60", "9x9x9", "--dtype", "fp32", "--ranking", ranking, "--json"
     )
