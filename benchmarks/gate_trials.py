@@ -32,8 +32,8 @@ from cktune.measure.messages import Candidate, Options
 from cktune.measure.paired_timing import PairedTiming
 from cktune.measure.supervisor import Supervisor
 from cktune.model.arch import Backend
-from cktune.model.problem import Problem
 from cktune.model.source import Source
+from cktune.ops.gemm.problem import Problem
 from cktune.runtime.device import Device
 from cktune.runtime.discovery import device_for
 from cktune.tuning.programs import Programs

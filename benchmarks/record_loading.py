@@ -12,7 +12,6 @@ from pathlib import Path
 
 from cktune.files import to_json
 from cktune.model.arch import DeviceModel
-from cktune.model.problem import Problem
 from cktune.model.records import (
     METHOD,
     VENDOR,
@@ -23,6 +22,7 @@ from cktune.model.records import (
     Status,
     now,
 )
+from cktune.ops.gemm.problem import Problem
 from cktune.tuning.merging import ranking_of
 
 

@@ -14,8 +14,8 @@ import typer
 
 from cktune.dispatch.heuristic import Library, Model, Quality
 from cktune.dispatch.terms import Machine, Traits
-from cktune.model.problem import Problem
 from cktune.model.problems import AnyProblem
+from cktune.ops.gemm.problem import Problem
 from cktune.tuning.search import Search, errors_of
 from cktune.tuning.timings import Timings
 

@@ -15,7 +15,7 @@ from cktune.dispatch.terms import Traits
 from cktune.files import RESULTS
 from cktune.kernels.sets import KernelSet
 from cktune.model.arch import DeviceModel
-from cktune.model.problem_base import Operation
+from cktune.model.problem_base import Variant
 from cktune.model.records import METHOD
 from cktune.model.types import Op
 from cktune.tuning.fitting import Effort, best_library, train
@@ -55,12 +55,12 @@ def useful_kernels(timings: Timings) -> set[str]:
     return {name for each in by_type.values() for name in best_library(each, _MOST_KERNELS)}
 
 
-def shipped_library(library: Library, operation: Operation, useful: set[str]) -> Library:
+def shipped_library(library: Library, variant: Variant, useful: set[str]) -> Library:
     """Convolutions gain the default set, which takes the channel counts that were not measured."""
-    if operation.layout.op is Op.GEMM:
+    if variant.layout.op is Op.GEMM:
         names = {name for name in library.ids if _without_layout(name) in useful}
     else:
-        defaults = KernelSet.load("default").narrowed(library.arch, operation)
+        defaults = KernelSet.load("default").narrowed(library.arch, variant)
         names = {*library.ids, *(key.id for key in defaults)}
     traits = {name: Traits.of_name(name, library.arch) for name in sorted(names)}
     return Library.of(library.machine, traits, library.arch)

@@ -28,12 +28,12 @@ from cktune.measure.staged_timing import StagedTiming
 from cktune.measure.supervisor import Supervisor
 from cktune.measure.worker import WorkerLostError
 from cktune.model.arch import DeviceModel
-from cktune.model.convolution import ConvProblem
-from cktune.model.problem import Problem
 from cktune.model.problems import AnyProblem
 from cktune.model.records import VENDOR, Measurement, Stage, Status
 from cktune.model.types import DataType
 from cktune.model.workload import NamedProblem
+from cktune.ops.conv.problem import ConvProblem
+from cktune.ops.gemm.problem import Problem
 from cktune.report.progress import ProgressDisplay
 from cktune.runtime.discovery import open_device
 from cktune.tuning.bench import record_of

@@ -24,10 +24,10 @@ if TYPE_CHECKING:
     from cktune.kernels.kernel import Kernel
     from cktune.kernels.registry import Priority, Registry
     from cktune.kernels.sets import KernelSet
-    from cktune.model.convolution import ConvProblem, ConvProblemBuilder
-    from cktune.model.elementwise import ElementwiseProblem
     from cktune.model.key import KernelKey
-    from cktune.model.problem import Problem, calculate_tflops
+    from cktune.ops.conv.problem import ConvProblem, ConvProblemBuilder
+    from cktune.ops.elementwise.problem import ElementwiseProblem
+    from cktune.ops.gemm.problem import Problem, calculate_tflops
     from cktune.report.dataframe import load_records
     from cktune.runtime.buffers import GpuBuffer, GpuTimer
     from cktune.runtime.compiled_kernel import CompiledKernel
@@ -71,9 +71,9 @@ __all__ = [
 # Searched in order, so the lightest come first.
 _HOMES = (
     "errors",
-    "model.problem",
-    "model.convolution",
-    "model.elementwise",
+    "ops.gemm.problem",
+    "ops.conv.problem",
+    "ops.elementwise.problem",
     "model.key",
     "kernels.builders",
     "kernels.registry",

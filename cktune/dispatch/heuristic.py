@@ -15,11 +15,11 @@ from cktune.dispatch.terms import Machine, Sizes, Traits, direct_microseconds, r
 from cktune.errors import InputError
 from cktune.kernels.families import space_of
 from cktune.model.key import KernelKey, Pipeline
-from cktune.model.problem import Problem
-from cktune.model.problem_base import Operation
+from cktune.model.problem_base import Variant
 from cktune.model.problems import AnyProblem
 from cktune.model.records import OWN_METHODS
 from cktune.model.types import DataType, Direction, Layout, Op
+from cktune.ops.gemm.problem import Problem
 
 Array = npt.NDArray[np.float64]
 Layer = tuple[Array, Array]
@@ -139,7 +139,7 @@ class Quality(NamedTuple):
 class Model:
     """With no correction it is the analytic model alone."""
 
-    libraries: Mapping[Operation, Library] = field(default_factory=dict)
+    libraries: Mapping[Variant, Library] = field(default_factory=dict)
     correction: Correction | None = None
     method: str | None = None
     """How its measurements were made."""
@@ -163,7 +163,7 @@ class Model:
 
         `units` are the compute units of the device, if it is not the one that was measured.
         """
-        library, rename = self.library_for(problem.operation)
+        library, rename = self.library_for(problem.variant)
         if library is None:
             return
         # Rounded, so that another machine's last digit seldom reorders equals.
@@ -172,21 +172,21 @@ class Model:
         for index in order:
             yield library.ids[index].replace(*rename, 1), math.exp(times[index] - times[order[0]])
 
-    def library_for(self, operation: Operation) -> tuple[Library | None, tuple[str, str]]:
+    def library_for(self, variant: Variant) -> tuple[Library | None, tuple[str, str]]:
         """And how to rename its ids. fp16 and bf16 kernels differ by one instruction's name, and
         the layouts of cktune's own kernels differ little, though not every id is legal in each."""
-        dtype, layout = operation.dtype, operation.layout
-        twins = [_TWINS[dtype]] if dtype in _TWINS and set(operation[:3]) == {dtype} else []
+        dtype, layout = variant.dtype, variant.layout
+        twins = [_TWINS[dtype]] if dtype in _TWINS and set(variant[:3]) == {dtype} else []
         borrows = self.method in OWN_METHODS and layout.op is Op.GEMM
         for order in (layout, Layout.RCR) if borrows else (layout,):
-            for like in (operation, *(Operation(t, t, t, *operation[3:]) for t in twins)):
+            for like in (variant, *(Variant(t, t, t, *variant[3:]) for t in twins)):
                 if library := self.libraries.get(like._replace(layout=order)):
                     old, new = (
                         (str(like.dtype), str(dtype))
                         if order is layout
                         else ("_rcr_", f"_{layout}_")
                     )
-                    if order is not layout and like is not operation:
+                    if order is not layout and like is not variant:
                         old, new = f"{like.dtype}{old}", f"{dtype}{new}"
                     return library, (old, new)
         return None, ("", "")
@@ -203,13 +203,13 @@ class Model:
             "held_out": self.quality and self.quality._asdict(),
             "libraries": [
                 {
-                    **operation.fields,
+                    **variant.fields,
                     "machine": list(library.machine),
                     "kernels": dict(
                         zip(library.ids, _plain(self.stored_traits(library).T), strict=True)
                     ),
                 }
-                for operation, library in sorted(self.libraries.items())
+                for variant, library in sorted(self.libraries.items())
             ],
             "correction": correction
             and {
@@ -257,8 +257,8 @@ def _array(values: Any) -> Array:
     return array
 
 
-def _read_library(stored: Mapping[str, Any], arch: str) -> tuple[Operation, Library]:
-    dtype, b_dtype, out_dtype = (DataType(stored[name]) for name in Operation._fields[:3])
+def _read_library(stored: Mapping[str, Any], arch: str) -> tuple[Variant, Library]:
+    dtype, b_dtype, out_dtype = (DataType(stored[name]) for name in Variant._fields[:3])
     kernels = {str(name): Traits(*_array(row)) for name, row in stored["kernels"].items()}
     library = Library.of(Machine(*_array(stored["machine"]).tolist()), kernels, arch)
     sizes = np.delete(library.traits, list(map(Traits._fields.index, _MAY_BE_ZERO)), 0)
@@ -267,4 +267,4 @@ def _read_library(stored: Mapping[str, Any], arch: str) -> tuple[Operation, Libr
             "its heuristic has a library that is empty, or a size that is not positive."
         )
     direction = Direction(stored.get("direction", Direction.NONE))
-    return Operation(dtype, b_dtype, out_dtype, Layout(stored["layout"]), direction), library
+    return Variant(dtype, b_dtype, out_dtype, Layout(stored["layout"]), direction), library

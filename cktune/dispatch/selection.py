@@ -16,7 +16,7 @@ from cktune.kernels.sets import KernelSet
 from cktune.kernels.user.key import USER_PREFIX
 from cktune.model.key import KernelKey
 from cktune.model.plan import Alignments
-from cktune.model.problem_base import Operation
+from cktune.model.problem_base import Variant
 from cktune.model.problems import AnyProblem
 from cktune.model.records import VENDOR
 from cktune.runtime.device import Device
@@ -51,18 +51,18 @@ class _Offer(NamedTuple):
 
 
 @cache
-def _default_kernels(arch: str, operation: Operation) -> Registry:
+def _default_kernels(arch: str, variant: Variant) -> Registry:
     registry = Registry("shipped")
-    for key in KernelSet.load("default").narrowed(arch, operation):
+    for key in KernelSet.load("default").narrowed(arch, variant):
         registry.register_kernel(Kernel(key), Priority.LOW)
     return registry
 
 
 @cache
-def _analytic(arch: str, operation: Operation, units: int | None) -> Model:
-    traits = {kernel.id: Traits.of_key(kernel.key) for kernel in _default_kernels(arch, operation)}
-    library = Library.of(Machine.of(arch, operation.dtype, units), traits, arch)
-    return Model({operation: library} if traits else {})
+def _analytic(arch: str, variant: Variant, units: int | None) -> Model:
+    traits = {kernel.id: Traits.of_key(kernel.key) for kernel in _default_kernels(arch, variant)}
+    library = Library.of(Machine.of(arch, variant.dtype, units), traits, arch)
+    return Model({variant: library} if traits else {})
 
 
 class Selector:
@@ -176,9 +176,9 @@ class Selector:
             if ranking := shipped_ranking(self._arch):
                 yield from self._ranked(ranking, problem, shipped=True)
             units = self._device.compute_units if self._device else None
-            for name, time in _analytic(self._arch, problem.operation, units).ranked(problem):
+            for name, time in _analytic(self._arch, problem.variant, units).ranked(problem):
                 yield _Offer("analytic", name, time, shipped=True)
-        for kernel in _default_kernels(self._arch, problem.operation):
+        for kernel in _default_kernels(self._arch, problem.variant):
             yield _Offer("first_fit", kernel.id, shipped=True)
 
     def _ranked(self, ranking: Ranking, problem: AnyProblem, shipped: bool) -> Iterator[_Offer]:
@@ -196,7 +196,7 @@ class Selector:
 
 
 def unserved(problem: AnyProblem, arch: str) -> str:
-    return f"none of the {arch} kernels computes {problem.operation}"
+    return f"none of the {arch} kernels computes {problem.variant}"
 
 
 def _defeat(offer: _Offer, winner: _Offer | None) -> str:

@@ -10,12 +10,12 @@ from cktune.kernels.families import space_of
 from cktune.kernels.family import CostTraits
 from cktune.kernels.patch.geometry import geometry_of
 from cktune.model.arch import Backend, architecture
-from cktune.model.convolution import ConvProblem
-from cktune.model.elementwise import ElementwiseProblem
 from cktune.model.key import DependentLaunch, KernelKey
-from cktune.model.problem import Problem
 from cktune.model.problems import AnyProblem
 from cktune.model.types import DataType
+from cktune.ops.conv.problem import ConvProblem
+from cktune.ops.elementwise.problem import ElementwiseProblem
+from cktune.ops.gemm.problem import Problem
 
 Numbers = Any
 """A number, an array with one for each kernel, or a C++ expression."""
@@ -58,7 +58,7 @@ class Sizes(NamedTuple):
 
     @classmethod
     def of(cls, problem: AnyProblem) -> Self:
-        dtype, _, out_dtype, *_ = problem.operation
+        dtype, _, out_dtype, *_ = problem.variant
         numbers = [*problem.product, dtype.size, out_dtype.size]
         if isinstance(problem, Problem):
             numbers += [problem.layout.a_row_major, not problem.layout.b_row_major]

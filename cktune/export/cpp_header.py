@@ -11,10 +11,10 @@ from cktune.dispatch.ranking import Ranking
 from cktune.dispatch.terms import Machine, Sizes, Traits
 from cktune.errors import InputError
 from cktune.files import NATIVE
-from cktune.model.problem import gemm_of
-from cktune.model.problem_base import Operation
+from cktune.model.problem_base import Variant
 from cktune.model.records import VENDOR
 from cktune.model.types import Op
+from cktune.ops.gemm.problem import gemm_of
 from cktune.report.escaping import cpp_string
 
 _INFIX = {"add": "+", "subtract": "-", "multiply": "*", "divide": "/"}
@@ -44,12 +44,12 @@ def _spelled(number: Any) -> str:
 def as_header(ranking: Ranking) -> str:
     """CK's problem has only sizes, so it matches only entries with plain storage and scalars."""
     model = ranking.model or Model()
-    exact: dict[Operation, list[str]] = {}
+    exact: dict[Variant, list[str]] = {}
     for problem, entry in ranking.entries.items():
-        (m, n, k, _), operation = problem.product, problem.operation
-        if problem.op is Op.GEMM and problem == gemm_of(operation, m, n, k):
+        (m, n, k, _), variant = problem.product, problem.variant
+        if problem.op is Op.GEMM and problem == gemm_of(variant, m, n, k):
             ids = _braced(cpp_string(name) for name in entry.times_us if name != VENDOR)
-            exact.setdefault(operation, []).append(f"\n    {{{m}, {n}, {k}, {ids}}}")
+            exact.setdefault(variant, []).append(f"\n    {{{m}, {n}, {k}, {ids}}}")
     # The first that matches is taken: usual types for B and C, and then the most entries.
     operations = sorted(
         {*exact, *(each for each in model.libraries if each.layout.op is Op.GEMM)},
@@ -57,7 +57,7 @@ def as_header(ranking: Ranking) -> str:
     )
     if not operations:
         raise InputError("The ranking has no heuristic, and no entry that CK's problem can state.")
-    families = [_family(operation, exact.get(operation, []), model) for operation in operations]
+    families = [_family(variant, exact.get(variant, []), model) for variant in operations]
     parts = {
         "DEVICE": cpp_string(str(ranking.device)),
         "MODEL": model_header().rstrip(),
@@ -90,8 +90,8 @@ def _terms(name: str) -> str:
     return "\n".join(f"  {line}" for line in [*lines, result])
 
 
-def _family(operation: Operation, exact: list[str], model: Model) -> str:
-    library: Library | None = model.libraries.get(operation)
+def _family(variant: Variant, exact: list[str], model: Model) -> str:
+    library: Library | None = model.libraries.get(variant)
     kernels = []
     if library:
         words = library.words(model.correction.vocabulary if model.correction else ())
@@ -100,8 +100,8 @@ def _family(operation: Operation, exact: list[str], model: Model) -> str:
         ):
             indices = _braced(map(str, np.flatnonzero(row)))
             kernels.append(f"\n    {{{cpp_string(name)}, {_numbers(traits)}, {indices}}}")
-    names = map(cpp_string, operation.fields.values())
-    sizes = str(operation.dtype.size), str(operation.out_dtype.size)
+    names = map(cpp_string, variant.fields.values())
+    sizes = str(variant.dtype.size), str(variant.out_dtype.size)
     machine = _numbers(np.array(library.machine if library else ()))
     return "  " + _braced([*names, *sizes, machine, _braced(exact), _braced(kernels)])
 

@@ -5,9 +5,9 @@ import io
 from typing import Any
 
 from cktune.dispatch.ranking import Ranking
-from cktune.model.problem import Problem
 from cktune.model.problem_base import spelt
 from cktune.model.problems import AnyProblem
+from cktune.ops.gemm.problem import Problem
 from cktune.report.escaping import spreadsheet_text
 
 

@@ -87,7 +87,7 @@ def _on_offer(gated: GatedSet, recorded: Sequence[Kernel]) -> list[Kernel]:
     if choice.ranking:
         return offered + choice.kernels()
     # The baseline does not say how it narrowed its sets, so its own kernels must show that.
-    operations = dict.fromkeys(kernel.operation for kernel in recorded)
+    operations = dict.fromkeys(kernel.variant for kernel in recorded)
     return offered + [kernel for each in operations for kernel in choice.computing(each)]
 
 

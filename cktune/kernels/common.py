@@ -7,9 +7,9 @@ from cktune.kernels.family import Fields, Knob
 from cktune.kernels.window import MatrixProblem
 from cktune.model.key import KernelKey
 from cktune.model.plan import Pointer, Scalar, Slot, float32, int32, int64
-from cktune.model.problem import Problem
 from cktune.model.problem_base import ProblemBase
 from cktune.model.types import DIRECTIONS, LAYOUTS, DataType, Op, Scale
+from cktune.ops.gemm.problem import Problem
 
 
 def layout_knobs(op: Op) -> Mapping[str, Knob]:

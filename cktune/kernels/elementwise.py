@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING
 from cktune.kernels.common import layout_knobs, spell_instance
 from cktune.kernels.family import CostTraits, Fields, Knob
 from cktune.model.arch import Architecture, Backend, architecture
-from cktune.model.elementwise import ELEMENTWISE_TYPES, ElementwiseProblem
 from cktune.model.fusion import Spread
 from cktune.model.key import UNIT, KernelKey, Pipeline, Shape
 from cktune.model.plan import Alignments, LaunchPlan, Slot
 from cktune.model.source import Source
 from cktune.model.types import Op
+from cktune.ops.elementwise.problem import ELEMENTWISE_TYPES, ElementwiseProblem
 
 if TYPE_CHECKING:
     from cktune.writer.kernel import WrittenKernel

@@ -18,14 +18,14 @@ from cktune.kernels.reordering import reordered
 from cktune.kernels.user.family import User
 from cktune.kernels.user.key import UserKey
 from cktune.model.arch import Backend, architecture
-from cktune.model.convolution import ConvProblem
 from cktune.model.key import KernelKey, Pipeline, Shape
 from cktune.model.plan import ALIGNED, Alignments, Launch, LaunchPlan
-from cktune.model.problem import gemm_of
 from cktune.model.problems import AnyProblem
 from cktune.model.records import VENDOR
 from cktune.model.source import CodeObject, Source
 from cktune.model.types import Op
+from cktune.ops.conv.problem import ConvProblem
+from cktune.ops.gemm.problem import gemm_of
 from cktune.runtime.device import Device
 from cktune.runtime.discovery import device_for, open_device
 
@@ -126,18 +126,18 @@ class Kernel(Runnable):
         self._is_users = isinstance(key, UserKey)
         self._family: Generator[Any] = User() if self._is_users else check_legal(key).family
         self.key, self.id, self.arch = key, key.id, key.arch
-        self.name, self.operation = name or f"{key.signature.op}_{key.id}", key.operation
+        self.name, self.variant = name or f"{key.signature.op}_{key.id}", key.variant
         self._code: dict[Source, CodeObject] = {}
 
     def computes(self, problem: AnyProblem) -> bool:
         """Whether the types and the layout agree, whatever the sizes."""
-        return self.operation == (asked := problem.operation) or self.operation == asked.unrounded
+        return self.variant == (asked := problem.variant) or self.variant == asked.unrounded
 
     def why_not(self, problem: AnyProblem) -> str | None:
         if reason := problem.why_invalid():
             return reason
         if not self.computes(problem):
-            return f"it computes {self.operation}"
+            return f"it computes {self.variant}"
         return self._family.why_not(self.key, problem)
 
     def source(self, problem: AnyProblem | None = None) -> Source:
@@ -167,7 +167,7 @@ class Kernel(Runnable):
         signature = self.key.signature
         problem: AnyProblem
         if signature.op is Op.GEMM:
-            problem = gemm_of(self.operation, *sizes)
+            problem = gemm_of(self.variant, *sizes)
         elif signature.op is Op.ELEMENTWISE:
             problem = nominal_elementwise(self.key)
         elif self.key.algorithm.pipeline is Pipeline.PATCH:

@@ -11,7 +11,7 @@ from cktune.errors import InputError, unknown_name
 from cktune.kernels.families import Space, space_for, space_of, spaces
 from cktune.kernels.family import Fields
 from cktune.model.key import FIELD_TYPES, KernelKey, Pipeline, Shape
-from cktune.model.problem_base import Operation
+from cktune.model.problem_base import Variant
 from cktune.model.types import Direction, Layout, Op
 
 ANY = "*"
@@ -145,7 +145,7 @@ def neighbours(key: KernelKey) -> list[KernelKey]:
     Where that alone is illegal, the choices that follow from it return to the family's defaults.
     """
     space, fields, found = space_of(key), key.fields, []
-    names = [name for name in space.knobs if name not in Operation._fields]
+    names = [name for name in space.knobs if name not in Variant._fields]
     m, n, k = fields["tile"]  # Between the sizes that a wildcard offers, others may be legal.
     nudged = [Shape(m + 8, n, k), Shape(m - 8, n, k), Shape(m, n + 8, k), Shape(m, n - 8, k)]
     for place, name in enumerate(names):

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 
-from cktune.model.convolution import ConvProblem
 from cktune.model.matrix import Tensor
 from cktune.model.plan import (
     FULL_ALIGNMENT,
@@ -17,6 +16,7 @@ from cktune.model.plan import (
     round_up,
     uint32,
 )
+from cktune.ops.conv.problem import ConvProblem
 
 _SECTOR_BYTES, _BLOCKS_PER_UNIT = 32, 16
 

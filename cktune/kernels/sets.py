@@ -22,7 +22,7 @@ from cktune.kernels.user.key import keys_of
 from cktune.kernels.user.recipe import Recipe
 from cktune.model.arch import Backend, architecture, architectures
 from cktune.model.key import KernelKey
-from cktune.model.problem_base import Operation
+from cktune.model.problem_base import Variant
 from cktune.model.types import LAYOUTS, Op
 from cktune.runtime.discovery import resolve_arch
 
@@ -128,30 +128,30 @@ class KernelSet:
                     raise InputError(f"{declaration.origin}: {error}") from None
         return distinct(keys)
 
-    def narrowed(self, arch: str, operation: Operation) -> list[KernelKey]:
+    def narrowed(self, arch: str, variant: Variant) -> list[KernelKey]:
         """Only the keys that compute the operation, which are quicker to find. Nothing is refused.
 
         A declaration that does not state B's or C's type serves any that its family has.
         """
-        wanted = {name: (value,) for name, value in operation.fields.items()}
+        wanted = {name: (value,) for name, value in variant.fields.items()}
         unstated: dict[str, tuple[Any, ...]] = {
             "b_dtype": (ANY,),
             "out_dtype": (ANY,),
             "direction": (ANY,),
         }
-        if operation.layout.op is not Op.GEMM:
-            unstated["layout"] = LAYOUTS[operation.layout.op][:1]
+        if variant.layout.op is not Op.GEMM:
+            unstated["layout"] = LAYOUTS[variant.layout.op][:1]
         keys: list[KernelKey] = []
         for declaration in self._declarations:
             pattern = declaration.pattern
-            elsewhere = arch not in declaration.archs or declaration.op is not operation.layout.op
+            elsewhere = arch not in declaration.archs or declaration.op is not variant.layout.op
             if elsewhere or isinstance(pattern, Recipe):
                 continue
             stated = {**unstated, **pattern}
             if all({ANY, *value} & set(stated.get(name, ())) for name, value in wanted.items()):
                 keys += legal_keys({**pattern, **wanted}, arch)
-        if not keys and operation != operation.unrounded:
-            return self.narrowed(arch, operation.unrounded)
+        if not keys and variant != variant.unrounded:
+            return self.narrowed(arch, variant.unrounded)
         return distinct(keys)
 
     @classmethod

@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from functools import lru_cache
 
 from cktune.kernels.window import MatrixProblem, is_phased, strides_of
-from cktune.model.convolution import ConvProblem
 from cktune.model.fusion import ACCUMULATOR, Fusion
 from cktune.model.key import KernelKey
 from cktune.model.plan import Pointer, Scalar, Slot, int64
 from cktune.model.source import Source
 from cktune.model.types import DataType, Op
+from cktune.ops.conv.problem import ConvProblem
 
 Constants = Mapping[str, int | DataType]
 

@@ -7,10 +7,10 @@ import math
 from functools import lru_cache
 from typing import NamedTuple
 
-from cktune.model.convolution import Axis, ConvProblem
 from cktune.model.plan import Scalar, ceil_div, int32, round_up, uint32
-from cktune.model.problem import Problem
 from cktune.model.types import Direction
+from cktune.ops.conv.problem import Axis, ConvProblem
+from cktune.ops.gemm.problem import Problem
 
 MatrixProblem = Problem | ConvProblem
 """What the GEMM families run."""

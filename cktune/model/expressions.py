@@ -87,8 +87,8 @@ def _evaluate(node: ast.expr, values: Mapping[str, Any]) -> Any:
             return value
         case ast.Name(name):
             return values[name]
-        case ast.BinOp(left, operation, right):
-            return _OPERATORS[type(operation)](number(left), number(right))
+        case ast.BinOp(left, variant, right):
+            return _OPERATORS[type(variant)](number(left), number(right))
         case ast.UnaryOp(sign, operand):
             return _OPERATORS[type(sign)](number(operand))
         case ast.BoolOp(connective, terms):

@@ -14,7 +14,7 @@ from functools import reduce
 from typing import Self, TypeVar
 
 from cktune.errors import InputError, unknown_name
-from cktune.model.operations import FUNCTIONS, Operation, Precedence
+from cktune.model.operators import FUNCTIONS, Operator, Precedence
 
 T = TypeVar("T")
 
@@ -24,17 +24,17 @@ _LONGEST = 10_000
 _NAME = re.compile(r"[A-Za-z][A-Za-z0-9_]{0,31}")
 _GRAMMAR = "Use numbers, names, + - * /, one comparison at a time, and functions such as exp"
 
-_OPERATORS: Mapping[type, Operation] = {
-    ast.Add: Operation.ADD,
-    ast.Sub: Operation.SUBTRACT,
-    ast.Mult: Operation.MULTIPLY,
-    ast.Div: Operation.DIVIDE,
-    ast.Lt: Operation.LESS,
-    ast.LtE: Operation.LESS_EQUAL,
-    ast.Gt: Operation.GREATER,
-    ast.GtE: Operation.GREATER_EQUAL,
-    ast.Eq: Operation.EQUAL,
-    ast.NotEq: Operation.NOT_EQUAL,
+_OPERATORS: Mapping[type, Operator] = {
+    ast.Add: Operator.ADD,
+    ast.Sub: Operator.SUBTRACT,
+    ast.Mult: Operator.MULTIPLY,
+    ast.Div: Operator.DIVIDE,
+    ast.Lt: Operator.LESS,
+    ast.LtE: Operator.LESS_EQUAL,
+    ast.Gt: Operator.GREATER,
+    ast.GtE: Operator.GREATER_EQUAL,
+    ast.Eq: Operator.EQUAL,
+    ast.NotEq: Operator.NOT_EQUAL,
 }
 _SWAPPED: Mapping[str, str] = {
     **{same: same for same in ("+", "*", "==", "!=", "min", "max")},
@@ -48,7 +48,7 @@ _SWAPPED: Mapping[str, str] = {
 
 @dataclass(frozen=True)
 class FormulaCall:
-    operation: Operation
+    operation: Operator
     operands: tuple["Term", ...]
 
 
@@ -59,7 +59,7 @@ Term = FormulaCall | str | float
 class _Named:
     """One of Composable Kernel's operations."""
 
-    operation: Operation | None
+    operation: Operator | None
     d_tensors: int | None = 0
     """How many it takes after the accumulator. None is any number."""
     parameters: tuple[float, ...] = ()
@@ -69,25 +69,25 @@ class _Named:
 _FP32_MAX = 3.4028234663852886e38
 _NAMED: Mapping[str, _Named] = {
     "PassThrough": _Named(None),
-    "Add": _Named(Operation.ADD, 1),
-    "Multiply": _Named(Operation.MULTIPLY, 1),
-    "MultiDAdd": _Named(Operation.ADD, None),
-    "MultiDMultiply": _Named(Operation.MULTIPLY, None),
-    "Scale": _Named(Operation.MULTIPLY, parameters=(1.0,)),
-    "Clamp": _Named(Operation.CLAMP, parameters=(-_FP32_MAX, _FP32_MAX)),
-    "ClippedRelu": _Named(Operation.CLAMP, parameters=(0.0, 1.0)),
-    "LeakyRelu": _Named(Operation.LEAKY_RELU, parameters=(0.01,)),
-    "Elu": _Named(Operation.ELU, parameters=(1.0,)),
-    "Relu": _Named(Operation.RELU),
-    "Gelu": _Named(Operation.GELU),
-    "FastGelu": _Named(Operation.FAST_GELU),
-    "Sigmoid": _Named(Operation.SIGMOID),
-    "Tanh": _Named(Operation.TANH),
-    "Swish": _Named(Operation.SILU),
-    "Silu": _Named(Operation.SILU),
-    "HardSwish": _Named(Operation.HARD_SWISH),
-    "Exp": _Named(Operation.EXP),
-    "Log": _Named(Operation.LOG),
+    "Add": _Named(Operator.ADD, 1),
+    "Multiply": _Named(Operator.MULTIPLY, 1),
+    "MultiDAdd": _Named(Operator.ADD, None),
+    "MultiDMultiply": _Named(Operator.MULTIPLY, None),
+    "Scale": _Named(Operator.MULTIPLY, parameters=(1.0,)),
+    "Clamp": _Named(Operator.CLAMP, parameters=(-_FP32_MAX, _FP32_MAX)),
+    "ClippedRelu": _Named(Operator.CLAMP, parameters=(0.0, 1.0)),
+    "LeakyRelu": _Named(Operator.LEAKY_RELU, parameters=(0.01,)),
+    "Elu": _Named(Operator.ELU, parameters=(1.0,)),
+    "Relu": _Named(Operator.RELU),
+    "Gelu": _Named(Operator.GELU),
+    "FastGelu": _Named(Operator.FAST_GELU),
+    "Sigmoid": _Named(Operator.SIGMOID),
+    "Tanh": _Named(Operator.TANH),
+    "Swish": _Named(Operator.SILU),
+    "Silu": _Named(Operator.SILU),
+    "HardSwish": _Named(Operator.HARD_SWISH),
+    "Exp": _Named(Operator.EXP),
+    "Log": _Named(Operator.LOG),
 }
 
 
@@ -128,7 +128,7 @@ class Formula:
         return tuple(sorted(found))
 
     def fold(
-        self, leaf: Callable[[str | float], T], call: Callable[[Operation, Sequence[T]], T]
+        self, leaf: Callable[[str | float], T], call: Callable[[Operator, Sequence[T]], T]
     ) -> T:
         """Computes a value for each name and number, and from those one for each operation."""
         if isinstance(self.root, FormulaCall):
@@ -183,9 +183,9 @@ def _term(node: ast.expr, depth: int) -> Term:
         case ast.Name(name):
             return _variable(name)
         case ast.UnaryOp(ast.USub(), ast.Constant() as number):
-            return _call(Operation.NEGATE, _term(number, depth))
+            return _call(Operator.NEGATE, _term(number, depth))
         case ast.UnaryOp(ast.USub(), operand):
-            return _call(Operation.NEGATE, *terms(operand))
+            return _call(Operator.NEGATE, *terms(operand))
         case ast.UnaryOp(ast.UAdd(), operand):
             return terms(operand)[0]
         case ast.BinOp(_, ast.Pow() | ast.BitXor(), _):
@@ -212,7 +212,7 @@ def _variable(name: str) -> str:
 
 
 def _function(name: str, operands: list[Term]) -> Term:
-    named = _NAMED.get(name) or _Named(Operation(name))
+    named = _NAMED.get(name) or _Named(Operator(name))
     operation = named.operation
     if operation and named.d_tensors is None and operands:
         return reduce(lambda left, right: _call(operation, left, right), operands)
@@ -225,11 +225,11 @@ def _function(name: str, operands: list[Term]) -> Term:
     return _call(operation, *operands) if operation else operands[0]
 
 
-def _call(operation: Operation, *operands: Term) -> Term:
-    if operation is Operation.NEGATE and isinstance(operands[0], float):
+def _call(operation: Operator, *operands: Term) -> Term:
+    if operation is Operator.NEGATE and isinstance(operands[0], float):
         return 0.0 - operands[0]  # Zero stays unsigned, so equal formulas have one spelling.
     if operation in _SWAPPED and _rank(operands[1]) < _rank(operands[0]):
-        operation, operands = Operation(_SWAPPED[operation]), operands[::-1]
+        operation, operands = Operator(_SWAPPED[operation]), operands[::-1]
     call = FormulaCall(operation, operands)
     if _depth(call) > _DEEPEST:
         raise _too_deep()
@@ -249,7 +249,7 @@ def _spell_leaf(leaf: str | float) -> tuple[str, int]:
     return leaf if isinstance(leaf, str) else repr(leaf).removesuffix(".0"), Precedence.ATOM
 
 
-def _spell_call(operation: Operation, operands: Sequence[tuple[str, int]]) -> tuple[str, int]:
+def _spell_call(operation: Operator, operands: Sequence[tuple[str, int]]) -> tuple[str, int]:
     own = operation.precedence
 
     def operand(index: int, loosest: int) -> str:

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 from cktune.errors import InputError
-from cktune.model.problem_base import Operation
+from cktune.model.problem_base import Variant
 from cktune.model.types import Choice, DataType, Direction, Layout, Op
 
 
@@ -183,8 +183,8 @@ class KernelKey:
         return vars(self.signature) | vars(self.algorithm)
 
     @property
-    def operation(self) -> Operation:
-        return Operation(*(vars(self.signature)[name] for name in Operation._fields))
+    def variant(self) -> Variant:
+        return Variant(*(vars(self.signature)[name] for name in Variant._fields))
 
     def replace(self, **changes: Any) -> Self:
         return self.from_fields(self.fields | changes, self.arch)

@@ -13,7 +13,7 @@ from cktune.model.types import DataType, Direction, Layout, Op
 LARGEST_SIZE = 2**31 - 1
 
 
-class Operation(NamedTuple):
+class Variant(NamedTuple):
     """What a problem asks of a kernel, whatever its sizes and its epilogue."""
 
     dtype: DataType
@@ -23,7 +23,7 @@ class Operation(NamedTuple):
     direction: Direction = Direction.NONE
 
     @property
-    def unrounded(self) -> "Operation":
+    def unrounded(self) -> "Variant":
         """tf32 only allows a rounding, so a kernel for fp32 serves it too."""
         return self._replace(dtype=self.dtype.stored, b_dtype=self.b_dtype.stored)
 
@@ -61,7 +61,7 @@ class ProblemBase(ABC):
 
     @property
     @abstractmethod
-    def operation(self) -> Operation: ...
+    def variant(self) -> Variant: ...
 
     @property
     @abstractmethod

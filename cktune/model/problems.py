@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-from cktune.model.convolution import ConvProblem
-from cktune.model.elementwise import ElementwiseProblem
-from cktune.model.problem import Problem
 from cktune.model.types import Op
+from cktune.ops.conv.problem import ConvProblem
+from cktune.ops.elementwise.problem import ElementwiseProblem
+from cktune.ops.gemm.problem import Problem
 
 AnyProblem = Problem | ConvProblem | ElementwiseProblem
 

@@ -9,8 +9,8 @@ from typing import Any
 
 from plotly import graph_objects as go
 
-from cktune.model.convolution import ConvProblem
-from cktune.model.problem import Problem
+from cktune.ops.conv.problem import ConvProblem
+from cktune.ops.gemm.problem import Problem
 from cktune.report.escaping import printable
 from cktune.report.savings import Line, Savings
 from cktune.report.speedups import Result

@@ -25,7 +25,7 @@ def plan(schedule: Schedule, space: SearchSpace, seconds: float) -> list[dict[st
                 "name": item.name,
                 "problem": problem.to_json() | {"count": item.count},
                 "state": state if item in shares else "finished",
-                "candidates": sum(space.usable(space.start(problem.operation), problem)),
+                "candidates": sum(space.usable(space.start(problem.variant), problem)),
                 "estimate_us": schedule.times_us[problem],
                 "budget_s": seconds * shares.get(item, 0),
             }

@@ -10,8 +10,8 @@ from typing import Any
 from cktune.errors import DeviceError
 from cktune.model.matrix import Matrix
 from cktune.model.plan import Alignments, Slot
-from cktune.model.problem import Problem
 from cktune.model.types import DataType, Scale
+from cktune.ops.gemm.problem import Problem
 from cktune.runtime.executable import Executable
 
 CANDIDATES = 16

@@ -11,21 +11,21 @@ from functools import cache, partial
 from typing import Any
 
 from cktune.model.arch import Backend
-from cktune.model.convolution import ConvProblem
-from cktune.model.elementwise import ElementwiseProblem
 from cktune.model.formula import FormulaCall, Term
 from cktune.model.fusion import ACCUMULATOR, Spread
 from cktune.model.matrix import Form, Matrix, Tensor, dense
-from cktune.model.operations import Operation
+from cktune.model.operators import Operator
 from cktune.model.plan import Alignments, Slot, ceil_div
-from cktune.model.problem import Problem
 from cktune.model.problems import AnyProblem
 from cktune.model.types import DataType, Direction
+from cktune.ops.conv.problem import ConvProblem
+from cktune.ops.elementwise.problem import ElementwiseProblem
+from cktune.ops.gemm.problem import Problem
 from cktune.runtime.device import Device
 from cktune.runtime.executable import Executable
 from cktune.runtime.torch_memory import TorchMemory, matrix_form
 
-_BIASED = FormulaCall(Operation.ADD, (ACCUMULATOR, "bias"))
+_BIASED = FormulaCall(Operator.ADD, (ACCUMULATOR, "bias"))
 _MOST_RESULTS = 256
 
 
@@ -41,7 +41,7 @@ class Eager:
             self.label += ", unfused"
 
     def equivalent(self, problem: AnyProblem) -> AnyProblem | None:
-        types = set(problem.operation[:3])
+        types = set(problem.variant[:3])
         able = len(types) == 1 and types < {DataType.FP16, DataType.BF16, DataType.FP32}
         return problem if able else None
 
@@ -98,7 +98,7 @@ def _with_height(line: ConvProblem) -> ConvProblem:
     return ConvProblem(**fields)
 
 
-def _fused_activation(problem: AnyProblem) -> Operation | None:
+def _fused_activation(problem: AnyProblem) -> Operator | None:
     """One that PyTorch can have the vendor's GEMM apply."""
     if not isinstance(problem, Problem) or (problem.batch, problem.alpha, problem.beta) != (
         1,
@@ -107,7 +107,7 @@ def _fused_activation(problem: AnyProblem) -> Operation | None:
     ):
         return None
     root = problem.fusion and problem.fusion.formula.root
-    able = Operation.RELU, Operation.FAST_GELU
+    able = Operator.RELU, Operator.FAST_GELU
     return next((each for each in able if root == FormulaCall(each, (_BIASED,))), None)
 
 
@@ -122,7 +122,7 @@ class _Program:
         problem, fusion = self._problem, self._problem.fusion
         inputs = (a, b, *d_tensors) if isinstance(problem, ElementwiseProblem) else d_tensors
         if activation := _fused_activation(problem):
-            tanh_gelu = activation is Operation.FAST_GELU
+            tanh_gelu = activation is Operator.FAST_GELU
             return self._torch._addmm_activation(d_tensors[0].flatten(), a, b, use_gelu=tanh_gelu)
         known: dict[Term, Any] = dict(zip(fusion.tensors if fusion else (), inputs, strict=False))
         result = self._value(fusion.formula.root if fusion else ACCUMULATOR, known, a, b, c)
@@ -139,15 +139,15 @@ class _Program:
             known[term] = self._product(a, b, c, known["bias"] if term == _BIASED else None)
         return known[term]
 
-    def _call(self, operation: Operation, operands: list[Any], dtype: Any) -> Any:
+    def _call(self, operation: Operator, operands: list[Any], dtype: Any) -> Any:
         """A number stays one where PyTorch takes it, since a tensor would slow its kernel."""
         torch, (first, *others) = self._torch, operands
         numbers = [isinstance(operand, float) for operand in operands]
-        if operation in (Operation.MIN, Operation.MAX) and numbers == [False, True]:
-            return (first.clamp_max if operation is Operation.MIN else first.clamp_min)(*others)
-        if operation in (Operation.LEAKY_RELU, Operation.ELU) and numbers == [False, True]:
+        if operation in (Operator.MIN, Operator.MAX) and numbers == [False, True]:
+            return (first.clamp_max if operation is Operator.MIN else first.clamp_min)(*others)
+        if operation in (Operator.LEAKY_RELU, Operator.ELU) and numbers == [False, True]:
             return getattr(torch.nn.functional, operation)(first, *others)
-        if operation is Operation.CLAMP and numbers == [False, True, True]:
+        if operation is Operator.CLAMP and numbers == [False, True, True]:
             return first.clamp(
                 *(min(max(x, torch.finfo(dtype).min), torch.finfo(dtype).max) for x in others)
             )
@@ -200,22 +200,22 @@ class _Program:
         return dx
 
 
-def _functions(torch: Any) -> Mapping[Operation, Callable[..., Any]]:
+def _functions(torch: Any) -> Mapping[Operator, Callable[..., Any]]:
     functional = torch.nn.functional
     operators = {"+": "add", "-": "sub", "*": "mul", "/": "truediv", "negate": "neg"}
     operators |= {"<": "lt", "<=": "le", ">": "gt", ">=": "ge", "==": "eq", "!=": "ne"}
     same = "abs", "floor", "round", "sqrt", "exp", "log", "tanh", "erf", "sigmoid", "relu"
     return {
-        **{Operation(sign): getattr(operator, name) for sign, name in operators.items()},
-        **{Operation(name): getattr(torch, name) for name in same},
-        Operation.SELECT: lambda condition, a, b: torch.where(condition != 0, a, b),
-        Operation.MIN: torch.minimum,
-        Operation.MAX: torch.maximum,
-        Operation.CLAMP: lambda x, low, high: torch.minimum(torch.maximum(x, low), high),
-        Operation.LEAKY_RELU: lambda x, slope: torch.where(x >= 0, x, slope * x),
-        Operation.ELU: lambda x, alpha: torch.where(x > 0, x, alpha * torch.expm1(x)),
-        Operation.GELU: functional.gelu,
-        Operation.FAST_GELU: partial(functional.gelu, approximate="tanh"),
-        Operation.SILU: functional.silu,
-        Operation.HARD_SWISH: functional.hardswish,
+        **{Operator(sign): getattr(operator, name) for sign, name in operators.items()},
+        **{Operator(name): getattr(torch, name) for name in same},
+        Operator.SELECT: lambda condition, a, b: torch.where(condition != 0, a, b),
+        Operator.MIN: torch.minimum,
+        Operator.MAX: torch.maximum,
+        Operator.CLAMP: lambda x, low, high: torch.minimum(torch.maximum(x, low), high),
+        Operator.LEAKY_RELU: lambda x, slope: torch.where(x >= 0, x, slope * x),
+        Operator.ELU: lambda x, alpha: torch.where(x > 0, x, alpha * torch.expm1(x)),
+        Operator.GELU: functional.gelu,
+        Operator.FAST_GELU: partial(functional.gelu, approximate="tanh"),
+        Operator.SILU: functional.silu,
+        Operator.HARD_SWISH: functional.hardswish,
     }

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 from cktune.errors import InputError
 from cktune.model.arch import Backend, architecture
-from cktune.model.convolution import ConvProblem
-from cktune.model.elementwise import ElementwiseProblem
 from cktune.model.matrix import Matrix, Tensor, dense
 from cktune.model.problems import AnyProblem
+from cktune.ops.conv.problem import ConvProblem
+from cktune.ops.elementwise.problem import ElementwiseProblem
 from cktune.runtime import layouts
 from cktune.runtime.buffers import GpuBuffer
 from cktune.runtime.device import Device

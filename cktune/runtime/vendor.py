@@ -16,9 +16,9 @@ from cktune.errors import DeviceError
 from cktune.model.arch import Backend
 from cktune.model.matrix import Matrix, dense
 from cktune.model.plan import ALIGNED, Alignments
-from cktune.model.problem import Problem
 from cktune.model.problems import AnyProblem
 from cktune.model.types import DataType
+from cktune.ops.gemm.problem import Problem
 from cktune.runtime import cublaslt
 from cktune.runtime.device import Device
 from cktune.runtime.eager import Eager

@@ -11,9 +11,9 @@ from torch._C import _is_any_autocast_enabled as is_autocast_enabled
 from torch.compiler import is_dynamo_compiling
 from torch.nn import functional
 
-from cktune.model.convolution import ConvProblem
-from cktune.model.problem import Problem
 from cktune.model.types import Layout
+from cktune.ops.conv.problem import ConvProblem
+from cktune.ops.gemm.problem import Problem
 from cktune.torch import policy as policies
 from cktune.torch.convolutions import for_each_axis, padded_input, routed_convolution
 from cktune.torch.operators import (

@@ -13,13 +13,13 @@ from cktune.errors import CompileError, DeviceError, InputError, NotComparableEr
 from cktune.kernels.kernel import Kernel, Runnable, bind
 from cktune.measure.compiler_pool import compile_all
 from cktune.model.arch import Backend, architecture
-from cktune.model.convolution import ConvProblem
 from cktune.model.fusion import BIAS
 from cktune.model.plan import ALIGNED
-from cktune.model.problem import Problem
 from cktune.model.problems import AnyProblem
 from cktune.model.records import OWN_METHODS, VENDOR
 from cktune.model.types import Layout
+from cktune.ops.conv.problem import ConvProblem
+from cktune.ops.gemm.problem import Problem
 from cktune.runtime.device import Device
 from cktune.runtime.discovery import device_for, open_device
 from cktune.runtime.executable import Executable

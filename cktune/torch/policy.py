@@ -14,7 +14,7 @@ from enum import IntEnum
 import torch
 from torch import Tensor
 
-from cktune.model.problem import Problem
+from cktune.ops.gemm.problem import Problem
 from cktune.torch.loading import Choice, Choices, Loaded, Timing
 from cktune.torch.products import LayerProblem, stored_type
 from cktune.torch.racing import LEAST_SPEEDUP, CpuRace, race_on_gpu
@@ -159,7 +159,7 @@ def _race_key(problem: LayerProblem) -> Hashable:
     if not isinstance(problem, Problem):
         return problem
     step = round(_CPU_RACES_PER_DOUBLING * math.log2(problem.m))
-    return problem.n, problem.k, problem.operation, problem.epilogue, step
+    return problem.n, problem.k, problem.variant, problem.epilogue, step
 
 
 def worth_serving(

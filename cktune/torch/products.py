@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from cktune.errors import InputError
-from cktune.model.convolution import ConvProblem, layout_name
 from cktune.model.fusion import BIAS
-from cktune.model.problem import Problem
 from cktune.model.types import DataType, Direction
+from cktune.ops.conv.problem import ConvProblem, layout_name
+from cktune.ops.gemm.problem import Problem
 from cktune.workloads.formats.pytorch import is_channels_last
 
 LayerProblem = Problem | ConvProblem
@@ -78,7 +78,7 @@ def must_fuse_bias(problem: LayerProblem) -> bool:
     An fp32 output holds the sum as the kernel had it. A narrower one has rounded it, perhaps to
     infinity, although the sum and the bias together would have fitted.
     """
-    return problem.operation.out_dtype is not DataType.FP32
+    return problem.variant.out_dtype is not DataType.FP32
 
 
 def allows_tf32() -> bool:

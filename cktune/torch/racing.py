@@ -9,8 +9,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from cktune.model.convolution import ConvProblem
 from cktune.model.matrix import Matrix
+from cktune.ops.conv.problem import ConvProblem
 from cktune.runtime.fork_safety import freed_in_child
 from cktune.runtime.torch_memory import matrix_form
 from cktune.torch.loading import Choice, Timing

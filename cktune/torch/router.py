@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from cktune.kernels.user.key import USER_PREFIX
-from cktune.model.problem import Problem
 from cktune.model.problems import AnyProblem
+from cktune.ops.gemm.problem import Problem
 from cktune.runtime.fork_safety import freed_in_child
 from cktune.runtime.operands import stream_handle
 from cktune.torch import products

@@ -14,7 +14,7 @@ from cktune.kernels.registry import Registry
 from cktune.kernels.sets import KernelSet, distinct
 from cktune.kernels.user.key import USER_PREFIX
 from cktune.model.key import DependentLaunch, KernelKey
-from cktune.model.problem_base import Operation
+from cktune.model.problem_base import Variant
 from cktune.model.problems import AnyProblem
 from cktune.model.types import DataType, Layout, Op
 
@@ -131,13 +131,13 @@ class KernelChoice:
             return lambda problem: named
         _ = self.loaded_sets
         computing = cache(self.computing)
-        return lambda problem: computing(problem.operation)
+        return lambda problem: computing(problem.variant)
 
-    def computing(self, operation: Operation) -> list[Kernel]:
+    def computing(self, variant: Variant) -> list[Kernel]:
         """The sets' kernels for it, or else their variants for its types of B and C."""
-        listed = self.kernels(operation.dtype, operation.layout)
-        return [kernel for kernel in listed if kernel.operation == operation] or [
-            Kernel(key) for each in self.loaded_sets for key in each.narrowed(self.arch, operation)
+        listed = self.kernels(variant.dtype, variant.layout)
+        return [kernel for kernel in listed if kernel.variant == variant] or [
+            Kernel(key) for each in self.loaded_sets for key in each.narrowed(self.arch, variant)
         ]
 
     @cached_property

@@ -5,14 +5,14 @@ from dataclasses import replace
 from typing import Any
 
 from cktune.kernels.kernel import Kernel
-from cktune.model.convolution import ConvProblem
-from cktune.model.elementwise import ElementwiseProblem
 from cktune.model.plan import round_up
-from cktune.model.problem import Problem, gemm_of
-from cktune.model.problem_base import Operation
+from cktune.model.problem_base import Variant
 from cktune.model.problems import AnyProblem
 from cktune.model.types import Op
 from cktune.model.workload import Conditions, NamedProblem
+from cktune.ops.conv.problem import ConvProblem
+from cktune.ops.elementwise.problem import ElementwiseProblem
+from cktune.ops.gemm.problem import Problem, gemm_of
 
 _SIDE = 256  # A multiple of nearly every tile, so that a kernel declines only what is disturbed.
 _DEEP_K = 16384
@@ -21,18 +21,16 @@ _REPEATS = 50
 
 def plain_problems(kernels: Iterable[Kernel]) -> list[AnyProblem]:
     """One for each operation."""
-    return [_plain(operation) for operation in dict.fromkeys(k.operation for k in kernels)]
+    return [_plain(variant) for variant in dict.fromkeys(k.variant for k in kernels)]
 
 
-def _plain(operation: Operation) -> AnyProblem:
-    if operation.layout.op is Op.GEMM:
-        return gemm_of(operation, _SIDE, _SIDE, _SIDE)
-    if operation.layout.op is Op.ELEMENTWISE:
-        return ElementwiseProblem("a * bias + b", (_SIDE, _SIDE), operation.dtype)
-    size = (4, 8, 16)[-operation.layout.rank :]
-    return ConvProblem(
-        2, 64, 64, size, 3, pad=1, direction=operation.direction, dtype=operation.dtype
-    )
+def _plain(variant: Variant) -> AnyProblem:
+    if variant.layout.op is Op.GEMM:
+        return gemm_of(variant, _SIDE, _SIDE, _SIDE)
+    if variant.layout.op is Op.ELEMENTWISE:
+        return ElementwiseProblem("a * bias + b", (_SIDE, _SIDE), variant.dtype)
+    size = (4, 8, 16)[-variant.layout.rank :]
+    return ConvProblem(2, 64, 64, size, 3, pad=1, direction=variant.direction, dtype=variant.dtype)
 
 
 def edge_cases(problems: Sequence[AnyProblem]) -> dict[Conditions, list[NamedProblem]]:

@@ -14,9 +14,9 @@ from cktune.dispatch.selection import Selector
 from cktune.dispatch.terms import Machine, Traits
 from cktune.errors import DeviceError
 from cktune.model.arch import DeviceModel
-from cktune.model.convolution import ConvProblem
-from cktune.model.problem_base import Operation
+from cktune.model.problem_base import Variant
 from cktune.model.problems import AnyProblem
+from cktune.ops.conv.problem import ConvProblem
 from cktune.tuning.timings import Timings
 
 FOLDS = 5
@@ -91,9 +91,9 @@ def train(
     timings: Timings, device: DeviceModel, most_kernels: int | None = None, effort: Effort = _QUICK
 ) -> Model:
     kept = best_library(timings, most_kernels) if most_kernels else None
-    names: dict[Operation, set[str]] = {}
+    names: dict[Variant, set[str]] = {}
     for problem, times in timings.items():
-        names.setdefault(problem.operation, set()).update(times.keys() & (kept or times.keys()))
+        names.setdefault(problem.variant, set()).update(times.keys() & (kept or times.keys()))
     libraries = {op: _library(device, op, sorted(ids)) for op, ids in names.items() if ids}
     return Model(
         libraries, _correction(timings, device, effort) if len(timings) >= _FEWEST_SHAPES else None
@@ -120,8 +120,8 @@ def best_library(timings: Timings, size: int) -> set[str]:
     return {names[place] for place in chosen}
 
 
-def _library(device: DeviceModel, operation: Operation, names: Collection[str]) -> Library:
-    machine = Machine.of(device.arch, operation.dtype, device.compute_units)
+def _library(device: DeviceModel, variant: Variant, names: Collection[str]) -> Library:
+    machine = Machine.of(device.arch, variant.dtype, device.compute_units)
     return Library.of(machine, {name: _traits(name, device.arch) for name in names}, device.arch)
 
 
@@ -136,7 +136,7 @@ def _correction(timings: Timings, device: DeviceModel, effort: Effort) -> Correc
     generator, parts = np.random.default_rng(0), []
     for problem, times in timings.items():
         names = _thinned(times, max(16, effort.most_rows // len(timings)), generator)
-        library = _library(device, problem.operation, names)
+        library = _library(device, problem.variant, names)
         predicted, terms = library.terms(problem)
         measured = np.log([times[name] for name in names])
         # Only the order within a problem matters, and most of all near the top.

@@ -30,7 +30,7 @@ class Planner:
         for other, times in history.items():
             if self._counted.get(other) != times:
                 kernels = filter(None, map(self._space.kernel, times))
-                library = self._space.library(other.operation, kernels)
+                library = self._space.library(other.variant, kernels)
                 self._errors[other] = errors_of(self._model, other, library, times)
                 self._counted[other] = times
         return Search(problem, self._model, {other: self._errors[other] for other in history})
@@ -38,15 +38,15 @@ class Planner:
     def widen(self, search: Search) -> None:
         """Offers the starting kernels, and those one step from the best predicted and measured."""
         problem, centres = search.problem, search.leaders(_EXPLORED_LEADERS)
-        if not search.has_been_offered(start := self._space.start(problem.operation)):
+        if not search.has_been_offered(start := self._space.start(problem.variant)):
             self._offer(search, start)
             centres = self._space.top_predictions(problem)[:_EXPLORED_LEADERS] + centres
         for name in centres:
-            self._offer(search, self._space.around(problem.operation, name))
+            self._offer(search, self._space.around(problem.variant, name))
 
     def has_candidates(self, problem: AnyProblem, beyond: Collection[str] = ()) -> bool:
         """Whether any starting kernel, other than these, can run the problem."""
-        start = self._space.start(problem.operation)
+        start = self._space.start(problem.variant)
         kernels = (self._space.kernel(name) for name in start.ids if name not in beyond)
         return any(kernel and kernel.supports(problem) for kernel in kernels)
 

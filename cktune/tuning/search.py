@@ -44,7 +44,7 @@ def errors_of(
 
 def nearest(problem: AnyProblem, others: Iterable[AnyProblem]) -> list[AnyProblem]:
     """The few that have most to teach about it."""
-    like = (other for other in others if other.operation == problem.operation and other != problem)
+    like = (other for other in others if other.variant == problem.variant and other != problem)
     return sorted(like, key=lambda other: _distance(problem, other))[:_NEIGHBOURS]
 
 

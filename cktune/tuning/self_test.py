@@ -5,13 +5,13 @@ from typing import Any
 from cktune.kernels.families import Space, spaces
 from cktune.kernels.kernel import Kernel
 from cktune.kernels.sampling import covering_sample, instruction_tiles
-from cktune.model.convolution import ConvProblem
-from cktune.model.elementwise import ElementwiseProblem
 from cktune.model.key import KernelKey, Pipeline
-from cktune.model.problem import gemm_of
 from cktune.model.problems import AnyProblem
 from cktune.model.types import Op
 from cktune.model.workload import NamedProblem
+from cktune.ops.conv.problem import ConvProblem
+from cktune.ops.elementwise.problem import ElementwiseProblem
+from cktune.ops.gemm.problem import gemm_of
 from cktune.tuning.candidates import CandidateSource
 
 _FEWEST_KERNELS = 16
@@ -73,7 +73,7 @@ def problems_for(key: KernelKey) -> list[AnyProblem]:
         m, n, k = (
             size + excess if padded else size for size, padded in zip(whole, pads, strict=True)
         )
-        return gemm_of(key.operation, m, n, k, **fields)
+        return gemm_of(key.variant, m, n, k, **fields)
 
     tensor, row = ("tensor", "row") if signature.dtype.is_float8 else ("none", "none")
     batched = problem(16, batch=2, broadcast="b", alpha=2, beta=1, scale=row)

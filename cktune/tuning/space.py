@@ -14,7 +14,7 @@ from cktune.kernels.patterns import neighbours
 from cktune.kernels.sets import KernelSet
 from cktune.model.arch import DeviceModel
 from cktune.model.key import DependentLaunch
-from cktune.model.problem_base import Operation
+from cktune.model.problem_base import Variant
 from cktune.model.problems import AnyProblem
 from cktune.model.records import BACK_TO_BACK, Measurement, Status
 from cktune.tuning.candidates import KernelChoice
@@ -43,7 +43,7 @@ class SearchSpace:
         self._choice, self._device, self._model = KernelChoice(device.arch, sets), device, model
         _ = self._choice.loaded_sets  # A bad set is refused before any work.
         self._kernels: dict[str, Kernel] = {}
-        self._starts: dict[Operation, Library] = {}
+        self._starts: dict[Variant, Library] = {}
         self._late_twins: dict[str, str] = {}
         self.around = lru_cache(256)(self._around)
 
@@ -51,15 +51,15 @@ class SearchSpace:
         found = self._kernels.get(name) or self._choice.selector.find(name)
         return found if isinstance(found, Kernel) else None
 
-    def start(self, operation: Operation) -> Library:
-        if operation not in self._starts:
-            kernels = self._without_early_twins(self._first_kernels(operation))
-            self._starts[operation] = self.library(operation, kernels)
-        return self._starts[operation]
+    def start(self, variant: Variant) -> Library:
+        if variant not in self._starts:
+            kernels = self._without_early_twins(self._first_kernels(variant))
+            self._starts[variant] = self.library(variant, kernels)
+        return self._starts[variant]
 
     def top_predictions(self, problem: AnyProblem) -> list[str]:
         """The model's first picks among the kernels that it was fitted on, and so knows best."""
-        offered = set(self.start(problem.operation).ids)
+        offered = set(self.start(problem.variant).ids)
         found: list[str] = []
         for ranked, _ in self._model.ranked(problem):
             name = self._late_twins.get(ranked, ranked)
@@ -69,10 +69,10 @@ class SearchSpace:
                 break
         return found
 
-    def _around(self, operation: Operation, name: str) -> Library:
+    def _around(self, variant: Variant, name: str) -> Library:
         kernel = None if self._choice.sets else self.kernel(name)
         keys = neighbours(kernel.key) if kernel and not kernel._is_users else []
-        return self.library(operation, self._without_early_twins(list(map(Kernel, keys))))
+        return self.library(variant, self._without_early_twins(list(map(Kernel, keys))))
 
     def _without_early_twins(self, kernels: list[Kernel]) -> list[Kernel]:
         """`dependent_launch` early and late time the same, since the spacer does not cooperate.
@@ -91,10 +91,10 @@ class SearchSpace:
             kept.append(kernel)
         return kept
 
-    def library(self, operation: Operation, kernels: Iterable[Kernel]) -> Library:
+    def library(self, variant: Variant, kernels: Iterable[Kernel]) -> Library:
         found = {kernel.id: kernel for kernel in kernels}
         self._kernels |= found
-        machine = Machine.of(self._device.arch, operation.dtype, self._device.compute_units)
+        machine = Machine.of(self._device.arch, variant.dtype, self._device.compute_units)
         return Library.of(
             machine, {name: Traits.of_key(k.key) for name, k in found.items()}, self._device.arch
         )
@@ -104,28 +104,26 @@ class SearchSpace:
 
     def refusals(self, problem: AnyProblem) -> list[Measurement]:
         """For a problem that nothing runs: why the first few do not."""
-        kernels = [self._kernels[name] for name in self.start(problem.operation).ids[:3]]
+        kernels = [self._kernels[name] for name in self.start(problem.variant).ids[:3]]
         if self._choice.sets and not kernels:
             return [
                 Measurement("", Status.UNSUPPORTED, "these sets have none of its type and layout")
             ]
         return [Measurement(k.id, Status.UNSUPPORTED, k.why_not(problem)) for k in kernels]
 
-    def digest(self, operation: Operation) -> str:
+    def digest(self, variant: Variant) -> str:
         """A finished search is taken up again when this changes."""
         if not self._choice.sets:
             return "all"
-        return hashlib.sha256(" ".join(sorted(self.start(operation).ids)).encode()).hexdigest()[:16]
+        return hashlib.sha256(" ".join(sorted(self.start(variant).ids)).encode()).hexdigest()[:16]
 
-    def _first_kernels(self, operation: Operation) -> list[Kernel]:
+    def _first_kernels(self, variant: Variant) -> list[Kernel]:
         if self._choice.sets:
-            kernels = self._choice.computing(operation)
+            kernels = self._choice.computing(variant)
         else:
             sets = map(KernelSet.load, _STARTING_SETS)
-            kernels = [
-                Kernel(key) for s in sets for key in s.narrowed(self._device.arch, operation)
-            ]
-            library, rename = self._model.library_for(operation)
+            kernels = [Kernel(key) for s in sets for key in s.narrowed(self._device.arch, variant)]
+            library, rename = self._model.library_for(variant)
             known = (
                 self.kernel(name.replace(*rename, 1)) for name in (library.ids if library else ())
             )

@@ -111,7 +111,7 @@ class Tuner:
         """`job.previous` itself, where that search was finished and none of it is stale."""
         deadline, problem, previous = time.monotonic() + job.seconds, job.item.problem, job.previous
         state = SearchState(
-            self._space.digest(problem.operation),
+            self._space.digest(problem.variant),
             self._vendor,
             self._options.timeout,
             patience=job.patience,

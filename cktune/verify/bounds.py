@@ -6,9 +6,9 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from cktune.model.arch import Architecture
-from cktune.model.problem import Problem
 from cktune.model.problems import AnyProblem
 from cktune.model.types import DataType
+from cktune.ops.gemm.problem import Problem
 
 _FP32_ROUNDOFF = 2.0**-24
 _COARSE_ROUNDOFF = {DataType.TF32: 2.0**-10, DataType.FP8: 2.0**-10, DataType.BF8: 2.0**-10}
@@ -53,9 +53,9 @@ class Bound(NamedTuple):
     @classmethod
     def _after(cls, roundings: float, problem: AnyProblem) -> Self:
         """The bound after `roundings` in fp32, a few for alpha and beta, and one to C's type."""
-        if problem.operation.out_dtype is DataType.INT32:
+        if problem.variant.out_dtype is DataType.INT32:
             return cls(0.0, 0.0, 0.0)
-        output = limits(problem.operation.out_dtype)
+        output = limits(problem.variant.out_dtype)
         underflow = max(output.smallest_subnormal / 2, 2.0**-126)
         return cls((roundings + 8) * _FP32_ROUNDOFF, output.eps / 2, underflow)
 

@@ -8,12 +8,12 @@ import numpy as np
 from cktune.compile import cache
 from cktune.errors import InputError
 from cktune.model.arch import Backend, architecture
-from cktune.model.convolution import ConvProblem
 from cktune.model.fusion import ACCUMULATOR, Fusion
 from cktune.model.plan import Argument, Group, Launch, Pointer, ceil_div, float32, int64
 from cktune.model.problems import AnyProblem
 from cktune.model.source import Source
 from cktune.model.types import DIRECTIONS, DataType, Op
+from cktune.ops.conv.problem import ConvProblem
 from cktune.runtime.buffers import GpuBuffer
 from cktune.runtime.device import BoundLaunch, Device
 

@@ -7,14 +7,14 @@ from typing import NamedTuple
 import numpy as np
 import numpy.typing as npt
 
-from cktune.model.convolution import Axis, ConvProblem
-from cktune.model.elementwise import ElementwiseProblem
 from cktune.model.fusion import Spread
 from cktune.model.matrix import Matrix, Tensor
 from cktune.model.plan import Pointer, ceil_div
-from cktune.model.problem import Problem
 from cktune.model.problems import AnyProblem
 from cktune.model.types import DataType, Scale
+from cktune.ops.conv.problem import Axis, ConvProblem
+from cktune.ops.elementwise.problem import ElementwiseProblem
+from cktune.ops.gemm.problem import Problem
 from cktune.runtime.buffers import GpuBuffer
 from cktune.verify.bounds import Bound, limits, numpy_type
 from cktune.verify.checks import Checks

@@ -6,13 +6,13 @@ from dataclasses import replace
 from typing import Any
 
 from cktune.errors import InputError
-from cktune.model.convolution import CONVOLUTION_TYPES, layout_name
-from cktune.model.elementwise import ElementwiseProblem
 from cktune.model.fusion import ACTIVATIONS, library_epilogue
-from cktune.model.problem import Problem
 from cktune.model.problems import AnyProblem
 from cktune.model.types import DataType, Direction
 from cktune.model.workload import NamedProblem, distinctly_named
+from cktune.ops.conv.problem import CONVOLUTION_TYPES, layout_name
+from cktune.ops.elementwise.problem import ElementwiseProblem
+from cktune.ops.gemm.problem import Problem
 from cktune.workloads.readings import (
     Convolution,
     Elementwise,

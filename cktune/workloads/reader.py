@@ -9,10 +9,10 @@ from pathlib import Path
 
 from cktune.errors import InputError, unknown_name
 from cktune.files import shipped
-from cktune.model.problem import Problem
 from cktune.model.problem_base import spelt
 from cktune.model.problems import AnyProblem
 from cktune.model.workload import NamedProblem
+from cktune.ops.gemm.problem import Problem
 from cktune.workloads.formats.tables import COLUMNS
 from cktune.workloads.problems import NO_TYPE, workload_of
 from cktune.workloads.readings import Convolution, Elementwise, Kind, Reading, WorkloadCall

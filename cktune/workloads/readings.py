@@ -6,11 +6,11 @@ None stands for what the line does not say.
 from typing import Any, NamedTuple
 
 from cktune.errors import InputError
-from cktune.model.convolution import ConvProblem
-from cktune.model.elementwise import ElementwiseProblem
 from cktune.model.fusion import canonical_epilogue, library_terms
-from cktune.model.problem import Problem
 from cktune.model.types import Choice, DataType
+from cktune.ops.conv.problem import ConvProblem
+from cktune.ops.elementwise.problem import ElementwiseProblem
+from cktune.ops.gemm.problem import Problem
 
 
 class Kind(Choice):

@@ -8,7 +8,7 @@ import operator
 from collections.abc import Mapping, Sequence
 
 from cktune.errors import InputError
-from cktune.model.operations import Operation, Precedence
+from cktune.model.operators import Operator, Precedence
 from cktune.writer.ir import Apply, Bounds, ElementType, Literal, Node, TileShape, Variable
 
 _MOST_TERMS = 300
@@ -18,7 +18,7 @@ _BITWISE = {"&": operator.and_, "|": operator.or_, "^": operator.xor}
 
 
 def fold(
-    operation: Operation | None, operands: Sequence[Node], dtype: ElementType, shape: TileShape
+    operation: Operator | None, operands: Sequence[Node], dtype: ElementType, shape: TileShape
 ) -> Node:
     """The operands' types and shapes have been checked."""
     known = [bounds for operand in operands if (bounds := operand.bounds)]
@@ -62,32 +62,32 @@ def _within(bounds: Bounds, dtype: ElementType) -> Bounds:
 
 
 def _simpler(
-    operation: Operation | None, operands: Sequence[Node], known: Sequence[Bounds]
+    operation: Operator | None, operands: Sequence[Node], known: Sequence[Bounds]
 ) -> Node | None:
     """The operand that the result always equals, if there is one."""
-    if operation is Operation.SELECT and known[0].low == known[0].high:
+    if operation is Operator.SELECT and known[0].low == known[0].high:
         return operands[1 if known[0].low else 2]
     if operation is None and isinstance(inner := operands[0], Apply) and not inner.operation:
         return inner.operands[0] if inner.operands[0].bounds == inner.bounds else None
     if operation is None or len(operands) != 2:
         return None
     is_truth = operands[0].dtype is ElementType.BOOL
-    identity = 1 if operation is Operation.AND and is_truth else _IDENTITIES.get(operation)
+    identity = 1 if operation is Operator.AND and is_truth else _IDENTITIES.get(operation)
     commutes = operation in ("+", "*", "&", "|", "^", "min", "max")
     for kept in (0, 1) if commutes else (0,):
         own, other = known[kept], known[1 - kept]
         if (
             other.low == other.high == identity
-            or (operation is Operation.MIN and own.high <= other.low)
-            or (operation is Operation.MAX and own.low >= other.high)
-            or (operation is Operation.REMAINDER and own.low >= 0 and own.high < other.low)
+            or (operation is Operator.MIN and own.high <= other.low)
+            or (operation is Operator.MAX and own.low >= other.high)
+            or (operation is Operator.REMAINDER and own.low >= 0 and own.high < other.low)
         ):
             return operands[kept]
     return None
 
 
 def _bounds(
-    operation: Operation | None, known: Sequence[Bounds], dtype: ElementType
+    operation: Operator | None, known: Sequence[Bounds], dtype: ElementType
 ) -> Bounds | None:
     a, b = known[0], known[-1]
     common = math.gcd(a.multiple, b.multiple)
@@ -96,31 +96,31 @@ def _bounds(
     match operation:
         case None:
             return a
-        case Operation.ADD:
+        case Operator.ADD:
             return Bounds(a.low + b.low, a.high + b.high, common)
-        case Operation.SUBTRACT:
+        case Operator.SUBTRACT:
             return Bounds(a.low - b.high, a.high - b.low, common)
-        case Operation.NEGATE:
+        case Operator.NEGATE:
             return Bounds(-a.high, -a.low, a.multiple)
-        case Operation.NOT if dtype is ElementType.BOOL:
+        case Operator.NOT if dtype is ElementType.BOOL:
             return Bounds(1 - a.high, 1 - a.low)
-        case Operation.NOT:
+        case Operator.NOT:
             return Bounds(~a.high, ~a.low)
-        case Operation.MULTIPLY:
+        case Operator.MULTIPLY:
             return _spanning([left * right for left, right in corners], a.multiple * b.multiple)
-        case Operation.QUOTIENT if b.low > 0 or b.high < 0:
+        case Operator.QUOTIENT if b.low > 0 or b.high < 0:
             return _spanning([_truncated(left, right) for left, right in corners])
-        case Operation.REMAINDER if exact:
+        case Operator.REMAINDER if exact:
             return _spanning([a.low - b.low * _truncated(a.low, b.low)])
-        case Operation.REMAINDER if a.low >= 0 and b.low > 0:
+        case Operator.REMAINDER if a.low >= 0 and b.low > 0:
             return Bounds(0, min(a.high, b.high - 1), common)
-        case Operation.MIN | Operation.MAX:
-            pick = min if operation is Operation.MIN else max
+        case Operator.MIN | Operator.MAX:
+            pick = min if operation is Operator.MIN else max
             return Bounds(pick(a.low, b.low), pick(a.high, b.high), common)
-        case Operation.SELECT:
+        case Operator.SELECT:
             return _spanning([*known[1][:2], *b[:2]], math.gcd(known[1].multiple, b.multiple))
-        case Operation.EQUAL | Operation.NOT_EQUAL if exact or a.high < b.low or b.high < a.low:
-            return _spanning([(a.low == b.low) is (operation is Operation.EQUAL)])
+        case Operator.EQUAL | Operator.NOT_EQUAL if exact or a.high < b.low or b.high < a.low:
+            return _spanning([(a.low == b.low) is (operation is Operator.EQUAL)])
         case _ if operation in _ORDERINGS:
             return _spanning([_ORDERINGS[operation](*corner) for corner in corners])
         case _ if operation.precedence is Precedence.LOGIC and (exact or dtype is ElementType.BOOL):

@@ -9,7 +9,7 @@ from dataclasses import dataclass, fields, is_dataclass
 from typing import NamedTuple, Self
 
 from cktune.errors import InputError
-from cktune.model.operations import Operation
+from cktune.model.operators import Operator
 from cktune.model.types import Choice, DataType
 
 
@@ -84,7 +84,7 @@ class Variable:
 
 @dataclass(frozen=True)
 class Apply:
-    operation: Operation | None
+    operation: Operator | None
     """None converts the one operand to `dtype`."""
     operands: tuple["Node", ...]
     dtype: ElementType

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
 
-from cktune.model.operations import Operation, Precedence
+from cktune.model.operators import Operator, Precedence
 from cktune.writer.ir import (
     SCALAR,
     Apply,
@@ -57,7 +57,7 @@ class Printer:
             return f"{first.dtype}_to_{node.dtype}({self.expression(first)})"
         if operation is None:
             return f"({self.type_name(node.dtype)}){self._operand(first, Precedence.ATOM)}"
-        if operation is Operation.SELECT and node.dtype is not _FP32:
+        if operation is Operator.SELECT and node.dtype is not _FP32:
             return "({} ? {} : {})".format(*map(self.expression, node.operands))
         own = operation.precedence
         if own is Precedence.ATOM:

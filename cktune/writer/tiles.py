@@ -6,7 +6,7 @@ from typing import NoReturn
 
 from cktune.errors import InputError
 from cktune.model.formula import Formula, shortest_fp32
-from cktune.model.operations import Operation, Precedence
+from cktune.model.operators import Operator, Precedence
 from cktune.writer.folding import fold
 from cktune.writer.ir import ElementType, Literal, Node, TileShape
 
@@ -109,16 +109,16 @@ Value = Tile | float
 
 def apply(function: str, *operands: Value) -> Tile:
     """An elementwise function, such as `exp`. A side of one element broadcasts."""
-    operation = Operation.of(function)
+    operation = Operator.of(function)
     if len(operands) != operation.arity:
         raise InputError(f"{operation} takes {operation.arity} operand(s), not {len(operands)}.")
-    condition = [as_tile(operands[0], _BOOL)] if operation is Operation.SELECT else []
+    condition = [as_tile(operands[0], _BOOL)] if operation is Operator.SELECT else []
     values, domain = operands[len(condition) :], _DOMAINS.get(operation, (_FP32,))
     dtype = common_type(values) if len(domain) > 1 else _FP32
     tiles = [as_tile(value, dtype, f"An operand of {operation}") for value in values]
     if dtype not in domain:
         raise InputError(f"{operation} takes {' or '.join(domain)}, not {dtype}. Cast it first.")
-    if operation is Operation.CLAMP:
+    if operation is Operator.CLAMP:
         return apply("min", apply("max", *tiles[:2]), tiles[2])
     if operation in ("//", "%") and tiles[1].node.bounds == (0, 0, 0):
         raise InputError("A whole number is divided by zero.")
@@ -132,8 +132,8 @@ def compute(formula: Formula, values: Mapping[str, Tile]) -> Tile:
     def leaf(term: str | float) -> Tile:
         return values[term].cast(_FP32) if isinstance(term, str) else as_tile(term)
 
-    def call(operation: Operation, operands: Sequence[Tile]) -> Tile:
-        types = [_BOOL if operation is Operation.SELECT else _FP32, _FP32, _FP32]
+    def call(operation: Operator, operands: Sequence[Tile]) -> Tile:
+        types = [_BOOL if operation is Operator.SELECT else _FP32, _FP32, _FP32]
         return apply(operation, *map(Tile.cast, operands, types))
 
     return formula.fold(leaf, call).cast(_FP32)
@@ -180,7 +180,7 @@ def broadcast(*shapes: TileShape) -> TileShape:
     return result
 
 
-def _result(operation: Operation | None, operands: Sequence[Tile], dtype: ElementType) -> Tile:
+def _result(operation: Operator | None, operands: Sequence[Tile], dtype: ElementType) -> Tile:
     shape = broadcast(*(tile.shape for tile in operands))
     result = Tile(fold(operation, [tile.node for tile in operands], dtype, shape))
     snapshot = next((tile.snapshot for tile in operands if tile.snapshot), None)

@@ -26,7 +26,7 @@ def test_no_step_before_the_last_is_rounded_to_fp16(name):
         16,
         16,
         256,
-        **kernel.operation.fields,
+        **kernel.variant.fields,
         alpha=1 if scaled else 0.5,
         beta=-1,
         scale="tensor" if scaled else "none",

@@ -37,7 +37,7 @@ def random_problem(generator, key, grain, most_tiles=2):
 
     m, n = size(1, most_tiles * tile.m + grain), size(1, most_tiles * tile.n + grain)
     k = size(tile.k + 1 if key.signature.split_k > 1 else 1, 3 * most_tiles * tile.k)
-    types = Kernel(key).operation.fields
+    types = Kernel(key).variant.fields
     tight = Problem(m, n, k, **types)
     lds = {name: getattr(tight, name) + grain * pick(0, 1) for name in ("lda", "ldb", "ldc")}
     if grain == 8 and pick(0, 1):  # Aligned lines with ragged ends.

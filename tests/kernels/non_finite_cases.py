@@ -71,7 +71,7 @@ def _dense(direction, channels, **fields):
 
 def _ragged(kernel, **fields):
     depth = kernel.key.algorithm.tile.k * kernel.key.signature.split_k
-    return kernel, Problem(37, 21, 2 * depth + 3, **kernel.operation.fields, **fields)
+    return kernel, Problem(37, 21, 2 * depth + 3, **kernel.variant.fields, **fields)
 
 
 def tile_cases(arch):

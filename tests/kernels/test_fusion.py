@@ -30,7 +30,7 @@ PORTABLE = {
 
 
 def fused_problems(key):
-    types, scale = key.operation.fields, "row" if key.signature.dtype.is_float8 else "none"
+    types, scale = key.variant.fields, "row" if key.signature.dtype.is_float8 else "none"
     yield Problem(37, 48, 160, **types, epilogue=EVERY_SPREAD, scale=scale)
     yield Problem(40, 21, 99, **types, epilogue=EVERY_SPREAD, batch=3, alpha=2, beta=-1, ldc=23)
 

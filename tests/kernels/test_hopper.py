@@ -36,7 +36,7 @@ def test_kernels_compile_with_no_spill_and_no_c75xx_message(nvrtc):
     """The sample reaches for the limits, where some spill. Of the shipped kernels, these have the
     most sums to hold, and the static gate has all of one type and layout."""
     shipped = {
-        (key.operation, key.algorithm.pipeline, key.algorithm.tile): key
+        (key.variant, key.algorithm.pipeline, key.algorithm.tile): key
         for key in KernelSet.load("default").expand("sm90")
         if key.id.startswith(("bf16", "fp8_rcr"))
         and key.algorithm.tile.m * key.algorithm.tile.n >= 128 * 192

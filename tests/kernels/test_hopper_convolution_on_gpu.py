@@ -19,7 +19,7 @@ def problems_of(kernel, epilogue):
     signature = kernel.key.signature
     if signature.op is Op.GEMM:
         depth = kernel.key.algorithm.tile.k * (signature.split_k + 1)
-        large = Problem(2312, 2056, depth, **kernel.operation.fields, epilogue=epilogue)
+        large = Problem(2312, 2056, depth, **kernel.variant.fields, epilogue=epilogue)
     else:
         size = {1: (4100,), 2: (61, 67), 3: (13, 17, 19)}[signature.layout.rank]
         fields = {"direction": signature.direction, "dtype": signature.dtype, "epilogue": epilogue}

@@ -70,7 +70,7 @@ CONVOLUTIONS = cases(
 
 
 def random_product(generator, kernel, epilogue):
-    pick, types = generator.choice, kernel.operation.fields
+    pick, types = generator.choice, kernel.variant.fields
     m, n, k = (
         pick([1, 7, generator.randint(1, 300), 8 * generator.randint(20, 70)]) for _ in "mnk"
     )

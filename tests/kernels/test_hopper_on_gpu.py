@@ -54,7 +54,7 @@ def random_problem(generator, kernel):
             [1, 7, 16, generator.randint(1, 300), generator.randint(1, largest)]
         )
 
-    key, types = kernel.key, kernel.operation.fields
+    key, types = kernel.key, kernel.variant.fields
     sizes = size(2500), size(2500), size(1500) + (key.signature.split_k - 1) * key.algorithm.tile.k
     tight = Problem(*sizes, **types)
     return Problem(
@@ -94,7 +94,7 @@ def test_ragged_misaligned_batched_and_scaled_problems_are_exact(torch, key):
         offsets = [generator.choice([0, 0, 0, 1, 3]) for _ in range(3)]
         assert_exact(torch, kernel.run, random_problem(generator, kernel), offsets)
     depth = key.algorithm.tile.k * (key.signature.split_k + 6)
-    assert_exact(torch, kernel.run, Problem(4104, 3080, depth, **kernel.operation.fields, beta=1))
+    assert_exact(torch, kernel.run, Problem(4104, 3080, depth, **kernel.variant.fields, beta=1))
 
 
 @pytest.mark.parametrize("part", range(8))

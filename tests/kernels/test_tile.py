@@ -107,7 +107,7 @@ def random_problem(generator, key, aligned):
     m, n, k = map(
         size, algorithm.tile, (algorithm.pad_m, algorithm.pad_n, algorithm.pad_k), (2, 2, steps)
     )
-    tight = Problem(m, n, k, **(types := Kernel(key).operation.fields))
+    tight = Problem(m, n, k, **(types := Kernel(key).variant.fields))
     lds = {name: getattr(tight, name) + grain * pick(0, 1) for name in ("lda", "ldb")}
     alpha, beta = generator.choice([(1, 0), (-2, 0), (2, 1)])
     return Problem(

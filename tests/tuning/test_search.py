@@ -20,10 +20,10 @@ H100, PROBLEM = DeviceModel("H100", "sm90", 132), Problem(100, 4096, 4096, "bf16
 def test_it_learns_what_the_model_lacks_and_steps_outside_its_first_list():
     """Only a step reaches `prefetch`, and nothing tells the model that it or `swap` is good."""
     space, model = SearchSpace((), H100, Model()), Model()
-    start = space.start(PROBLEM.operation)
+    start = space.start(PROBLEM.variant)
 
     def time_us(name):
-        library = space.library(PROBLEM.operation, [space.kernel(name)])
+        library = space.library(PROBLEM.variant, [space.kernel(name)])
         bonus = (0.8 if "swap" in name else 1) * (0.9 if "prefetch16" in name else 1)
         return bonus * float(np.exp(model.log_times(PROBLEM, library)[0]))
 
@@ -33,7 +33,7 @@ def test_it_learns_what_the_model_lacks_and_steps_outside_its_first_list():
         for name in search.propose(8):
             search.tell(name, time_us(name))
             tried.append(name)
-        search.offer(space.around(PROBLEM.operation, search.leaders(1)[0]))
+        search.offer(space.around(PROBLEM.variant, search.leaders(1)[0]))
     best = search.leaders(1)[0]
     assert (len(start.ids) > 3000, PATIENCE < len(set(tried)) == len(tried) < 200) == (True, True)
     assert ("swap" in best, best in start.ids) == (True, False)
@@ -42,7 +42,7 @@ def test_it_learns_what_the_model_lacks_and_steps_outside_its_first_list():
 def test_failures_do_not_use_up_its_patience_before_anything_has_run():
     space = SearchSpace((), H100, Model())
     search = Search(PROBLEM, Model(), {})
-    search.offer(space.start(PROBLEM.operation))
+    search.offer(space.start(PROBLEM.variant))
     for name in search.propose(2 * PATIENCE):
         search.tell(name, None)
     assert not search.finished
@@ -51,8 +51,8 @@ def test_failures_do_not_use_up_its_patience_before_anything_has_run():
 def test_a_search_spends_no_trial_on_the_early_twin_of_a_kernel():
     space = SearchSpace((), H100, guiding_model(None, Ranking(H100)))
     top_predictions = space.top_predictions(Problem(16, 4096, 4096, "bf16"))
-    steps = space.around(PROBLEM.operation, top_predictions[0]).ids
-    offered = [*space.start(PROBLEM.operation).ids, *top_predictions, *steps]
+    steps = space.around(PROBLEM.variant, top_predictions[0]).ids
+    offered = [*space.start(PROBLEM.variant).ids, *top_predictions, *steps]
     assert not [name for name in offered if "pdl-early" in name]
     assert len(set(top_predictions)) == 10
     assert space.kernel(KernelKeyBuilder().dependent_launch("early").build("sm90").id)
@@ -63,7 +63,7 @@ def test_a_set_keeps_an_early_kernel_only_if_it_lacks_the_late_one(tmp_path, lis
     fields = f'arch = "sm90"\ndtype = "bf16"\ntile = "128x128x64"\ndependent_launch = {listed}'
     (path := tmp_path / "set.toml").write_text(f"[[kernels]]\n{fields}")
     space = SearchSpace((str(path),), H100, Model())
-    kernels = map(space.kernel, space.start(PROBLEM.operation).ids)
+    kernels = map(space.kernel, space.start(PROBLEM.variant).ids)
     assert {kernel.key.algorithm.dependent_launch for kernel in kernels} == tried
 
 

@@ -10,7 +10,7 @@ import pytest
 from cktune import ConvProblem, Dispatcher, ElementwiseProblem, Kernel, KernelKeyBuilder, Problem
 from cktune.measure import worker_session
 from cktune.measure.messages import Candidate, Options
-from cktune.model.operations import FUNCTIONS
+from cktune.model.operators import FUNCTIONS
 from cktune.model.plan import ALIGNED
 from cktune.model.records import VENDOR
 from cktune.model.types import DIRECTIONS

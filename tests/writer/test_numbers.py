@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from cktune.model.formula import Formula
-from cktune.model.operations import FUNCTIONS
+from cktune.model.operators import FUNCTIONS
 from cktune.writer import Writer
 from cktune.writer.reference import evaluate
 from cktune.writer.tiles import compute

@@ -14,8 +14,8 @@ from cktune.export.bundle.tracing import Plans, Tracer, ladder
 from cktune.kernels.kernel import Kernel
 from cktune.kernels.registry import Registry
 from cktune.model.plan import ALIGNED, Alignments
-from cktune.model.problem import Problem
-from cktune.model.problem_base import Operation
+from cktune.model.problem_base import Variant
+from cktune.ops.gemm.problem import Problem
 from cktune.runtime.device import Device
 
 _LARGEST_SAMPLED_M = 1 << 22  # With more rows, only the thinnest operands fit in a device.
@@ -100,22 +100,22 @@ class Chooser:
                 yield kernel
 
     def _tiers(self, shape: ServedShape) -> Iterator[Tier]:
-        operation, device = shape.smallest.operation, self._ranking.device
+        variant, device = shape.smallest.variant, self._ranking.device
         models = {
             ("model", False): self._ranking.model,
             ("model", True): self._shipped and self._shipped.model,
-            ("analytic", True): _analytic(device.arch, operation, device.compute_units),
+            ("analytic", True): _analytic(device.arch, variant, device.compute_units),
         }
         offers = self._selector._offers(shape.smallest, self._ranking, True)
         for origin, group in groupby(offers, lambda offer: (offer.source, offer.shipped)):
             if model := models.get(origin):
-                yield _modelled(model, operation, device.compute_units)
+                yield _modelled(model, variant, device.compute_units)
             elif origin[0] not in ("exact", "transferred"):
                 yield Tier([offer.name for offer in group])
 
 
-def _modelled(model: Model, operation: Operation, units: int) -> Tier:
-    library, rename = model.library_for(operation)
+def _modelled(model: Model, variant: Variant, units: int) -> Tier:
+    library, rename = model.library_for(variant)
     assert library
     here = Library(library.machine._replace(units=units), library.ids, model.stored_traits(library))
     return Tier([name.replace(*rename, 1) for name in library.ids], here, model.correction)

@@ -22,8 +22,8 @@ from cktune.export.bundle.tracing import Case
 from cktune.kernels.kernel import Kernel
 from cktune.model.arch import Architecture, Backend
 from cktune.model.plan import Argument, Group, Launch, LaunchPlan, Pointer, Scalar, Slot, TensorMap
-from cktune.model.problem import Problem
 from cktune.model.source import CodeObject
+from cktune.ops.gemm.problem import Problem
 
 FORMAT, VERSION = "cktune-bundle", 1
 _CONTENTS_VERSION = 2

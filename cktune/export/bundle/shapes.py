@@ -6,8 +6,8 @@ from typing import Any
 
 from cktune.dispatch.ranking import Ranking, RankingEntry
 from cktune.errors import InputError
-from cktune.model.problem import Problem
 from cktune.model.records import VENDOR
+from cktune.ops.gemm.problem import Problem
 from cktune.report.escaping import printable
 
 _MOST_NAMED = 3

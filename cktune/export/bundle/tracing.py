@@ -20,7 +20,7 @@ from cktune.export.bundle.shapes import ServedShape
 from cktune.export.bundle.symbols import Evaluation, Formulas, Guard, Operator, Symbol, Trace
 from cktune.kernels.kernel import Kernel
 from cktune.model.plan import ALIGNED, Alignments, LaunchPlan
-from cktune.model.problem import Problem
+from cktune.ops.gemm.problem import Problem
 
 Mask = npt.NDArray[np.bool_]
 """A row for each probed pair of alpha and beta, and a column for each probed M."""

@@ -6,12 +6,12 @@ from dataclasses import replace
 from cktune.kernels.hopper.geometry import LINE_BYTES, Geometry
 from cktune.kernels.hopper.tma_operands import TmaOperand
 from cktune.kernels.window import Walk, gathered_channels, is_phased, window_of
-from cktune.model.convolution import ConvProblem
 from cktune.model.key import Epilogue, KernelKey
 from cktune.model.matrix import Matrix, dense
 from cktune.model.plan import Pointer, Scalar, Slot, TensorMap, round_up
 from cktune.model.problem_base import Product
 from cktune.model.types import Direction
+from cktune.ops.conv.problem import ConvProblem
 
 LINE = LINE_BYTES // 2
 """The channels of one load."""

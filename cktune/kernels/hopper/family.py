@@ -20,11 +20,11 @@ from cktune.kernels.hopper.tma_operands import LARGEST_COORDINATE
 from cktune.kernels.specialising import assemble
 from cktune.kernels.window import MatrixProblem
 from cktune.model.arch import Architecture, architecture
-from cktune.model.convolution import ConvProblem
 from cktune.model.key import UNIT, DependentLaunch, Epilogue, KernelKey, Pipeline, Scheduler, Shape
 from cktune.model.plan import Alignments, LaunchPlan, ceil_div
 from cktune.model.source import Source
 from cktune.model.types import DataType, Op
+from cktune.ops.conv.problem import ConvProblem
 
 
 class Hopper:

@@ -11,7 +11,6 @@ from cktune.kernels.hopper.geometry import LINE_BYTES, Geometry, oriented
 from cktune.kernels.hopper.tma_operands import TMA_ALIGNMENT, TmaOperand, matrix_map, suits_tma
 from cktune.kernels.specialising import fusion_members
 from cktune.kernels.window import MatrixProblem, is_phased
-from cktune.model.convolution import ConvProblem
 from cktune.model.key import KernelKey, Shape
 from cktune.model.plan import (
     Alignments,
@@ -26,6 +25,7 @@ from cktune.model.plan import (
     round_up,
 )
 from cktune.model.problem_base import Product
+from cktune.ops.conv.problem import ConvProblem
 
 MOST_RESIDENT = 144
 """The multiprocessors of a whole Hopper chip, and so the most blocks of a persistent grid."""

@@ -27,9 +27,9 @@ from cktune.model.plan import (
     int64,
     uint32,
 )
-from cktune.model.problem import Problem
 from cktune.model.source import Source
 from cktune.model.types import DataType, Op
+from cktune.ops.gemm.problem import Problem
 
 _MOST_THREADS = 2**32 - 1  # HIP counts a grid in threads, in 32 bits.
 _LARGEST_SPLIT_OUTPUT = 1 << 26

@@ -10,7 +10,6 @@ from cktune.kernels.patch.geometry import Geometry, geometry_of, warp_tile
 from cktune.kernels.specialising import assemble, fusion_members
 from cktune.kernels.tile.geometry import VECTOR_BYTES, warp_tiles
 from cktune.model.arch import Architecture, Backend, architecture
-from cktune.model.convolution import CONVOLUTION_TYPES, ConvProblem
 from cktune.model.key import UNIT, DependentLaunch, KernelKey, Pipeline, Shape
 from cktune.model.plan import (
     Alignments,
@@ -24,6 +23,7 @@ from cktune.model.plan import (
 )
 from cktune.model.source import Source
 from cktune.model.types import DIRECTIONS, DataType, Layout, Op
+from cktune.ops.conv.problem import CONVOLUTION_TYPES, ConvProblem
 
 _TILES = [Shape(*sides) for sides in product((8, 1, 2, 4, 16), (16, 32, 64), (32, 16, 64, 128))]
 _FOOTPRINTS = [Shape(*sides, 1) for sides in ((1, 1), (1, 2), (2, 2), (1, 4), (2, 4))]

@@ -17,10 +17,10 @@ from typing import NamedTuple
 
 from cktune.kernels.tile.geometry import VECTOR_BYTES, warp_tiles
 from cktune.model.arch import Backend, architecture
-from cktune.model.convolution import Axis, ConvProblem
 from cktune.model.key import KernelKey, Shape
 from cktune.model.plan import ceil_div, round_up
 from cktune.model.types import DataType, Direction
+from cktune.ops.conv.problem import Axis, ConvProblem
 
 SIDE = 16
 _FLAT = Axis(1, 1, 1, 1, 0, 0)

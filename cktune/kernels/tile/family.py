@@ -19,7 +19,6 @@ from cktune.kernels.specialising import assemble, fusion_members
 from cktune.kernels.tile.geometry import COMFORTABLE_LOAD, VECTOR_BYTES, Geometry, warp_tiles
 from cktune.kernels.window import MatrixProblem, strides_of, window_of
 from cktune.model.arch import SIMDS, Architecture
-from cktune.model.convolution import CONVOLUTION_TYPES
 from cktune.model.key import UNIT, Epilogue, KernelKey, Pipeline, Scheduler, Shape
 from cktune.model.plan import (
     Alignments,
@@ -35,6 +34,7 @@ from cktune.model.plan import (
 )
 from cktune.model.source import Source
 from cktune.model.types import DataType, Layout, Op
+from cktune.ops.conv.problem import CONVOLUTION_TYPES
 
 _LONGEST_VECTOR_LD = 1 << 22  # Offsets within a tile then fit in 32 bits.
 _MOST_THREADS = 2**32 - 1  # HIP counts a grid in threads, in 32 bits.

@@ -22,9 +22,9 @@ from cktune.model.plan import (
     Scalar,
     Slot,
 )
-from cktune.model.problem import Problem
 from cktune.model.source import Source, prelude
 from cktune.model.types import Broadcast
+from cktune.ops.gemm.problem import Problem
 
 _MOST_BLOCKS = (2**31 - 1, 65535, 65535)
 _MOST_THREADS = 1024

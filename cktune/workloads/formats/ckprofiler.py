@@ -6,7 +6,7 @@ from itertools import takewhile
 from typing import TypeVar
 
 from cktune.errors import InputError
-from cktune.model.convolution import layout_name
+from cktune.ops.conv.problem import layout_name
 from cktune.workloads.formats.commands import arguments
 from cktune.workloads.readings import Convolution, Gemm, UnsupportedError, WorkloadCall
 from cktune.workloads.values import BLOCK_SCALED, GROUPED, whole

@@ -3,8 +3,8 @@
 import re
 
 from cktune.errors import InputError
-from cktune.model.convolution import layout_name
 from cktune.model.types import DIRECTIONS
+from cktune.ops.conv.problem import layout_name
 from cktune.workloads.formats.commands import arguments, flags
 from cktune.workloads.formats.unread import unread_work
 from cktune.workloads.readings import (

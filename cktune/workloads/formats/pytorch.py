@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any
 
-from cktune.model.convolution import layout_name
 from cktune.model.types import DIRECTIONS
+from cktune.ops.conv.problem import layout_name
 from cktune.workloads.formats.blas import scale_of
 from cktune.workloads.readings import (
     Convolution,

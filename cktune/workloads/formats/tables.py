@@ -7,10 +7,10 @@ from functools import lru_cache, partial
 from typing import Any
 
 from cktune.errors import InputError
-from cktune.model.convolution import layout_name
 from cktune.model.fusion import ACTIVATIONS, library_epilogue
 from cktune.model.problem_base import spelt
 from cktune.model.types import DIRECTIONS, Broadcast, Op
+from cktune.ops.conv.problem import layout_name
 from cktune.workloads.formats import aiter, rocm
 from cktune.workloads.formats.unread import names_work, unread_work
 from cktune.workloads.readings import Convolution, Elementwise, Gemm, UnsupportedError, WorkloadCall

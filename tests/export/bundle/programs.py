@@ -28,9 +28,9 @@ BATCHED = Problem(9, 17, 24, "bf16", "crr", batch=3, broadcast="b")
 def ranking_of(device, winners, kernels):
     """Its heuristic knows only these kernels, which keeps a bundle quick to compile."""
     libraries = {}
-    for operation in {kernel.operation for kernel in kernels}:
-        traits = {k.id: Traits.of_key(k.key) for k in kernels if k.operation == operation}
-        libraries[operation] = Library.of(Machine.of(device.arch, operation.dtype), traits)
+    for variant in {kernel.variant for kernel in kernels}:
+        traits = {k.id: Traits.of_key(k.key) for k in kernels if k.variant == variant}
+        libraries[variant] = Library.of(Machine.of(device.arch, variant.dtype), traits)
     entries = [
         RankingEntry(str(problem), problem, METHOD, {name: 1.0 + i for i, name in enumerate(names)})
         for problem, names in winners.items()

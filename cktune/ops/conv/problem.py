@@ -9,7 +9,7 @@ from cktune.errors import InputError, unknown_name
 from cktune.model.fusion import Fusion, Spread, canonical_epilogue, fusion_of
 from cktune.model.matrix import Matrix, Tensor, dense, element_strides
 from cktune.model.plan import ceil_div
-from cktune.model.problem_base import LARGEST_SIZE, Operation, ProblemBase, Product, spelt, whole
+from cktune.model.problem_base import LARGEST_SIZE, ProblemBase, Product, Variant, spelt, whole
 from cktune.model.types import DIRECTIONS, DataType, Direction, Layout, Op
 
 T = TypeVar("T")
@@ -149,9 +149,9 @@ class ConvProblem(ProblemBase):
         return replace(self, layout=layout_name(len(self.input), True))
 
     @property
-    def operation(self) -> Operation:
+    def variant(self) -> Variant:
         layout = _KERNEL_LAYOUTS.get(len(self.input), Layout.NHWGC)
-        return Operation(self.dtype, self.dtype, self.dtype, layout, self.direction)
+        return Variant(self.dtype, self.dtype, self.dtype, layout, self.direction)
 
     @property
     def operands(self) -> tuple[Tensor, Tensor, Tensor]:

@@ -9,7 +9,7 @@ from cktune.errors import InputError
 from cktune.model.formula import Formula
 from cktune.model.fusion import ACCUMULATOR, Fusion, Spread, fusion_of
 from cktune.model.matrix import Matrix, Tensor
-from cktune.model.problem_base import LARGEST_SIZE, Operation, ProblemBase, Product, spelt, whole
+from cktune.model.problem_base import LARGEST_SIZE, ProblemBase, Product, Variant, spelt, whole
 from cktune.model.types import DataType, Layout, Op
 
 ELEMENTWISE_TYPES = DataType.FP32, DataType.FP16, DataType.BF16
@@ -42,8 +42,8 @@ class ElementwiseProblem(ProblemBase):
         )
 
     @property
-    def operation(self) -> Operation:
-        return Operation(self.dtype, self.dtype, self.dtype, Layout.DENSE)
+    def variant(self) -> Variant:
+        return Variant(self.dtype, self.dtype, self.dtype, Layout.DENSE)
 
     @property
     def fusion(self) -> Fusion:

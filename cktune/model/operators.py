@@ -5,7 +5,7 @@ from enum import IntEnum
 from cktune.model.types import Choice
 
 
-class Operation(Choice):
+class Operator(Choice):
     """An operator is spelt as in Python, and a function by its name."""
 
     ADD = "+"
@@ -71,7 +71,7 @@ class Precedence(IntEnum):
 
 
 _PRECEDENCE = {
-    Operation(spelling): precedence
+    Operator(spelling): precedence
     for precedence, spellings in (
         (Precedence.LOGIC, "& | ^"),
         (Precedence.COMPARISON, "< <= > >= == !="),
@@ -82,4 +82,4 @@ _PRECEDENCE = {
     for spelling in spellings.split()
 }
 
-FUNCTIONS = tuple(operation for operation in Operation if operation not in _PRECEDENCE)
+FUNCTIONS = tuple(operation for operation in Operator if operation not in _PRECEDENCE)

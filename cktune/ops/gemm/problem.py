@@ -16,7 +16,7 @@ from cktune.model.fusion import (
     library_terms,
 )
 from cktune.model.matrix import Matrix, element_strides
-from cktune.model.problem_base import LARGEST_SIZE, Operation, ProblemBase, Product, whole
+from cktune.model.problem_base import LARGEST_SIZE, ProblemBase, Product, Variant, whole
 from cktune.model.types import Broadcast, DataType, Layout, Op, Scale
 
 _FNUZ = {"float8_e4m3fnuz": DataType.FP8, "float8_e5m2fnuz": DataType.BF8}
@@ -137,8 +137,8 @@ class Problem(ProblemBase):
         return problem
 
     @property
-    def operation(self) -> Operation:
-        return Operation(self.dtype, self.b_dtype, self.out_dtype, self.layout)
+    def variant(self) -> Variant:
+        return Variant(self.dtype, self.b_dtype, self.out_dtype, self.layout)
 
     @property
     def operands(self) -> tuple[Matrix, Matrix, Matrix]:
@@ -259,8 +259,8 @@ class Problem(ProblemBase):
         return " ".join([self.title, self.dtype, self.layout, *unusual])
 
 
-def gemm_of(operation: Operation, m: int, n: int, k: int, **fields: Any) -> Problem:
-    return Problem(m, n, k, **operation.fields, **fields)
+def gemm_of(variant: Variant, m: int, n: int, k: int, **fields: Any) -> Problem:
+    return Problem(m, n, k, **variant.fields, **fields)
 
 
 def calculate_tflops(m: int, n: int, k: int, time_ms: float, batch: int = 1) -> float:

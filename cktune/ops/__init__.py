@@ -1,0 +1,1 @@
+"""The operations that cktune ships, one to a folder."""

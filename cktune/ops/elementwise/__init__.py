@@ -1,0 +1,1 @@
+"""Formulas applied to whole tensors."""
