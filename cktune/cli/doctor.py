@@ -11,7 +11,7 @@ from cktune.cli.console import show, show_json
 from cktune.version import __version__
 
 if TYPE_CHECKING:
-    from cktune.runtime.diagnosis import Diagnostic
+    from cktune.tuning.diagnosis import Diagnostic
 
 
 def doctor(
@@ -29,7 +29,7 @@ def doctor(
     from rich.text import Text
 
     from cktune.report.tables import table
-    from cktune.runtime.diagnosis import diagnose
+    from cktune.tuning.diagnosis import diagnose
 
     findings = diagnose(device)
     usable = findings[-1].ok

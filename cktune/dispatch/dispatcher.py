@@ -13,7 +13,8 @@ from cktune.dispatch.first_use_check import why_not_verified
 from cktune.dispatch.ranking import Ranking, check_arch
 from cktune.dispatch.selection import Heuristic, Selection, Selector
 from cktune.errors import CompileError, DeviceError, InputError, NoKernelError
-from cktune.kernels.kernel import Kernel, Runnable, bind
+from cktune.kernels.candidate import Candidate, bind
+from cktune.kernels.kernel import Kernel
 from cktune.kernels.registry import Registry
 from cktune.model.plan import ALIGNED, Alignments
 from cktune.model.problems import AnyProblem
@@ -120,7 +121,7 @@ class Dispatcher:
             selection = self._selections[problem] = self._select(problem, None)
             return selection
 
-    def select_kernel(self, problem: AnyProblem) -> Runnable | None:
+    def select_kernel(self, problem: AnyProblem) -> Candidate | None:
         """None for an invalid or unserved problem."""
         return self.explain(problem).kernel
 
@@ -311,7 +312,7 @@ class Dispatcher:
             raise NoKernelError(f"No kernel can run {problem}: {selection.reason}.")
         return self._bind(selection.kernel, problem, alignments)
 
-    def _bind(self, kernel: Runnable, problem: AnyProblem, alignments: Alignments) -> Executable:
+    def _bind(self, kernel: Candidate, problem: AnyProblem, alignments: Alignments) -> Executable:
         with self._lock:
             if (key := (kernel.id, problem, alignments)) not in self._executables:
                 self._executables[key] = bind(kernel, problem, self._device, alignments)

@@ -10,7 +10,8 @@ from cktune.dispatch.heuristic import Library, Model
 from cktune.dispatch.ranking import Ranking, shipped_ranking
 from cktune.dispatch.terms import Machine, Traits
 from cktune.errors import InputError
-from cktune.kernels.kernel import Kernel, Runnable, VendorKernel
+from cktune.kernels.candidate import Candidate
+from cktune.kernels.kernel import Kernel
 from cktune.kernels.registry import Priority, Registry
 from cktune.kernels.sets import KernelSet
 from cktune.kernels.user.key import USER_PREFIX
@@ -19,6 +20,7 @@ from cktune.model.plan import Alignments
 from cktune.model.problem_base import Variant
 from cktune.model.problems import AnyProblem
 from cktune.model.records import VENDOR
+from cktune.providers.default_call import VendorKernel
 from cktune.runtime.device import Device
 
 Heuristic = Callable[[AnyProblem], Iterable[str]]
@@ -31,7 +33,7 @@ _UNRANKED = "priority", "first_fit"
 
 @dataclass(frozen=True)
 class Selection:
-    kernel: Runnable | None
+    kernel: Candidate | None
     source: str | None
     """`exact`, `transferred`, `model`, `analytic`, `heuristic`, `priority` or `first_fit`."""
     skipped: tuple[tuple[str, str], ...] = ()
@@ -84,7 +86,7 @@ class Selector:
         self._vendor, self._device = VendorKernel(arch, device), device.model if device else None
         self._parsed: dict[str, Kernel | None] = {}
 
-    def find(self, name: str) -> Runnable | None:
+    def find(self, name: str) -> Candidate | None:
         if name == VENDOR:
             return self._vendor
         if (kernel := self.registry.lookup(name, self._arch)) or not self._open_ended:
@@ -211,7 +213,7 @@ def _defeat(offer: _Offer, winner: _Offer | None) -> str:
 
 
 def _obstacle(
-    kernel: Runnable | None, problem: AnyProblem, alignments: Alignments | None
+    kernel: Candidate | None, problem: AnyProblem, alignments: Alignments | None
 ) -> str | None:
     if kernel is None:
         return "it is not registered"

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
 from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from cktune.compile import cache
-from cktune.errors import InputError, NoKernelError
-from cktune.kernels.common import why_not_scalars
+from cktune.errors import InputError
+from cktune.kernels.candidate import Candidate
 from cktune.kernels.elementwise import nominal_elementwise
 from cktune.kernels.family import Generator
 from cktune.kernels.patch.family import nominal_convolution
@@ -21,105 +20,18 @@ from cktune.model.arch import Backend, architecture
 from cktune.model.key import KernelKey, Pipeline, Shape
 from cktune.model.plan import ALIGNED, Alignments, Launch, LaunchPlan
 from cktune.model.problems import AnyProblem
-from cktune.model.records import VENDOR
 from cktune.model.source import CodeObject, Source
 from cktune.model.types import Op
 from cktune.ops.conv.problem import ConvProblem
 from cktune.ops.gemm.problem import gemm_of
 from cktune.runtime.device import Device
-from cktune.runtime.discovery import device_for, open_device
 
 # NumPy comes with these, and listing kernels should not wait for it.
 if TYPE_CHECKING:
     from cktune.runtime.executable import Executable
-    from cktune.runtime.operands import DTensors, Operand, Scales, Stream
-    from cktune.verify.validation import Validation
 
 
-class Runnable(ABC):
-    """What the dispatcher can choose: one of cktune's kernels, or the vendor library."""
-
-    id: str
-    name: str
-    arch: str
-
-    @abstractmethod
-    def why_not(self, problem: AnyProblem) -> str | None:
-        """The reason that it cannot run the problem, or None."""
-
-    @abstractmethod
-    def _executable(
-        self, problem: AnyProblem, device: Device, alignments: Alignments
-    ) -> Executable: ...
-
-    def supports(self, problem: AnyProblem) -> bool:
-        return self.why_not(problem) is None
-
-    def run(
-        self,
-        a: Operand,
-        b: Operand,
-        c: Operand,
-        problem: AnyProblem,
-        stream: Stream = None,
-        *,
-        scales: Scales = None,
-        d_tensors: DTensors = None,
-        device: str | None = None,
-    ) -> float:
-        """Computes C, waits, and returns the milliseconds. For many calls, use a Dispatcher."""
-        from cktune.runtime.executable import PreparedCall
-        from cktune.runtime.operands import Extras
-        from cktune.runtime.workspaces import Workspaces
-
-        target = self._device(device)
-        call = PreparedCall(
-            problem, target, partial(bind, self, problem, target), Workspaces(target)
-        )
-        return call.run(a, b, c, stream, Extras(scales, d_tensors))
-
-    def validate(
-        self,
-        a: Operand,
-        b: Operand,
-        c: Operand,
-        problem: AnyProblem,
-        tolerance: float | None = None,
-        *,
-        old_c: Operand | None = None,
-        scales: Scales = None,
-        d_tensors: DTensors = None,
-        stream: Stream = None,
-        device: str | None = None,
-    ) -> Validation:
-        """Checks a finished C, as `Dispatcher.validate` does."""
-        from cktune.runtime.operands import Extras
-        from cktune.verify.verifier import validate_product
-
-        target, extras = self._device(device), Extras(scales, d_tensors)
-        return validate_product(target, (a, b, c), problem, tolerance, old_c, extras, stream)
-
-    def _device(self, spec: str | None) -> Device:
-        return device_for(self.arch) if spec is None else open_device(spec)
-
-    def __repr__(self) -> str:
-        return f"<{type(self).__name__} {self.name} for {self.arch}>"
-
-
-def bind(
-    kernel: Runnable, problem: AnyProblem, device: Device, alignments: Alignments
-) -> Executable:
-    """Compiles the kernel if need be, and readies it for the problem."""
-    if kernel.arch != device.model.arch:
-        raise NoKernelError(
-            f"{kernel.id} is for {kernel.arch}, and {device.spec} is {device.model.arch}."
-        )
-    if reason := kernel.why_not(problem):
-        raise NoKernelError(f"{kernel.id} cannot run {problem}: {reason}.")
-    return kernel._executable(problem, device, alignments)
-
-
-class Kernel(Runnable):
+class Kernel(Candidate):
     """The kernel of a key, which must be legal. Nothing is compiled until it runs."""
 
     def __init__(self, key: KernelKey, name: str | None = None) -> None:
@@ -185,43 +97,3 @@ class Kernel(Runnable):
         if (source := self.source(problem).retargeted(device.target)) not in self._code:
             self._code[source] = cache.compiled(source)
         return Executable.of_plan(device, self._code[source], self.plan(problem, alignments))
-
-
-class VendorKernel(Runnable):
-    """The vendor library, where a ranking lists it."""
-
-    id = name = VENDOR
-
-    def __init__(self, arch: str, device: Device | None) -> None:
-        """With no device to ask, the library is taken to be there."""
-        self.arch, self._known_device = arch, device
-
-    def why_not(self, problem: AnyProblem) -> str | None:
-        if not problem.is_one_blas_call:
-            return "the vendor library is only a baseline for it"
-        if self._known_device is None:
-            return problem.why_invalid()
-        from cktune.runtime.vendor import vendor_for
-
-        if (vendor := vendor_for(self._known_device)) is None:
-            return "PyTorch, which calls the vendor library, is not installed for this GPU"
-        if vendor.equivalent(problem) != problem:
-            return f"{vendor.label} does not compute these types"
-        return problem.why_invalid() or why_not_scalars(problem)
-
-    def why_not_misaligned(self, problem: AnyProblem, alignments: Alignments) -> str | None:
-        device = self._known_device
-        if device and self._executable(problem, device, alignments).alignment > min(alignments):
-            return f"it has no kernel for an operand aligned to {min(alignments)} bytes"
-        return None
-
-    def _executable(
-        self, problem: AnyProblem, device: Device, alignments: Alignments
-    ) -> Executable:
-        from cktune.runtime.vendor import vendor_for
-
-        if (vendor := vendor_for(device)) is None:
-            raise NoKernelError(f"There is no vendor library on {device.spec} to run {problem}.")
-        executable = vendor.bind(problem, alignments)
-        executable.warm_up = vendor.warm_up
-        return executable

@@ -14,10 +14,10 @@ from cktune.measure.spacer import Spacer
 from cktune.measure.timing import RotatingOperands, time_samples
 from cktune.model.arch import Backend
 from cktune.model.problems import AnyProblem
+from cktune.providers.vendor import vendor_for
 from cktune.runtime.device import Graph
 from cktune.runtime.discovery import open_device
 from cktune.runtime.executable import Executable
-from cktune.runtime.vendor import vendor_for
 from cktune.verify.checks import Checks
 from cktune.verify.guarded import Guarded, OperandCopies
 from cktune.verify.verifier import KernelUnderTest, Verifier, operand_bytes, verification_bytes

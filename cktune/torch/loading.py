@@ -10,7 +10,8 @@ from cktune import host
 from cktune.dispatch.dispatcher import Dispatcher
 from cktune.dispatch.ranking import Ranking
 from cktune.errors import CompileError, DeviceError, InputError, NotComparableError
-from cktune.kernels.kernel import Kernel, Runnable, bind
+from cktune.kernels.candidate import Candidate, bind
+from cktune.kernels.kernel import Kernel
 from cktune.measure.compiler_pool import compile_all
 from cktune.model.arch import Backend, architecture
 from cktune.model.fusion import BIAS
@@ -32,7 +33,7 @@ RankingSource = str | os.PathLike[str] | Ranking
 class Loaded:
     """A kernel that is on a device, bound to one problem."""
 
-    kernel: Runnable
+    kernel: Candidate
     device: Device
     executable: Executable
 

@@ -19,8 +19,8 @@ from cktune.model.arch import Backend
 from cktune.model.problems import AnyProblem
 from cktune.model.records import METHOD, Measurement, Record, SearchState, Status
 from cktune.model.workload import NamedProblem
+from cktune.providers.vendor import vendor_version
 from cktune.runtime.device import Device
-from cktune.runtime.vendor import vendor_version
 from cktune.tuning.bench import record_of
 from cktune.tuning.compile_queue import CompileQueue
 from cktune.tuning.planner import QUICK_KERNELS, Planner

@@ -58,7 +58,7 @@ def test_the_vendor_is_dispatched_unless_ours_beat_it(path, vendor_us, exact, wi
 
 def test_without_the_vendor_library_the_next_entry_runs(path, monkeypatch):
     merge_into(path, record(vendor_us=1.0))
-    monkeypatch.setattr("cktune.runtime.vendor.vendor_for", lambda device: None)
+    monkeypatch.setattr("cktune.providers.vendor.vendor_for", lambda device: None)
     assert Dispatcher.from_ranking(path).select_kernel(PROBLEM).id == KERNEL.id
 
 

@@ -14,9 +14,9 @@ from cktune.model.operators import FUNCTIONS
 from cktune.model.plan import ALIGNED
 from cktune.model.records import VENDOR
 from cktune.model.types import DIRECTIONS
-from cktune.runtime import eager
+from cktune.providers.torch import eager
+from cktune.providers.torch.eager import Eager
 from cktune.runtime.discovery import open_device
-from cktune.runtime.eager import Eager
 from cktune.verify.checks import Checks
 from cktune.verify.verifier import KernelUnderTest, Verifier
 from tests.support import CPU

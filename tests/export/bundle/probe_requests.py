@@ -7,7 +7,7 @@ from pathlib import Path
 from cktune import Problem
 from cktune.dispatch.ranking import Ranking
 from cktune.dispatch.selection import Selector
-from cktune.kernels.kernel import bind
+from cktune.kernels.candidate import bind
 from cktune.model.plan import alignments_of
 from cktune.model.types import LAYOUTS, Broadcast, DataType, Op, Scale
 from cktune.runtime.discovery import open_device

@@ -14,8 +14,8 @@ from cktune.errors import CktuneError, DeviceError
 from cktune.files import check_writable, writing
 from cktune.model.arch import Backend, architecture
 from cktune.model.source import Source
+from cktune.providers.vendor import vendor_for
 from cktune.runtime.discovery import gpu_present, open_device, resolve_arch
-from cktune.runtime.vendor import vendor_for
 
 
 class Diagnostic(NamedTuple):

@@ -19,9 +19,9 @@ from cktune.model.plan import ALIGNED, Alignments
 from cktune.model.problems import AnyProblem
 from cktune.model.types import DataType
 from cktune.ops.gemm.problem import Problem
-from cktune.runtime import cublaslt
+from cktune.providers.cublaslt import bindings as cublaslt
+from cktune.providers.torch.eager import Eager
 from cktune.runtime.device import Device
-from cktune.runtime.eager import Eager
 from cktune.runtime.executable import Executable
 from cktune.runtime.fork_safety import lock_delaying_fork
 from cktune.runtime.torch_memory import TorchMemory, matrix_form
