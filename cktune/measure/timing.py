@@ -76,6 +76,8 @@ def time_samples(
             for events in spacer_events:
                 replay(spacer.run_alone, events)
         for graph, rotating, first, launches, events in steps:
+            if spacer:
+                spacer.flush_cache()
             replay(graph, events)
             rotating.restore(first, launches)
 

@@ -94,7 +94,7 @@ class WorkerSession:
         self._problem, self._conditions, timed = problem, options.conditions, options.timed
         # A CPU finishes each call before it makes the next, so it needs no spacer.
         if timed and not self._spacer and self._device.backend is not Backend.CPU:
-            self._spacer = Spacer(self._device, self._stream)
+            self._spacer = Spacer(self._device, self._stream, self._rotation)
         data = self._data_for(problem)
         self._probe(data.checks)
         # Made now, so that their cost is not held against the first candidate.
