@@ -9,9 +9,11 @@ from enum import Enum
 from functools import cached_property, partial
 from typing import Self
 
+from cktune.bounded import BoundedCache
 from cktune.dispatch.first_use_check import why_not_verified
+from cktune.dispatch.preference import Heuristic
 from cktune.dispatch.ranking import Ranking, check_arch
-from cktune.dispatch.selection import Heuristic, Selection, Selector
+from cktune.dispatch.selection import Selection, Selector
 from cktune.errors import CompileError, DeviceError, InputError, NoKernelError
 from cktune.kernels.candidate import Candidate, bind
 from cktune.kernels.kernel import Kernel
@@ -27,6 +29,14 @@ from cktune.runtime.operands import DTensors, Extras, Operand, Scales, Stream
 from cktune.runtime.workspaces import Workspaces
 from cktune.verify.validation import Validation
 from cktune.verify.verifier import validate_product
+
+# A server meets new sizes for as long as it runs. An entry holds only host memory: loaded code
+# belongs to the device, and workspaces to streams and graphs. So a graph or a queued launch does
+# not depend on an entry, and dropping one is safe.
+_MOST_PROBLEMS = 8192
+_MOST_WARNINGS = 100  # Python keeps the text of each warning that it has shown.
+
+_CallKey = tuple[AnyProblem, frozenset[str]]
 
 
 class SelectionStrategy(Enum):
@@ -50,8 +60,11 @@ class Dispatcher:
         self._strategy = SelectionStrategy.HEURISTIC  # With none set, the shipped one.
         self._heuristic: Heuristic | None = None
         self._lock = freed_in_child(threading.RLock())
-        self._executables: dict[tuple[str, AnyProblem, Alignments], Executable] = {}
-        self._vetoes: dict[tuple[str, AnyProblem], str | None] = {}
+        self._executables = BoundedCache[tuple[str, AnyProblem, Alignments], Executable](
+            _MOST_PROBLEMS
+        )
+        self._vetoes = BoundedCache[tuple[str, AnyProblem], str | None](_MOST_PROBLEMS)
+        self._warnings_left = _MOST_WARNINGS
         self._forget_choices()
         _dispatchers.add(self)
 
@@ -128,7 +141,9 @@ class Dispatcher:
     def prepare(self, problems: AnyProblem | Iterable[AnyProblem], stream: Stream = None) -> None:
         """After this, `launch` on that stream is quick for these problems, and can be captured."""
         for problem in [problems] if isinstance(problems, AnyProblem) else problems:
-            self._call(problem).prepare(stream)
+            with self._lock:
+                call = self._prepared[problem, problem.transposed] = self._call(problem)
+            call.prepare(stream)
 
     def launch(
         self,
@@ -255,8 +270,10 @@ class Dispatcher:
 
     def _forget_choices(self) -> None:
         revision = self._registry._revision
-        self._calls: dict[tuple[AnyProblem, frozenset[str]], PreparedCall] = {}
-        self._selections: dict[AnyProblem, Selection] = {}
+        self._calls = BoundedCache[_CallKey, PreparedCall](_MOST_PROBLEMS)
+        # Kept apart, so that other calls never evict a problem that a graph may yet capture.
+        self._prepared = BoundedCache[_CallKey, PreparedCall](_MOST_PROBLEMS)
+        self._selections = BoundedCache[AnyProblem, Selection](_MOST_PROBLEMS)
         self._revision = revision  # Last, so that no thread or child takes an old choice for new.
 
     def _call(self, problem: AnyProblem) -> PreparedCall:
@@ -269,7 +286,7 @@ class Dispatcher:
             if self._revision != self._registry._revision:
                 self._forget_choices()
             if key not in self._calls:
-                self._calls[key] = PreparedCall(
+                self._calls[key] = self._prepared.get(key) or PreparedCall(
                     problem, self._device, partial(self._choose, problem), self._workspaces
                 )
             return self._calls[key]
@@ -284,11 +301,13 @@ class Dispatcher:
         if heuristic and (unranked or selection.shipped):
             fallback = "the first fit" if unranked else "cktune's own choice"
             causes = "".join(f" {name}: {reason}." for name, reason in selection.skipped[:1])
-            warnings.warn(
-                f"Nothing is ranked that can run {problem}, so it gets {fallback}.{causes}",
-                stacklevel=3,
-            )
+            self._warn(f"Nothing is ranked that can run {problem}, so it gets {fallback}.{causes}")
         return selection
+
+    def _warn(self, message: str) -> None:
+        if self._warnings_left > 0:
+            self._warnings_left -= 1
+            warnings.warn(message, stacklevel=4)
 
     def _veto(self, kernel: Kernel, problem: AnyProblem) -> str | None:
         """Verifies a user's kernel, once for each problem."""
@@ -303,7 +322,7 @@ class Dispatcher:
                     return None  # It cannot run either, and a launch raises this same error.
                 self._vetoes[key] = why_not_verified(executable, problem, device)
                 if reason := self._vetoes[key]:
-                    warnings.warn(f"{kernel.id} is not used for {problem}: {reason}.", stacklevel=1)
+                    self._warn(f"{kernel.id} is not used for {problem}: {reason}.")
             return self._vetoes[key]
 
     def _choose(self, problem: AnyProblem, alignments: Alignments) -> Executable:
@@ -327,6 +346,7 @@ def _drop_inherited_calls() -> None:
     if inherits_gpu():
         for dispatcher in _dispatchers:
             dispatcher._calls.clear()
+            dispatcher._prepared.clear()
 
 
 os.register_at_fork(after_in_child=_drop_inherited_calls)

@@ -6,13 +6,14 @@ import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from itertools import takewhile
 from pathlib import Path
 from typing import Any, Self
 
 from cktune import files
 from cktune.dispatch.heuristic import Model
+from cktune.dispatch.nearby import NearbyEntries
 from cktune.errors import InputError, NotComparableError
 from cktune.kernels.user.key import USER_PREFIX
 from cktune.model.arch import DeviceModel, architecture
@@ -95,6 +96,10 @@ class Ranking:
         fitted = [self.model.method] if self.model and self.model.method else []
         return {*fitted, *(entry.method for entry in self.entries.values())}
 
+    @cached_property
+    def nearby(self) -> NearbyEntries:
+        return NearbyEntries(self.entries.values(), self.device.arch)
+
     def measured(self, problem: AnyProblem) -> list[str]:
         entry = self.entries.get(problem)
         return list(entry.times_us) if entry else []
@@ -110,6 +115,7 @@ class Ranking:
 
     def absorb(self, record: Record) -> None:
         """Replaces the entry of the record's problem."""
+        vars(self).pop("nearby", None)
         if entry := _updated(self.entries.pop(record.problem, None), record):
             self.entries[record.problem] = entry
         # A later final, with its long run of checks, clears a kernel that has been mended.

@@ -1,29 +1,24 @@
 """Choosing a kernel for a problem. It needs no device."""
 
+import sys
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cache
-from typing import NamedTuple
 
-from cktune.dispatch.heuristic import Library, Model
-from cktune.dispatch.ranking import Ranking, shipped_ranking
-from cktune.dispatch.terms import Machine, Traits
+from cktune.dispatch.preference import MEASURED, NEARBY, Heuristic, Offer, Preference
 from cktune.errors import InputError
 from cktune.kernels.candidate import Candidate
 from cktune.kernels.kernel import Kernel
-from cktune.kernels.registry import Priority, Registry
-from cktune.kernels.sets import KernelSet
+from cktune.kernels.registry import Registry
 from cktune.kernels.user.key import USER_PREFIX
+from cktune.model.arch import Backend, DeviceModel
 from cktune.model.key import KernelKey
 from cktune.model.plan import Alignments
-from cktune.model.problem_base import Variant
 from cktune.model.problems import AnyProblem
 from cktune.model.records import VENDOR
 from cktune.providers.default_call import VendorKernel
 from cktune.runtime.device import Device
 
-Heuristic = Callable[[AnyProblem], Iterable[str]]
 Veto = Callable[[Kernel, AnyProblem], str | None]
 """Gives a reason to pass over a user's kernel that claims to run the problem, or None."""
 
@@ -35,36 +30,13 @@ _UNRANKED = "priority", "first_fit"
 class Selection:
     kernel: Candidate | None
     source: str | None
-    """`exact`, `transferred`, `model`, `analytic`, `heuristic`, `priority` or `first_fit`."""
+    """Where the choice came from, such as `exact` or `model`. docs/tuning.md lists them all."""
     skipped: tuple[tuple[str, str], ...] = ()
     """The first ranked ids that were passed over, each with the reason."""
     reason: str | None = None
     """Why there is no kernel."""
     shipped: bool = False
     """Whether cktune's own knowledge chose, rather than the caller's ranking or registry."""
-
-
-class _Offer(NamedTuple):
-    source: str
-    name: str
-    time: float | None = None
-    """Microseconds where it was measured, and where predicted a multiple of the best's."""
-    shipped: bool = False
-
-
-@cache
-def _default_kernels(arch: str, variant: Variant) -> Registry:
-    registry = Registry("shipped")
-    for key in KernelSet.load("default").narrowed(arch, variant):
-        registry.register_kernel(Kernel(key), Priority.LOW)
-    return registry
-
-
-@cache
-def _analytic(arch: str, variant: Variant, units: int | None) -> Model:
-    traits = {kernel.id: Traits.of_key(kernel.key) for kernel in _default_kernels(arch, variant)}
-    library = Library.of(Machine.of(arch, variant.dtype, units), traits, arch)
-    return Model({variant: library} if traits else {})
 
 
 class Selector:
@@ -80,11 +52,17 @@ class Selector:
         arch: str,
         device: Device | None = None,
         closed: bool = True,
+        model: DeviceModel | None = None,
     ) -> None:
+        """`model` describes the device to choose for, where that is not at hand."""
         self.registry = Registry.default() if registry is None else registry
         self._open_ended, self._arch = registry is None or not closed, arch
-        self._vendor, self._device = VendorKernel(arch, device), device.model if device else None
+        self._vendor, self._device = VendorKernel(arch, device), device
         self._parsed: dict[str, Kernel | None] = {}
+        self._reported_missing: set[str] = set()
+        self.preference = Preference(
+            self.registry, arch, device.model if device else model, self._open_ended, self._can_run
+        )
 
     def find(self, name: str) -> Candidate | None:
         if name == VENDOR:
@@ -117,12 +95,14 @@ class Selector:
             if name == VENDOR and not vendor:
                 continue
             kernel = self.find(name)
-            reason = _obstacle(kernel, problem, alignments)
+            reason = why_unfit(kernel, problem, alignments)
             if not reason and veto and isinstance(kernel, Kernel) and kernel._is_users:
                 reason = veto(kernel, problem)
             if not reason:
                 return Selection(kernel, source, tuple(skipped.items()), shipped=shipped)
-            if kernel is None and name.startswith(USER_PREFIX):
+            is_missing = kernel is None and name.startswith(USER_PREFIX)
+            if is_missing and name not in self._reported_missing:
+                self._reported_missing.add(name)
                 warnings.warn(
                     f"{name} is ranked for {problem}, but its kernel set is not loaded. "
                     "Pass it with --set, or to Registry.register_set.",
@@ -140,9 +120,9 @@ class Selector:
     ) -> dict[str, str]:
         """The kernels that stood nearest to the choice, each with why it lost."""
         lost: dict[str, str] = {}
-        winner: _Offer | None = None
+        winner: Offer | None = None
         for offer in self._offers(problem, heuristic, True):
-            reason = _obstacle(self.find(offer.name), problem, None)
+            reason = why_unfit(self.find(offer.name), problem, None)
             if not (winner or reason):
                 winner = offer
             elif winner is None or offer.name != winner.name:
@@ -153,66 +133,47 @@ class Selector:
 
     def _offers(
         self, problem: AnyProblem, heuristic: Heuristic | None, guided: bool
-    ) -> Iterator[_Offer]:
-        """In order of preference, and lazily: most calls need only the first."""
-        faulty = heuristic.faulty.get(problem, ()) if isinstance(heuristic, Ranking) else ()
-        offers = self._all_offers(problem, heuristic, guided)
-        return (offer for offer in offers if offer.name not in faulty)
-
-    def _all_offers(
-        self, problem: AnyProblem, heuristic: Heuristic | None, guided: bool
-    ) -> Iterator[_Offer]:
-        if isinstance(heuristic, Ranking):
-            yield from self._ranked(heuristic, problem, shipped=False)
-        elif heuristic:
-            names = heuristic(problem) or ()
-            yield from (
-                _Offer("heuristic", str(n)) for n in ([names] if isinstance(names, str) else names)
-            )
-        for kernel, priority in self.registry.entries():
-            if kernel.arch == self._arch and kernel.computes(problem):
-                yield _Offer("priority" if priority is Priority.HIGH else "first_fit", kernel.id)
-        if not self._open_ended:
-            return
-        if guided and (heuristic is None or isinstance(heuristic, Ranking)):
-            if ranking := shipped_ranking(self._arch):
-                yield from self._ranked(ranking, problem, shipped=True)
-            units = self._device.compute_units if self._device else None
-            for name, time in _analytic(self._arch, problem.variant, units).ranked(problem):
-                yield _Offer("analytic", name, time, shipped=True)
-        for kernel in _default_kernels(self._arch, problem.variant):
-            yield _Offer("first_fit", kernel.id, shipped=True)
-
-    def _ranked(self, ranking: Ranking, problem: AnyProblem, shipped: bool) -> Iterator[_Offer]:
-        source = "exact" if self._device in (None, ranking.device) else "transferred"
-        if entry := ranking.entries.get(problem):
-            yield from (
-                _Offer(source, name, time, shipped) for name, time in entry.times_us.items()
-            )
-        if ranking.model:
-            units = self._device.compute_units if self._device else None
-            for name, time in ranking.model.ranked(problem, units):
+    ) -> Iterator[Offer]:
+        """Leaves out the guesses that are not worth reporting as passed over."""
+        for offer in self.preference.offers(problem, heuristic, guided):
+            if offer.source == NEARBY and offer.name == VENDOR:
+                is_here = self._is_library_loaded() and self._vendor.supports(problem)
+            elif offer.source == "model" and offer.shipped:
                 # An id that was borrowed from another layout may not be legal in this one.
-                if not shipped or self.find(name):
-                    yield _Offer("model", name, time, shipped)
+                is_here = self.find(offer.name) is not None
+            else:
+                is_here = True
+            if is_here:
+                yield offer
+
+    def _can_run(self, name: str, problem: AnyProblem) -> bool:
+        return why_unfit(self.find(name), problem, None) is None
+
+    def _is_library_loaded(self) -> bool:
+        """Importing PyTorch takes seconds, which a predicted gain of a few percent cannot repay."""
+        return self._device is None or self._device.backend is Backend.CPU or "torch" in sys.modules
 
 
 def unserved(problem: AnyProblem, arch: str) -> str:
     return f"none of the {arch} kernels computes {problem.variant}"
 
 
-def _defeat(offer: _Offer, winner: _Offer | None) -> str:
+def _defeat(offer: Offer, winner: Offer | None) -> str:
     assert winner
-    if (offer.source, offer.shipped) != (winner.source, winner.shipped):
+    are_predicted = {offer.source, winner.source} <= {NEARBY, "model", "analytic"}
+    if are_predicted and winner.source == NEARBY:
+        return "the times of nearby problems favour the winner"
+    is_same_tier = (offer.source, offer.shipped) == (winner.source, winner.shipped)
+    if not (is_same_tier or (are_predicted and offer.source == NEARBY)):
         return f"it is only a choice by {offer.source}, which comes after {winner.source}"
     if not (offer.time and winner.time):
         return "it comes later in the order"
-    if offer.source in ("exact", "transferred"):
+    if offer.source in MEASURED:
         return f"it took {offer.time:g} µs, against {winner.time:g}"
     return f"it is predicted to take {offer.time / winner.time:.3f} times as long"
 
 
-def _obstacle(
+def why_unfit(
     kernel: Candidate | None, problem: AnyProblem, alignments: Alignments | None
 ) -> str | None:
     if kernel is None:

@@ -11,6 +11,7 @@ from torch._C import _is_any_autocast_enabled as is_autocast_enabled
 from torch.compiler import is_dynamo_compiling
 from torch.nn import functional
 
+from cktune.bounded import BoundedCache
 from cktune.model.types import Layout
 from cktune.ops.conv.problem import ConvProblem
 from cktune.ops.gemm.problem import Problem
@@ -35,11 +36,11 @@ class Adapter(ABC):
 
     def __init__(self, layer: nn.Module, policy: Policy) -> None:
         self.policy = policy
-        self._decisions: dict[tuple[Any, ...], Decision] = {}
+        self._decisions = BoundedCache[tuple[Any, ...], Decision](_MOST_DECISIONS)
         self._reach = policy.reach(partial(self.runs_forward, layer))
         # Declined eager calls, by a key that is quicker to make than a decision's. It is coarser,
         # which at worst leaves to PyTorch a call that could have been served.
-        self._declined: dict[Hashable, Tally] = {}
+        self._declined = BoundedCache[Hashable, Tally](_MOST_DECISIONS)
         self._has_plain_parameters = not any(
             hasattr(type(layer), name) for name in ("weight", "bias")
         )
@@ -110,7 +111,9 @@ class Adapter(ABC):
         if reason := why_foreign(x, weight, bias):
             numbered(self.policy.router).count_fallback(reason)
             return self._on_pytorch(layer, x, weight, bias)
-        decision = self._decision(layer, x, weight, bias)
+        has_kernels = x.device in self.policy.choices
+        capturing = self._reach.captured and has_kernels and policies.is_capturing(x)
+        decision = self._decision(layer, x, weight, bias, capturing)
 
         def on_pytorch() -> Tensor:
             decision.declined.count += 1
@@ -122,26 +125,24 @@ class Adapter(ABC):
             decision.when_eager, decision.race = race.kernel_wins, None
         if decision.when_eager:
             return self._on_kernel(layer, x, weight, bias)
-        if x.device in self.policy.choices:  # Otherwise the model may yet be moved there.
+        if has_kernels:  # Otherwise the model may yet be moved there.
             self._declined[key] = decision.declined
-        if decision.when_captured and policies.is_capturing(x):
+        if decision.when_captured and capturing:
             return self._on_kernel(layer, x, weight, bias)
         return on_pytorch()
 
     def _decision(
-        self, layer: nn.Module, x: Tensor, weight: Tensor, bias: Tensor | None
+        self, layer: nn.Module, x: Tensor, weight: Tensor, bias: Tensor | None, capturing: bool
     ) -> Decision:
         autograd = _autograd_state(x, weight, bias)
         autocast = is_autocast_enabled() and torch.is_autocast_enabled(x.device.type)
-        key = traits(x), autograd, autocast and autocast_type(x)
+        key = traits(x), autograd, autocast and autocast_type(x), capturing
         if decision := self._decisions.get(key):
             return decision
         operands = _as_cast(x), _as_cast(weight), None if bias is None else _as_cast(bias)
-        route = self._route(numbered(self.policy.router), layer, *operands)
+        router = numbered(self.policy.router) if capturing else self.policy.router_outside_graphs
+        route = self._route(router, layer, *operands)
         decision = self.policy.decide(route, x.device, autocast=autocast, autograd=autograd)
-        if len(self._decisions) >= _MOST_DECISIONS:
-            self._decisions.clear()
-            self._declined.clear()
         self._decisions[key] = decision
         return decision
 

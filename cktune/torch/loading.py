@@ -8,16 +8,20 @@ import torch
 
 from cktune import host
 from cktune.dispatch.dispatcher import Dispatcher
+from cktune.dispatch.preference import MEASURED
 from cktune.dispatch.ranking import Ranking
+from cktune.dispatch.selection import Selector
 from cktune.errors import CompileError, DeviceError, InputError, NotComparableError
 from cktune.kernels.candidate import Candidate, bind
 from cktune.kernels.kernel import Kernel
+from cktune.kernels.user.key import USER_PREFIX
 from cktune.measure.compiler_pool import compile_all
 from cktune.model.arch import Backend, architecture
 from cktune.model.fusion import BIAS
 from cktune.model.plan import ALIGNED
 from cktune.model.problems import AnyProblem
 from cktune.model.records import OWN_METHODS, VENDOR
+from cktune.model.source import Source
 from cktune.model.types import Layout
 from cktune.ops.conv.problem import ConvProblem
 from cktune.ops.gemm.problem import Problem
@@ -51,6 +55,41 @@ class Timing:
     pytorch_us: float
 
 
+class LoadedKernels:
+    """The kernels that one ranking has loaded on one device. Choosing one never compiles."""
+
+    def __init__(self, ranking: Ranking, device: Device) -> None:
+        self.ranking = ranking
+        self._preference = Selector(None, device.model.arch, device).preference
+        self._builds: dict[str, dict[Source, Loaded]] = {}
+
+    def add(self, loaded: Loaded, problem: LayerProblem) -> None:
+        """A user's kernel is verified only on its own problem, so it is offered for no other."""
+        kernel = loaded.kernel
+        if isinstance(kernel, Kernel) and not kernel.id.startswith(USER_PREFIX):
+            self._builds.setdefault(kernel.id, {})[kernel.source(problem)] = loaded
+
+    def choose(self, problem: Problem, built_for: LayerProblem) -> tuple[Loaded | None, str]:
+        """The first in the order of preference that is loaded, and the source of that choice.
+
+        Where PyTorch's own call comes first, it returns None and the reason. `built_for` is the
+        problem that the kernel will run: the same one, or that with a bias.
+        """
+        for offer in self._preference.offers(problem, self.ranking):
+            if offer.name == VENDOR:
+                return None, _why_library(offer.source)
+            if loaded := self.build_for(offer.name, built_for):
+                return loaded.rebound(built_for), offer.source
+        return None, "no loaded kernel can run it"
+
+    def build_for(self, name: str, problem: LayerProblem) -> Loaded | None:
+        if not (builds := self._builds.get(name)):
+            return None
+        kernel = next(iter(builds.values())).kernel
+        assert isinstance(kernel, Kernel)
+        return builds.get(kernel.source(problem)) if kernel.supports(problem) else None
+
+
 @dataclass(frozen=True)
 class Choice:
     loaded: Loaded | None
@@ -60,6 +99,8 @@ class Choice:
     """For a plain product: the same kernel with a bias fused in, where that was compiled."""
     timing: Timing | None = None
     """None until the kernel has been timed against PyTorch's own call on this GPU."""
+    others: LoadedKernels | None = None
+    """For a prepared problem: all that was loaded with it, which serves other values of M."""
 
 
 Choices = dict[torch.device, dict[LayerProblem, Choice]]
@@ -165,21 +206,30 @@ def _choices(
     sources |= {kernels[plain].source(each) for plain, each in fused.items()}
     if len(sources) > 1:  # On a machine that did not tune them, each takes about a second.
         compile_all(sources, lambda done, total: None)
-    choices = {}
+    choices, others = {}, LoadedKernels(ranking, device)
     for problem in problems:
         selection = dispatcher.explain(problem)
         if (kernel := selection.kernel) is None:
-            choices[problem] = Choice(None, str(selection.reason))
+            choices[problem] = Choice(None, str(selection.reason), others=others)
         elif kernel.id == VENDOR:
-            choices[problem] = Choice(None, "the vendor library is ranked first")
+            choices[problem] = Choice(None, _why_library(selection.source), others=others)
         else:
             loaded = Loaded(kernel, device, bind(kernel, problem, device, ALIGNED))
+            others.add(loaded, problem)
             is_ranked = kernel.id in ranking.measured(problem)
             reason = "ranked" if is_ranked else "the dispatcher's pick"
             with_bias = _with_bias(loaded, fused[problem]) if problem in fused else None
+            if with_bias:
+                others.add(with_bias, fused[problem])
             timing = _ranked_timing(ranking, problem, loaded)
-            choices[problem] = Choice(loaded, reason, with_bias, timing)
+            choices[problem] = Choice(loaded, reason, with_bias, timing, others)
     return choices
+
+
+def _why_library(source: str | None) -> str:
+    if source in MEASURED:
+        return "the vendor library is ranked first"
+    return "the vendor library is predicted to win"
 
 
 def _ranked_timing(ranking: Ranking, problem: LayerProblem, loaded: Loaded) -> Timing | None:

@@ -29,6 +29,9 @@ BACKWARD_PASS_US = 100.0
 _KERNEL_TO_HOST_RATIO = 50
 _CPU_RACES_PER_DOUBLING = 4
 
+_MAY_LOSE = "PyTorch's own may be faster at this size"
+_TOO_SHORT = "outside a graph, the kernel is too short to pay for its call"
+
 CompiledInput = tuple[int, torch.dtype, str]
 """Its rows, its type and its kind of device."""
 
@@ -80,6 +83,9 @@ class Policy:
     def __init__(self, choices: Choices, always: bool) -> None:
         self.choices, self.always = choices, always
         self.router = new_router(choices)
+        # Choosing a kernel for a new size takes about a millisecond, which a declined call must
+        # not pay.
+        self.router_outside_graphs = numbered(self.router).screened(_why_no_gain_outside_graphs)
         self._races: dict[Hashable, CpuRace] = {}
 
     @property
@@ -108,10 +114,10 @@ class Policy:
             return Decision(declined("the kernel was not timed against PyTorch for such a call"))
         timing = scaled(route.timing, problem, route.loaded)
         if timing.kernel_us >= timing.pytorch_us:
-            return Decision(declined("PyTorch's own may be faster at this size"))
+            return Decision(declined(_MAY_LOSE))
         host_us = (OPERATOR_CALL_US if autocast or autograd else DIRECT_CALL_US) + backward_us
         return Decision(
-            declined("outside a graph, the kernel is too short to pay for its call"),
+            declined(_TOO_SHORT),
             # Autocast keeps its casts of weights for PyTorch's operators only.
             when_eager=not autocast and pays_outside_a_graph(timing, host_us),
             when_captured=True,
@@ -140,6 +146,18 @@ class Policy:
 def pays_outside_a_graph(timing: Timing, host_us: float) -> bool:
     saves_enough = timing.pytorch_us - timing.kernel_us > host_us
     return saves_enough and timing.kernel_us >= _KERNEL_TO_HOST_RATIO * host_us
+
+
+def _why_no_gain_outside_graphs(problem: Problem, at_larger: Choice) -> str | None:
+    """Whichever kernel is chosen for the problem, the time at the larger size is its bound."""
+    if at_larger.loaded is None:
+        return f"at the next larger size, {at_larger.reason}"
+    if at_larger.timing is None:  # On a CPU, the first calls decide.
+        return None
+    timing = scaled(at_larger.timing, problem, at_larger.loaded)
+    if timing.kernel_us >= timing.pytorch_us:
+        return _MAY_LOSE
+    return None if pays_outside_a_graph(timing, DIRECT_CALL_US) else _TOO_SHORT
 
 
 def scaled(timing: Timing, problem: LayerProblem, loaded: Loaded) -> Timing:

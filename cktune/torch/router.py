@@ -1,14 +1,16 @@
 """From a call's tensors to a kernel that is already loaded, and the count of where calls went."""
 
+import copy
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from cktune.kernels.user.key import USER_PREFIX
+from cktune.bounded import BoundedCache
+from cktune.dispatch.nearby import layer_of, winner_above
 from cktune.model.problems import AnyProblem
 from cktune.ops.gemm.problem import Problem
 from cktune.runtime.fork_safety import freed_in_child
@@ -20,11 +22,15 @@ from cktune.torch.products import Geometry, LayerProblem, NotAGemmError, Product
 SHARED = 0
 """The number of the router that has everything loaded in this process."""
 
-# A service meets new sequence lengths for as long as it runs.
+# A server meets new sequence lengths for as long as it runs. A route holds only host memory, so no
+# graph or queued launch depends on it.
 _MOST_ROUTES = 8192
-# A winner says little about a problem under half its size, and PyTorch's own is the safe choice.
+# Kernels are loaded for a layer's prepared sizes, for those between, and down to half the least.
+_FARTHEST_BELOW = 2
 _UNPREPARED = Choice(None, "nothing near it was prepared")
-_FARTHEST_NEIGHBOUR = 2
+
+Screen = Callable[[Problem, Choice], str | None]
+"""Given the choice at the next larger prepared size, a reason to leave a problem to PyTorch."""
 
 
 @dataclass(frozen=True)
@@ -62,14 +68,27 @@ class Router:
 
     def __init__(self) -> None:
         self._choices: Choices = {}
-        self._routes: dict[tuple[Any, ...], Route] = {}
+        self._by_layer: dict[torch.device, dict[Hashable, list[LayerProblem]]] = {}
+        """The prepared problems, in rising order of M."""
+        self._routes = BoundedCache[tuple[Any, ...], Route](_MOST_ROUTES)
         self._tallies: dict[tuple[LayerProblem | None, str | None, str], Tally] = {}
         self._lock = freed_in_child(threading.RLock())
+        self._screen: Screen = lambda problem, at_larger: None
+
+    def screened(self, screen: Screen) -> "Router":
+        """A router with the same kernels and counts, which asks `screen` before it predicts."""
+        other = copy.copy(self)
+        other._routes, other._screen = BoundedCache(_MOST_ROUTES), screen
+        return other
 
     def add(self, choices: Choices) -> None:
         with self._lock:
             for place, theirs in choices.items():
                 self._choices.setdefault(place, {}).update(theirs)
+                by_layer: dict[Hashable, list[LayerProblem]] = {}
+                for problem in sorted(self._choices[place], key=lambda each: each.product.m):
+                    by_layer.setdefault(layer_of(problem), []).append(problem)
+                self._by_layer[place] = by_layer
             self._routes.clear()
 
     def calls(self) -> list[Calls]:
@@ -147,53 +166,35 @@ class Router:
                 kernel = choice.loaded.kernel.id if choice.loaded else None
                 tally = self.tally(product.problem, kernel, choice.reason)
                 route = Route(product, choice.loaded, tally, choice.timing)
-            if len(self._routes) >= _MOST_ROUTES:
-                self._routes.clear()
             self._routes[key] = route
             return route
 
     def _by_plain_product(self, product: Product, place: torch.device) -> tuple[Product, Choice]:
         """For a call with a bias, of which only the product without it may have been prepared."""
         plain = product.with_epilogue("")
+        if products.must_fuse_bias(plain.problem):
+            choice = self._choose(plain.problem, place, built_for=product.problem)
+            return (plain if choice is _UNPREPARED else product), choice
         choice = self._choose(plain.problem, place)
-        if choice.loaded is None:
-            return plain, choice
-        if not products.must_fuse_bias(plain.problem):
-            return plain, replace(choice, timing=None)  # The bias takes a second, untimed pass.
-        fused = choice.with_bias
-        if fused is None or not fused.kernel.supports(product.problem):
-            return product, Choice(None, "the plain product's kernel was not loaded with a bias")
-        loaded = fused.rebound(product.problem)
-        return product, Choice(loaded, f"{choice.reason}, with a bias", timing=choice.timing)
+        return plain, replace(choice, timing=None)  # The bias takes a second, untimed pass.
 
-    def _choose(self, problem: LayerProblem, place: torch.device) -> Choice:
+    def _choose(
+        self, problem: LayerProblem, place: torch.device, built_for: LayerProblem | None = None
+    ) -> Choice:
+        """`built_for` is the problem with a bias, where the kernel must have that fused in."""
         if (choices := self._choices.get(place)) is None:
             return Choice(None, f"no ranking is loaded on {place}")
         if choice := choices.get(problem):
-            return choice
+            return _with_fused_bias(choice, built_for) if built_for else choice
         if not isinstance(problem, Problem):
             return _UNPREPARED
-        # A kernel takes no longer on fewer rows, while one row more can cost it a whole wave.
-        neighbours = [
-            other
-            for other in choices
-            if isinstance(other, Problem)
-            and (other.n, other.k) == (problem.n, problem.k)
-            and problem.m <= other.m <= _FARTHEST_NEIGHBOUR * problem.m
-            and replace(other, m=problem.m, lda=problem.lda) == problem
-        ]
-        if not neighbours:
+        prepared = self._by_layer[place].get(layer_of(problem), [])
+        larger = next((other for other in prepared if other.product.m >= problem.m), None)
+        if larger is None or prepared[0].product.m > _FARTHEST_BELOW * problem.m:
             return _UNPREPARED
-        nearest = min(neighbours, key=lambda other: other.m)
-        choice = choices[nearest]
-        if choice.loaded is None:
-            return Choice(None, f"at M = {nearest.m} {choice.reason}")
-        if choice.loaded.kernel.id.startswith(USER_PREFIX):
-            return Choice(None, f"the user's kernel of M = {nearest.m} is verified only there")
-        if reason := choice.loaded.kernel.why_not(problem):
-            return Choice(None, f"the kernel of M = {nearest.m} cannot run it: {reason}")
-        loaded = choice.loaded.rebound(problem)
-        return Choice(loaded, f"the kernel of M = {nearest.m}", choice.with_bias, choice.timing)
+        if reason := self._screen(problem, choices[larger]):
+            return Choice(None, reason)
+        return _between_sizes(problem, built_for or problem, larger, choices[larger])
 
     def tally(self, problem: LayerProblem | None, kernel: str | None, reason: str) -> Tally:
         with self._lock:
@@ -203,6 +204,42 @@ class Router:
             ):
                 problem = None
             return self._tallies.setdefault((problem, kernel, reason), Tally())
+
+
+def _with_fused_bias(choice: Choice, biased: LayerProblem) -> Choice:
+    if choice.loaded is None:
+        return choice
+    if choice.with_bias is None or not choice.with_bias.kernel.supports(biased):
+        return Choice(None, "the plain product's kernel was not loaded with a bias")
+    loaded = choice.with_bias.rebound(biased)
+    return Choice(loaded, f"{choice.reason}, with a bias", timing=choice.timing)
+
+
+def _between_sizes(
+    problem: Problem, built_for: LayerProblem, larger: LayerProblem, at_larger: Choice
+) -> Choice:
+    """The choice among the loaded kernels, given the next larger prepared size of the layer."""
+    if (others := at_larger.others) is None:
+        return Choice(None, f"at M = {larger.product.m} {at_larger.reason}")
+    loaded, origin = others.choose(problem, built_for)
+    if loaded is None:
+        return Choice(None, origin)
+    # A kernel takes no longer on fewer rows. So the time at the larger size bounds that kernel's,
+    # and the time of any other that a fitted heuristic ranks above it despite its head start.
+    timed = at_larger.loaded
+    is_bounded = timed is not None and _has_strides_of(problem, larger)
+    if timed and loaded.kernel.id != timed.kernel.id:
+        favourite = winner_above(others.ranking.nearby.tuned_sizes(problem), problem.m)
+        was_available = others.build_for(timed.kernel.id, built_for) is not None
+        was_outranked = origin == "model" and favourite == timed.kernel.id and was_available
+        is_bounded = is_bounded and was_outranked
+    reason = f"the first choice among the loaded kernels, by {origin}"
+    return Choice(loaded, reason, timing=at_larger.timing if is_bounded else None)
+
+
+def _has_strides_of(problem: Problem, other: LayerProblem) -> bool:
+    """Apart from A's, which follows M where A is column-major."""
+    return isinstance(other, Problem) and replace(other, m=problem.m, lda=problem.lda) == problem
 
 
 def traits(tensor: Tensor) -> tuple[Any, ...]:

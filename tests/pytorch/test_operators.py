@@ -43,18 +43,18 @@ def test_a_bias_is_fused_where_the_ranking_has_that_problem():
     assert taken() == {(fused, PLAIN): 2, (layer_problem(8), SPLIT): 1}
 
 
-def test_other_shapes_take_the_next_larger_kernel_or_pytorchs_and_nothing_compiles(monkeypatch):
-    winners = {8: PLAIN, 12: SPLIT, 64: ["vendor", PLAIN]}
+def test_other_sizes_take_a_loaded_kernel_or_pytorchs_and_nothing_compiles(monkeypatch):
+    winners = {8: PLAIN, 12: PLAIN, 48: ["vendor", PLAIN], 64: ["vendor", PLAIN]}
     ck.prepare(ranking_of({layer_problem(m): ids for m, ids in winners.items()}))
     monkeypatch.setattr(cache, "compiled", lambda *_: pytest.fail("a request compiled"))
     weight = whole(N, K)
-    expected = {3: None, 4: PLAIN, 7: PLAIN, 9: SPLIT, 13: None, 40: None, 64: None, 65: None}
+    expected = {3: None, 4: PLAIN, 7: PLAIN, 9: PLAIN, 60: None, 64: None, 65: None}
     for m in expected:
         x = whole(m, K)
         assert torch.equal(ck.linear(x, weight), x @ weight.T)
     rows = {row.problem.m: row for row in ck.calls()}
     assert {m: row.kernel for m, row in rows.items()} == expected
-    assert "vendor" in rows[40].reason
+    assert rows[60].reason == "the vendor library is predicted to win"
     assert str(rows[64]) == "1 x 64x24x40 fp32 rcr: PyTorch (the vendor library is ranked first)"
 
 
@@ -86,7 +86,8 @@ def test_entries_that_no_call_can_reach_are_not_compiled(monkeypatch):
         (lambda: whole(8 * K + 1)[1:].view(8, K), K),
     ],
 )
-def test_strided_inputs_still_take_the_kernel(prepared, make, lda):
+def test_strided_inputs_still_take_the_kernel(make, lda):
+    ck.prepare(ranking_of({layer_problem(8): PLAIN}))
     x, weight = make(), whole(N, K)
     assert torch.equal(ck.linear(x, weight), F.linear(x, weight))
     assert taken() == {(layer_problem(8, lda=lda), PLAIN): 1}
@@ -272,10 +273,12 @@ def test_threads_share_kernels_but_not_workspaces(prepared):
     assert taken() == {(layer_problem(m), SPLIT): 200 for m in (11, 12)}
 
 
-def test_endless_new_shapes_take_bounded_memory_and_are_all_counted(prepared, monkeypatch):
+def test_endless_new_shapes_take_bounded_memory_and_are_all_counted(monkeypatch):
     from cktune.torch import router
 
     monkeypatch.setattr(router, "_MOST_ROUTES", 4)
+    monkeypatch.setattr(router, "_routers", {router.SHARED: router.Router()})
+    ck.prepare(ranking_of({layer_problem(8): PLAIN}))
     for m in range(20, 40):
         ck.linear(whole(m, K), whole(N, K))
     assert [row.count for row in ck.calls()] == [16, 1, 1, 1, 1]

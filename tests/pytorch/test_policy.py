@@ -173,6 +173,18 @@ def test_fewer_rows_are_served_only_if_pytorch_cannot_gain_enough_from_them(
     assert on_kernel(layer, whole(5, K)) == served
 
 
+def test_a_new_size_that_cannot_pay_outside_a_graph_costs_no_prediction(gpu, monkeypatch):
+    from cktune.dispatch.heuristic import Model
+
+    monkeypatch.setattr(CpuDevice, "roofline", lambda *_: Roofline(1e12, 1e9))
+    layer = ck.patch(frozen_layer(), timed_ranking(10, 13))
+    with monkeypatch.context() as patched:
+        patched.setattr(Model, "log_times", lambda *_: pytest.fail("it predicted"))
+        assert not on_kernel(layer, whole(5, K))
+    gpu.capturing = True
+    assert on_kernel(layer, whole(5, K))
+
+
 def test_a_second_pass_for_the_bias_was_not_timed(gpu):
     layer, gpu.capturing = ck.patch(whole_layer(), timed_ranking(10, 13)), True
     assert not on_kernel(layer, whole(8, K))

@@ -14,9 +14,10 @@ from typing import Any
 import numpy as np
 
 from cktune.dispatch.heuristic import LARGEST_CORRECTION, Correction
+from cktune.dispatch.preference import ListedTier, Tier
 from cktune.dispatch.terms import Sizes
 from cktune.errors import InputError
-from cktune.export.bundle.choices import Choices, Tier
+from cktune.export.bundle.choices import Choices
 from cktune.export.bundle.symbols import Formula, Formulas, Operator, Symbol
 from cktune.export.bundle.tracing import Case
 from cktune.kernels.kernel import Kernel
@@ -27,7 +28,9 @@ from cktune.ops.gemm.problem import Problem
 
 FORMAT, VERSION = "cktune-bundle", 1
 _CONTENTS_VERSION = 2
-"""Version 1 had only the terms "waves-1". A library that knows no others must refuse these."""
+"""Version 1 has only the terms "waves-1", and its tiers have no tuned sizes."""
+
+_NOT_BUNDLED = -1
 
 _ENDINGS = {Backend.CUDA: "cubin", Backend.HIP: "hsaco", Backend.CPU: "so"}
 _KNOWN_FIELDS: Mapping[type, str] = {
@@ -139,16 +142,24 @@ class _Writer:
         )
 
     def _tier(self, tier: Tier, places: Mapping[str, int]) -> tuple[Any, ...]:
-        correction = self.corrections.setdefault(tier.correction, len(self.corrections))
-        kept = [(row, places[name]) for row, name in enumerate(tier.ids) if name in places]
-        if (library := tier.library) is None:
-            return [], correction, [(place, [], []) for _, place in kept]
-        words = library.words(tier.correction.vocabulary if tier.correction else ())
+        """Its machine, correction, kernels, tuned sizes and head start."""
+        if isinstance(tier, ListedTier):
+            listed: list[Any] = [(places[name], [], []) for name in tier.times_us if name in places]
+            return [], self._correction_index(None), listed, [], 0
+        correction = tier.model.correction
+        traits = tier.model.stored_traits(tier.library)
+        words = tier.library.words(correction.vocabulary if correction else ())
         members = [
-            (place, library.traits[:, row].tolist(), np.flatnonzero(words[row]).tolist())
-            for row, place in kept
+            (places[name], traits[:, row].tolist(), np.flatnonzero(words[row]).tolist())
+            for row, name in enumerate(tier.ids)
+            if name in places
         ]
-        return list(map(float, library.machine)), correction, members
+        machine = list(map(float, tier.library.machine))
+        sizes = [(size.m, places.get(size.winner, _NOT_BUNDLED)) for size in tier.tuned_sizes]
+        return machine, self._correction_index(correction), members, sizes, tier.head_start
+
+    def _correction_index(self, correction: Correction | None) -> int:
+        return self.corrections.setdefault(correction, len(self.corrections))
 
     def _case(self, case: Case, kernel: Kernel) -> int:
         guards = self._guards.add(list(case.guards))

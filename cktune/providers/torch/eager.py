@@ -7,7 +7,7 @@ for the check, and this baseline is timed but never dispatched.
 import operator
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache, partial
+from functools import lru_cache, partial
 from typing import Any
 
 from cktune.model.arch import Backend
@@ -90,7 +90,7 @@ def _form(problem: AnyProblem, matrix: Matrix) -> Form:
     return matrix.forms[0]
 
 
-@cache
+@lru_cache(64)
 def _with_height(line: ConvProblem) -> ConvProblem:
     ones = {name: (1, *getattr(line, name)) for name in ("input", "filter", "stride", "dilation")}
     zeros = {name: (0, *getattr(line, name)) for name in ("pad", "pad_right")}

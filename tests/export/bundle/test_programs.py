@@ -1,16 +1,20 @@
 """C++ programs built against bundles: on the CPU, and against the stand-in HIP runtime."""
 
+import json
 import random
+import re
 import shutil
+import zlib
 
 import pytest
 
-from cktune import Dispatcher, Kernel, KernelKeyBuilder, Problem, Registry
+from cktune import Dispatcher, Kernel, KernelKeyBuilder, Problem, Registry, host
 from cktune.compile import cache
 from cktune.dispatch.ranking import Ranking, RankingEntry
 from cktune.export.bundle.shapes import ServedShape
-from cktune.model.arch import DeviceModel
+from cktune.model.arch import DeviceModel, architecture
 from cktune.model.records import METHOD
+from cktune.model.source import Source
 from cktune.runtime.discovery import open_device
 from tests.amd import ROCM, amd_compilers, unavailable
 from tests.export.bundle.probe_requests import WORKSPACE, addresses_of, launch_requests, request
@@ -28,7 +32,7 @@ from tests.export.bundle.programs import (
 )
 from tests.own_kernels import write_set
 from tests.runtime.test_hip import _add_twin
-from tests.support import CPU, cli
+from tests.support import CPU, RELEASED, cli
 
 
 def test_the_example_verifies_its_products_on_the_cpu(example, cpu_bundle):
@@ -43,11 +47,12 @@ def test_the_example_verifies_its_products_on_the_cpu(example, cpu_bundle):
     assert (done.returncode, done.stdout.count(" ok\n")) == (0, 6), done.stdout
 
 
-def test_it_picks_what_python_picks_for_any_m(ask, cpu_bundle, cpu_ranking):
+def test_it_picks_what_python_picks_for_any_m(ask, cpu_bundle, cpu_ranking, monkeypatch):
     sizes = [*range(1, 200), *(random.Random(i).randint(1, 1 << i) for i in range(8, 28))]
     problems = [ServedShape.of(p).at(m, 1, m % 2) for p in cpu_ranking.problems for m in sizes]
+    monkeypatch.setattr("cktune.providers.vendor.vendor_for", lambda device: None)
     dispatcher = Dispatcher.from_ranking(cpu_bundle.with_suffix(".json"), device="cpu")
-    expected = [SPLIT.id if p == SQUARE else dispatcher.select_kernel(p).id for p in problems]
+    expected = [dispatcher.select_kernel(problem).id for problem in problems]
     assert len(set(expected)) == 3
     assert ask(cpu_bundle, [request("select", p) for p in problems]) == expected
 
@@ -59,7 +64,7 @@ def test_with_no_heuristic_it_follows_the_analytic_model(ask, tmp_path):
     dispatcher = Dispatcher.from_ranking(tmp_path / "bundle.json", device="cpu")
     with pytest.warns(UserWarning, match="Nothing is ranked"):
         expected = [dispatcher.explain(problem) for problem in problems]
-    assert {selection.source for selection in expected} == {"exact", "analytic"}
+    assert {selection.source for selection in expected} == {"exact", "nearby", "analytic"}
     picks = ask(bundle, [request("select", problem) for problem in problems])
     assert picks == [selection.kernel.id for selection in expected]
 
@@ -139,6 +144,28 @@ def test_a_damaged_or_later_bundle_is_refused(ask, cpu_bundle, tmp_path, pattern
     path = next(shutil.copytree(cpu_bundle, tmp_path / "copy").glob(pattern))
     path.write_bytes(change(path.read_bytes()))
     assert message in ask(tmp_path / "copy")[0]
+
+
+def test_a_bundle_of_version_1_opens_and_chooses_as_it_did(ask, cpu_bundle, tmp_path):
+    """The released files lack the machine code. Choosing runs none, so today's stands in for it."""
+    ranking = Ranking.load(RELEASED / "cpu.json")
+    if not host.runs(architecture(ranking.device.arch)):
+        pytest.skip("needs an x86-64 processor")
+    manifest = json.loads((cpu_bundle / "bundle.json").read_text())
+    pool = cache.compiled(Source.assemble("host/pool.cpp", CPU)).binary
+    kernel = (cpu_bundle / manifest["kernels"][PLAIN.id]).read_bytes()
+    header, body = (RELEASED / "bundle/contents.txt").read_bytes().split(b"\n", 1)
+    assert header.startswith(b"cktune-bundle 1 ")
+    (tmp_path / "kernels").mkdir()
+    files = re.findall(rb"(kernels/\w+\.so) (\d+)", body)
+    for (name, checksum), code in zip(files, [kernel, kernel, kernel, pool], strict=True):
+        (tmp_path / name.decode()).write_bytes(code)
+        body = body.replace(b"%s %s" % (name, checksum), b"%s %d" % (name, zlib.crc32(code)))
+    (tmp_path / "contents.txt").write_bytes(b"cktune-bundle 1 %d\n%s" % (zlib.crc32(body), body))
+    untuned = [Problem(m, 64, 32, "fp32") for m in (1, 100, 3000)]
+    picks = ask(tmp_path, [request("select", problem) for problem in untuned])
+    tiles = [pick.split("_")[-3] for pick in picks]
+    assert tiles == ["48x64x256", "48x64x256", "128x128x128"]  # What cktune 0.1.0 chose.
 
 
 def test_a_users_kernel_runs_where_it_was_tuned(ask, tmp_path, capsys):

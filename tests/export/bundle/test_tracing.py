@@ -96,11 +96,8 @@ def test_a_shape_gets_the_shipped_heuristics_picks_and_its_order():
     picks = {selector.select(shape.at(m), ranking, vendor=False).kernel.id for m in range(1, 201)}
     assert picks <= {kernel.id for kernel in choices.plans}
     assert choices.measured[problem][0] == ranking.incumbent(problem)
-    shipped, analytic, *_ = choices.tiers
-    assert (shipped.correction, analytic.correction) == (
-        shipped_ranking("sm90").model.correction,
-        None,
-    )
+    shipped, analytic = (tier for tier in choices.tiers if tier.source in ("model", "analytic"))
+    assert (shipped.model, analytic.model.correction) == (shipped_ranking("sm90").model, None)
 
 
 def planned_by(argument):

@@ -77,9 +77,16 @@ struct Tier {
     Numbers traits;
     std::vector<int> words;
   };
+  struct TunedSize {
+    Whole m;
+    Whole winner;  // A candidate, or -1 if the bundle lacks it.
+  };
   Numbers machine;
   Index correction;
   std::vector<Entry> entries;
+  // The winner at the next larger tuned size has the head start taken off its score.
+  std::vector<TunedSize> tuned_sizes;
+  Whole head_start = 0;
 };
 
 // The problems that differ only in M, alpha and beta.
@@ -140,8 +147,9 @@ class Reader {
     constexpr std::string_view kFormat = "cktune-bundle ";
     if (rest_.substr(0, kFormat.size()) != kFormat) throw damaged(path_);
     rest_.remove_prefix(kFormat.size());
-    if (const Whole version = whole(); version < 1 || version > kBundleVersion) {
-      throw Error(path_ + " is of version " + std::to_string(version) +
+    version_ = whole();
+    if (version_ < 1 || version_ > kBundleVersion) {
+      throw Error(path_ + " is of version " + std::to_string(version_) +
                   ", and this program reads up to version " + std::to_string(kBundleVersion) +
                   ". Build the program with that bundle's own sources.");
     }
@@ -209,7 +217,12 @@ class Reader {
   void read(Candidate& x) { each(x.kernel, x.cases); }
   void read(Measured& x) { each(x.m, x.alpha, x.beta, x.tuned, x.candidates); }
   void read(Tier::Entry& x) { each(x.candidate, x.traits, x.words); }
-  void read(Tier& x) { each(x.machine, x.correction, x.entries); }
+  void read(Tier::TunedSize& x) { each(x.m, x.winner); }
+
+  void read(Tier& x) {
+    each(x.machine, x.correction, x.entries);
+    if (version_ >= 2) each(x.tuned_sizes, x.head_start);
+  }
 
   void read(TensorMap& x) {
     each(x.slot, x.element_bytes, x.swizzle_bytes, x.offset, x.tf32, x.sizes, x.stride_bytes,
@@ -229,6 +242,7 @@ class Reader {
 
   const std::string path_, text_;
   std::string_view rest_;
+  Whole version_ = 0;
 };
 
 }  // namespace cktune::bundle

@@ -1,6 +1,7 @@
 // The dispatcher: loads a bundle, remembers each problem's choice, and checks a call's operands.
 #include "cktune/dispatcher.h"
 
+#include <deque>
 #include <mutex>
 #include <shared_mutex>
 #include <unordered_map>
@@ -18,7 +19,9 @@ using namespace bundle;
 namespace {
 
 constexpr std::size_t kWorkspaceAlignment = 256;
-constexpr std::size_t kMostChoices = 1 << 16;  // An alpha that keeps changing must not fill memory.
+// A server meets new sizes for as long as it runs. A choice holds only host memory, and the driver
+// copies a launch's arguments, so no graph or queued launch depends on it.
+constexpr std::size_t kMostChoices = 1 << 16;
 
 using Key = std::array<Whole, 16>;
 
@@ -114,8 +117,13 @@ class Dispatcher::State {
       for (ReadyLaunch& launch : made->launches) device->bind(modules_.at(made->kernel), launch);
     }
     const std::lock_guard writing(choices_lock_);
-    if (choices_.size() == kMostChoices) choices_.erase(choices_.begin());
-    return choices_.emplace(key, std::move(made)).first->second;
+    const auto [place, is_new] = choices_.emplace(key, std::move(made));
+    if (is_new) oldest_first_.push_back(key);
+    if (oldest_first_.size() > kMostChoices) {
+      choices_.erase(oldest_first_.front());
+      oldest_first_.pop_front();
+    }
+    return place->second;
   }
 
   std::shared_ptr<const Choice> required(const Problem& problem, Alignment alignment) {
@@ -140,6 +148,7 @@ class Dispatcher::State {
 
   std::vector<void*> modules_;
   std::unordered_map<Key, std::shared_ptr<const Choice>, KeyHash> choices_;
+  std::deque<Key> oldest_first_;  // The keys of choices_.
   ForkSafeMutex choices_lock_;
   ForkSafeMutex binding_lock_;
 };

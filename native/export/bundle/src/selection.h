@@ -157,24 +157,33 @@ class Selector {
     return nullptr;
   }
 
+  // The export wrote Python's order of preference as data, and this only evaluates it.
   Indices order(const Shape& shape) const {
     if (const Measured* point = measured(shape)) return point->candidates;
     Numbers sizes = shape.sizes;
     sizes.at(0) = double(problem_.m);
     Indices candidates;
     for (const Tier& tier : shape.tiers) {
-      const detail::Correction& correction = contents_.corrections.at(tier.correction);
-      std::vector<std::pair<double, std::size_t>> times;  // Equals stay as they are listed.
-      for (const auto& [candidate, traits, words] : tier.entries) {
-        const bool listed = tier.machine.empty();
-        times.emplace_back(
-            listed ? 0 : detail::predict(sizes, traits, words, tier.machine, correction),
-            times.size());
+      std::vector<std::pair<double, std::size_t>> scores;  // Equals stay as they are listed.
+      for (const Tier::Entry& entry : tier.entries) {
+        scores.emplace_back(score(tier, entry, sizes), scores.size());
       }
-      std::sort(times.begin(), times.end());
-      for (const auto& [time, row] : times) candidates.push_back(tier.entries[row].candidate);
+      std::sort(scores.begin(), scores.end());
+      for (const auto& [value, row] : scores) candidates.push_back(tier.entries[row].candidate);
     }
     return candidates;
+  }
+
+  double score(const Tier& tier, const Tier::Entry& entry, const Numbers& sizes) const {
+    if (tier.machine.empty()) return 0;
+    const detail::Correction& correction = contents_.corrections.at(tier.correction);
+    const double predicted =
+        detail::predict(sizes, entry.traits, entry.words, tier.machine, correction);
+    for (const Tier::TunedSize& size : tier.tuned_sizes) {
+      if (size.m < problem_.m) continue;
+      return size.winner == Whole(entry.candidate) ? predicted - tier.head_start : predicted;
+    }
+    return predicted;
   }
 
   Choice plan(const Candidate& candidate) const try {

@@ -1,0 +1,155 @@
+"""What a ranking's entries say about GEMMs that are near them, but were not tuned."""
+
+import math
+from collections.abc import Hashable, Iterable
+from functools import cached_property
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+
+from cktune.errors import InputError
+from cktune.kernels.families import space_of
+from cktune.model.key import KernelKey
+from cktune.model.problem_base import Variant
+from cktune.model.problems import AnyProblem
+from cktune.model.records import IMPORTED, TILE_ENGINE, VENDOR
+from cktune.model.types import DataType
+from cktune.ops.gemm.problem import Problem
+
+if TYPE_CHECKING:
+    from cktune.dispatch.ranking import RankingEntry
+
+ASSUMED_LIBRARY_RATIO = 2.0
+"""Where the library was not timed, it goes ahead only of kernels that are this much too slow."""
+
+_RATIO_OF_A_TIE = 0.99
+"""The library leads an entry unless it was clearly beaten, and leads the sizes around it too."""
+_NEIGHBOURS = 3
+_FARTHEST = 3.0
+"""In doublings of M. A doubling of N, K or the batch counts twice, since it is another layer."""
+_VECTOR_BYTES = 16
+
+
+class TunedSize(NamedTuple):
+    m: int
+    winner: str
+
+
+class _Ratios(NamedTuple):
+    positions: npt.NDArray[np.float64]
+    """A row for each entry."""
+    log_ratios: npt.NDArray[np.float64]
+
+
+class NearbyEntries:
+    """An index of one ranking's GEMM entries. Each part is built at its first use."""
+
+    def __init__(self, entries: Iterable["RankingEntry"], arch: str) -> None:
+        self._arch = arch
+        self._entries = [(e.problem, e) for e in entries if isinstance(e.problem, Problem)]
+
+    def winners(self, variant: Variant) -> tuple[str, ...]:
+        """The ids of cktune's best kernel on each entry with these types and this layout."""
+        return self._winners_by_variant.get(variant, ())
+
+    def tuned_sizes(self, problem: AnyProblem) -> list[TunedSize]:
+        """The values of M at which the problem's layer was tuned, in rising order."""
+        return self._sizes_by_layer.get(layer_of(problem), [])
+
+    def library_ratio(self, problem: AnyProblem) -> float | None:
+        """The vendor library's expected time over a tuned kernel's. None if no entry is near.
+
+        It is the geometric mean over the nearest entries, weighted by inverse squared distance.
+        """
+        if not isinstance(problem, Problem) or not (known := self._ratios.get(_kind_of(problem))):
+            return None
+        squared_distances = np.sum((known.positions - _position_of(problem)) ** 2, axis=1)
+        nearest = np.argsort(squared_distances, kind="stable")[:_NEIGHBOURS]
+        nearest = nearest[squared_distances[nearest] <= _FARTHEST**2]
+        if not nearest.size:
+            return None
+        weights = 1 / np.maximum(squared_distances[nearest], 1e-9)
+        return math.exp(np.average(known.log_ratios[nearest], weights=weights))
+
+    @cached_property
+    def _winners(self) -> list[tuple[Problem, str]]:
+        """A user's kernel is left out, since it is verified only on the problems that it ran."""
+        found = []
+        for problem, entry in self._entries:
+            if winner := next(filter(self._is_cktunes, entry.times_us), None):
+                found.append((problem, winner))
+        return sorted(found, key=lambda pair: (pair[0].m, str(pair[0])))
+
+    @cached_property
+    def _winners_by_variant(self) -> dict[Variant, tuple[str, ...]]:
+        names: dict[Variant, set[str]] = {}
+        for problem, winner in self._winners:
+            names.setdefault(problem.variant, set()).add(winner)
+        return {variant: tuple(sorted(each)) for variant, each in names.items()}
+
+    @cached_property
+    def _sizes_by_layer(self) -> dict[Hashable, list[TunedSize]]:
+        sizes: dict[Hashable, list[TunedSize]] = {}
+        for problem, winner in self._winners:
+            sizes.setdefault(layer_of(problem), []).append(TunedSize(problem.m, winner))
+        return sizes
+
+    @cached_property
+    def _ratios(self) -> dict[Hashable, _Ratios]:
+        positions: dict[Hashable, list[list[float]]] = {}
+        log_ratios: dict[Hashable, list[float]] = {}
+        for problem, entry in self._entries:
+            if problem.is_valid():
+                kind = _kind_of(problem)
+                positions.setdefault(kind, []).append(_position_of(problem))
+                log_ratios.setdefault(kind, []).append(math.log(_measured_ratio(entry)))
+        return {
+            kind: _Ratios(np.array(positions[kind]), np.array(log_ratios[kind]))
+            for kind in positions
+        }
+
+    def _is_cktunes(self, name: str) -> bool:
+        try:
+            key = KernelKey.parse(name, self._arch)
+            return not space_of(key).violation(key)
+        except InputError:
+            return False
+
+
+def layer_of(problem: AnyProblem) -> Hashable:
+    """Equal for GEMMs that differ only in M, scalars and strides, as one layer's calls do."""
+    if not isinstance(problem, Problem):
+        return problem
+    return problem.variant, problem.n, problem.k, problem.batch, problem.scale, problem.epilogue
+
+
+def winner_above(sizes: Iterable[TunedSize], m: int) -> str | None:
+    """The winner at the least tuned size that has at least `m` rows."""
+    return next((size.winner for size in sizes if size.m >= m), None)
+
+
+def _measured_ratio(entry: "RankingEntry") -> float:
+    if entry.method in (IMPORTED, TILE_ENGINE) or VENDOR not in entry.times_us:
+        return ASSUMED_LIBRARY_RATIO
+    library_us = entry.times_us[VENDOR]
+    kernel_us = next((time for name, time in entry.times_us.items() if name != VENDOR), 0.0)
+    ratio = library_us / kernel_us if library_us and kernel_us else ASSUMED_LIBRARY_RATIO
+    library_leads = next(iter(entry.times_us)) == VENDOR
+    return min(ratio, _RATIO_OF_A_TIE) if library_leads else ratio
+
+
+def _kind_of(problem: Problem) -> Hashable:
+    """Entries say something only about their own kind. fp16 and bf16 run equally fast.
+
+    Libraries are several times slower on rows that are not aligned for vector loads.
+    """
+    types = problem.dtype, problem.b_dtype, problem.out_dtype
+    like_types = tuple(DataType.BF16 if each is DataType.FP16 else each for each in types)
+    is_aligned = all(each.ld * each.dtype.size % _VECTOR_BYTES == 0 for each in problem.operands)
+    return like_types, problem.layout, problem.scale, problem.epilogue, is_aligned
+
+
+def _position_of(problem: Problem) -> list[float]:
+    layer_sizes = problem.n, problem.k, problem.batch
+    return [math.log2(problem.m), *(2 * math.log2(size) for size in layer_sizes)]
