@@ -1,10 +1,12 @@
 """The CPU family: `tile` is the cache tile and `warp` the register tile. See native/cpu/."""
 
 from collections.abc import Mapping
+from functools import partial
 from itertools import product
 
 from cktune.kernels.common import alpha_and_beta, layout_knobs
 from cktune.kernels.family import CostTraits, Fields, Knob
+from cktune.kernels.relayout import Relayout
 from cktune.kernels.specialising import assemble, fusion_members
 from cktune.kernels.window import MatrixProblem, strides_of, window_of
 from cktune.model.arch import Architecture, Backend, architecture
@@ -21,6 +23,7 @@ from cktune.model.plan import (
 )
 from cktune.model.source import Source
 from cktune.model.types import DataType, Op
+from cktune.ops.conv.problem import ConvProblem
 
 _LARGEST_SCRATCH = 16 << 20
 _LARGEST_SPLIT = 64
@@ -77,7 +80,7 @@ class Cpu:
     def why_not(self, key: KernelKey, problem: MatrixProblem) -> str | None:
         if (k := problem.product.k) < key.signature.split_k:
             return f"K = {k} is too short for {key.signature.split_k} slices"
-        return None
+        return Relayout.padded(problem).why_not() if isinstance(problem, ConvProblem) else None
 
     def traits(self, key: KernelKey) -> Mapping[str, str]:
         warp, lanes = key.algorithm.warp, _lanes(architecture(key.arch))
@@ -104,6 +107,14 @@ class Cpu:
         return assemble("cpu/gemm.cpp", key, problem, constants)
 
     def plan(self, key: KernelKey, problem: MatrixProblem, alignments: Alignments) -> LaunchPlan:
+        plan_for = partial(self._product_plan, key)
+        if isinstance(problem, ConvProblem):
+            return Relayout.padded(problem).plan(plan_for, alignments, on_host=True)
+        return plan_for(problem, alignments)
+
+    def _product_plan(
+        self, key: KernelKey, problem: MatrixProblem, alignments: Alignments
+    ) -> LaunchPlan:
         tile, slices = key.algorithm.tile, key.signature.split_k
         (m, n, k, batch), (a, b, c) = problem.product, strides_of(problem)
         output = Pointer(Slot.C), int64(c.ld), int64(c.step)

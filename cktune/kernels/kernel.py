@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from contextlib import suppress
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from cktune.compile import cache
@@ -13,10 +12,8 @@ from cktune.kernels.elementwise import nominal_elementwise
 from cktune.kernels.family import Generator
 from cktune.kernels.patch.family import nominal_convolution
 from cktune.kernels.patterns import check_legal
-from cktune.kernels.reordering import reordered
 from cktune.kernels.user.family import User
 from cktune.kernels.user.key import UserKey
-from cktune.model.arch import Backend, architecture
 from cktune.model.key import KernelKey, Pipeline, Shape
 from cktune.model.plan import ALIGNED, Alignments, Launch, LaunchPlan
 from cktune.model.problems import AnyProblem
@@ -57,11 +54,7 @@ class Kernel(Candidate):
         return self._family.source(self.key, problem)
 
     def plan(self, problem: AnyProblem, alignments: Alignments = ALIGNED) -> LaunchPlan:
-        plan_for = partial(self._family.plan, self.key)
-        if isinstance(problem, ConvProblem) and not problem.channels_last:
-            on_host = architecture(self.arch).backend is Backend.CPU
-            return reordered(plan_for, problem, alignments, 1 if on_host else 128)
-        return plan_for(problem, alignments)
+        return self._family.plan(self.key, problem, alignments)
 
     def _nominal_launch(self) -> Launch:
         """The main launch on one tile. Its block and shared memory are the same for any problem.

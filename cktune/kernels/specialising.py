@@ -1,10 +1,11 @@
 """What a kernel's source takes from the problem: its epilogue, and whether it has phases."""
 
+import math
 from collections.abc import Mapping
 from functools import lru_cache
 
-from cktune.kernels.window import MatrixProblem, is_phased, strides_of
-from cktune.model.fusion import ACCUMULATOR, Fusion
+from cktune.kernels.window import MatrixProblem, Strides, is_phased, strides_of
+from cktune.model.fusion import ACCUMULATOR, Fusion, Spread
 from cktune.model.key import KernelKey
 from cktune.model.plan import Pointer, Scalar, Slot, int64
 from cktune.model.source import Source
@@ -13,6 +14,8 @@ from cktune.ops.conv.problem import ConvProblem
 
 Constants = Mapping[str, int | DataType]
 
+_TRANSPOSED = {Spread.FULL: Spread.FULL, Spread.ROW: Spread.COLUMN, Spread.COLUMN: Spread.ROW}
+
 
 def assemble(
     path: str,
@@ -20,15 +23,21 @@ def assemble(
     problem: MatrixProblem | None,
     constants: Constants,
     generated: str = "",
+    *,
+    channels_first: bool = False,
 ) -> Source:
-    """With no problem, it is the kernel for the plainest one."""
+    """With no problem, it is the kernel for the plainest one.
+
+    With `channels_first`, the rows of the kernel's C are channels, and its columns pixels.
+    """
     signature, parts = key.signature, [generated]
     constants = {**constants, "Stored": signature.out_dtype}
     if signature.op is Op.CONV:
         constants |= {"kRank": signature.layout.rank, "kPhased": is_phased(problem)}
         parts.append("#define CKTUNE_CONVOLUTION")
     if fusion := problem and problem.fusion:
-        spreads = sum(spread << 2 * place for place, spread in enumerate(fusion.spreads))
+        own = (_TRANSPOSED[spread] if channels_first else spread for spread in fusion.spreads)
+        spreads = sum(spread << 2 * place for place, spread in enumerate(own))
         constants |= {"kTensorCount": len(fusion.tensors), "kSpreads": spreads}
         parts += ["#define CKTUNE_FUSED", _epilogue(fusion)]
     return Source.assemble(path, key.arch, constants, "\n".join(parts))
@@ -47,13 +56,18 @@ def _epilogue(fusion: Fusion) -> str:
     )
 
 
-def fusion_members(problem: MatrixProblem) -> tuple[Pointer | Scalar, ...]:
-    """Those of a Fusion, in native/common/fusion.h."""
+def fusion_members(
+    problem: MatrixProblem, *, channels_first: bool = False
+) -> tuple[Pointer | Scalar, ...]:
+    """Those of a Fusion, in native/common/fusion.h. `channels_first` is as for `assemble`."""
     if not problem.epilogue:
         return (int64(0),)
     first, c = Slot.WORKSPACE + 1 + len(problem.scales), strides_of(problem)[Slot.C]
     tensors = [Pointer(slot, d.span_bytes) for slot, d in enumerate(problem.d_tensors, first)]
     steps = (problem.k, 0) if isinstance(problem, ConvProblem) else (0, problem.m)
+    if channels_first and isinstance(problem, ConvProblem):
+        pixels = math.prod(problem.output)
+        c, steps = Strides(pixels, problem.k * pixels), (pixels, 0)
     # A C++ array cannot be empty, so a formula without tensors passes one null pointer.
     pointers: list[Pointer | Scalar] = [*tensors] if tensors else [int64(0)]
     return *pointers, *map(int64, c), *map(int64, steps)

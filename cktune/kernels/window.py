@@ -98,14 +98,14 @@ def _window(problem: ConvProblem, channel_unit: int) -> tuple[Scalar, ...]:
     for axis in problem.axes:
         walk, period = Walk.along(axis, problem.direction), axis.tap_period
         common, length = axis.stride // period, length * walk.taps
-        members += _divisors(walk.positions, walk.taps, period)
+        members += divisors(walk.positions, walk.taps, period)
         members += map(int32, (walk.size, walk.step, walk.origin, walk.reach, axis.filter, 0))
-        members += [int32(walk.corner), *_divisors(axis.stride, common, max(walk.taps - 1, 1))]
+        members += [int32(walk.corner), *divisors(axis.stride, common, max(walk.taps - 1, 1))]
         members += map(int32, (pow(axis.dilation // common, -1, period), axis.pad, axis.input, 0))
-    return *members, *_divisors(channels, problem.g), uint32(length), uint32(problem.k)
+    return *members, *divisors(channels, problem.g), uint32(length), uint32(problem.k)
 
 
-def _divisors(*values: int) -> list[Scalar]:
+def divisors(*values: int) -> list[Scalar]:
     """The multiplier errs by at most 1 / 2^shift, too little to carry a number under 2^31."""
     shifts = ((value, 31 + (value - 1).bit_length()) for value in values)
     return [uint32(x) for value, shift in shifts for x in (value, 2**shift // value + 1, shift)]

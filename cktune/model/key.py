@@ -79,10 +79,10 @@ class KernelSignature:
     @property
     def product_layout(self) -> Layout:
         """How the operands of the matrix product lie. A convolution's follow from its direction."""
-        return _IMPLICIT_LAYOUTS.get(self.direction, self.layout)
+        return IMPLICIT_LAYOUTS.get(self.direction, self.layout)
 
 
-_IMPLICIT_LAYOUTS = {
+IMPLICIT_LAYOUTS = {
     Direction.FORWARD: Layout.RCR,
     Direction.BACKWARD_DATA: Layout.RRR,
     Direction.BACKWARD_WEIGHT: Layout.CRR,

@@ -6,7 +6,7 @@
 #include "common/border_taps.h"
 #include "common/fusion.h"
 #include "common/reflection.h"
-#include "common/reorder.h"
+#include "common/relayout.h"
 #include "cpu/panels.h"
 
 namespace cpu {

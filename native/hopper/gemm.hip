@@ -3,7 +3,7 @@
 //
 // It puts together the building blocks of this folder. A convolution differs only in its loads.
 #include "common/reflection.h"
-#include "common/reorder.h"
+#include "common/relayout.h"
 #include "hopper/gemm_config.h"
 #include "hopper/main_loop.h"
 #include "hopper/packing.h"

@@ -1,7 +1,8 @@
 // The multistage GEMM: a ring of shared-memory stages that asynchronous copies keep full. It takes
 // any alignment and layout in one launch, with tiles down to a single instruction, so it serves the
 // problems that are bound by memory or latency: matrix-vector products, deep reductions, a short K
-// and batches of small matrices. With large tiles it is also the FMA kernel for fp32.
+// and batches of small matrices. With large tiles it is also the FMA kernel for fp32. A 1x1
+// convolution is such a product too, with channels first or last.
 //
 // cktune/kernels/multistage/ defines the constants ahead of this file.
 #include "common/overlap.h"
@@ -28,7 +29,34 @@ struct Input {
 struct Sizes {
   u32 m, n, k;
   u32 slices, slice_depth;  // How K is split among blocks. The depth is a multiple of kDepth.
+#if CKTUNE_SUMS_BATCH
+  u32 matrix_k;
+#endif
 };
+
+#if CKTUNE_SUMS_BATCH
+
+// A weight gradient with channels first is the sum of a batch of products. So K runs through all
+// the matrices, and each one's own is rounded up to whole steps.
+template <class Plain>
+struct Chained {
+  Input input;
+  u32 size, first, matrix_k;
+
+  CKTUNE_INLINE u32 padded_k() const { return ceil_div<u32>(matrix_k, kDepth) * kDepth; }
+
+  CKTUNE_INLINE Plain matrix_at(u32 k) const {
+    return Plain(input.data + k / padded_k() * input.batch_step, input.ld, size, first);
+  }
+
+  CKTUNE_INLINE void copy(typename Plain::Tile tile, u32 k, u32) const {
+    matrix_at(k).copy(tile, k % padded_k(), matrix_k);
+  }
+
+  CKTUNE_INLINE void prefetch(u32 k, u32) const { matrix_at(k).prefetch(k % padded_k(), matrix_k); }
+};
+
+#endif
 
 struct Work {
   u32 batch, slice, row, column;
@@ -61,8 +89,8 @@ CKTUNE_INLINE void multiply_stage(Wave& wave, u32 stage) {
 }
 
 // The copies run kStages - 1 steps ahead of the multiplications.
-CKTUNE_INLINE void run_main_loop(Wave& wave, const OperandA& a, const OperandB& b, u32 begin,
-                                 u32 end) {
+template <class A, class B>
+CKTUNE_INLINE void run_main_loop(Wave& wave, const A& a, const B& b, u32 begin, u32 end) {
   const int steps = ceil_div<u32>(end - begin, kDepth);
   u32 filled = 0, drained = 0;
   CKTUNE_NO_UNROLL
@@ -89,9 +117,14 @@ CKTUNE_INLINE void run_main_loop(Wave& wave, const OperandA& a, const OperandB& 
 CKTUNE_KERNEL_RESIDENT(kThreads, kResidentBlocks)
 gemm(Input a_input, Input b_input, Destination c, float* partials, Sizes sizes) {
   const Work work = locate(block_index(), sizes);
+#if CKTUNE_SUMS_BATCH
+  const Chained<OperandA> a{a_input, sizes.m, work.row, sizes.matrix_k};
+  const Chained<OperandB> b{b_input, sizes.n, work.column, sizes.matrix_k};
+#else
   const OperandA a(a_input.data + work.batch * a_input.batch_step, a_input.ld, sizes.m, work.row);
   const OperandB b(b_input.data + work.batch * b_input.batch_step, b_input.ld, sizes.n,
                    work.column);
+#endif
   const u32 begin = work.slice * sizes.slice_depth;
   const u32 end = begin + smaller(sizes.slice_depth, sizes.k - begin);
   if constexpr (kDependentLaunch) {
@@ -179,7 +212,7 @@ CKTUNE_EXPORT(add_slices)
 CKTUNE_DATA reflect::Instance cktune_instance =
     reflect::Instance("multistage")
         .with("dtype", reflect::type_name<Element>())
-        .with_layout(kARowMajor, kBRowMajor)
+        .with_layout(kKeyARowMajor, kKeyBRowMajor)
         .with("pipeline", "multistage")
         .with("out_dtype", reflect::type_name<Output>())
         .with("tile", reflect::Shape{kRows, kColumns, kDepth})

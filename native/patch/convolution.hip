@@ -5,7 +5,7 @@
 // The source is compiled for one convolution, at any batch size, so all its geometry is constant.
 // cktune/kernels/patch/ defines the constants ahead of this file.
 #include "common/reflection.h"
-#include "common/reorder.h"
+#include "common/relayout.h"
 #include "patch/filtering.h"
 #include "patch/gradient.h"
 

@@ -35,7 +35,8 @@ CKTUNE_INLINE void spread_filters(const Element* w, u32 set) {
     return load_or_zero({w + first + unit, first + unit < i64{kGroups} * kEach}, w);
   };
   in_batches<kUnits>(fetch, [&](u32 unit, Element weight) {
-    const u32 c = unit % kC, tap = unit / kC % kTaps, k = unit / kC / kTaps % kK;
+    const Weight own = Weight::at(unit);
+    const u32 c = own.channel, tap = own.tap, k = own.filter % kK;
     const u32 merged = unit / kEach % kMerged, bundle = unit / kEach / kMerged;
     const u32 in = merged * kIn + (kBackwardData ? k : c),
               out = merged * kOut + (kBackwardData ? c : k);
@@ -119,13 +120,15 @@ CKTUNE_INLINE bool store_results(Element* tensor, Place place, const Fusion& fus
     const auto staged = load_shared<Pack<Staged, Result::kRun>>(result.offset<Staged>());
     check.add(staged);
     if constexpr (kStagesSums) {
-      Pack<Element, Result::kRun> run;
+      Result::Run run{};
       CKTUNE_UNROLL
-      for (int i = 0; i < Result::kRun; ++i)
+      for (int i = 0; i < Result::kRun; ++i) {
+        if (!result.has(i)) continue;
         narrow(run.at[i], fusion.apply(widen(staged.at[i]), result.pixel, result.channel + i));
-      store_global(tensor + result.index(), run);
+      }
+      result.store(tensor, run);
     } else {
-      store_global(tensor + result.index(), staged);
+      result.store(tensor, bit_cast<Result::Run>(staged));
     }
   }
   return check.found();
@@ -138,13 +141,13 @@ CKTUNE_INLINE void recompute_nans(const Element* from, const Element* w, Element
   for (u32 unit = opaque(thread_index()); unit < Result::kUnits; unit += kThreads) {
     const Result result(place, unit);
     CKTUNE_NO_UNROLL
-    for (u32 i = 0; i < Result::kRun && result.inside; ++i) {
+    for (u32 i = 0; i < Result::kRun && result.has(i); ++i) {
       if (!is_nan(widen(load_shared<Staged>(result.offset<Staged>() + i * sizeof(Staged)))))
         continue;
       const Sum sum = direct_sum(from, w, result.pixel, result.channel + i);
       Element value;
       narrow(value, fusion.apply(sum, result.pixel, result.channel + i));
-      store_global(to + result.index() + i, value);
+      store_global(to + result.index + i * Result::kChannelStep, value);
     }
   }
 }

@@ -48,14 +48,14 @@ CKTUNE_INLINE auto read_transposed(At at, u32 lane) {
 CKTUNE_INLINE void load_gradients(u32 buffer, const Element* dy, Place place) {
   const auto source = [&](u32 unit) {
     const Result result(place, unit);
-    return Source{dy + result.index(), result.inside};
+    return Source{dy + result.index, result.inside};
   };
   const auto offset = [&](u32 unit) { return buffer + Result(place, unit).offset<Element>(); };
   if constexpr (kVectorsOut) {
     copy_vectors<Result::kUnits>(source, offset);
   } else {
-    in_batches<Result::kUnits>([&](u32 unit) { return load_or_zero(source(unit), dy); },
-                               [&](u32 unit, Element value) { store_shared(offset(unit), value); });
+    in_batches<Result::kUnits>([&](u32 unit) { return Result(place, unit).load(dy); },
+                               [&](u32 unit, Result::Run run) { store_shared(offset(unit), run); });
   }
 }
 
@@ -114,10 +114,9 @@ struct Wave {
     if (y % kDilationH || y / kDilationH >= kFilterH || x % kDilationW ||
         x / kDilationW >= kFilterW)
       return;
-    const i64 tap = y / kDilationH * kFilterW + x / kDilationW;
-    store_global(partials + phase * kWeights +
-                     (i64{group * kOut + out % kOut} * kTaps + tap) * kIn + in % kIn,
-                 sum);
+    const u32 tap = y / kDilationH * kFilterW + x / kDilationW;
+    const Weight weight{group * kOut + out % kOut, tap, in % kIn};
+    store_global(partials + phase * kWeights + weight.index(), sum);
   }
 
   CKTUNE_INLINE void store(Sum* partials, u32 set) const {

@@ -67,6 +67,40 @@ CKTUNE_INLINE int window_pixel(int tap, int phase, int stride, int dilation, int
   return distance % stride ? -1 : distance / stride;
 }
 
+// Where the gathered tensor holds a pixel's channel, within one image.
+CKTUNE_INLINE u32 input_index(u32 y, u32 x, u32 channel) {
+  if constexpr (kChannelsFirst) return (channel * kInHeight + y) * kInWidth + x;
+  return (y * kInWidth + x) * (kGroups * kIn) + channel;
+}
+
+constexpr i64 kInputImage = i64{kInHeight} * kInWidth * kGroups * kIn;
+
+// The same for the other tensor. `pixel` counts within the image.
+CKTUNE_INLINE i64 output_index(u32 image, u32 pixel, u32 channel) {
+  constexpr u32 kPixels = kOutHeight * kOutWidth, kChannels = kGroups * kOut;
+  if constexpr (kChannelsFirst) return (i64{image} * kChannels + channel) * kPixels + pixel;
+  return i64{image * kPixels + pixel} * kChannels + channel;
+}
+
+// An element of w or dw. `filter` counts through all groups, and `channel` within one.
+struct Weight {
+  static constexpr u32 kChannels = kBackwardData ? kOut : kIn;
+
+  u32 filter, tap, channel;
+
+  template <class Index>
+  CKTUNE_INLINE static Weight at(Index index) {
+    const u32 filter = index / (kTaps * kChannels), rest = index % (kTaps * kChannels);
+    if constexpr (kChannelsFirst) return {filter, rest % kTaps, rest / kTaps};
+    return {filter, rest / kChannels, rest % kChannels};
+  }
+
+  CKTUNE_INLINE i64 index() const {
+    const u32 rest = kChannelsFirst ? channel * kTaps + tap : tap * kChannels + channel;
+    return i64{filter} * (kTaps * kChannels) + rest;
+  }
+};
+
 // One patch of one set of bundles.
 struct Place {
   u32 set, image, down, across;

@@ -46,9 +46,8 @@ struct NanCheck {
 
 CKTUNE_INLINE Sum load_widened(const Element* from) { return widen(load_global<Element>(from)); }
 
-// Where the gathered tensor holds a pixel's channel.
-CKTUNE_INLINE i64 input_index(u32 image, int y, int x, u32 channel) {
-  return ((i64{image} * kInHeight + y) * kInWidth + x) * (kGroups * kIn) + channel;
+CKTUNE_INLINE Sum load_input(const Element* tensor, u32 image, int y, int x, u32 channel) {
+  return load_widened(tensor + image * kInputImage + input_index(y, x, channel));
 }
 
 // Along one axis, the input that a tap reads for an output. It may lie outside the tensor, and is
@@ -71,10 +70,10 @@ CKTUNE_INLINE Sum direct_sum(const Element* from, const Element* w, u32 pixel, u
     const int x = input_of(pixel % kOutWidth, tap % kFilterW, kStrideW, kDilationW, kPadW);
     const bool inside = u32(y) < kInHeight && u32(x) < kInWidth;
     if (kBackwardData && !inside) continue;
-    const i64 weight = kBackwardData ? (i64{in} * kTaps + tap) * kOut + channel % kOut
-                                     : i64{channel} * kTaps * kIn + term;
-    const Sum input = inside ? load_widened(from + input_index(image, y, x, in)) : 0;
-    sum += input * load_widened(w + weight);
+    const Weight weight =
+        kBackwardData ? Weight{in, tap, channel % kOut} : Weight{channel, tap, term % kIn};
+    const Sum input = inside ? load_input(from, image, y, x, in) : 0;
+    sum += input * load_widened(w + weight.index());
   }
   return sum;
 }
@@ -82,8 +81,9 @@ CKTUNE_INLINE Sum direct_sum(const Element* from, const Element* w, u32 pixel, u
 // One part of a weight's gradient: that of one worker's patches, at one pixel of the footprint.
 CKTUNE_INLINE Sum direct_part(const Element* dy, const Element* x, i64 weight, u32 part,
                               u32 workers, u32 patches) {
-  const u32 phase = part % kPhases, tap = weight / kIn % kTaps, out = weight / kIn / kTaps;
-  const u32 in = out / kOut * kIn + weight % kIn;
+  const Weight own = Weight::at(weight);
+  const u32 phase = part % kPhases, tap = own.tap, out = own.filter;
+  const u32 in = out / kOut * kIn + own.channel;
   Sum sum = 0;
   CKTUNE_NO_UNROLL
   for (u32 patch = part / kPhases; patch < patches && !is_nan(sum); patch += workers) {
@@ -98,9 +98,8 @@ CKTUNE_INLINE Sum direct_part(const Element* dy, const Element* x, i64 weight, u
       const int row = input_of(down, tap / kFilterW, kStrideH, kDilationH, kPadH);
       const int column = input_of(across, tap % kFilterW, kStrideW, kDilationW, kPadW);
       const bool inside = u32(row) < kInHeight && u32(column) < kInWidth;
-      const Sum input = inside ? load_widened(x + input_index(place.image, row, column, in)) : 0;
-      const i64 pixel = (i64{place.image} * kOutHeight + down) * kOutWidth + across;
-      sum += input * load_widened(dy + pixel * (kGroups * kOut) + out);
+      const Sum input = inside ? load_input(x, place.image, row, column, in) : 0;
+      sum += input * load_widened(dy + output_index(place.image, down * kOutWidth + across, out));
     }
   }
   return sum;

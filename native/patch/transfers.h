@@ -63,22 +63,42 @@ CKTUNE_INLINE void copy_vectors(Locate source, Offset offset) {
   }
 }
 
+// A 16-byte chunk of the patch. Units follow the order of global memory.
+struct Chunk {
+  static constexpr u32 kEachPixel = larger(kPixel / kVector, 1);
+  static constexpr u32 kColumns = kRowChunks / kEachPixel;
+  static constexpr u32 kPixelsHeld = larger(kVector / kPixel, 1);
+  static constexpr u32 kChannelsHeld = kVector / kPixelsHeld;
+
+  u32 row, column, part;  // `part` says which of a pixel's chunks it is.
+
+  CKTUNE_INLINE explicit Chunk(u32 unit) {
+    const u32 position = kChannelsFirst ? unit % (kPatchRows * kColumns) : unit / kEachPixel;
+    part = kChannelsFirst ? unit / (kPatchRows * kColumns) : unit % kEachPixel;
+    row = position / kColumns;
+    column = position % kColumns;
+  }
+
+  CKTUNE_INLINE u32 offset() const { return row * kRowPitch + skewed(column * kEachPixel + part); }
+};
+
 // The pixels that the patch's lines read, with zeros for the padding.
 CKTUNE_INLINE void load_patch(u32 buffer, const Element* tensor, Place place) {
-  constexpr u32 kChannels = kGroups * kIn;
   const int top = kOriginH + int(place.down) * kLinesHigh * kStepH;
   const int left = kOriginW + int(place.across) * kLinesWide * kStepW;
-  const Element* image = tensor + i64{place.image} * kInHeight * kInWidth * kChannels;
+  const Element* image = tensor + place.image * kInputImage;
   const auto source = [&](u32 unit, u32 i) {
-    const u32 element = unit % kRowChunks * kVector + i, within = element % kInPadded;
-    const u32 y = top + unit / kRowChunks, x = left + element / kPixel;
-    const u32 channel = (place.set * kBundles + element % kPixel / kInPadded) * kBundleIn + within;
-    return Source{image + ((y * kInWidth + x) * kChannels + channel),
-                  y < kInHeight && x < kInWidth && within < kBundleIn && channel < kChannels};
+    const Chunk chunk(unit);
+    const u32 y = top + chunk.row;
+    const u32 x = left + chunk.column * Chunk::kPixelsHeld + i / Chunk::kChannelsHeld;
+    const u32 bundle = place.set * kBundles + chunk.part * kVector / kInPadded;
+    const u32 first = chunk.part * kVector % kInPadded, later = i % Chunk::kChannelsHeld;
+    const u32 channel = bundle * kBundleIn + first;
+    const bool inside = y < kInHeight && x < kInWidth && first + later < kBundleIn &&
+                        channel + later < kGroups * kIn;
+    return Source{image + input_index(y, x, channel) + input_index(0, 0, later), inside};
   };
-  const auto offset = [&](u32 unit) {
-    return buffer + unit / kRowChunks * kRowPitch + skewed(unit % kRowChunks);
-  };
+  const auto offset = [&](u32 unit) { return buffer + Chunk(unit).offset(); };
   if constexpr (kVectorsIn) {
     copy_vectors<kPatchRows * kRowChunks>([&](u32 unit) { return source(unit, 0); }, offset);
   } else {
@@ -97,23 +117,32 @@ CKTUNE_INLINE void load_patch(u32 buffer, const Element* tensor, Place place) {
 }
 
 // A run of channels of one pixel that the patch yields. Units follow the order of global memory.
+// With channels first, a run is a vector only in shared memory.
 struct Result {
-  static constexpr int kRun = kVectorsOut ? kVector : 1, kRuns = kBundles * kBundleOut / kRun;
+  static constexpr bool kWhole = kChannelsFirst ? kBundleOut % kVector == 0 : kVectorsOut;
+  static constexpr int kRun = kWhole ? kVector : 1, kRuns = kBundles * kBundleOut / kRun;
   static constexpr int kHigh = kLinesHigh * kFootprintH, kWide = kLinesWide * kFootprintW;
   static constexpr int kUnits = kHigh * kWide * kRuns;
+  static constexpr i64 kChannelStep = kChannelsFirst ? kOutHeight * kOutWidth : 1;
+  using Run = Pack<Element, kRun>;
 
   u32 row, line, bundle, column;
   u32 pixel, channel;
+  i64 index;
   bool inside;
 
   CKTUNE_INLINE Result(Place place, u32 unit) {
-    const u32 own = unit % kRuns * kRun, x = unit / kRuns % kWide, y = unit / kRuns / kWide;
-    row = y / kFootprintH, line = x / kFootprintW;
+    const u32 position = kChannelsFirst ? unit % (kHigh * kWide) : unit / kRuns;
+    const u32 own = (kChannelsFirst ? unit / (kHigh * kWide) : unit % kRuns) * kRun;
+    const u32 x = position % kWide, y = position / kWide;
+    row = y / kFootprintH;
+    line = x / kFootprintW;
     bundle = own / kBundleOut;
     column = (y % kFootprintH * kFootprintW + x % kFootprintW) * kBundleOut + own % kBundleOut;
     const u32 down = place.down * kHigh + y, across = place.across * kWide + x;
     pixel = (place.image * kOutHeight + down) * kOutWidth + across;
     channel = place.set * kBundles * kBundleOut + own;
+    index = output_index(place.image, down * kOutWidth + across, channel);
     inside = down < kOutHeight && across < kOutWidth && channel < kGroups * kOut;
   }
 
@@ -122,7 +151,30 @@ struct Result {
     return result_offset<T>(row, line, bundle, column);
   }
 
-  CKTUNE_INLINE i64 index() const { return i64{pixel} * (kGroups * kOut) + channel; }
+  // Whether the tensor has this element of the run.
+  CKTUNE_INLINE bool has(u32 i) const {
+    return inside && (kGroups * kOut % kRun == 0 || channel + i < kGroups * kOut);
+  }
+
+  CKTUNE_INLINE Run load(const Element* tensor) const {
+    Run run;
+    CKTUNE_UNROLL
+    for (int i = 0; i < kRun; ++i) {
+      run.at[i] = load_or_zero({tensor + index + i * kChannelStep, has(i)}, tensor);
+    }
+    return run;
+  }
+
+  CKTUNE_INLINE void store(Element* tensor, Run run) const {
+    if constexpr (kVectorsOut) {
+      store_global(tensor + index, run);
+    } else {
+      CKTUNE_UNROLL
+      for (int i = 0; i < kRun; ++i) {
+        if (has(i)) store_global(tensor + index + i * kChannelStep, run.at[i]);
+      }
+    }
+  }
 };
 
 }  // namespace patch

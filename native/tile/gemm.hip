@@ -4,7 +4,7 @@
 //
 // cktune/kernels/tile/ defines the constants ahead of this file.
 #include "common/reflection.h"
-#include "common/reorder.h"
+#include "common/relayout.h"
 #include "tile/recompute.h"
 #include "tile/stream.h"
 

@@ -146,8 +146,11 @@ def test_an_id_parses_back_and_its_kernel_still_takes_its_problem():
         assert Kernel(key).why_not(read_problem(stored["problem"])) is None, stored["id"]
 
 
-def _has_changed(kernel):
-    """These take more arguments, to compute again the outputs that a NaN has reached."""
+def _has_changed(kernel, problem):
+    """Convolutions with channels first or odd channels have new passes, or need none. The others
+    here take more arguments, to compute again the outputs that a NaN has reached."""
+    if problem.op == "conv" and (not problem.channels_last or problem.c % 8 or problem.k % 8):
+        return True
     family, signature = kernel._family.name, kernel.key.signature
     if family == "hopper":
         return signature.op == "conv"
@@ -161,9 +164,9 @@ def test_a_kernel_is_launched_as_it_was():
     """
     for stored in PLANS:
         kernel = Kernel(KernelKey.parse(stored["id"], stored["arch"]))
-        if not _has_changed(kernel):
-            plan = kernel.plan(read_problem(stored["problem"]))
-            assert plan.to_json() == stored["plan"], stored["id"]
+        problem = read_problem(stored["problem"])
+        if not _has_changed(kernel, problem):
+            assert kernel.plan(problem).to_json() == stored["plan"], stored["id"]
 
 
 def test_every_command_keeps_its_options():

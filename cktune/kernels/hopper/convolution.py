@@ -2,9 +2,11 @@
 
 import math
 from dataclasses import replace
+from functools import lru_cache
 
 from cktune.kernels.hopper.geometry import LINE_BYTES, Geometry
 from cktune.kernels.hopper.tma_operands import TmaOperand
+from cktune.kernels.relayout import Relayout, padded_problem
 from cktune.kernels.window import Walk, gathered_channels, is_phased, window_of
 from cktune.model.key import Epilogue, KernelKey
 from cktune.model.matrix import Matrix, dense
@@ -16,6 +18,8 @@ from cktune.ops.conv.problem import ConvProblem
 LINE = LINE_BYTES // 2
 """The channels of one load."""
 
+_VECTOR = 8
+_FEWEST_GROUP_CHANNELS = 16  # Padding fewer to a whole line would never pay.
 _LONGEST_STRIDE = 8
 _CORNER_BITS = {1: 16, 2: 8, 3: 5}
 _MOST_CHANNELS = 2**29  # The kernel gets zeros by asking for a channel beyond these.
@@ -24,16 +28,30 @@ _MOST_CHANNELS = 2**29  # The kernel gets zeros by asking for a channel beyond t
 def padded_product(problem: ConvProblem) -> Product:
     product, channels = problem.product, gathered_channels(problem)
     if problem.direction is Direction.BACKWARD_WEIGHT:
-        return product
+        return product._replace(n=product.n // channels * round_up(channels, LINE))
     return product._replace(k=product.k // channels * round_up(channels, LINE))
 
 
+@lru_cache(64)
+def relayout_of(problem: ConvProblem) -> Relayout:
+    """TMA needs whole vectors. It fills a line with zeros past a tensor's last channel, but past a
+    group's it would read the next group's. A weight gradient is written in whole lines."""
+    gathered_unit = LINE if problem.g > 1 else _VECTOR
+    if problem.direction is Direction.BACKWARD_DATA:
+        inner = padded_problem(problem, _VECTOR, gathered_unit)
+    else:
+        inner = padded_problem(problem, gathered_unit, _VECTOR)
+    return Relayout(problem, inner, dw_channels=round_up(inner.c, LINE))
+
+
 def why_not_convolution(key: KernelKey, problem: ConvProblem) -> str | None:
-    if problem.c % 8 or problem.k % 8 or problem.g * max(problem.c, problem.k) > _MOST_CHANNELS:
-        return "TMA needs c and k to be multiples of 8"
-    exact = problem.g > 1 or problem.direction is Direction.BACKWARD_WEIGHT
-    if exact and gathered_channels(problem) % LINE:
-        return f"with groups, or in bwd_weight, the gathered channels must be a multiple of {LINE}"
+    if problem.g > 1 and gathered_channels(problem) < _FEWEST_GROUP_CHANNELS:
+        return f"with groups, it needs to gather at least {_FEWEST_GROUP_CHANNELS} channels of each"
+    relayout = relayout_of(problem)
+    if reason := relayout.why_not():
+        return reason
+    if problem.g * max(relayout.inner.c, relayout.inner.k) > _MOST_CHANNELS:
+        return "it has too many channels for TMA's coordinates"
     limit = 2 ** (_CORNER_BITS[len(problem.input)] - 1)
     for walk, corners in zip(_walks(problem), _corners(problem), strict=True):
         if walk.step > _LONGEST_STRIDE:

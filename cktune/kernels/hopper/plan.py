@@ -1,10 +1,13 @@
 """A Hopper kernel's launches for one problem: packing, the GEMM, and the sum of a deep split."""
 
+from functools import partial
+
 from cktune.kernels.common import alpha_and_beta, has_row_scales, scale_pointers
 from cktune.kernels.hopper.convolution import (
     extent_members,
     implicit_operands,
     padded_product,
+    relayout_of,
     tma_operand_of,
 )
 from cktune.kernels.hopper.geometry import LINE_BYTES, Geometry, oriented
@@ -32,7 +35,9 @@ MOST_RESIDENT = 144
 
 
 def product_of(problem: MatrixProblem) -> Product:
-    return padded_product(problem) if isinstance(problem, ConvProblem) else problem.product
+    if isinstance(problem, ConvProblem):
+        return padded_product(relayout_of(problem).inner)
+    return problem.product
 
 
 def tiles_of(key: KernelKey, product: Product) -> int:
@@ -43,6 +48,13 @@ def tiles_of(key: KernelKey, product: Product) -> int:
 
 
 def plan_of(geometry: Geometry, problem: MatrixProblem, alignments: Alignments) -> LaunchPlan:
+    if isinstance(problem, ConvProblem):
+        plan_for = partial(_product_plan, geometry)
+        return relayout_of(problem).plan(plan_for, alignments, dependent=geometry.dependent)
+    return _product_plan(geometry, problem, alignments)
+
+
+def _product_plan(geometry: Geometry, problem: MatrixProblem, alignments: Alignments) -> LaunchPlan:
     product, algorithm = product_of(problem), geometry.key.algorithm
     blocks = tiles_of(geometry.key, product) * geometry.split_k
     if algorithm.stream_k:  # Each block must get at least one step.
@@ -79,7 +91,7 @@ def plan_of(geometry: Geometry, problem: MatrixProblem, alignments: Alignments) 
         tma_limit = c.inner if c.inner * c.dtype.size % TMA_ALIGNMENT else 2**31 - 1
     scales = scale_pointers(problem)
     output = (
-        Pointer(Slot.C, problem.operands[Slot.C].span_bytes),
+        Pointer(Slot.C, (problem.operands[Slot.C] if is_phased(problem) else c).span_bytes),
         int64(c.ld),
         int64(c.batch_step),
         scales[rows.slot],

@@ -13,7 +13,9 @@ from cktune.kernels.multistage.geometry import (
     instruction_tile,
     slices_of,
 )
+from cktune.kernels.multistage.operands import is_pointwise, matrices_of
 from cktune.kernels.specialising import assemble, fusion_members
+from cktune.kernels.window import MatrixProblem
 from cktune.model.arch import SIMDS, Architecture, Backend
 from cktune.model.key import DependentLaunch, KernelKey, Pipeline, Shape
 from cktune.model.plan import (
@@ -27,9 +29,10 @@ from cktune.model.plan import (
     int64,
     uint32,
 )
+from cktune.model.problem_base import LARGEST_SIZE
 from cktune.model.source import Source
 from cktune.model.types import DataType, Op
-from cktune.ops.gemm.problem import Problem
+from cktune.ops.conv.problem import ConvProblem
 
 _MOST_THREADS = 2**32 - 1  # HIP counts a grid in threads, in 32 bits.
 _LARGEST_SPLIT_OUTPUT = 1 << 26
@@ -41,11 +44,11 @@ class Multistage:
     name = "multistage"
 
     def serves(self, arch: Architecture, op: Op) -> bool:
-        return op is Op.GEMM and bool(arch.instructions)
+        return op is not Op.ELEMENTWISE and bool(arch.instructions)
 
     def knobs(self, arch: Architecture, op: Op) -> Mapping[str, Knob]:
         dtypes = [DataType.FP16, DataType.BF16, DataType.FP32]
-        if arch.backend is Backend.CUDA:
+        if arch.backend is Backend.CUDA and op is Op.GEMM:
             dtypes.append(DataType.TF32)
         overlaps = [DependentLaunch.LATE] if arch.dependent_launch else []
         return {
@@ -78,16 +81,24 @@ class Multistage:
     def violation(self, key: KernelKey) -> str | None:
         return Geometry(key).violation()
 
-    def why_not(self, key: KernelKey, problem: Problem) -> str | None:
-        geometry, splits = Geometry(key), key.signature.split_k > 1
-        if splits and problem.k <= geometry.tile.k:
-            return f"K = {problem.k} is too short to split into steps of {geometry.tile.k}"
-        if splits and problem.batch * problem.m * problem.n > _LARGEST_SPLIT_OUTPUT:
+    def why_not(self, key: KernelKey, problem: MatrixProblem) -> str | None:
+        if isinstance(problem, ConvProblem) and not is_pointwise(problem):
+            return "it runs only a 1x1 filter with no stride, padding or groups"
+        matrices, splits = matrices_of(problem), key.signature.split_k > 1
+        geometry = Geometry(key, matrices.layout)
+        if matrices.layout != key.signature.product_layout and (reason := geometry.violation()):
+            return reason
+        (m, n, _, batch), k = matrices.product, geometry.depth_of(matrices)
+        if k > LARGEST_SIZE:
+            return "it has too many pixels to count in 31 bits"
+        if splits and k <= geometry.tile.k:
+            return f"K = {k} is too short to split into steps of {geometry.tile.k}"
+        if splits and batch * m * n > _LARGEST_SPLIT_OUTPUT:
             return "C is so large that splitting K would only waste memory"
-        if 2 * geometry.tiles(problem.product) * geometry.threads > _MOST_THREADS:
+        if 2 * geometry.tiles(matrices.product) * geometry.threads > _MOST_THREADS:
             return "it has too many tiles for one grid"
         # The pass that adds the slices has at least one block for each matrix.
-        blocks = problem.batch * ceil_div(problem.m * problem.n, ADD_THREADS)
+        blocks = batch * ceil_div(m * n, ADD_THREADS)
         if splits and blocks * ADD_THREADS > _MOST_THREADS:
             return "it has too many matrices for the grid that adds the slices of K"
         return None
@@ -105,15 +116,19 @@ class Multistage:
             "Steps prefetched": str(algorithm.prefetch),
         }
 
-    def source(self, key: KernelKey, problem: Problem | None) -> Source:
-        geometry, signature, algorithm = Geometry(key), key.signature, key.algorithm
+    def source(self, key: KernelKey, problem: MatrixProblem | None) -> Source:
+        matrices = matrices_of(problem) if problem else None
+        layout = matrices.layout if matrices else key.signature.product_layout
+        geometry, signature, algorithm = Geometry(key, layout), key.signature, key.algorithm
         constants: dict[str, int | DataType] = {
             "Element": signature.dtype,
             "BElement": signature.dtype,
             "Sum": signature.acc_dtype,
             "Output": signature.out_dtype,
-            "kARowMajor": signature.layout.a_row_major,
-            "kBRowMajor": signature.layout.b_row_major,
+            "kARowMajor": layout.a_row_major,
+            "kBRowMajor": layout.b_row_major,
+            "kKeyARowMajor": signature.product_layout.a_row_major,
+            "kKeyBRowMajor": signature.product_layout.b_row_major,
             "kRows": algorithm.tile.m,
             "kColumns": algorithm.tile.n,
             "kDepth": algorithm.tile.k,
@@ -142,26 +157,35 @@ class Multistage:
         }
         switches = (
             f"#define CKTUNE_FMA {geometry.uses_fma:d}\n"
-            f"#define CKTUNE_SPLITS {signature.split_k > 1:d}"
+            f"#define CKTUNE_SPLITS {signature.split_k > 1:d}\n"
+            f"#define CKTUNE_SUMS_BATCH {bool(matrices and matrices.summed > 1):d}"
         )
-        return assemble("multistage/gemm.hip", key, problem, constants, switches)
+        swapped = bool(matrices and matrices.swapped)
+        return assemble(
+            "multistage/gemm.hip", key, problem, constants, switches, channels_first=swapped
+        )
 
-    def plan(self, key: KernelKey, problem: Problem, alignments: Alignments) -> LaunchPlan:
-        geometry = Geometry(key)
-        tiles, steps = geometry.tiles(problem.product), ceil_div(problem.k, geometry.tile.k)
+    def plan(self, key: KernelKey, problem: MatrixProblem, alignments: Alignments) -> LaunchPlan:
+        matrices = matrices_of(problem)
+        geometry = Geometry(key, matrices.layout)
+        (m, n, k, batch), depth = matrices.product, geometry.depth_of(matrices)
+        tiles, steps = geometry.tiles(matrices.product), ceil_div(depth, geometry.tile.k)
         wanted = geometry.arch.typical.compute_units * geometry.split_blocks_per_unit
         steps_each = ceil_div(steps, slices_of(key.signature.split_k, tiles, steps, wanted))
         slices = ceil_div(steps, steps_each)
-        outputs = problem.m * problem.n
-        workspace_bytes = 4 * slices * problem.batch * outputs if slices > 1 else 0
+        outputs = m * n
+        workspace_bytes = 4 * slices * batch * outputs if slices > 1 else 0
 
         a, b, c = (
-            (Pointer(slot, matrix.span_bytes), int64(matrix.ld), int64(matrix.batch_step))
-            for slot, matrix in enumerate(problem.operands)
+            (Pointer(slot, problem.operands[slot].span_bytes), int64(ld), int64(step))
+            for slot, (ld, step) in zip(matrices.slots, matrices.strides, strict=True)
         )
-        destination = Group((*c, *alpha_and_beta(problem), *fusion_members(problem)))
+        fusion = fusion_members(problem, channels_first=matrices.swapped)
+        destination = Group((*c, *alpha_and_beta(problem), *fusion))
         partials = Pointer(Slot.WORKSPACE, workspace_bytes)
-        numbers = problem.m, problem.n, problem.k, slices, steps_each * geometry.tile.k
+        numbers = [m, n, depth, slices, steps_each * geometry.tile.k]
+        if matrices.summed > 1:
+            numbers.append(k)
         sizes = Group(tuple(map(uint32, numbers)))
         is_dynamic = geometry.arch.backend is Backend.CUDA  # AMD's shared memory is static.
         launches = [
@@ -179,7 +203,7 @@ class Multistage:
             launches.append(
                 Launch(
                     "add_slices",
-                    problem.batch * ceil_div(outputs, ADD_THREADS >> way_bits),
+                    batch * ceil_div(outputs, ADD_THREADS >> way_bits),
                     ADD_THREADS,
                     (destination, partials, sizes, uint32(way_bits)),
                     shared_bytes=4 * ADD_THREADS if is_dynamic else 0,

@@ -1,10 +1,11 @@
 """Everything that follows from a multistage key, and the rules that it must keep."""
 
+from cktune.kernels.multistage.operands import Matrices
 from cktune.model.arch import SIMDS, Architecture, architecture
 from cktune.model.key import DependentLaunch, KernelKey, Shape
-from cktune.model.plan import ceil_div
+from cktune.model.plan import ceil_div, round_up
 from cktune.model.problem_base import Product
-from cktune.model.types import DataType
+from cktune.model.types import DataType, Layout
 
 ADD_THREADS = 256
 """The block of the pass that adds up split-K's slices."""
@@ -35,9 +36,11 @@ def slices_of(split_k: int, tiles: int, steps: int, blocks_wanted: int) -> int:
 
 
 class Geometry:
-    def __init__(self, key: KernelKey) -> None:
+    def __init__(self, key: KernelKey, layout: Layout | None = None) -> None:
+        """`layout` is the product's, where a convolution with channels first changes it."""
         self.key, self.arch = key, architecture(key.arch)
-        algorithm, dtype, layout = key.algorithm, key.signature.dtype, key.signature.layout
+        algorithm, dtype = key.algorithm, key.signature.dtype
+        layout = layout or key.signature.product_layout
         self.tile, self.wave, self.warp = algorithm.tile, algorithm.wave, algorithm.warp
         self.waves = self.wave.m * self.wave.n * self.wave.k
         self.threads = self.waves * self.arch.wave_size
@@ -85,6 +88,11 @@ class Geometry:
         """How many blocks split-K tries to give each compute unit."""
         enough = max(1, _SPLIT_BLOCKS_PER_UNIT * SIMDS // self.waves)
         return min(enough, _SPLIT_BLOCKS_PER_UNIT, self.resident_blocks(self.shared_bytes))
+
+    def depth_of(self, matrices: Matrices) -> int:
+        """The K that the main loop runs through."""
+        k = matrices.product.k
+        return k if matrices.summed == 1 else matrices.summed * round_up(k, self.tile.k)
 
     def tiles(self, product: Product) -> int:
         return ceil_div(product.m, self.tile.m) * ceil_div(product.n, self.tile.n) * product.batch

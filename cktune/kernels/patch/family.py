@@ -6,7 +6,7 @@ from functools import partial
 from itertools import product
 
 from cktune.kernels.family import CostTraits, Knob
-from cktune.kernels.patch.geometry import Geometry, geometry_of, warp_tile
+from cktune.kernels.patch.geometry import Geometry, geometry_of, relayout_of, warp_tile
 from cktune.kernels.specialising import assemble, fusion_members
 from cktune.kernels.tile.geometry import VECTOR_BYTES, warp_tiles
 from cktune.model.arch import Architecture, Backend, architecture
@@ -75,7 +75,7 @@ class Patch:
         return None
 
     def why_not(self, key: KernelKey, problem: ConvProblem) -> str | None:
-        return geometry_of(key, problem).why_not()
+        return relayout_of(problem).why_not() or geometry_of(key, problem).why_not()
 
     def traits(self, key: KernelKey) -> Mapping[str, str]:
         algorithm = key.algorithm
@@ -117,6 +117,12 @@ class Patch:
         return assemble("patch/convolution.hip", key, problem, constants, gradient)
 
     def plan(self, key: KernelKey, problem: ConvProblem, alignments: Alignments) -> LaunchPlan:
+        plan_for = partial(self._patch_plan, key)
+        return relayout_of(problem).plan(plan_for, alignments, dependent=_dependent(key))
+
+    def _patch_plan(
+        self, key: KernelKey, problem: ConvProblem, alignments: Alignments
+    ) -> LaunchPlan:
         geometry = geometry_of(key, problem)
         a, b, c = (Pointer(slot, each.span_bytes) for slot, each in enumerate(problem.operands))
         grid, patches = (geometry.sets * geometry.workers, _threads(key)), uint32(geometry.patches)
@@ -164,6 +170,7 @@ def _constants(geometry: Geometry) -> dict[str, int]:
     high, wide = geometry.high, geometry.wide
     constants = {
         "kBackwardData": geometry.backward,
+        "kChannelsFirst": not geometry.problem.channels_last,
         "kResultsWide": geometry.results_wide,
         "kGroups": geometry.problem.g,
         "kIn": geometry.ins,

@@ -15,8 +15,10 @@ from functools import cache, lru_cache
 from itertools import product, starmap
 from typing import NamedTuple
 
+from cktune.kernels.relayout import Relayout
 from cktune.kernels.tile.geometry import VECTOR_BYTES, warp_tiles
 from cktune.model.arch import Backend, architecture
+from cktune.model.fusion import Spread
 from cktune.model.key import KernelKey, Shape
 from cktune.model.plan import ceil_div, round_up
 from cktune.model.types import DataType, Direction
@@ -114,8 +116,10 @@ class Geometry:
         while self.gradient and self.waves % self.bundles:
             self.bundles -= 1
         self.sets = ceil_div(count, self.bundles)
-        self.vectors_in = channels % vector == 0 and problem.g * self.ins % vector == 0
-        self.vectors_out = math.gcd(self.merged, problem.g) * self.outs % vector == 0
+        whole_in = channels % vector == 0 and problem.g * self.ins % vector == 0
+        whole_out = math.gcd(self.merged, problem.g) * self.outs % vector == 0
+        self.vectors_in = whole_in and problem.channels_last
+        self.vectors_out = whole_out and problem.channels_last
 
     def _rows(self, lines: int) -> int:
         """How many rows of the input patch are read when it is `lines` lines high."""
@@ -238,7 +242,8 @@ class Geometry:
             fragment_bytes *= 4  # It is read an element at a time.
         shared = work.reads * fragment_bytes + 2 * self.result_bytes
         shared += self.patch_bytes * (2 if self.vectors_in else 6)
-        shared += self.result_bytes * (1 if self.vectors_out else 8)
+        runs_out = not self.problem.channels_last and self.merged * self.outs % self.vector == 0
+        shared += self.result_bytes * (1 if self.vectors_out else 3 if runs_out else 8)
         peak_fraction = 0.6 if arch.name in ("sm90", "sm100") else 0.85
         multiply = work.products * 2 * SIDE**2 * depth / (peak_fraction * unit_flops_per_us)
         patch = math.hypot(shared / (_SHARED_BYTES_PER_CLOCK * arch.typical.clock_mhz), multiply)
@@ -250,10 +255,23 @@ class Geometry:
         turns = ceil_div(self.patches, self.workers)
         compute = turns * math.hypot(sharing * patch / busy, patch + waiting)
         run_bytes = self.bundles * self.merged * self.ins * self.problem.dtype.size
-        sectors = 1.0 if self.sets == 1 else max(1.0, 48 / run_bytes)
+        if not self.problem.channels_last:
+            run_bytes = self.wide.lines * self.wide.step * self.problem.dtype.size
+        is_contiguous = (self.sets if self.problem.channels_last else self.wide.patches) == 1
+        sectors = 1.0 if is_contiguous else max(1.0, 48 / run_bytes)
         memory = self.problem.bytes_moved * sectors / (0.9 * bytes_per_us)
         reduction_us = 2.5 if self.gradient else 0.0  # A weight gradient needs a second launch.
         return math.cbrt(compute**3 + memory**3) + 4 + reduction_us
 
 
-geometry_of = lru_cache(4096)(Geometry)
+@lru_cache(64)
+def relayout_of(problem: ConvProblem) -> Relayout:
+    """Channels first is read where it lies, except that a formula's full tensors must be last."""
+    if problem.fusion and Spread.FULL in problem.fusion.spreads:
+        return Relayout.padded(problem)
+    return Relayout(problem, problem)
+
+
+@lru_cache(4096)
+def geometry_of(key: KernelKey, problem: ConvProblem) -> Geometry:
+    return Geometry(key, relayout_of(problem).inner)

@@ -1,7 +1,7 @@
 """The tile family's knobs, source and launch plan."""
 
 from collections.abc import Mapping
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from itertools import product
 
 from cktune.kernels.common import (
@@ -15,9 +15,10 @@ from cktune.kernels.common import (
     why_not_scalars,
 )
 from cktune.kernels.family import CostTraits, Fields, Knob
+from cktune.kernels.relayout import Relayout
 from cktune.kernels.specialising import assemble, fusion_members
 from cktune.kernels.tile.geometry import COMFORTABLE_LOAD, VECTOR_BYTES, Geometry, warp_tiles
-from cktune.kernels.window import MatrixProblem, strides_of, window_of
+from cktune.kernels.window import MatrixProblem, gathered_channels, strides_of, window_of
 from cktune.model.arch import SIMDS, Architecture
 from cktune.model.key import UNIT, Epilogue, KernelKey, Pipeline, Scheduler, Shape
 from cktune.model.plan import (
@@ -33,8 +34,8 @@ from cktune.model.plan import (
     uint32,
 )
 from cktune.model.source import Source
-from cktune.model.types import DataType, Layout, Op
-from cktune.ops.conv.problem import CONVOLUTION_TYPES
+from cktune.model.types import DataType, Direction, Layout, Op
+from cktune.ops.conv.problem import CONVOLUTION_TYPES, ConvProblem
 
 _LONGEST_VECTOR_LD = 1 << 22  # Offsets within a tile then fit in 32 bits.
 _MOST_THREADS = 2**32 - 1  # HIP counts a grid in threads, in 32 bits.
@@ -43,6 +44,7 @@ _STREAMING_PER_UNIT, _STREAMING_BLOCKS = 2, 608  # For the 304 compute units of 
 _ADD_THREADS = 128
 _SIDES = (128, 16, 32, 64, 192, 256)
 _WAVES = [Shape(m, n, 1) for m, n in product((1, 2, 4, 8), repeat=2) if m * n <= 16]
+_FEWEST_PADDED_CHANNELS = 3
 
 
 class Tile:
@@ -84,6 +86,12 @@ class Tile:
         return Geometry(key).violation()
 
     def why_not(self, key: KernelKey, problem: MatrixProblem) -> str | None:
+        if isinstance(problem, ConvProblem):
+            relayout = relayout_of(problem)
+            return relayout.why_not() or self._why_not_product(key, relayout.inner)
+        return self._why_not_product(key, problem)
+
+    def _why_not_product(self, key: KernelKey, problem: MatrixProblem) -> str | None:
         algorithm = key.algorithm
         pads = algorithm.pad_m, algorithm.pad_n, algorithm.pad_k
         for axis, padded, side in zip("mnk", pads, algorithm.tile, strict=True):
@@ -173,6 +181,13 @@ class Tile:
         return assemble("tile/gemm.hip", key, problem, constants)
 
     def plan(self, key: KernelKey, problem: MatrixProblem, alignments: Alignments) -> LaunchPlan:
+        if isinstance(problem, ConvProblem):
+            return relayout_of(problem).plan(partial(self._product_plan, key), alignments)
+        return self._product_plan(key, problem, alignments)
+
+    def _product_plan(
+        self, key: KernelKey, problem: MatrixProblem, alignments: Alignments
+    ) -> LaunchPlan:
         geometry, slices, tile = Geometry(key), key.signature.split_k, key.algorithm.tile
         (m, n, k, batch), blocks = problem.product, _blocks(key, problem)
         workspace_bytes = 4 * slices * batch * m * n if slices > 1 else 0
@@ -218,6 +233,17 @@ class Tile:
         return LaunchPlan(
             tuple(launches), workspace_bytes, 1 if key.algorithm.pad_k else VECTOR_BYTES
         )
+
+
+@lru_cache(64)
+def relayout_of(problem: ConvProblem) -> Relayout:
+    """Channels that do not fill whole vectors load one by one, many times more slowly. So they
+    are padded, unless they are so few that the padding would cost as much."""
+    if gathered_channels(problem) < _FEWEST_PADDED_CHANNELS:
+        return Relayout.padded(problem)
+    vector = VECTOR_BYTES // problem.dtype.size
+    only_stores_k = problem.direction is Direction.FORWARD
+    return Relayout.padded(problem, vector, 1 if only_stores_k else vector)
 
 
 def _tiles(fields: Fields) -> list[Shape]:
