@@ -17,7 +17,7 @@ from cktune.kernels.sets import KernelSet
 from cktune.model.arch import DeviceModel
 from cktune.model.problem_base import Variant
 from cktune.model.records import METHOD
-from cktune.model.types import Op
+from cktune.ops.gemm import GEMM
 from cktune.tuning.fitting import Effort, best_library, train
 from cktune.tuning.records import read_records
 from cktune.tuning.timings import Timings, timings_of
@@ -49,7 +49,7 @@ def useful_kernels(timings: Timings) -> set[str]:
     """The GEMM kernels that a library needs, with no layout in their names."""
     by_type: dict[str, Timings] = {}
     for problem, times in timings.items():
-        if problem.op is Op.GEMM:
+        if problem.op == GEMM:
             shared = {_without_layout(name): time for name, time in times.items()}
             by_type.setdefault(problem.dtype, {})[problem] = shared
     return {name for each in by_type.values() for name in best_library(each, _MOST_KERNELS)}
@@ -57,7 +57,7 @@ def useful_kernels(timings: Timings) -> set[str]:
 
 def shipped_library(library: Library, variant: Variant, useful: set[str]) -> Library:
     """Convolutions gain the default set, which takes the channel counts that were not measured."""
-    if variant.layout.op is Op.GEMM:
+    if variant.op == GEMM:
         names = {name for name in library.ids if _without_layout(name) in useful}
     else:
         defaults = KernelSet.load("default").narrowed(library.arch, variant)

@@ -22,9 +22,9 @@ if TYPE_CHECKING:
     )
     from cktune.kernels.builders import Algorithm, KernelKeyBuilder, Signature, bf16_rcr, fp16_rcr
     from cktune.kernels.kernel import Kernel
+    from cktune.kernels.key import KernelKey
     from cktune.kernels.registry import Priority, Registry
     from cktune.kernels.sets import KernelSet
-    from cktune.model.key import KernelKey
     from cktune.ops.conv.problem import ConvProblem, ConvProblemBuilder
     from cktune.ops.elementwise.problem import ElementwiseProblem
     from cktune.ops.gemm.problem import Problem, calculate_tflops
@@ -74,7 +74,7 @@ _HOMES = (
     "ops.gemm.problem",
     "ops.conv.problem",
     "ops.elementwise.problem",
-    "model.key",
+    "kernels.key",
     "kernels.builders",
     "kernels.registry",
     "dispatch.ranking",

@@ -50,7 +50,7 @@ def operands(problem, seed=0, integers=True, arch=CPU, offset=0):
     def values(shape):
         return generator.integers(-3, 4, shape) if integers else generator.uniform(-1, 1, shape)
 
-    a, b, c = (array_for(matrix, values(matrix.shape), arch, offset) for matrix in problem.operands)
+    a, b, c = (array_for(matrix, values(matrix.shape), arch, offset) for matrix in problem.matrices)
     if not problem.beta:
         c[...] = junk(c.dtype)
     return a, b, c
@@ -87,7 +87,7 @@ def run_on_copies(kernel):
                 (matrix.span_bytes // array.itemsize,),
                 (array.itemsize,),
             )
-            for array, matrix in zip((a, b, c), problem.operands, strict=True)
+            for array, matrix in zip((a, b, c), problem.matrices, strict=True)
         ]
         buffers = [GpuBuffer.from_host(span) for span in spans]
         kernel.run(*buffers, problem, scales=scales and list(map(GpuBuffer.from_host, scales)))

@@ -5,9 +5,10 @@ import itertools
 import numpy as np
 
 from cktune import ConvProblem, GpuBuffer, Problem
+from cktune.model.bounds import limits
 from cktune.model.formula import Formula
 from cktune.model.fusion import Spread
-from cktune.verify.bounds import limits, numpy_type
+from cktune.runtime.buffers import numpy_type
 from cktune.writer.reference import evaluate
 from tests import support
 
@@ -38,7 +39,7 @@ def convolve(problem, a, b):
         else:
             flat = y.reshape(n, g, k, -1), window.reshape(n, g, c, -1)
             w[(..., *tap)] = np.einsum("ngkp,ngcp->gkc", *flat)
-    return result.reshape(problem.operands[2].forms[0][0])
+    return result.reshape(problem.result.tensor.forms[0][0])
 
 
 def tensor_for(tensor, generator, offset=0):
@@ -66,8 +67,8 @@ def case_of(problem, seed=0, arch=support.CPU, offset=0, edit=None):
             for m in problem.d_tensors
         }
     else:
-        a, b = (tensor_for(tensor, generator, offset) for tensor in problem.operands[:2])
-        c = tensor_for(problem.operands[2], None, offset)
+        a, b = (tensor_for(tensor, generator, offset) for tensor in problem.matrices[:2])
+        c = tensor_for(problem.result.tensor, None, offset)
         d = {tensor.name: tensor_for(tensor, generator, offset) for tensor in problem.d_tensors}
     if edit:
         edit(a, b, c, d)
@@ -94,7 +95,7 @@ def assert_right(run, problem, seed=0, **storage):
     run(a, b, c, problem, scales=scales, d_tensors=d or None)
     expected, found = np.broadcast_to(expected, c.shape), c.astype(float)
     if problem.fusion:
-        error = max(limits(problem.operands[2].dtype).eps, 1e-5)
+        error = max(limits(problem.result.tensor.dtype).eps, 1e-5)
         np.testing.assert_allclose(found, expected, error, 1e-4, err_msg=str(problem))
     else:
         np.testing.assert_array_equal(found, expected.astype(c.dtype).astype(float), str(problem))

@@ -3,7 +3,7 @@
 import statistics
 
 from cktune.dispatch.ranking import Ranking, merge_into, shipped_ranking
-from cktune.model.key import KernelKey
+from cktune.kernels.key import KernelKey
 from cktune.model.records import VENDOR
 from cktune.tuning.fitting import efficiency
 from cktune.tuning.merging import gather_records

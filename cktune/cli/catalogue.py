@@ -33,21 +33,23 @@ def list_kernels(
     as_json: options.Json = False,
 ) -> None:
     """List a set's kernels, one id to a line, or the kernel sets."""
-    from cktune.model.types import Direction, Layout, Op
+    from cktune.kernels.patterns import op_of, read_alternatives
+    from cktune.model.types import GEMM_LAYOUTS, Direction, Layout
     from cktune.runtime.discovery import resolve_arch
     from cktune.tuning.candidates import of_type
-    from cktune.workloads.reader import read_workloads
 
     way = direction and Direction.of(direction)
-    kind = Op.of(op) if op else Op.CONV if way else Layout.of(layout or "rcr").op
+    stated = {"op": op, "direction": direction, "layout": layout}
+    kind = op_of({name: read_alternatives(name, value) for name, value in stated.items() if value})
     if sets:
         return _list_sets(set_names, as_json)
     target = resolve_arch(arch)
-    asked = (
-        read_workloads([problem], dtype, layout if kind is Op.GEMM else None)
-        if problem is not None
-        else []
-    )
+    asked = []
+    if problem is not None:
+        from cktune.workloads.reader import read_workloads
+
+        gemm_layout = layout if layout and Layout.of(layout) in GEMM_LAYOUTS else None
+        asked = read_workloads([problem], dtype, gemm_layout)
     if len(asked) > 1:
         raise InputError(f"--problem takes one problem, and {problem} has {len(asked)}.")
     kind = asked[0].problem.op if asked and not op else kind
@@ -55,7 +57,7 @@ def list_kernels(
     kernels = [
         kernel
         for kernel in of_type(chosen, dtype, layout)
-        if kernel.key.signature.op is kind and way in (None, kernel.key.signature.direction)
+        if kernel.key.signature.op == kind and way in (None, kernel.key.signature.direction)
     ]
     rows: list[dict[str, Any]] = [{"id": kernel.id, "name": kernel.name} for kernel in kernels]
     for first in asked:

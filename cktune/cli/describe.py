@@ -70,9 +70,9 @@ def describe(
 def _find(name: str, arch: str | None, sets: list[str] | None) -> Kernel:
     from cktune.kernels.families import served_archs, space_of
     from cktune.kernels.kernel import Kernel
+    from cktune.kernels.key import KernelKey
     from cktune.kernels.reflection import parse_instance
     from cktune.kernels.user.key import USER_PREFIX
-    from cktune.model.key import KernelKey
     from cktune.runtime.discovery import resolve_arch
     from cktune.tuning.candidates import bare_id
 

@@ -45,7 +45,7 @@ def verify(
 ) -> None:
     """Check kernels against the reference, without timing them."""
     from cktune.measure.messages import Options
-    from cktune.model.types import Op
+    from cktune.model.operation_registry import DEFAULT_OP
     from cktune.model.workload import Conditions
     from cktune.report import results, tables
     from cktune.runtime.discovery import open_device
@@ -67,7 +67,9 @@ def verify(
             problems
             or plain_problems(
                 of_type(
-                    choice.kernels(dtype, layout, None if kernels or sets else Op.GEMM),
+                    choice.kernels(
+                        dtype, layout, None if kernels or sets or layout else DEFAULT_OP
+                    ),
                     dtype,
                     layout,
                 )
@@ -123,12 +125,11 @@ def _reproductions(
     record: Record, conditions: Conditions, shared: list[str]
 ) -> Iterator[tuple[str, str]]:
     """For each kernel that failed, the command that tries only it, on only this case."""
-    from cktune.workloads.reader import inline
 
     unusual = [
         *([f"--offset={conditions.offset}"] if conditions.offset else []),
         *([f"--repeat={conditions.repeats}"] if conditions.repeats > 1 else []),
     ]
     for failure in record.failures:
-        words = ["cktune", "verify", inline(record.problem), f"--kernel={failure.kernel}"]
+        words = ["cktune", "verify", record.problem.as_argument(), f"--kernel={failure.kernel}"]
         yield failure.kernel, shlex.join([*words, *unusual, *shared])

@@ -25,10 +25,11 @@ from cktune.runtime.device import Device
 from cktune.runtime.discovery import check_usable, device_for, inherits_gpu, open_device
 from cktune.runtime.executable import Executable, PreparedCall
 from cktune.runtime.fork_safety import freed_in_child
-from cktune.runtime.operands import DTensors, Extras, Operand, Scales, Stream
+from cktune.runtime.operand_order import DTensors, OperandOrder, Scales
+from cktune.runtime.operands import Operand, Stream
 from cktune.runtime.workspaces import Workspaces
 from cktune.verify.validation import Validation
-from cktune.verify.verifier import validate_product
+from cktune.verify.verifier import validate_operands
 
 # A server meets new sizes for as long as it runs. An entry holds only host memory: loaded code
 # belongs to the device, and workspaces to streams and graphs. So a graph or a queued launch does
@@ -145,6 +146,11 @@ class Dispatcher:
                 call = self._prepared[problem, problem.transposed] = self._call(problem)
             call.prepare(stream)
 
+    def call(self, problem: AnyProblem, /, *, stream: Stream = None, **operands: Operand) -> None:
+        """Enqueues the problem on operands that are given by name, and does not wait for it."""
+        call = self._call(problem)
+        call.launch(call.order.by_name(operands), stream)
+
     def launch(
         self,
         a: Operand,
@@ -155,8 +161,12 @@ class Dispatcher:
         *,
         scales: Scales = None,
     ) -> None:
-        """Enqueues the product, and does not wait for it."""
-        self._call(problem).launch(a, b, c, stream, None if scales is None else Extras(scales))
+        """As `call`, with the operands by position."""
+        call = self._call(problem)
+        if scales is None and call.order.is_abc:
+            call.launch((a, b, c), stream)
+        else:
+            call.launch(call.order.by_position(a, b, c, scales, None), stream)
 
     def run(
         self,
@@ -169,7 +179,7 @@ class Dispatcher:
         scales: Scales = None,
     ) -> float:
         """Computes the product, waits, and returns the milliseconds that it took."""
-        return self._call(problem).run(a, b, c, stream, Extras(scales))
+        return self.run_fused(a, b, c, None, problem, stream, scales=scales)
 
     def launch_fused(
         self,
@@ -183,7 +193,8 @@ class Dispatcher:
         scales: Scales = None,
     ) -> None:
         """As `run_fused`, and does not wait."""
-        self._call(problem).launch(a, b, c, stream, Extras(scales, d_tensors))
+        call = self._call(problem)
+        call.launch(call.order.by_position(a, b, c, scales, d_tensors), stream)
 
     def run_fused(
         self,
@@ -197,7 +208,8 @@ class Dispatcher:
         scales: Scales = None,
     ) -> float:
         """As `run`, with the tensors that the problem's formula names: by name, or sorted by it."""
-        return self._call(problem).run(a, b, c, stream, Extras(scales, d_tensors))
+        call = self._call(problem)
+        return call.run(call.order.by_position(a, b, c, scales, d_tensors), stream)
 
     def run_explicit(
         self,
@@ -218,7 +230,7 @@ class Dispatcher:
         call = PreparedCall(
             problem, self._device, partial(self._bind, kernel, problem), self._workspaces
         )
-        return call.run(a, b, c, stream, Extras(scales, d_tensors))
+        return call.run(call.order.by_position(a, b, c, scales, d_tensors), stream)
 
     def validate(
         self,
@@ -238,8 +250,22 @@ class Dispatcher:
         The default bound follows from the types, K and each element's magnitudes. A `tolerance`
         replaces it with `tolerance * (1 + |expected|)`. With a beta, `old_c` is C before the run.
         """
-        extras = Extras(scales, d_tensors)
-        return validate_product(self._device, (a, b, c), problem, tolerance, old_c, extras, stream)
+        operands = OperandOrder(problem.checked()).by_position(a, b, c, scales, d_tensors)
+        return validate_operands(self._device, problem, operands, tolerance, old_c, stream)
+
+    def validate_call(
+        self,
+        problem: AnyProblem,
+        /,
+        *,
+        tolerance: float | None = None,
+        old_c: Operand | None = None,
+        stream: Stream = None,
+        **operands: Operand,
+    ) -> Validation:
+        """As `validate`, with the operands that `call` took."""
+        ordered = OperandOrder(problem.checked()).by_name(operands)
+        return validate_operands(self._device, problem, ordered, tolerance, old_c, stream)
 
     @cached_property
     def _arch(self) -> str:

@@ -11,14 +11,15 @@ import numpy as np
 import numpy.typing as npt
 
 from cktune.dispatch.estimates import LATEST_TERMS, TERMS
-from cktune.dispatch.terms import Machine, Sizes, Traits, direct_microseconds, reuse_in
+from cktune.dispatch.terms import Machine, Sizes, Traits
 from cktune.errors import InputError
-from cktune.kernels.families import space_of
-from cktune.model.key import KernelKey, Pipeline
+from cktune.kernels.families import families, space_of
+from cktune.kernels.key import KernelKey
+from cktune.model.operation_registry import default_op_for, operation_named
 from cktune.model.problem_base import Variant
 from cktune.model.problems import AnyProblem
 from cktune.model.records import OWN_METHODS
-from cktune.model.types import DataType, Direction, Layout, Op
+from cktune.model.types import DataType, Direction, Layout
 from cktune.ops.gemm.problem import Problem
 
 Array = npt.NDArray[np.float64]
@@ -46,7 +47,7 @@ def words_of(name: str) -> frozenset[str]:
 
 @dataclass(frozen=True, eq=False)
 class Library:
-    """Kernels that compute one operation."""
+    """Kernels that compute one variant."""
 
     machine: Machine
     ids: tuple[str, ...]
@@ -61,7 +62,9 @@ class Library:
 
     @cached_property
     def _direct_keys(self) -> dict[int, KernelKey]:
-        marks = [f"_{Pipeline.PATCH}_", f"_{Pipeline.ELEMENTWISE}_"]
+        """By their places: those of the families that estimate their own times."""
+        direct = (family for family in families() if not family.is_tiled_product)
+        marks = [f"_{pipeline}_" for family in direct for pipeline in family.pipelines]
         keys: dict[int, KernelKey] = {}
         for place, name in enumerate(self.ids):
             with suppress(InputError):  # An imported name may be anything.
@@ -76,11 +79,11 @@ class Library:
         """Analytic log times, and a row of terms for each kernel."""
         machine = self.machine._replace(units=units) if units else self.machine
         estimate = TERMS[name].estimate
-        times, terms = estimate(Sizes.of(problem), Traits(*self.traits), machine, reuse_in(problem))
-        if problem.op is not Op.GEMM:
-            for place, key in self._direct_keys.items():
-                if key.signature.op is problem.op:
-                    times[place] = math.log(direct_microseconds(key, problem, machine))
+        times, terms = estimate(Sizes.of(problem), Traits(*self.traits), machine, problem.reuse)
+        for place, key in self._direct_keys.items():
+            if key.signature.op == problem.op:
+                rates = machine.unit_flops_per_us, machine.bytes_per_us
+                times[place] = math.log(space_of(key).family.microseconds(key, problem, *rates))
         return times, np.array(np.broadcast_arrays(*terms)).T
 
     def words(self, vocabulary: Sequence[str]) -> Array:
@@ -149,7 +152,7 @@ class Model:
 
     def corrects(self, problem: AnyProblem) -> bool:
         """What was learned from GEMMs says too little about other kinds of problem."""
-        return bool(self.correction) and any(op.layout.op is problem.op for op in self.libraries)
+        return bool(self.correction) and any(each.op == problem.op for each in self.libraries)
 
     def log_times(self, problem: AnyProblem, library: Library, units: int | None = None) -> Array:
         """Good for ordering one problem's kernels, and only rough as times."""
@@ -177,7 +180,7 @@ class Model:
         the layouts of cktune's own kernels differ little, though not every id is legal in each."""
         dtype, layout = variant.dtype, variant.layout
         twins = [_TWINS[dtype]] if dtype in _TWINS and set(variant[:3]) == {dtype} else []
-        borrows = self.method in OWN_METHODS and layout.op is Op.GEMM
+        borrows = self.method in OWN_METHODS and Layout.RCR in operation_named(variant.op).layouts
         for order in (layout, Layout.RCR) if borrows else (layout,):
             for like in (variant, *(Variant(t, t, t, *variant[3:]) for t in twins)):
                 if library := self.libraries.get(like._replace(layout=order)):
@@ -267,4 +270,6 @@ def _read_library(stored: Mapping[str, Any], arch: str) -> tuple[Variant, Librar
             "its heuristic has a library that is empty, or a size that is not positive."
         )
     direction = Direction(stored.get("direction", Direction.NONE))
-    return Variant(dtype, b_dtype, out_dtype, Layout(stored["layout"]), direction), library
+    layout = Layout(stored["layout"])
+    op = operation_named(stored.get("op", default_op_for(layout))).name
+    return Variant(dtype, b_dtype, out_dtype, layout, op, direction), library

@@ -10,7 +10,7 @@ import numpy.typing as npt
 
 from cktune.errors import InputError
 from cktune.kernels.families import space_of
-from cktune.model.key import KernelKey
+from cktune.kernels.key import KernelKey
 from cktune.model.problem_base import Variant
 from cktune.model.problems import AnyProblem
 from cktune.model.records import IMPORTED, TILE_ENGINE, VENDOR

@@ -9,10 +9,10 @@ from cktune.dispatch.preference import MEASURED, NEARBY, Heuristic, Offer, Prefe
 from cktune.errors import InputError
 from cktune.kernels.candidate import Candidate
 from cktune.kernels.kernel import Kernel
+from cktune.kernels.key import KernelKey
 from cktune.kernels.registry import Registry
 from cktune.kernels.user.key import USER_PREFIX
 from cktune.model.arch import Backend, DeviceModel
-from cktune.model.key import KernelKey
 from cktune.model.plan import Alignments
 from cktune.model.problems import AnyProblem
 from cktune.model.records import VENDOR

@@ -1,21 +1,15 @@
 """What the analytic model knows of a machine, a problem and a kernel, as plain numbers."""
 
-import math
 import re
 from typing import Any, NamedTuple, Self
 
 from cktune.errors import InputError
-from cktune.kernels import elementwise
 from cktune.kernels.families import space_of
 from cktune.kernels.family import CostTraits
-from cktune.kernels.patch.geometry import geometry_of
+from cktune.kernels.key import DependentLaunch, KernelKey
 from cktune.model.arch import Backend, architecture
-from cktune.model.key import DependentLaunch, KernelKey
 from cktune.model.problems import AnyProblem
 from cktune.model.types import DataType
-from cktune.ops.conv.problem import ConvProblem
-from cktune.ops.elementwise.problem import ElementwiseProblem
-from cktune.ops.gemm.problem import Problem
 
 Numbers = Any
 """A number, an array with one for each kernel, or a C++ expression."""
@@ -60,20 +54,11 @@ class Sizes(NamedTuple):
     def of(cls, problem: AnyProblem) -> Self:
         dtype, _, out_dtype, *_ = problem.variant
         numbers = [*problem.product, dtype.size, out_dtype.size]
-        if isinstance(problem, Problem):
-            numbers += [problem.layout.a_row_major, not problem.layout.b_row_major]
-            numbers += [
-                0 if matrix.ld == matrix.inner else matrix.ld for matrix in problem.operands
-            ]
+        if matrices := problem.product_matrices:
+            a, b, _ = matrices
+            numbers += [a.row_major, not b.row_major]
+            numbers += [0 if matrix.ld == matrix.inner else matrix.ld for matrix in matrices]
         return cls(*map(float, numbers))
-
-
-def reuse_in(problem: AnyProblem) -> float:
-    """How often the product holds each element of the real inputs, as a convolution's taps do."""
-    if not isinstance(problem, ConvProblem):
-        return 1.0
-    m, n, k, batch = problem.product
-    return (m + n) * k * batch / sum(math.prod(tensor.shape) for tensor in problem.operands[:2])
 
 
 class Traits(NamedTuple):
@@ -106,12 +91,13 @@ class Traits(NamedTuple):
 
     @classmethod
     def of_key(cls, key: KernelKey) -> Self:
-        algorithm, space = key.algorithm, space_of(key)
+        algorithm, fields, space = key.algorithm, key.fields, space_of(key)
         if min(algorithm.tile) < 1:
             return cls(*_PLAUSIBLE_TILE)
-        overlap = int(algorithm.dependent_launch is not DependentLaunch.OFF)
-        traits = cls(*algorithm.tile, key.signature.split_k, *algorithm.cluster[:2], overlap)
-        traits = traits._replace(stream_k=int(algorithm.stream_k))
+        overlap = int(fields["dependent_launch"] is not DependentLaunch.OFF)
+        cluster_m, cluster_n, _ = fields["cluster"]
+        traits = cls(*algorithm.tile, key.signature.split_k, cluster_m, cluster_n, overlap)
+        traits = traits._replace(stream_k=int(fields["stream_k"]))
         if space.violation(key):
             return traits
         waves_m, waves_n, waves_k = algorithm.wave
@@ -129,11 +115,3 @@ class Traits(NamedTuple):
         split = re.search(r"(?:splitk|GSU)([1-9]\d{0,3})", name)
         column_major = sides and sides[1]  # Tensile's macro tile has N first.
         return cls(*((n, m) if column_major else (m, n)), k, int(split[1]) if split else 1)
-
-
-def direct_microseconds(key: KernelKey, problem: AnyProblem, machine: Machine) -> float:
-    """For the families that are no tiled product, and so have estimates of their own."""
-    if isinstance(problem, ElementwiseProblem):
-        return elementwise.microseconds(key, problem, machine.bytes_per_us)
-    assert isinstance(problem, ConvProblem)
-    return geometry_of(key, problem).microseconds(machine.unit_flops_per_us, machine.bytes_per_us)

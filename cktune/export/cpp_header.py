@@ -13,7 +13,7 @@ from cktune.errors import InputError
 from cktune.files import NATIVE
 from cktune.model.problem_base import Variant
 from cktune.model.records import VENDOR
-from cktune.model.types import Op
+from cktune.ops.gemm import GEMM
 from cktune.ops.gemm.problem import gemm_of
 from cktune.report.escaping import cpp_string
 
@@ -47,12 +47,12 @@ def as_header(ranking: Ranking) -> str:
     exact: dict[Variant, list[str]] = {}
     for problem, entry in ranking.entries.items():
         (m, n, k, _), variant = problem.product, problem.variant
-        if problem.op is Op.GEMM and problem == gemm_of(variant, m, n, k):
+        if problem.op == GEMM and problem == gemm_of(variant, m, n, k):
             ids = _braced(cpp_string(name) for name in entry.times_us if name != VENDOR)
             exact.setdefault(variant, []).append(f"\n    {{{m}, {n}, {k}, {ids}}}")
     # The first that matches is taken: usual types for B and C, and then the most entries.
     operations = sorted(
-        {*exact, *(each for each in model.libraries if each.layout.op is Op.GEMM)},
+        {*exact, *(each for each in model.libraries if each.op == GEMM)},
         key=lambda o: (o[1:3] != (o.dtype, o.dtype.default_output), -len(exact.get(o, ())), o),
     )
     if not operations:

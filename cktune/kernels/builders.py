@@ -3,8 +3,8 @@
 from typing import Any, Self
 
 from cktune.errors import InputError
+from cktune.kernels.key import KernelKey
 from cktune.kernels.patterns import Pattern, expand, read_alternatives
-from cktune.model.key import KernelKey
 from cktune.runtime.discovery import resolve_arch
 
 

@@ -15,7 +15,8 @@ from cktune.runtime.discovery import device_for, open_device
 # NumPy comes with these, and listing kernels should not wait for it.
 if TYPE_CHECKING:
     from cktune.runtime.executable import Executable
-    from cktune.runtime.operands import DTensors, Operand, Scales, Stream
+    from cktune.runtime.operand_order import DTensors, Scales
+    from cktune.runtime.operands import Operand, Stream
     from cktune.verify.validation import Validation
 
 
@@ -52,14 +53,13 @@ class Candidate(ABC):
     ) -> float:
         """Computes C, waits, and returns the milliseconds. For many calls, use a Dispatcher."""
         from cktune.runtime.executable import PreparedCall
-        from cktune.runtime.operands import Extras
         from cktune.runtime.workspaces import Workspaces
 
         target = self._device(device)
         call = PreparedCall(
             problem, target, partial(bind, self, problem, target), Workspaces(target)
         )
-        return call.run(a, b, c, stream, Extras(scales, d_tensors))
+        return call.run(call.order.by_position(a, b, c, scales, d_tensors), stream)
 
     def validate(
         self,
@@ -76,11 +76,11 @@ class Candidate(ABC):
         device: str | None = None,
     ) -> Validation:
         """Checks a finished C, as `Dispatcher.validate` does."""
-        from cktune.runtime.operands import Extras
-        from cktune.verify.verifier import validate_product
+        from cktune.runtime.operand_order import OperandOrder
+        from cktune.verify.verifier import validate_operands
 
-        target, extras = self._device(device), Extras(scales, d_tensors)
-        return validate_product(target, (a, b, c), problem, tolerance, old_c, extras, stream)
+        operands = OperandOrder(problem.checked()).by_position(a, b, c, scales, d_tensors)
+        return validate_operands(self._device(device), problem, operands, tolerance, old_c, stream)
 
     def _device(self, spec: str | None) -> Device:
         return device_for(self.arch) if spec is None else open_device(spec)

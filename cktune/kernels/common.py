@@ -4,16 +4,20 @@ import math
 from collections.abc import Iterable, Mapping
 
 from cktune.kernels.family import Fields, Knob
+from cktune.kernels.key import KernelKey
 from cktune.kernels.window import MatrixProblem
-from cktune.model.key import KernelKey
-from cktune.model.plan import Pointer, Scalar, Slot, float32, int32, int64
-from cktune.model.problem_base import ProblemBase
-from cktune.model.types import DIRECTIONS, LAYOUTS, DataType, Op, Scale
-from cktune.ops.gemm.problem import Problem
+from cktune.model.operation_registry import operation_named
+from cktune.model.plan import Pointer, Scalar, float32, int32, int64
+from cktune.model.problems import AnyProblem
+from cktune.model.types import DataType, Scale
+from cktune.ops.conv import CONV
+from cktune.ops.gemm.problem import SCALE_NAMES, Problem
 
 
-def layout_knobs(op: Op) -> Mapping[str, Knob]:
-    return {"layout": LAYOUTS[op], **({"direction": DIRECTIONS} if op is Op.CONV else {})}
+def layout_knobs(op: str) -> Mapping[str, Knob]:
+    operation = operation_named(op)
+    directions = {"direction": operation.directions} if operation.directions else {}
+    return {"layout": operation.layouts, **directions}
 
 
 def spell_instance(family: str, key: KernelKey, knobs: Iterable[str]) -> str:
@@ -33,15 +37,15 @@ def stream_k_choices(fields: Fields) -> list[bool]:
     return [False, True] if fields["persistent"] and fields["split_k"] == 1 else [False]
 
 
-def output_types(fields: Fields) -> list[DataType]:
+def output_types(op: str, fields: Fields) -> list[DataType]:
     dtype = fields["dtype"]
-    if fields["layout"].op is Op.CONV:
+    if op == CONV:
         return [dtype]
     others = [DataType.BF16, dtype.accumulator] if dtype.is_float8 else [dtype.accumulator]
     return list(dict.fromkeys([dtype.default_output, *others]))
 
 
-def why_not_scalars(problem: ProblemBase) -> str | None:
+def why_not_scalars(problem: AnyProblem) -> str | None:
     if not isinstance(problem, Problem) or problem.out_dtype is not DataType.INT32:
         return None
     if not all(x.is_integer() and abs(x) < 2**24 for x in (problem.alpha, problem.beta)):
@@ -63,7 +67,12 @@ def has_row_scales(problem: MatrixProblem) -> bool:
 
 def scale_pointers(problem: MatrixProblem) -> list[Pointer | Scalar]:
     """A's and B's, which are null if the problem has no scales."""
-    if not (scales := problem.scales):
+    if not isinstance(problem, Problem) or problem.scale is Scale.NONE:
         return [int64(0), int64(0)]
-    slots = Slot.A_SCALE, Slot.B_SCALE
-    return [Pointer(slot, scale.span_bytes) for slot, scale in zip(slots, scales, strict=True)]
+    return [problem.operand(name).pointer for name in SCALE_NAMES]
+
+
+def scale_steps(problem: MatrixProblem) -> list[int]:
+    """Elements from one product's scales to the next's, for A and for B."""
+    scales = problem.scales if isinstance(problem, Problem) else ()
+    return [scale.batch_step for scale in scales] or [0, 0]

@@ -6,11 +6,12 @@ from itertools import product
 
 from cktune.kernels.common import alpha_and_beta, layout_knobs
 from cktune.kernels.family import CostTraits, Fields, Knob
+from cktune.kernels.key import UNIT, KernelAlgorithm, KernelKey, Shape
+from cktune.kernels.matrix_family import MatrixFamily
 from cktune.kernels.relayout import Relayout
 from cktune.kernels.specialising import assemble, fusion_members
 from cktune.kernels.window import MatrixProblem, strides_of, window_of
 from cktune.model.arch import Architecture, Backend, architecture
-from cktune.model.key import UNIT, KernelKey, Pipeline, Shape
 from cktune.model.plan import (
     Alignments,
     Group,
@@ -22,20 +23,25 @@ from cktune.model.plan import (
     int64,
 )
 from cktune.model.source import Source
-from cktune.model.types import DataType, Op
+from cktune.model.types import DataType
+from cktune.ops.conv import CONV
 from cktune.ops.conv.problem import ConvProblem
+from cktune.ops.gemm import GEMM
 
 _LARGEST_SCRATCH = 16 << 20
 _LARGEST_SPLIT = 64
 
 
-class Cpu:
+class Cpu(MatrixFamily[KernelAlgorithm, MatrixProblem]):
     name = "cpu"
+    operations = GEMM, CONV
+    algorithm = KernelAlgorithm
+    pipelines = ("packed",)
 
-    def serves(self, arch: Architecture, op: Op) -> bool:
-        return op is not Op.ELEMENTWISE and arch.backend is Backend.CPU
+    def runs_on(self, arch: Architecture) -> bool:
+        return arch.backend is Backend.CPU
 
-    def knobs(self, arch: Architecture, op: Op) -> Mapping[str, Knob]:
+    def knobs(self, arch: Architecture, op: str) -> Mapping[str, Knob]:
         tiles = product((192, 48, 96, 384, 576), (256, 64, 128, 512), (256, 128))
         register_tiles = _register_tiles(arch)
 
@@ -46,7 +52,7 @@ class Cpu:
         return {
             "dtype": (DataType.FP32, DataType.FP16, DataType.BF16),
             **layout_knobs(op),
-            "pipeline": (Pipeline.PACKED,),
+            "pipeline": self.pipelines,
             "tile": [Shape(*tile) for tile in tiles],
             "wave": (UNIT,),
             "warp": dividing_first,

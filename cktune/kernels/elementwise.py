@@ -8,13 +8,13 @@ from itertools import product
 from typing import TYPE_CHECKING
 
 from cktune.kernels.common import layout_knobs, spell_instance
-from cktune.kernels.family import CostTraits, Fields, Knob
+from cktune.kernels.family import Family, Fields, Knob
+from cktune.kernels.key import UNIT, KernelAlgorithm, KernelKey, Shape
 from cktune.model.arch import Architecture, Backend, architecture
 from cktune.model.fusion import Spread
-from cktune.model.key import UNIT, KernelKey, Pipeline, Shape
-from cktune.model.plan import Alignments, LaunchPlan, Slot
+from cktune.model.plan import Alignments, LaunchPlan
 from cktune.model.source import Source
-from cktune.model.types import Op
+from cktune.ops.elementwise import ELEMENTWISE
 from cktune.ops.elementwise.problem import ELEMENTWISE_TYPES, ElementwiseProblem
 
 if TYPE_CHECKING:
@@ -23,15 +23,18 @@ if TYPE_CHECKING:
 _HOST_WAVE = 32
 
 
-class Elementwise:
+class Elementwise(Family[KernelAlgorithm, ElementwiseProblem]):
     """A work item takes `tile` m vectors of n elements, and a block has `wave` m waves of them."""
 
     name = "elementwise"
+    operations = (ELEMENTWISE,)
+    algorithm = KernelAlgorithm
+    pipelines = ("elementwise",)
 
-    def serves(self, arch: Architecture, op: Op) -> bool:
-        return op is Op.ELEMENTWISE
+    def runs_on(self, arch: Architecture) -> bool:
+        return True
 
-    def knobs(self, arch: Architecture, op: Op) -> Mapping[str, Knob]:
+    def knobs(self, arch: Architecture, op: str) -> Mapping[str, Knob]:
         def tiles(fields: Fields) -> list[Shape]:
             widest = max(16, arch.vector_bytes) // fields["dtype"].size
             widths = dict.fromkeys((widest, 2 * widest, widest // 2, 1))
@@ -40,14 +43,31 @@ class Elementwise:
         return {
             "dtype": ELEMENTWISE_TYPES,
             **layout_knobs(op),
-            "pipeline": (Pipeline.ELEMENTWISE,),
+            "pipeline": self.pipelines,
             "tile": tiles,
             "wave": [Shape(waves, 1, 1) for waves in (8, 4, 16)],
             "warp": (UNIT,),
         }
 
-    def cost_traits(self, key: KernelKey) -> CostTraits:
-        return CostTraits()
+    def microseconds(
+        self,
+        key: KernelKey,
+        problem: ElementwiseProblem,
+        unit_flops_per_us: float,
+        bytes_per_us: float,
+    ) -> float:
+        """Memory sets the time, if the accesses are wide."""
+        tile, on_host = key.algorithm.tile, architecture(key.arch).backend is Backend.CPU
+        narrowness = max(1, (64 if on_host else 16) / (tile.n * problem.dtype.size))
+        return float(
+            (2 + problem.bytes_moved / bytes_per_us) * narrowness**0.2 * (tile.m * tile.n) ** 0.01
+        )
+
+    def nominal_problems(self, key: KernelKey) -> list[ElementwiseProblem]:
+        return [nominal_elementwise(key)]
+
+    def self_test_problems(self, key: KernelKey) -> list[ElementwiseProblem]:
+        return [ElementwiseProblem("exp(a) * bias + b", (37, 301), key.signature.dtype)]
 
     def violation(self, key: KernelKey) -> str | None:
         tile, wave = key.algorithm.tile, key.algorithm.wave
@@ -55,9 +75,6 @@ class Elementwise:
             return "tile is vectors x width x 1: up to 128 elements, the width a power of two"
         if wave[1:] != (1, 1) or _threads(key) > 1024 or key.algorithm.warp != UNIT:
             return "wave counts up to 1024 threads' waves along m alone, and warp is 1x1x1"
-        return None
-
-    def why_not(self, key: KernelKey, problem: ElementwiseProblem) -> str | None:
         return None
 
     def traits(self, key: KernelKey) -> Mapping[str, str]:
@@ -69,7 +86,7 @@ class Elementwise:
 
     def source(self, key: KernelKey, problem: ElementwiseProblem | None) -> Source:
         written, arch = _written(key, problem or nominal_elementwise(key)), architecture(key.arch)
-        instance = spell_instance(self.name, key, self.knobs(arch, Op.ELEMENTWISE))
+        instance = spell_instance(self.name, key, self.knobs(arch, ELEMENTWISE))
         text = (
             f'{written.source(key.arch).text}CKTUNE_DATA char cktune_instance[] = "{instance}";\n'
         )
@@ -79,22 +96,13 @@ class Elementwise:
     def plan(
         self, key: KernelKey, problem: ElementwiseProblem, alignments: Alignments
     ) -> LaunchPlan:
-        inputs = (Slot.A, Slot.B, *range(Slot.WORKSPACE + 1, 32))[: len(problem.inputs)]
-        places = {place: (slot, 0) for place, slot in enumerate((*inputs, Slot.C))}
+        arguments = *map(problem.operand, problem.fusion.tensors), problem.result
+        places = {place: (operand.slot, 0) for place, operand in enumerate(arguments)}
         return _written(key, problem).plan(key.arch).moved(places)
 
 
 def nominal_elementwise(key: KernelKey) -> ElementwiseProblem:
     return ElementwiseProblem("a + b", 1 << 20, key.signature.dtype)
-
-
-def microseconds(key: KernelKey, problem: ElementwiseProblem, bytes_per_us: float) -> float:
-    """Memory sets the time, if the accesses are wide."""
-    tile, on_host = key.algorithm.tile, architecture(key.arch).backend is Backend.CPU
-    narrowness = max(1, (64 if on_host else 16) / (tile.n * problem.dtype.size))
-    return float(
-        (2 + problem.bytes_moved / bytes_per_us) * narrowness**0.2 * (tile.m * tile.n) ** 0.01
-    )
 
 
 def _threads(key: KernelKey) -> int:

@@ -1,15 +1,18 @@
 """What a kernel family must answer."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
+from cktune.kernels.key import KernelAlgorithm, KernelKey
 from cktune.model.arch import Architecture
-from cktune.model.key import KernelKey
+from cktune.model.operation_registry import operation_named
 from cktune.model.plan import Alignments, LaunchPlan
+from cktune.model.problems import AnyProblem
 from cktune.model.source import Source
-from cktune.model.types import Op
 
-P = TypeVar("P", contravariant=True)
+A = TypeVar("A", bound=KernelAlgorithm)
+P = TypeVar("P", bound=AnyProblem)
 """The kinds of problem that a family runs."""
 Fields = Mapping[str, Any]
 Knob = Sequence[Any] | Callable[[Fields], Sequence[Any]]
@@ -39,35 +42,77 @@ class CostTraits(NamedTuple):
     """How many blocks for each compute unit its split of K aims at."""
 
 
-class Generator(Protocol[P]):
+class SelfTest(NamedTuple):
+    """What `cktune doctor` tries of a family, for one operation."""
+
+    name: str
+    kernels: int | None
+    """None for enough to cover every instruction."""
+
+
+class Generator(ABC, Generic[A, P]):
     """Turns a legal key into code and launches. Users' kernels need no more than this."""
 
     name: str
 
-    def why_not(self, key: KernelKey, problem: P) -> str | None:
-        """Why a legal key cannot run a valid problem of its own types and layout."""
+    def why_not(self, key: KernelKey[A], problem: P) -> str | None:
+        """Why a legal key cannot run a valid problem of its own variant."""
+        return None
 
-    def traits(self, key: KernelKey) -> Mapping[str, str]:
+    def traits(self, key: KernelKey[A]) -> Mapping[str, str]:
         """What the key's fields mean in this family, for `describe`."""
+        return {}
 
-    def source(self, key: KernelKey, problem: P | None) -> Source:
-        """It may depend on the problem, such as on its epilogue. None stands for a plain one."""
+    @abstractmethod
+    def source(self, key: KernelKey[A], problem: P | None) -> Source:
+        """It may depend on anything in the problem. None stands for a plain one."""
 
-    def plan(self, key: KernelKey, problem: P, alignments: Alignments) -> LaunchPlan:
+    @abstractmethod
+    def plan(self, key: KernelKey[A], problem: P, alignments: Alignments) -> LaunchPlan:
         """A family that cannot adapt to the alignments states what it needs in the plan."""
 
+    def nominal_problems(self, key: KernelKey[A]) -> Sequence[AnyProblem]:
+        """The first that has a plan gives the block size and shared memory that reports show."""
+        return [operation_named(key.signature.op).example(key.variant)]
 
-class Family(Generator[P], Protocol[P]):
-    def serves(self, arch: Architecture, op: Op) -> bool: ...
 
-    def knobs(self, arch: Architecture, op: Op) -> Mapping[str, Knob]:
-        """The key fields that this family reads. Every other one must stay at its default.
+class Family(Generator[A, P]):
+    operations: tuple[str, ...]
+    """The names of those that it serves."""
+    algorithm: type[A]
+    """The record of its kernels' choices."""
+    pipelines: tuple[str, ...]
+    """Its own names in the `pipeline` field, by which an id shows its family."""
+    is_tiled_product = False
+    """Then the analytic model predicts its times, from `cost_traits`. Else `microseconds` does."""
+
+    @abstractmethod
+    def runs_on(self, arch: Architecture) -> bool: ...
+
+    @abstractmethod
+    def knobs(self, arch: Architecture, op: str) -> Mapping[str, Knob]:
+        """The key fields that may vary. Every other one must stay at its default.
 
         `dtype`, `layout`, any `direction` and `pipeline` come first, and list every value that is
         legal. The kernel's instance string names the knobs in this order.
         """
 
-    def cost_traits(self, key: KernelKey) -> CostTraits: ...
-
-    def violation(self, key: KernelKey) -> str | None:
+    def violation(self, key: KernelKey[A]) -> str | None:
         """The rule that a key breaks."""
+        return None
+
+    def cost_traits(self, key: KernelKey[A]) -> CostTraits:
+        return CostTraits()
+
+    def microseconds(
+        self, key: KernelKey[A], problem: P, unit_flops_per_us: float, bytes_per_us: float
+    ) -> float:
+        """A rough time, to order kernels that have not been measured."""
+        return problem.bytes_moved / bytes_per_us
+
+    def self_test(self, op: str) -> SelfTest:
+        return SelfTest(self.name, 1)
+
+    def self_test_problems(self, key: KernelKey[A]) -> Sequence[AnyProblem]:
+        """A kernel need not take them all."""
+        return self.nominal_problems(key)

@@ -8,19 +8,15 @@ from typing import TYPE_CHECKING, Any
 from cktune.compile import cache
 from cktune.errors import InputError
 from cktune.kernels.candidate import Candidate
-from cktune.kernels.elementwise import nominal_elementwise
 from cktune.kernels.family import Generator
-from cktune.kernels.patch.family import nominal_convolution
+from cktune.kernels.key import KernelKey
 from cktune.kernels.patterns import check_legal
 from cktune.kernels.user.family import User
 from cktune.kernels.user.key import UserKey
-from cktune.model.key import KernelKey, Pipeline, Shape
+from cktune.model.operands import Role
 from cktune.model.plan import ALIGNED, Alignments, Launch, LaunchPlan
 from cktune.model.problems import AnyProblem
 from cktune.model.source import CodeObject, Source
-from cktune.model.types import Op
-from cktune.ops.conv.problem import ConvProblem
-from cktune.ops.gemm.problem import gemm_of
 from cktune.runtime.device import Device
 
 # NumPy comes with these, and listing kernels should not wait for it.
@@ -33,7 +29,7 @@ class Kernel(Candidate):
 
     def __init__(self, key: KernelKey, name: str | None = None) -> None:
         self._is_users = isinstance(key, UserKey)
-        self._family: Generator[Any] = User() if self._is_users else check_legal(key).family
+        self._family: Generator[Any, Any] = User() if self._is_users else check_legal(key).family
         self.key, self.id, self.arch = key, key.id, key.arch
         self.name, self.variant = name or f"{key.signature.op}_{key.id}", key.variant
         self._code: dict[Source, CodeObject] = {}
@@ -54,32 +50,23 @@ class Kernel(Candidate):
         return self._family.source(self.key, problem)
 
     def plan(self, problem: AnyProblem, alignments: Alignments = ALIGNED) -> LaunchPlan:
-        return self._family.plan(self.key, problem, alignments)
+        plan = self._family.plan(self.key, problem, alignments)
+        for repack in plan.repacks:
+            if not any(x.slot == repack.slot and x.role is Role.CONSTANT for x in problem.operands):
+                raise InputError(
+                    f"{self.id} repacks slot {repack.slot}, which is no constant operand."
+                )
+        return plan
 
     def _nominal_launch(self) -> Launch:
-        """The main launch on one tile. Its block and shared memory are the same for any problem.
-
-        A user's kernel states no tile, and gets the largest small cube that it can launch.
-        """
-        cubes = [Shape(side, side, side) for side in (1024, 256, 64, 32, 16, 8, 1)]
-        *trials, last = cubes if self._is_users else [self.key.algorithm.tile]
-        for sizes in trials:
+        """The main launch on a problem that stands for the kernel."""
+        *trials, last = self._family.nominal_problems(self.key)
+        for problem in trials:
             with suppress(InputError):
-                return self._main_launch(sizes)
+                return self._main_launch(problem)
         return self._main_launch(last)
 
-    def _main_launch(self, sizes: Shape) -> Launch:
-        signature = self.key.signature
-        problem: AnyProblem
-        if signature.op is Op.GEMM:
-            problem = gemm_of(self.variant, *sizes)
-        elif signature.op is Op.ELEMENTWISE:
-            problem = nominal_elementwise(self.key)
-        elif self.key.algorithm.pipeline is Pipeline.PATCH:
-            problem = nominal_convolution(self.key)
-        else:
-            pixel, way = (1,) * signature.layout.rank, signature.direction
-            problem = ConvProblem(1, 64, 64, pixel, 1, direction=way, dtype=signature.dtype)
+    def _main_launch(self, problem: AnyProblem) -> Launch:
         return max(self.plan(problem).launches, key=lambda launch: launch.shared_bytes)
 
     def _executable(

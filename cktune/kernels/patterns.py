@@ -8,11 +8,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from cktune.errors import InputError, unknown_name
-from cktune.kernels.families import Space, space_for, space_of, spaces
+from cktune.kernels.families import Space, families, space_for, space_of, spaces
 from cktune.kernels.family import Fields
-from cktune.model.key import FIELD_TYPES, KernelKey, Pipeline, Shape
+from cktune.kernels.key import KernelKey, Shape, key_fields
+from cktune.model.operation_registry import DEFAULT_OP, default_op_for, operations
 from cktune.model.problem_base import Variant
-from cktune.model.types import Direction, Layout, Op
+from cktune.model.types import Direction, Layout
 
 ANY = "*"
 """Every value that the family offers. CK's -1 means the same, also for one side of a shape."""
@@ -31,10 +32,12 @@ class RestrictedWildcard(frozenset[Any]):
 
 def read_alternatives(name: str, value: Any) -> tuple[Any, ...]:
     """A user's value for a field: one value, a wildcard, or a list of them."""
-    if name not in FIELD_TYPES:
-        raise unknown_name("kernel field", name, FIELD_TYPES)
+    if name not in (readers := key_fields().readers):
+        raise unknown_name("kernel field", name, readers)
     several = isinstance(value, list | tuple)
-    if several and FIELD_TYPES[name] is Shape and any(type(side) is int for side in value):
+    if name == "op" and (several or value in (ANY, _WILD_SIDE)):
+        raise InputError("op names one operation. Give each a declaration of its own.")
+    if several and readers[name] is Shape and any(type(side) is int for side in value):
         several = False
     if several and not value:
         raise InputError(f"{name} is an empty list. Give it a value, or leave it out.")
@@ -42,7 +45,7 @@ def read_alternatives(name: str, value: Any) -> tuple[Any, ...]:
 
 
 def _read_one(name: str, value: Any) -> Any:
-    kind = FIELD_TYPES[name]
+    kind = key_fields().readers[name]
     if value in (ANY, _WILD_SIDE):
         return ANY
     if kind is Shape:
@@ -115,14 +118,19 @@ def _values(space: Space, pattern: Pattern, name: str, earlier: Fields) -> Seque
     return values
 
 
-def op_of(pattern: Pattern) -> Op:
-    """It is about GEMMs unless a layout, a direction or a pipeline says otherwise."""
-    pipelines = pattern.get("pipeline", ())
+def op_of(pattern: Pattern) -> str:
+    """The `op` that it states, or else the default for its layout, direction or pipeline."""
+    if "op" in pattern:
+        return str(pattern["op"][0])
     if layout := next((x for x in pattern.get("layout", ()) if isinstance(x, Layout)), None):
-        return layout.op
-    if set(pattern.get("direction", ())) - {Direction.NONE} or Pipeline.PATCH in pipelines:
-        return Op.CONV
-    return Op.ELEMENTWISE if Pipeline.ELEMENTWISE in pipelines else Op.GEMM
+        return default_op_for(layout)
+    if set(pattern.get("direction", ())) - {Direction.NONE}:
+        return next(operation.name for operation in operations() if operation.directions)
+    pipelines = set(pattern.get("pipeline", ()))
+    for family in families():
+        if DEFAULT_OP not in family.operations and pipelines.intersection(family.pipelines):
+            return family.operations[0]
+    return DEFAULT_OP
 
 
 def legal_keys(pattern: Pattern, arch: str) -> dict[KernelKey, Fields]:
@@ -132,11 +140,12 @@ def legal_keys(pattern: Pattern, arch: str) -> dict[KernelKey, Fields]:
     chosen = spaces(arch, op) if ANY in pipelines else [space_for(arch, x, op) for x in pipelines]
     legal: dict[KernelKey, Fields] = {}
     for space in {space.family.name: space for space in chosen}.values():
-        keys = (
-            KernelKey.from_fields(fields, space.arch) for fields in _combinations(space, pattern)
-        )
-        legal.update((key, key.fields) for key in keys if not space.violation(key))
+        legal.update((key, key.fields) for key in _legal_in(space, pattern))
     return legal
+
+
+def _legal_in(space: Space, pattern: Pattern) -> Iterator[KernelKey]:
+    return filter(None, map(space.legal_key, _combinations(space, pattern)))
 
 
 def neighbours(key: KernelKey) -> list[KernelKey]:
@@ -199,9 +208,8 @@ def _refusal(pattern: Pattern, arch: str) -> InputError:
             name for name, values in pattern.items() if values[0] is not ANY and _is_wild(values[0])
         ]
         return InputError(f"No {arch} kernel matches the given {' and '.join(wild)}.")
-    key = KernelKey.from_fields(examples[0], space.arch)
     stated = {name: value for name, value in examples[0].items() if name in pattern}
-    message = f"Not a legal {space.arch} kernel: {space.violation(key)}."
+    message = f"Not a legal {space.arch} kernel: {space.violation_in(examples[0])}."
     if nearest := _nearest_legal(space, stated):
         changes = [f"{n} {v}" for n, v in nearest.fields.items() if stated.get(n, v) != v]
         message += f" The nearest legal one has {', '.join(changes)}: {nearest.id}"
@@ -230,11 +238,8 @@ def _nearest_legal(space: Space, stated: Fields) -> KernelKey | None:
 def _legal_with(space: Space, pinned: Pattern, freed: tuple[str, ...]) -> Iterator[KernelKey]:
     """The first freed field takes every value, and the others the family's default."""
     pattern = {name: values for name, values in pinned.items() if name not in freed}
-    first = min(freed, key=[*space.knobs, *FIELD_TYPES].index)
-    for fields in _combinations(space, pattern | {first: (ANY,)}):
-        key = KernelKey.from_fields(fields, space.arch)
-        if not space.violation(key):
-            yield key
+    first = min(freed, key=[*space.knobs, *key_fields().readers].index)
+    return _legal_in(space, pattern | {first: (ANY,)})
 
 
 def _distance(stated: Fields, fields: Fields) -> float:

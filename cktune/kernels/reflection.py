@@ -9,10 +9,10 @@ from cktune.errors import CompileError, InputError
 from cktune.kernels.common import spell_instance
 from cktune.kernels.families import space_of
 from cktune.kernels.kernel import Kernel
+from cktune.kernels.key import KernelKey, read_field
 from cktune.kernels.user.family import entry_of
 from cktune.kernels.user.key import UserKey
 from cktune.model.arch import SIMDS, architecture
-from cktune.model.key import KernelKey, read_field
 from cktune.model.plan import ceil_div
 from cktune.model.source import CodeObject, Resources
 

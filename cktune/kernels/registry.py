@@ -11,12 +11,12 @@ from typing import ClassVar, Self
 from cktune import files
 from cktune.errors import InputError
 from cktune.kernels import schema
-from cktune.kernels.families import FAMILIES
+from cktune.kernels.families import families
 from cktune.kernels.kernel import Kernel
+from cktune.kernels.key import KernelKey
 from cktune.kernels.sets import KernelSet
 from cktune.kernels.user.key import UserKey
 from cktune.model.arch import architectures
-from cktune.model.key import KernelKey
 from cktune.model.types import Direction
 from cktune.outputs import FileKind, check_outputs
 from cktune.runtime.discovery import resolve_arch
@@ -167,5 +167,5 @@ def _first_fit_order(entry: tuple[Kernel, Priority]) -> tuple[int, int, int, int
     """Within a family, plain kernels with large tiles come first: they suit the most work."""
     kernel, priority = entry
     tile = kernel.key.algorithm.tile
-    family = -1 if kernel._is_users else FAMILIES.index(kernel._family)
+    family = -1 if kernel._is_users else families().index(kernel._family)
     return -priority, family, kernel.key.signature.split_k, -tile.m * tile.n, kernel.arch, kernel.id

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from cktune.kernels.families import Space
-from cktune.model.key import KernelKey, Shape
+from cktune.kernels.key import KernelKey, Shape
 from cktune.model.types import DataType
 
 _ATTEMPTS = 60
@@ -59,4 +59,4 @@ def _draw(space: Space, generator: random.Random) -> KernelKey:
     for name in space.knobs:
         choices = space.choices(name, fields)
         fields[name] = choices[0] if name == "wave" else generator.choice(choices)
-    return KernelKey.from_fields(fields, space.arch)
+    return space.key_of(fields)

@@ -10,10 +10,11 @@ from typing import Any
 from cktune.errors import InputError
 from cktune.files import check_format
 from cktune.kernels.kernel import Kernel
+from cktune.kernels.key import KernelKey, KernelSignature
 from cktune.kernels.user.key import UserKey, keys_of
 from cktune.kernels.user.recipe import Recipe
-from cktune.model.key import KernelKey, KernelSignature, Pipeline
-from cktune.model.types import Op
+from cktune.model.types import GEMM_LAYOUTS
+from cktune.ops.conv import CONV
 
 _FORMAT, _VERSION = "cktune-registry", 1
 _LAYOUT_NAMES = {"r": "row_major", "c": "col_major"}
@@ -76,12 +77,10 @@ def _read_key(stored: dict[str, Any]) -> KernelKey:
 
 def _describe(kernel: Kernel, priority: str) -> dict[str, Any]:
     key = kernel.key
-    signature, algorithm = key.signature, key.algorithm
-    own = {name: key.fields[name] for name in _OWN_FIELDS} | {
-        "cluster": algorithm.cluster._asdict()
-    }
-    if algorithm.pipeline is Pipeline.PATCH:
-        own["footprint"] = algorithm.footprint._asdict()
+    signature, algorithm, fields = key.signature, key.algorithm, key.fields
+    own = {name: fields[name] for name in _OWN_FIELDS} | {"cluster": fields["cluster"]._asdict()}
+    if hasattr(algorithm, "footprint"):
+        own["footprint"] = fields["footprint"]._asdict()
     if isinstance(key, UserKey):
         constants = {name: [value] for name, value in key.constants}
         own["recipe"] = json.loads(json.dumps({**key.recipe.table, "constants": constants}))
@@ -97,7 +96,7 @@ def _describe(kernel: Kernel, priority: str) -> dict[str, Any]:
             **_convolution(signature),
             "transpose_a": False,
             "transpose_b": False,
-            "grouped": signature.op is Op.CONV,
+            "grouped": signature.op == CONV,
             "split_k": signature.split_k,
             "elementwise_op": "PassThrough",
             "num_d_tensors": 0,
@@ -108,14 +107,14 @@ def _describe(kernel: Kernel, priority: str) -> dict[str, Any]:
             "wave_shape": algorithm.wave._asdict(),
             "warp_tile_shape": algorithm.warp._asdict(),
             "pipeline": algorithm.pipeline,
-            "scheduler": algorithm.scheduler,
-            "epilogue": algorithm.epilogue,
+            "scheduler": fields["scheduler"],
+            "epilogue": fields["epilogue"],
             "block_size": kernel._nominal_launch().block_size,
-            "double_buffer": algorithm.pipeline is Pipeline.COMPV4,
-            "persistent": algorithm.persistent,
+            "double_buffer": algorithm.pipeline == "compv4",
+            "persistent": fields["persistent"],
             "preshuffle": False,
-            "transpose_c": algorithm.swap,
-            "num_wave_groups": 2 if algorithm.pipeline is Pipeline.PINGPONG else 1,
+            "transpose_c": fields["swap"],
+            "num_wave_groups": 2 if algorithm.pipeline == "pingpong" else 1,
         },
         "gfx_arch": key.arch,
         "cktune": {"priority": priority, **own},
@@ -123,14 +122,14 @@ def _describe(kernel: Kernel, priority: str) -> dict[str, Any]:
 
 
 def _layouts(signature: KernelSignature) -> list[str]:
-    if signature.op is Op.GEMM:
+    if signature.layout in GEMM_LAYOUTS:
         return [_LAYOUT_NAMES[order] for order in signature.layout]
     return [signature.layout] * 3
 
 
 def _convolution(signature: KernelSignature) -> dict[str, Any]:
     """What CK's convolution registry calls them."""
-    if signature.op is not Op.CONV:
+    if signature.op != CONV:
         return {}
     types = {f"dtype_{tensor}": signature.dtype for tensor in ("in", "wei", "out")}
     shape = {"layout": signature.layout, "ndim_spatial": signature.layout.rank}

@@ -17,13 +17,13 @@ from cktune.errors import InputError, unknown_name
 from cktune.files import parsing, read_text, shipped
 from cktune.kernels import tile_engine
 from cktune.kernels.builders import Algorithm, Signature, pattern_of
+from cktune.kernels.key import KernelKey
 from cktune.kernels.patterns import ANY, Pattern, expand, legal_keys, op_of, read_alternatives
 from cktune.kernels.user.key import keys_of
 from cktune.kernels.user.recipe import Recipe
 from cktune.model.arch import Backend, architecture, architectures
-from cktune.model.key import KernelKey
+from cktune.model.operation_registry import DEFAULT_OP, operation_named
 from cktune.model.problem_base import Variant
-from cktune.model.types import LAYOUTS, Op
 from cktune.runtime.discovery import resolve_arch
 
 _VERSION = 1
@@ -38,8 +38,8 @@ class _Declaration:
     """From tile_engine, which drops illegal values and takes type and layout as build options."""
 
     @property
-    def op(self) -> Op:
-        return Op.GEMM if isinstance(self.pattern, Recipe) else op_of(self.pattern)
+    def op(self) -> str:
+        return DEFAULT_OP if isinstance(self.pattern, Recipe) else op_of(self.pattern)
 
     def keys(self, arch: str, options: Pattern) -> list[KernelKey]:
         if isinstance(self.pattern, Recipe):
@@ -110,18 +110,19 @@ class KernelSet:
         dtype: str | None = None,
         layout: str | None = None,
     ) -> list[KernelKey]:
-        """`arch` defaults to that of the best device here, and `op` to every kind of problem.
+        """`arch` defaults to that of the best device here, and `op` to every operation.
 
         `dtype` and `layout` serve a tile_engine configuration that states none.
         """
         target, keys = resolve_arch(arch), []
+        wanted_op = operation_named(op).name if op else None
         options = {
             name: read_alternatives(name, v)
             for name, v in (("dtype", dtype), ("layout", layout))
             if v
         }
         for declaration in self._declarations:
-            if target in declaration.archs and (not op or declaration.op is Op.of(op)):
+            if target in declaration.archs and wanted_op in (None, declaration.op):
                 try:
                     keys += declaration.keys(target, options)
                 except InputError as error:
@@ -129,7 +130,7 @@ class KernelSet:
         return distinct(keys)
 
     def narrowed(self, arch: str, variant: Variant) -> list[KernelKey]:
-        """Only the keys that compute the operation, which are quicker to find. Nothing is refused.
+        """Only the keys that compute the variant, which are quicker to find. Nothing is refused.
 
         A declaration that does not state B's or C's type serves any that its family has.
         """
@@ -138,13 +139,13 @@ class KernelSet:
             "b_dtype": (ANY,),
             "out_dtype": (ANY,),
             "direction": (ANY,),
+            "op": (ANY,),
+            "layout": operation_named(variant.op).layouts[:1],
         }
-        if variant.layout.op is not Op.GEMM:
-            unstated["layout"] = LAYOUTS[variant.layout.op][:1]
         keys: list[KernelKey] = []
         for declaration in self._declarations:
             pattern = declaration.pattern
-            elsewhere = arch not in declaration.archs or declaration.op is not variant.layout.op
+            elsewhere = arch not in declaration.archs or declaration.op != variant.op
             if elsewhere or isinstance(pattern, Recipe):
                 continue
             stated = {**unstated, **pattern}

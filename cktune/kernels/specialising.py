@@ -4,12 +4,13 @@ import math
 from collections.abc import Mapping
 from functools import lru_cache
 
+from cktune.kernels.key import KernelKey
 from cktune.kernels.window import MatrixProblem, Strides, is_phased, strides_of
 from cktune.model.fusion import ACCUMULATOR, Fusion, Spread
-from cktune.model.key import KernelKey
 from cktune.model.plan import Pointer, Scalar, Slot, int64
 from cktune.model.source import Source
-from cktune.model.types import DataType, Op
+from cktune.model.types import DataType
+from cktune.ops.conv import CONV
 from cktune.ops.conv.problem import ConvProblem
 
 Constants = Mapping[str, int | DataType]
@@ -32,7 +33,7 @@ def assemble(
     """
     signature, parts = key.signature, [generated]
     constants = {**constants, "Stored": signature.out_dtype}
-    if signature.op is Op.CONV:
+    if signature.op == CONV:
         constants |= {"kRank": signature.layout.rank, "kPhased": is_phased(problem)}
         parts.append("#define CKTUNE_CONVOLUTION")
     if fusion := problem and problem.fusion:
@@ -62,8 +63,8 @@ def fusion_members(
     """Those of a Fusion, in native/common/fusion.h. `channels_first` is as for `assemble`."""
     if not problem.epilogue:
         return (int64(0),)
-    first, c = Slot.WORKSPACE + 1 + len(problem.scales), strides_of(problem)[Slot.C]
-    tensors = [Pointer(slot, d.span_bytes) for slot, d in enumerate(problem.d_tensors, first)]
+    c = strides_of(problem)[Slot.C]
+    tensors = [problem.operand(d.name).pointer for d in problem.d_tensors]
     steps = (problem.k, 0) if isinstance(problem, ConvProblem) else (0, problem.m)
     if channels_first and isinstance(problem, ConvProblem):
         pixels = math.prod(problem.output)

@@ -10,9 +10,9 @@ from collections.abc import Collection
 from typing import Any
 
 from cktune.errors import InputError, unknown_name
+from cktune.kernels.key import key_fields
 from cktune.kernels.patterns import Pattern, RestrictedWildcard, read_alternatives
 from cktune.model.arch import Backend, architectures
-from cktune.model.key import Pipeline
 
 _SHAPES = {"tile": "tile", "wave": "warp", "warp": "warp_tile"}
 _TRAITS = ("pipeline", "scheduler", "epilogue", "pad_m", "pad_n", "pad_k", "persistent")
@@ -28,7 +28,7 @@ def read_pattern(config: dict[str, Any], origin: object) -> Pattern:
         name: _leaf(name, traits.pop(name)) for name in _TRAITS if name in traits
     }
     if "pipeline" in stated:
-        stated["pipeline"] = _known("pipeline", stated["pipeline"], list(Pipeline), origin)
+        stated["pipeline"] = _known("pipeline", stated["pipeline"], key_fields().records, origin)
     types = config.get("datatype", {})
     stated |= (
         {_TYPES[name]: value for name, value in types.items()}

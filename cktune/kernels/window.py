@@ -26,7 +26,7 @@ class Strides(NamedTuple):
 def strides_of(problem: MatrixProblem) -> tuple[Strides, ...]:
     """A's, B's and C's."""
     if isinstance(problem, Problem):
-        return tuple(Strides(matrix.ld, matrix.batch_step) for matrix in problem.operands)
+        return tuple(Strides(matrix.ld, matrix.batch_step) for matrix in problem.matrices)
     x, y = (Strides(problem.g * channels, channels) for channels in (problem.c, problem.k))
     window = math.prod(problem.filter) * problem.c
     return problem.in_roles(x, Strides(window, problem.k * window), y)

@@ -15,9 +15,9 @@ def rotation_bytes(arch: str, reported_cache_bytes: int) -> int:
 
 
 def copies_needed(problem: AnyProblem, rotation: int) -> int:
-    """Padding is never read, so it does not count."""
-    matrices = *problem.operands, *problem.d_tensors
-    return ceil_div(rotation, sum(round_up(m.payload_bytes, COPY_ALIGNMENT) for m in matrices))
+    """What a launch does not touch never enters the cache, so it does not count."""
+    touched = (round_up(operand.touched_bytes, COPY_ALIGNMENT) for operand in problem.operands)
+    return ceil_div(rotation, sum(touched))
 
 
 def launches_per_sample(
@@ -25,7 +25,9 @@ def launches_per_sample(
 ) -> int:
     """Enough for `share` of a millisecond, which dwarfs the events' own few microseconds."""
     launches = max(1, min(_MOST_LAUNCHES, round(share * _SAMPLE_US / launch_us)))
-    if problem.reads_c:  # C is restored between samples, so a sample must not reach a copy twice.
+    if (
+        problem.reads_result
+    ):  # C is restored between samples, so a sample must not reach a copy twice.
         return min(launches, copies)
     # Whole laps end where they began, which lets one graph serve every round.
     return launches if launches < copies else round(launches / copies) * copies

@@ -36,8 +36,7 @@ class RotatingOperands:
             kernel.launch(self.operands, copy % self.operands.copies)
 
     def restore(self, first: int, launches: int) -> None:
-        if self.operands.old_c:
-            self.operands.c.restore(self.operands.old_c, first, launches)
+        self.operands.restore(first, launches)
 
 
 Sample = tuple[KernelUnderTest, RotatingOperands, int]
@@ -65,6 +64,7 @@ def time_samples(
         graphs: dict[tuple[KernelUnderTest, int, int], Graph] = {}
         steps = []
         for kernel, rotating, launches in samples:
+            kernel.make_ready(rotating.operands)
             first = rotating.take(launches)
             if (key := (kernel, first, launches)) not in graphs:
                 graphs[key] = device.capture(stream, partial(rotating.enqueue, *key))

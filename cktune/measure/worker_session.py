@@ -191,6 +191,7 @@ class WorkerSession:
         """Checks the end of a run of launches, with whatever the timed launches left behind."""
         kernel, data = self._candidates[name]
         rotating, launches = data.rotating, min(launches, _RECHECK_LAUNCHES)
+        kernel.make_ready(rotating.operands)
         first = rotating.take(launches)
         last = (first + launches - 1) % data.copies
         rotating.operands.reset_output(last)
@@ -211,6 +212,7 @@ class WorkerSession:
         """
         kernel, data = self._candidates[name]
         rotating, deadline = RotatingOperands(data.rotating.operands), time.monotonic() + seconds
+        kernel.make_ready(rotating.operands)
         done, run = 0, 1
         graphs: dict[int, Graph] = {}  # By their length. Most runs are as long as the last.
         with ExitStack() as cleanup:

@@ -61,11 +61,16 @@ class Matrix:
     def span_bytes(self) -> int:
         """Bytes from the first element to the end of the last."""
         last_line = (self.batch - 1) * self.strides[0] + (self.outer - 1) * self.ld
-        return (last_line + self.inner) * self.dtype.size
+        return self.bytes_of(last_line + self.inner)
 
     @property
     def payload_bytes(self) -> int:
-        return self.batch * self.rows * self.columns * self.dtype.size
+        return self.bytes_of(self.batch * self.rows * self.columns)
+
+    def bytes_of(self, elements: int) -> int:
+        """Elements of under eight bits share bytes, and the last byte counts whole."""
+        bits = self.dtype.bits
+        return elements * (bits // 8) if bits % 8 == 0 else (elements * bits + 7) // 8
 
 
 @dataclass(frozen=True)

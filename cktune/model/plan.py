@@ -2,16 +2,17 @@
 
 import dataclasses
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import Any, Self
 
 
 class Slot(IntEnum):
-    """The position of each buffer in the addresses that a plan is run with.
+    """Places among the addresses that a plan is run with.
 
-    A problem's D tensors come last: after the scales if it has any, and else in their place.
+    The workspace's is the same for every operation, and the others are a GEMM's. Each operand's
+    `OperandSpec` gives its own.
     """
 
     A = 0
@@ -26,12 +27,17 @@ FULL_ALIGNMENT = 256
 """What allocators give, and the most that a plan may ask for."""
 
 Alignments = tuple[int, ...]
-"""The largest power of two, up to FULL_ALIGNMENT, that divides the addresses of A, B and C."""
+"""For each slot, the largest power of two up to FULL_ALIGNMENT that divides its address.
+
+Only vectorised operands count. There are at least three, and slots past the end are aligned.
+"""
 ALIGNED: Alignments = (FULL_ALIGNMENT,) * 3
 
 
-def alignments_of(addresses: Iterable[int]) -> Alignments:
-    return tuple(math.gcd(address, FULL_ALIGNMENT) for address in addresses)
+def slot_alignments(addresses: Mapping[int, int]) -> Alignments:
+    """From the address in each slot that counts."""
+    slots = range(max(len(ALIGNED), max(addresses, default=0) + 1))
+    return tuple(math.gcd(addresses.get(slot, 0), FULL_ALIGNMENT) for slot in slots)
 
 
 @dataclass(frozen=True)
@@ -105,14 +111,30 @@ class Launch:
 
 
 @dataclass(frozen=True)
+class Repack:
+    """A constant operand in the kernel's own layout. It is made once, and is never timed.
+
+    The launches may read every constant operand, and write `size` bytes in the workspace's slot.
+    The plan's own launches then find those bytes in `slot`.
+    """
+
+    slot: int
+    format: str
+    """Names the layout. Kernels that give one name to it share one copy of an operand."""
+    size: int
+    launches: tuple[Launch, ...]
+
+
+@dataclass(frozen=True)
 class LaunchPlan:
     launches: tuple[Launch, ...]
     workspace_bytes: int = 0
     alignment: int = 1
-    """What every operand's address must be a multiple of, beyond its element size."""
+    """What each vectorised operand's address must be a multiple of, beyond its element size."""
+    repacks: tuple[Repack, ...] = ()
 
     def moved(self, places: Mapping[int, tuple[int, int]]) -> Self:
-        """A copy with slots remapped. `places` gives each its new slot and offset in bytes."""
+        """A copy whose launches use other slots. `places` has each new slot and byte offset."""
 
         def move(argument: Any) -> Any:
             if isinstance(argument, Group):
@@ -141,6 +163,7 @@ _PARTS: Mapping[str, type] = {
     "pointer": Pointer,
     "tensor_map": TensorMap,
     "group": Group,
+    "repack": Repack,
 }
 _KINDS = {part: name for name, part in _PARTS.items()}
 

@@ -37,9 +37,13 @@ class Source:
         arch: str,
         constants: Mapping[str, int | DataType] | None = None,
         generated: str = "",
+        appended: str = "",
     ) -> Self:
-        """A file of native/ with its includes written in, after the constants that configure it."""
-        platform, body = _expanded(path)
+        """A file of native/ with its includes written in, after the constants that configure it.
+
+        `generated` text goes ahead of the file. `appended` text follows it, and may have includes.
+        """
+        platform, body = _expanded(path, appended)
         parts = [platform, '#line 1 "generated"']
         parts += [_declare(name, value) for name, value in (constants or {}).items()]
         return cls("\n".join([*parts, generated, body, ""]), arch)
@@ -86,18 +90,25 @@ def _declare(name: str, value: int | DataType) -> str:
 
 
 @cache
-def _expanded(path: str) -> tuple[str, str]:
+def _expanded(path: str, appended: str) -> tuple[str, str]:
     seen: set[str] = set()
-    return _expand("common/platform.h", seen), _expand(path, seen)
+    platform, body = _expand("common/platform.h", seen), _expand(path, seen)
+    if appended:
+        body += "\n" + _with_includes(appended, "appended", seen)
+    return platform, body
 
 
 def _expand(path: str, seen: set[str]) -> str:
-    """Line markers keep the compiler's messages pointing at the real files."""
     if path in seen:
         return ""
     seen.add(path)
+    return _with_includes((NATIVE / path).read_text(encoding="utf-8"), path, seen)
+
+
+def _with_includes(text: str, path: str, seen: set[str]) -> str:
+    """Line markers keep the compiler's messages pointing at the real files."""
     parts = [f'#line 1 "{path}"']
-    for number, line in enumerate((NATIVE / path).read_text(encoding="utf-8").splitlines(), 1):
+    for number, line in enumerate(text.splitlines(), 1):
         if include := _INCLUDE.match(line):
             parts += [_expand(include[1], seen), f'#line {number + 1} "{path}"']
         else:

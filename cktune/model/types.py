@@ -63,7 +63,11 @@ class DataType(Choice):
     @property
     def size(self) -> int:
         """Bytes per element."""
-        return _SIZES[self]
+        return _BITS[self] // 8
+
+    @property
+    def bits(self) -> int:
+        return _BITS[self]
 
     @property
     def array_name(self) -> str:
@@ -89,7 +93,7 @@ class DataType(Choice):
         return DataType.INT32 if self is DataType.INT8 else self.stored
 
 
-_SIZES = {"fp16": 2, "bf16": 2, "fp32": 4, "fp8": 1, "bf8": 1, "int8": 1, "int32": 4, "tf32": 4}
+_BITS = {"fp16": 16, "bf16": 16, "fp32": 32, "fp8": 8, "bf8": 8, "int8": 8, "int32": 32, "tf32": 32}
 _SPELLINGS = {
     "fp16": ("float16", "half", "f16", "f16_r"),
     "bf16": ("bfloat16", "bf16_r"),
@@ -118,15 +122,9 @@ class Broadcast(Choice):
     B = "b"
 
 
-class Op(Choice):
-    GEMM = "gemm"
-    CONV = "conv"
-    ELEMENTWISE = "elementwise"
-
-
 class Layout(Choice):
     """For a GEMM, the storage of A, B and C: `r` is row-major, `c` column-major, and `rcr` is
-    `x @ W.T`. For a convolution, the axes of its input."""
+    `x @ W.T`. For a convolution, the axes of its input. `dense` is for an operation with no choice."""
 
     RCR = "rcr"
     RRR = "rrr"
@@ -144,10 +142,6 @@ class Layout(Choice):
         raise unknown_name("layout", value, _GEMM_LAYOUTS)
 
     @property
-    def op(self) -> Op:
-        return Op.GEMM if len(self) == 3 else Op.CONV if self[0] == "n" else Op.ELEMENTWISE
-
-    @property
     def rank(self) -> int:
         """A convolution's spatial axes, and otherwise 0."""
         return len(self) - 3 if self[0] == "n" else 0
@@ -161,8 +155,8 @@ class Layout(Choice):
         return self[1] == "r"
 
 
-LAYOUTS = {op: tuple(layout for layout in Layout if layout.op is op) for op in Op}
-_GEMM_LAYOUTS = {layout.value: layout for layout in LAYOUTS[Op.GEMM]}
+GEMM_LAYOUTS = Layout.RCR, Layout.RRR, Layout.CRR, Layout.CCR
+_GEMM_LAYOUTS = {layout.value: layout for layout in GEMM_LAYOUTS}
 
 
 class Direction(Choice):

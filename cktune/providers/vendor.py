@@ -86,7 +86,7 @@ class _NumPy:
         return replace(problem, dtype=DataType.FP32, b_dtype=DataType.FP32, out_dtype=DataType.FP32)
 
     def bind(self, problem: Problem, alignments: Alignments) -> Executable:
-        view_a, view_b, view_c, *biases = map(self._viewer, problem.operands + problem.d_tensors)
+        view_a, view_b, view_c, *biases = map(self._viewer, problem.matrices + problem.d_tensors)
         alpha, beta = problem.alpha, problem.beta
 
         def call(addresses: Sequence[int], stream: int) -> None:
@@ -138,7 +138,7 @@ class _PyTorch:
         torch, alpha, beta = self._torch, problem.alpha, problem.beta
         memory = self._memory
         view_a, view_b, view_c = (
-            memory.viewer(matrix, matrix_form(matrix, problem.batch)) for matrix in problem.operands
+            memory.viewer(matrix, matrix_form(matrix, problem.batch)) for matrix in problem.matrices
         )
         biases = [memory.viewer(bias, dense((problem.n,))) for bias in problem.d_tensors]
         plain, scaled = (

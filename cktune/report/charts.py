@@ -2,15 +2,12 @@
 
 import html
 import math
-import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from plotly import graph_objects as go
 
-from cktune.ops.conv.problem import ConvProblem
-from cktune.ops.gemm.problem import Problem
 from cktune.report.escaping import printable
 from cktune.report.savings import Line, Savings
 from cktune.report.speedups import Result
@@ -99,18 +96,18 @@ def winners(savings: Savings) -> go.Figure:
     tiles = [winner(line, savings.device.arch).split(" ")[0] for line in lines]
     common = [tile for tile, _ in Counter(tiles).most_common() if tile != "vendor"]
     tints = dict(zip(common, _TINTS, strict=False)) | {"vendor": _VENDOR_TINT}
-    columns = sorted(set(map(_m, lines)))
+    columns = sorted({line.problem.load for line in lines})
     by_size = sorted(
         lines, key=lambda line: (line.problem.op, math.prod(line.problem.product[1:3]))
     )
-    rows = list(dict.fromkeys(map(_without_m, by_size)))
-    plain = all(isinstance(line.problem, Problem) for line in lines)
+    rows = list(dict.fromkeys(line.problem.without_load for line in by_size))
+    plain = savings.only_gemms
     figure = _figure(70 + 30 * len(rows))
     figure.add_bar(
         orientation="h",
-        base=[columns.index(_m(line)) - 0.49 for line in lines],
+        base=[columns.index(line.problem.load) - 0.49 for line in lines],
         x=[0.98] * len(lines),
-        y=[rows.index(_without_m(line)) for line in lines],
+        y=[rows.index(line.problem.without_load) for line in lines],
         width=0.92,
         marker_color=[tints.get(tile, _OTHER_TINT) for tile in tiles],
         text=list(map(_label, tiles)),
@@ -139,16 +136,6 @@ def _extremes(savings: Savings, gain: Callable[[Line], float]) -> list[Line]:
     lines = sorted(savings.compared, key=gain, reverse=True)
     del lines[MOST_SHOWN * 3 // 4 : -MOST_SHOWN // 4]
     return lines
-
-
-def _without_m(line: Line) -> str:
-    first_size = r"^\d+x" if isinstance(line.problem, Problem) else r"^n\d+ "
-    return re.sub(first_size, "", str(line.problem))
-
-
-def _m(line: Line) -> int:
-    """A convolution's images play M's part."""
-    return line.problem.n if isinstance(line.problem, ConvProblem) else line.problem.product.m
 
 
 def _bar_chart(

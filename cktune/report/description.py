@@ -8,12 +8,9 @@ from rich.tree import Tree
 
 from cktune.kernels.reflection import Description
 from cktune.model.arch import Architecture, architecture
-from cktune.model.key import KernelSignature
-from cktune.model.types import Op
+from cktune.model.operation_registry import operation_named
+from cktune.model.problem_base import Variant
 from cktune.report.tables import table
-
-_STORAGE = {"r": "row-major", "c": "column-major"}
-_ROLES = {"fwd": "x w y", "bwd_data": "dy w dx", "bwd_weight": "dy x dw"}
 
 Traits = dict[str, dict[str, str]]
 
@@ -23,8 +20,8 @@ def traits(described: Description) -> Traits:
     arch = architecture(kernel.arch)
     return {
         "Signature": {
-            "Operation": _operation(signature),
-            **_operands(signature, arch),
+            "Operation": _operation(kernel.variant),
+            **_operands(kernel.variant, arch),
             "Accumulator": signature.acc_dtype.array_name,
             "Slices of K": str(signature.split_k),
         },
@@ -37,22 +34,13 @@ def traits(described: Description) -> Traits:
     }
 
 
-def _operation(signature: KernelSignature) -> str:
-    if signature.op is Op.CONV:
-        return f"{signature.layout.rank}-D convolution, {signature.direction}"
-    return "GEMM" if signature.op is Op.GEMM else "elementwise formula"
+def _operation(variant: Variant) -> str:
+    return operation_named(variant.op).describe(variant)
 
 
-def _operands(signature: KernelSignature, arch: Architecture) -> dict[str, str]:
-    types = signature.dtype, signature.b_dtype, signature.out_dtype
-    if signature.op is Op.GEMM:
-        roles = [_STORAGE[order] for order in signature.layout]
-    elif signature.op is Op.CONV:
-        roles = [f"{tensor}, channels last" for tensor in _ROLES[signature.direction].split()]
-    else:
-        roles = ["dense"] * 3
-    operands = zip("ABC", types, roles, strict=True)
-    return {name: f"{arch.array_name(dtype)}, {role}" for name, dtype, role in operands}
+def _operands(variant: Variant, arch: Architecture) -> dict[str, str]:
+    operands = operation_named(variant.op).describe_operands(variant)
+    return {name: f"{arch.array_name(dtype)}, {role}" for name, (dtype, role) in operands.items()}
 
 
 def _resources(described: Description) -> dict[str, str]:
@@ -80,7 +68,7 @@ def brief(described: Description) -> str:
     used = f", {resources.registers} registers, {resources.spills} spilled" if resources else ""
     how = f"{key.algorithm.tile} tile, {key.algorithm.pipeline} pipeline"
     return (
-        f"{key.signature.dtype} {key.signature.layout} {_operation(key.signature)} for {key.arch}: "
+        f"{key.signature.dtype} {key.signature.layout} {_operation(key.variant)} for {key.arch}: "
         f"{described.instance if described.kernel._is_users else how}{split}{used}, "
         f"{described.shared_bytes / 1024:.3g} KiB shared"
     )

@@ -8,10 +8,9 @@ from itertools import repeat, zip_longest
 from textwrap import wrap
 from typing import Any, NamedTuple
 
-from cktune.model.problem_base import spelt
+from cktune.model.reading import Reading
 from cktune.report.escaping import printable
-from cktune.workloads.problems import why_not_runnable
-from cktune.workloads.readings import Elementwise, Gemm, Kind, Reading, stated
+from cktune.workloads.readings import Kind
 from cktune.workloads.scan import Lines, Scan, ScanEntry
 
 _NARROWEST = 20
@@ -69,23 +68,6 @@ def rows(scan: Scan, width: int | None = None) -> Iterator[Row]:
             numbers = count = ""
 
 
-def described(reading: Reading) -> str:
-    fields = {name: spelt(value) for name, value in stated(reading).items()}
-    fields.pop("dtype", None)
-    dtype = reading.dtype or "(no type)"
-    if isinstance(reading, Elementwise):
-        return f"{reading.expression} over {fields['shape']} {dtype}"
-    layout = fields.pop("layout")
-    if isinstance(reading, Gemm):
-        head = "x".join(fields.pop(name) for name in "mnk")
-    else:
-        head = f"conv {fields.pop('direction')}"
-        usual = {"g": {"1"}, "stride": {"1"}, "dilation": {"1"}, "pad": {"0"}}
-        fields = {n: v for n, v in fields.items() if {*v.split("x")} != usual.get(n)}
-    settings = (name if value == "True" else f"{name}={value}" for name, value in fields.items())
-    return " ".join([head, dtype, layout, *settings])
-
-
 def tally(scans: Sequence[Scan]) -> str:
     skipped: Counter[Kind] = Counter()
     for skip, lines in (pair for scan in scans for pair in scan.skipped.items()):
@@ -96,15 +78,15 @@ def tally(scans: Sequence[Scan]) -> str:
         f"Read {len(entries):,} problem(s) in {sum(entry.count for entry in entries):,} call(s), "
         f"and skipped {skipped.total():,} line(s){kinds and f': {kinds}'}."
     )
-    if number := sum(why_not_runnable(entry.reading) is not None for entry in entries):
+    if number := sum(entry.reading.why_not_runnable() is not None for entry in entries):
         text += f" Other commands skip {number:,} of the problems, which cannot run as stated."
     return text
 
 
 def _verdict(reading: Reading) -> tuple[str, Kind | None]:
-    if reason := why_not_runnable(reading):
-        return f"{described(reading)} (unsupported: {reason})", Kind.UNSUPPORTED
-    return described(reading), None
+    if reason := reading.why_not_runnable():
+        return f"{reading.described()} (unsupported: {reason})", Kind.UNSUPPORTED
+    return reading.described(), None
 
 
 def _numbers(lines: Lines) -> str:

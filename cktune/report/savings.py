@@ -11,6 +11,7 @@ from cktune.model.arch import DeviceModel
 from cktune.model.problems import AnyProblem
 from cktune.model.records import METHOD, VENDOR, Measurement, Record, Status
 from cktune.model.workload import NamedProblem, distinctly_named
+from cktune.ops.gemm import GEMM
 from cktune.report.speedups import Result, Speedup, SpeedupSummary
 
 NOT_REACHED = "not_reached"
@@ -109,6 +110,10 @@ class Savings:
     @cached_property
     def speedups(self) -> SpeedupSummary:
         return SpeedupSummary([line.speedup for line in self.lines if line.speedup])
+
+    @property
+    def only_gemms(self) -> bool:
+        return all(line.problem.op == GEMM for line in self.lines)
 
     @property
     def not_reached(self) -> list[str]:

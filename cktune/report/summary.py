@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from cktune.model.records import BACK_TO_BACK, IMPORTED, METHOD, TILE_ENGINE
-from cktune.model.types import Op
 from cktune.report.escaping import markdown_code, markdown_table
 from cktune.report.savings import Line, Savings, Total
 from cktune.report.speedups import Result, SpeedupSummary
@@ -59,7 +58,7 @@ def headline(savings: Savings) -> str:
 
 
 def _time_saved(savings: Savings, total: Total) -> str:
-    kind = "GEMM" if all(line.problem.op is Op.GEMM for line in savings.lines) else "kernel"
+    kind = "GEMM" if savings.only_gemms else "kernel"
     share = total.saved_us / total.vendor_us
     saves = f"Tuning saves {share:.1%} of your {kind} time"
     costs = f"These kernels take {-share:.1%} more {kind} time than the vendor library"

@@ -11,7 +11,7 @@ from rich.text import Text
 
 from cktune.errors import InputError
 from cktune.kernels.families import space_of
-from cktune.model.key import KernelKey
+from cktune.kernels.key import KernelKey
 from cktune.model.records import Record, Status
 from cktune.report import results
 from cktune.report.escaping import printable
@@ -62,7 +62,7 @@ def short_name(identifier: str, arch: str) -> str:
             words.append(
                 name if value is True else f"no-{name}" if value is False else f"{name}={value}"
             )
-    return " ".join([*words, *(x for x in key.suffixes if not x.startswith("conv-"))])
+    return " ".join([*words, *(x for x in key.suffixes if not x.startswith(("conv-", "op-")))])
 
 
 def bench_table(records: Sequence[Record], top: int) -> Group:

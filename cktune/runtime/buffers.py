@@ -8,6 +8,7 @@ import numpy as np
 import numpy.typing as npt
 
 from cktune.errors import InputError
+from cktune.model.types import DataType
 from cktune.runtime.device import Device
 from cktune.runtime.discovery import check_usable, open_device
 
@@ -17,6 +18,15 @@ def as_device(device: str | Device) -> Device:
     opened = cast(Device, device) if hasattr(device, "bind") else open_device(str(device))
     check_usable(opened)
     return opened
+
+
+def numpy_type(dtype: DataType) -> np.dtype[Any]:
+    if hasattr(np, dtype.array_name):
+        return np.dtype(dtype.array_name)
+    import ml_dtypes  # Version 0.7 takes a second to load, which every worker would pay.
+
+    scalar: type[np.generic] = getattr(ml_dtypes, dtype.array_name)
+    return np.dtype(scalar)
 
 
 class GpuBuffer:

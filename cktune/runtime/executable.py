@@ -1,22 +1,24 @@
 """From bound launches to a call on the user's operands."""
 
-import math
 import threading
 from collections.abc import Callable, Sequence
+from functools import reduce
+from operator import itemgetter, or_
 from typing import Self
 
 from cktune.errors import NoKernelError
-from cktune.model.plan import ALIGNED, Alignments, LaunchPlan, alignments_of
+from cktune.model.plan import ALIGNED, Alignments, LaunchPlan, Slot, slot_alignments
 from cktune.model.problems import AnyProblem
 from cktune.model.source import CodeObject
-from cktune.model.types import Op
 from cktune.runtime.buffers import GpuTimer
 from cktune.runtime.device import BoundLaunch, Device
 from cktune.runtime.fork_safety import freed_in_child
-from cktune.runtime.operands import Extras, Operand, OperandReader, Stream, stream_handle
+from cktune.runtime.operand_order import OperandOrder
+from cktune.runtime.operands import Operand, OperandReader, Stream, stream_handle
+from cktune.runtime.repacking import BoundRepack, use_repacked
 from cktune.runtime.workspaces import Workspaces
 
-_NO_EXTRAS = Extras()
+_WORKSPACE = int(Slot.WORKSPACE)  # Looking up a member of an enum is slow.
 
 
 class Executable:
@@ -26,6 +28,8 @@ class Executable:
         self, launches: list[BoundLaunch], workspace_bytes: int = 0, alignment: int = 1
     ) -> None:
         self._launches, self.workspace_bytes, self.alignment = launches, workspace_bytes, alignment
+        self.repacks: Sequence[BoundRepack] = ()
+        """The launches expect their results in place of those constant operands."""
         self.warm_up: Callable[[int], None] = lambda stream: None
         self.deliver: Callable[[int, int], None] | None = None
         """Set where a launch leaves its result elsewhere. It copies the last to C, on a stream."""
@@ -36,7 +40,12 @@ class Executable:
     @classmethod
     def of_plan(cls, device: Device, code: CodeObject, plan: LaunchPlan) -> Self:
         launches = [device.bind(code, launch) for launch in plan.launches]
-        return cls(launches, plan.workspace_bytes, plan.alignment)
+        executable = cls(launches, plan.workspace_bytes, plan.alignment)
+        executable.repacks = [
+            BoundRepack(repack, cls([device.bind(code, launch) for launch in repack.launches]))
+            for repack in plan.repacks
+        ]
+        return executable
 
     def launch(self, addresses: Sequence[int], stream: int) -> None:
         with self._arguments_in_use:
@@ -62,11 +71,15 @@ class PreparedCall:
             choose,
             workspaces,
         )
+        self.order = OperandOrder(problem)
+        self._specs = problem.operands
+        self._vectorised_slots = [int(spec.slot) for spec in self._specs if spec.vectorised]
+        # With the workspace's null address twice, the getter always gives a tuple.
+        self._vectorised = itemgetter(*self._vectorised_slots, _WORKSPACE, _WORKSPACE)
         self._reader = OperandReader(problem, device)
         self._usual = choose(ALIGNED)
         self._misaligned: dict[Alignments, Executable] = {}
-        self._has_extras = bool(problem.extras)
-        self._reads_extras_wide = problem.op is Op.ELEMENTWISE
+        self._is_plain = not (self._usual.workspace_bytes or self._usual.repacks)
 
     def prepare(self, stream: Stream) -> None:
         handle = stream_handle(stream, self._device)
@@ -74,43 +87,47 @@ class PreparedCall:
         if size := self._usual.workspace_bytes:
             self._workspaces.reserve(size, handle)
 
-    def launch(
-        self, a: Operand, b: Operand, c: Operand, stream: Stream, extras: Extras | None
-    ) -> None:
-        handle = stream_handle(stream, self._device, (a, b, c))
-        addresses = self._reader.addresses(a, b, c, handle)
-        a_start, b_start, c_start = addresses
+    def launch(self, operands: Sequence[Operand], stream: Stream) -> None:
+        """`operands` are in the problem's order, which `order` gives."""
+        handle = stream_handle(stream, self._device, operands)
+        addresses = self._reader.addresses(operands, handle)
         executable = self._usual
-        if (
-            extras
-            or self._has_extras
-            or executable.workspace_bytes
-            or (a_start | b_start | c_start) % executable.alignment
-        ):
-            more = self._reader.extras(extras or _NO_EXTRAS, c_start, handle)
-            self._enqueue(self._executable_for(addresses, more), addresses, more, handle)
-        else:  # The usual case, in as few Python calls as it can take.
-            executable.launch((a_start, b_start, c_start, 0), handle)
+        is_aligned = not reduce(or_, self._vectorised(addresses)) % executable.alignment
+        if is_aligned and self._is_plain:  # The usual case, in as few Python calls as it can take.
+            executable.launch(addresses, handle)
+            return
+        if not is_aligned:
+            executable = self._executable_for(addresses)
+        if executable.repacks:
+            self._use_repacked(executable, operands, addresses, handle)
+        self._enqueue(executable, addresses, handle)
 
-    def run(self, a: Operand, b: Operand, c: Operand, stream: Stream, extras: Extras) -> float:
-        handle = stream_handle(stream, self._device, (a, b, c))
-        addresses = self._reader.addresses(a, b, c, handle)
-        more = self._reader.extras(extras, addresses[2], handle)
-        executable = self._executable_for(addresses, more)
+    def run(self, operands: Sequence[Operand], stream: Stream) -> float:
+        """Waits, and returns the milliseconds. Repacking and allocating are not timed."""
+        handle = stream_handle(stream, self._device, operands)
+        addresses = self._reader.addresses(operands, handle)
+        executable = self._executable_for(addresses)
+        if executable.repacks:
+            self._use_repacked(executable, operands, addresses, handle)
         if executable.workspace_bytes:
             self._workspaces.reserve(executable.workspace_bytes, handle)
         timer = GpuTimer(self._device)
         timer.start(handle)
-        self._enqueue(executable, addresses, more, handle)
+        self._enqueue(executable, addresses, handle)
         timer.stop()
         return timer.elapsed_ms()
 
-    def _executable_for(self, addresses: Sequence[int], more: Sequence[int]) -> Executable:
-        if self._reads_extras_wide:  # They count as B does.
-            addresses = addresses[0], math.gcd(addresses[1], *more), addresses[2]
-        if (addresses[0] | addresses[1] | addresses[2]) % self._usual.alignment == 0:
+    def _use_repacked(
+        self, executable: Executable, operands: Sequence[Operand], addresses: list[int], stream: int
+    ) -> None:
+        given = list(zip(self._specs, operands, strict=True))
+        use_repacked(self._device, executable.repacks, given, addresses, stream)
+
+    def _executable_for(self, addresses: Sequence[int]) -> Executable:
+        alignments = slot_alignments({slot: addresses[slot] for slot in self._vectorised_slots})
+        if min(alignments) >= self._usual.alignment:
             return self._usual
-        if (alignments := alignments_of(addresses)) not in self._misaligned:
+        if alignments not in self._misaligned:
             executable = self._choose(alignments)
             if executable.alignment > min(alignments):
                 raise NoKernelError(
@@ -120,12 +137,10 @@ class PreparedCall:
             self._misaligned[alignments] = executable
         return self._misaligned[alignments]
 
-    def _enqueue(
-        self, executable: Executable, addresses: Sequence[int], more: Sequence[int], stream: int
-    ) -> None:
+    def _enqueue(self, executable: Executable, addresses: list[int], stream: int) -> None:
         if not executable.workspace_bytes:
-            executable.launch((*addresses, 0, *more), stream)
+            executable.launch(addresses, stream)
             return
         with self._workspaces.in_use:  # Two threads must not interleave their passes over it.
-            workspace = self._workspaces.reserve(executable.workspace_bytes, stream)
-            executable.launch((*addresses, workspace, *more), stream)
+            addresses[_WORKSPACE] = self._workspaces.reserve(executable.workspace_bytes, stream)
+            executable.launch(addresses, stream)

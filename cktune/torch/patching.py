@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from cktune.dispatch.ranking import Ranking
 from cktune.errors import InputError
 from cktune.model.problems import AnyProblem
-from cktune.model.types import DataType, Op
+from cktune.model.types import DataType
+from cktune.ops.gemm import GEMM
 from cktune.torch.adapters import Adapter, ConvolutionAdapter, LinearAdapter
 from cktune.torch.layers import Layer, layers_of
 from cktune.torch.loading import Choices, RankingSource, load, read_ranking
@@ -183,7 +184,7 @@ def _why_idle(layers: Sequence[Layer], choices: Choices, places: list[torch.devi
 def _has_type_of(problem: LayerProblem, weight: Tensor, place: torch.device) -> bool:
     if stored_type(problem) is not weight.dtype:
         return False
-    if weight.dtype is not torch.float32 or problem.op is not Op.GEMM or place.type == "cpu":
+    if weight.dtype is not torch.float32 or problem.op != GEMM or place.type == "cpu":
         return True
     return (problem.dtype is DataType.TF32) == allows_tf32()
 

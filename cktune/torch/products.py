@@ -122,7 +122,7 @@ def of_convolution(x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geo
         copies_a=not in_memory_order(x, channels_last).is_contiguous(),
         copies_b=not in_memory_order(weight, channels_last).is_contiguous(),
         channels_last=channels_last,
-        strides=problem.operands[2].forms[0][1] if channels_last else None,
+        strides=problem.matrices[2].forms[0][1] if channels_last else None,
     )
     return _with_bias(product, x, weight, bias)
 

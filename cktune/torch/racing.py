@@ -53,10 +53,10 @@ def _calls(
         size = matrix.span_bytes // dtype.itemsize
         return torch.randn(size, dtype=dtype, device=place, generator=generator)
 
-    left, right, _ = problem.operands
+    left, right, _ = problem.matrices
     bias = random(problem.d_tensors[0]) if problem.epilogue else None
     if isinstance(problem, ConvProblem):
-        x, weight = (random(each).as_strided(*each.forms[0]) for each in problem.operands[:2])
+        x, weight = (random(each).as_strided(*each.forms[0]) for each in problem.matrices[:2])
         geometry = Geometry(problem.stride, problem.pad, problem.dilation, problem.g)
         route = router.convolution_route(x, weight, bias, geometry)
         convolve = getattr(torch.nn.functional, f"conv{len(problem.input)}d")

@@ -10,13 +10,14 @@ from typing import TYPE_CHECKING
 
 from cktune.errors import InputError
 from cktune.kernels.kernel import Kernel
+from cktune.kernels.key import DependentLaunch, KernelKey
 from cktune.kernels.registry import Registry
 from cktune.kernels.sets import KernelSet, distinct
 from cktune.kernels.user.key import USER_PREFIX
-from cktune.model.key import DependentLaunch, KernelKey
+from cktune.model.operation_registry import default_op_for, operation_names
 from cktune.model.problem_base import Variant
 from cktune.model.problems import AnyProblem
-from cktune.model.types import DataType, Layout, Op
+from cktune.model.types import DataType, Layout
 
 # NumPy comes with these, and listing kernels should not wait for it.
 if TYPE_CHECKING:
@@ -32,10 +33,12 @@ def kernels_of_sets(
     arch: str,
     dtype: str | None = None,
     layout: str | None = None,
-    op: Op | None = None,
+    op: str | None = None,
 ) -> list[Kernel]:
-    """A layout implies its kind of problem."""
-    keys, op = [], Layout(layout).op if layout else op
+    """With no `op`, a layout implies its default one."""
+    if layout and not op:
+        op = default_op_for(Layout(layout))
+    keys = []
     for kernel_set in sets:
         if arch not in kernel_set.archs:
             raise InputError(
@@ -47,9 +50,9 @@ def kernels_of_sets(
 
 
 def bare_id(name: str) -> str:
-    """A kernel's name is its id behind the kind of problem."""
+    """A kernel's name is its id behind its operation's name."""
     kind, _, rest = name.partition("_")
-    return rest if kind in tuple(Op) else name
+    return rest if kind in operation_names() else name
 
 
 def of_type(kernels: Sequence[Kernel], dtype: str | None, layout: str | None) -> list[Kernel]:
@@ -107,7 +110,7 @@ class KernelChoice:
         )
 
     def kernels(
-        self, dtype: str | None = None, layout: str | None = None, op: Op | None = None
+        self, dtype: str | None = None, layout: str | None = None, op: str | None = None
     ) -> list[Kernel]:
         """Every kernel that the options name, whatever the problem."""
         if self.ids:
@@ -135,7 +138,7 @@ class KernelChoice:
 
     def computing(self, variant: Variant) -> list[Kernel]:
         """The sets' kernels for it, or else their variants for its types of B and C."""
-        listed = self.kernels(variant.dtype, variant.layout)
+        listed = self.kernels(variant.dtype, variant.layout, variant.op)
         return [kernel for kernel in listed if kernel.variant == variant] or [
             Kernel(key) for each in self.loaded_sets for key in each.narrowed(self.arch, variant)
         ]
@@ -186,7 +189,7 @@ def warn_of_absence(incumbent: str, problem: AnyProblem) -> None:
 
 def without_dependent_launch(candidates_for: CandidateSource) -> CandidateSource:
     def plain(kernel: Kernel) -> Kernel:
-        if kernel.key.algorithm.dependent_launch is DependentLaunch.OFF:
+        if kernel.key.fields["dependent_launch"] is DependentLaunch.OFF:
             return kernel
         return Kernel(kernel.key.replace(dependent_launch=DependentLaunch.OFF, prefetch=0))
 

@@ -16,7 +16,6 @@ from cktune.errors import DeviceError
 from cktune.model.arch import DeviceModel
 from cktune.model.problem_base import Variant
 from cktune.model.problems import AnyProblem
-from cktune.ops.conv.problem import ConvProblem
 from cktune.tuning.timings import Timings
 
 FOLDS = 5
@@ -47,12 +46,12 @@ def fit(
     progress: Callable[[int, int], None] = lambda *_: None,
 ) -> Model:
     """Whole (N, K) are held out, since another M of the same layer is nearly the same shape."""
-    layers = sorted(set(map(_layer, timings)))
+    layers = sorted({problem.layer for problem in timings})
     folds = [set(layers[start::FOLDS]) for start in range(min(FOLDS, len(layers)))]
     folds, efficiencies, unmeasured = folds if len(layers) > 1 else [], [], 0
     for done, fold in enumerate(folds):
         progress(done, len(folds) + 1)
-        held = {problem: t for problem, t in timings.items() if _layer(problem) in fold}
+        held = {problem: t for problem, t in timings.items() if problem.layer in fold}
         seen = {problem: t for problem, t in timings.items() if problem not in held}
         model = train(seen, device, most_kernels)
         efficiencies += list(efficiency(model, held))
@@ -62,13 +61,6 @@ def fit(
     progress(len(folds), len(folds) + 1)
     quality = Quality.of(efficiencies)._replace(unmeasured=unmeasured) if efficiencies else None
     return replace(train(timings, device, most_kernels), quality=quality)
-
-
-def _layer(problem: AnyProblem) -> tuple[int, ...]:
-    """What stays the same when the batch changes."""
-    if isinstance(problem, ConvProblem):
-        return problem.g, problem.c, problem.k, *problem.filter
-    return problem.product[1:3]
 
 
 def efficiency(model: Model, timings: Timings) -> Iterator[float]:

@@ -11,7 +11,7 @@ from cktune.measure.messages import Candidate
 from cktune.model.problems import AnyProblem
 from cktune.model.records import Environment, Measurement, Status
 from cktune.model.source import Source
-from cktune.model.types import Op
+from cktune.ops.gemm import GEMM
 from cktune.runtime.device import Device
 from cktune.verify.checks import checks_source
 from cktune.version import __version__
@@ -54,7 +54,7 @@ class Programs:
 
     def _source(self, kernel: Kernel, problem: AnyProblem) -> Source:
         """Plain GEMMs share theirs, and making it anew for each of thousands would be slow."""
-        plain = problem.op is Op.GEMM and not problem.fusion
+        plain = problem.op == GEMM and not problem.fusion
         if (key := (kernel.id, None if plain else problem)) not in self._sources:
             self._sources[key] = kernel.source(problem).retargeted(self._device.target)
         return self._sources[key]

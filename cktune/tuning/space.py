@@ -10,10 +10,10 @@ from cktune.dispatch.ranking import Ranking, check_arch, shipped_ranking
 from cktune.dispatch.terms import Machine, Traits
 from cktune.errors import InputError
 from cktune.kernels.kernel import Kernel
+from cktune.kernels.key import DependentLaunch
 from cktune.kernels.patterns import neighbours
 from cktune.kernels.sets import KernelSet
 from cktune.model.arch import DeviceModel
-from cktune.model.key import DependentLaunch
 from cktune.model.problem_base import Variant
 from cktune.model.problems import AnyProblem
 from cktune.model.records import BACK_TO_BACK, Measurement, Status
@@ -82,7 +82,7 @@ class SearchSpace:
         listed = {kernel.id for kernel in kernels}
         kept = []
         for kernel in kernels:
-            if kernel.key.algorithm.dependent_launch is DependentLaunch.EARLY:
+            if kernel.key.fields["dependent_launch"] is DependentLaunch.EARLY:
                 late = Kernel(kernel.key.replace(dependent_launch=DependentLaunch.LATE))
                 if late.id in listed or not self._choice.sets:
                     self._late_twins[kernel.id] = late.id

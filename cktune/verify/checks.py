@@ -6,14 +6,12 @@ from typing import Any
 import numpy as np
 
 from cktune.compile import cache
-from cktune.errors import InputError
 from cktune.model.arch import Backend, architecture
 from cktune.model.fusion import ACCUMULATOR, Fusion
+from cktune.model.operands import RandomValues
 from cktune.model.plan import Argument, Group, Launch, Pointer, ceil_div, float32, int64
 from cktune.model.problems import AnyProblem
 from cktune.model.source import Source
-from cktune.model.types import DIRECTIONS, DataType, Op
-from cktune.ops.conv.problem import ConvProblem
 from cktune.runtime.buffers import GpuBuffer
 from cktune.runtime.device import BoundLaunch, Device
 
@@ -21,21 +19,18 @@ _GPU_THREADS = 128
 
 
 def checks_source(problem: AnyProblem, arch: str) -> Source:
-    a, b, c = (matrix.dtype for matrix in problem.operands)
-    if c.size == 1 or DataType.INT32 in (a, b):
-        raise InputError("The reference takes no int32 inputs, and gives no 8-bit outputs.")
-    fusion, defined = problem.fusion, []
-    constants: dict[str, int | DataType] = {"A": a, "B": b, "C": c, "kFeedsFormula": bool(fusion)}
-    if isinstance(problem, ConvProblem):
-        constants["kDirection"] = DIRECTIONS.index(problem.direction)
-        defined.append("#define CKTUNE_CONVOLUTION")
+    """The kernels that make the problem's test data, compute its reference and compare with it."""
+    reference, fusion = problem.operation.reference(problem), problem.fusion
+    constants = {**reference.constants(), "C": problem.result.tensor.dtype}
+    constants["kFeedsFormula"] = bool(fusion)
+    formula = ""
     if fusion:
-        constants |= {
-            "kTensorCount": len(fusion.tensors),
-            "kHasProduct": problem.op is not Op.ELEMENTWISE,
-        }
-        defined.append(f"#define CKTUNE_FORMULA {_calls(fusion)}")
-    return Source.assemble("verify/checks.hip", arch, constants, "\n".join(defined))
+        constants["kTensorCount"] = len(fusion.tensors)
+        constants["kHasProduct"] = ACCUMULATOR in fusion.formula.names
+        formula = f"#define CKTUNE_FORMULA {_calls(fusion)}"
+    filled = sorted({x.tensor.dtype for x in problem.operands if isinstance(x.fill, RandomValues)})
+    code = "\n".join([*(f"CKTUNE_FILL({dtype})" for dtype in filled), reference.code])
+    return Source.assemble("verify/checks.hip", arch, constants, formula, code)
 
 
 def _calls(fusion: Fusion) -> str:
@@ -69,16 +64,13 @@ class Checks:
         self._tally = GpuBuffer(16, device)
         self._bound_tallies: dict[tuple[Any, ...], BoundLaunch] = {}
 
-    def run(
-        self, entry: str, work: int, addresses: list[int], *scalars: Any, more: Sequence[int] = ()
-    ) -> None:
-        """The addresses come first. Then an int is passed as 64 bits, a float as 32, and a tuple
-        as a struct, whose Pointers name slots of `more` addresses after those."""
-        self._bind(entry, work, len(addresses), *scalars)([*addresses, *more], self.stream)
+    def run(self, entry: str, work: int, addresses: Sequence[int], *arguments: Any) -> None:
+        """An int is passed as 64 bits, a float as 32, and a tuple as a struct. A Pointer names a
+        place in `addresses`."""
+        self._bind(entry, work, *arguments)(addresses, self.stream)
 
-    def _bind(self, entry: str, work: int, pointers: int, *scalars: Any) -> BoundLaunch:
-        arguments: list[Argument] = [Pointer(slot) for slot in range(pointers)]
-        arguments += map(_argument, scalars)
+    def _bind(self, entry: str, work: int, *values: Any) -> BoundLaunch:
+        arguments: list[Argument] = list(map(_argument, values))
         threads = 1 if architecture(self.device.model.arch).backend is Backend.CPU else _GPU_THREADS
         blocks = min(ceil_div(work, threads), 16 * self.device.model.compute_units)
         launch = Launch(entry, max(blocks, 1), threads, tuple(arguments))
@@ -89,7 +81,8 @@ class Checks:
         self.device.fill(self._tally.address, 0, self._tally.nbytes, self.stream)
         # The same few checks follow every kernel, and binding one costs more than running it.
         if (key := (entry, work, *scalars)) not in self._bound_tallies:
-            self._bound_tallies[key] = self._bind(entry, work, len(addresses) + 1, *scalars)
+            pointers = map(Pointer, range(len(addresses) + 1))
+            self._bound_tallies[key] = self._bind(entry, work, *pointers, *scalars)
         self._bound_tallies[key]([*addresses, self._tally.address], self.stream)
         return list(map(int, self._tally.copy_to_host(np.empty(2, np.uint64), self.stream)))
 

@@ -1,8 +1,15 @@
 """Test operands in poisoned memory, between guard bands."""
 
-from cktune.model.matrix import Matrix
-from cktune.model.plan import round_up
-from cktune.runtime.buffers import GpuBuffer
+from collections.abc import Sequence
+
+import numpy as np
+
+from cktune.model.matrix import Matrix, Tensor
+from cktune.model.operands import Fill, RandomValues, Role
+from cktune.model.plan import Pointer, Repack, round_up
+from cktune.model.types import DataType
+from cktune.runtime.buffers import GpuBuffer, numpy_type
+from cktune.runtime.repacking import BoundRepack
 from cktune.verify.checks import Checks
 
 GUARD_BYTES = 1 << 16
@@ -36,20 +43,32 @@ class Guarded:
 class MatrixCopies(Guarded):
     """Equal copies of one operand, one after another."""
 
-    def __init__(self, checks: Checks, matrix: Matrix, copies: int) -> None:
+    def __init__(self, checks: Checks, matrix: Matrix, copies: int, offset: int = 0) -> None:
+        """`offset` is the number of elements by which they are misaligned."""
         self.matrix, self._copies = matrix, copies
         self.pitch = round_up(matrix.span_bytes, COPY_ALIGNMENT)
-        super().__init__(checks, self._extent(copies), checks.offset * matrix.dtype.size)
+        super().__init__(checks, self._extent(copies), matrix.bytes_of(offset))
 
     def at(self, copy: int) -> int:
         return self.address + copy * self.pitch
 
-    def fill(self, kind: str, seed: int, integers: bool) -> None:
+    def fill(self, fill: Fill, seed: int, integers: bool) -> None:
         """The same seeded values every time. Padding keeps its poison."""
         matrix, checks = self.matrix, self._checks
-        lines, entry = matrix.batch * matrix.outer, f"fill_{kind}"
-        scalars = lines, matrix.inner, matrix.ld, seed, int(integers)
-        checks.run(entry, lines * matrix.inner, [self.address], *scalars)
+        lines = matrix.batch * matrix.outer
+        if isinstance(fill, RandomValues):
+            arguments = Pointer(0), lines, matrix.inner, matrix.ld, seed, int(integers)
+            checks.run(f"fill_{matrix.dtype}", lines * matrix.inner, [self.address], *arguments)
+        else:
+            drawn = fill.values(np.random.default_rng(seed), lines * matrix.inner)
+            values = np.ascontiguousarray(drawn, numpy_type(matrix.dtype))
+            assert values.nbytes == matrix.span_bytes, "a host fill must cover a dense operand"
+            checks.device.upload(self.address, values.ctypes.data, values.nbytes, checks.stream)
+        self.replicate()
+
+    def replicate(self) -> None:
+        """Makes every copy equal to the first."""
+        checks = self._checks
         done = 1
         while more := min(done, self._copies - done):
             checks.device.copy(self.at(done), self.address, self._extent(more), checks.stream)
@@ -61,12 +80,10 @@ class MatrixCopies(Guarded):
         )
 
     def padding_touched(self, copy: int) -> bool:
-        matrix, size = self.matrix, self.matrix.dtype.size
-        start, length = self.at(copy) + matrix.inner * size, (matrix.ld - matrix.inner) * size
-        return (
-            self._checks.touched(start, length, matrix.batch * matrix.outer - 1, matrix.ld * size)
-            > 0
-        )
+        matrix = self.matrix
+        line, pitch = matrix.bytes_of(matrix.inner), matrix.bytes_of(matrix.ld)
+        gaps = matrix.batch * matrix.outer - 1
+        return self._checks.touched(self.at(copy) + line, pitch - line, gaps, pitch) > 0
 
     def restore(self, original: "MatrixCopies", first: int, count: int) -> None:
         """Takes `count` copies from `first` on, wrapping round, from `original`."""
@@ -82,44 +99,83 @@ class MatrixCopies(Guarded):
 
 
 class OperandCopies:
-    """Sets of A, B and C for one problem, with the means to tell whether a kernel misused them."""
+    """Sets of one problem's operands, with the means to tell whether a kernel misused them."""
 
     def __init__(self, checks: Checks, integers: bool, copies: int = 1) -> None:
-        self.copies = copies
-        problem, matrices = checks.problem, checks.problem.operands
-        self.a, self.b, self.c = (MatrixCopies(checks, matrix, copies) for matrix in matrices)
-        self.old_c = MatrixCopies(checks, matrices[2], copies) if problem.reads_c else None
-        self._extras = [MatrixCopies(checks, matrix, copies) for matrix in problem.extras]
-        kinds = ["a", "b", "c"]
-        kinds += ["scale" for _ in problem.scales]
-        kinds += ["c" for _ in problem.d_tensors]
-        inputs = self.a, self.b, self.old_c, *self._extras
-        for seed, (operand, kind) in enumerate(zip(inputs, kinds, strict=True)):
-            if operand:
-                operand.fill(kind, seed, integers)
-        if self.old_c:
-            self.c.restore(self.old_c, 0, copies)
-        self._checksums = {operand: operand.checksum() for operand in inputs if operand}
+        self._checks, self.copies = checks, copies
+        self._slot_count = checks.problem.slot_count
+        self._by_slot: dict[int, MatrixCopies] = {}
+        self._checksums: dict[MatrixCopies, int] = {}
+        self._repacked: dict[tuple[int, str, int], MatrixCopies] = {}
+        self._old_result: MatrixCopies | None = None
+        for seed, spec in enumerate(checks.problem.operands):
+            operand = MatrixCopies(checks, spec.tensor, copies, checks.offset)
+            self._by_slot[spec.slot] = operand
+            if spec.role.is_written:
+                self.result, self._result_slot = operand, spec.slot
+            if spec.role is Role.IN_OUT:
+                operand = MatrixCopies(checks, spec.tensor, copies, checks.offset)
+                self._old_result = operand
+            if spec.role is not Role.OUTPUT:
+                operand.fill(spec.fill, seed, integers)
+                self._checksums[operand] = operand.checksum()
+        self.restore(0, copies)
 
-    def addresses(self, copy: int) -> list[int]:
-        return [self.a.at(copy), self.b.at(copy), self.c.at(copy)]
+    def addresses(self, copy: int, repacks: Sequence[BoundRepack] = ()) -> list[int]:
+        """By slot, with a null workspace. Each of the `repacks` must have been made."""
+        addresses = [0] * self._slot_count
+        for slot, operand in self._by_slot.items():
+            addresses[slot] = operand.at(copy)
+        for repack in repacks:
+            addresses[repack.plan.slot] = self._repacked[_identity(repack.plan)].at(copy)
+        return addresses
 
-    def extras(self, copy: int) -> list[int]:
-        return [extra.at(copy) for extra in self._extras]
+    def reference_inputs(self) -> list[int]:
+        """As `addresses`, with the result's values from before a launch."""
+        addresses = self.addresses(0)
+        addresses[self._result_slot] = (self._old_result or self.result).address
+        return addresses
+
+    def has_repacked(self, repack: BoundRepack) -> bool:
+        return _identity(repack.plan) in self._repacked
+
+    def repack(self, repack: BoundRepack) -> str | None:
+        """Makes copies that rotate with the others. It returns any fault."""
+        plan, checks = repack.plan, self._checks
+        name = self._by_slot[plan.slot].matrix.name
+        if not self.has_repacked(repack):
+            packed_bytes = Tensor.of(f"{name}, repacked", DataType.INT8, (plan.size,))
+            self._repacked[_identity(plan)] = MatrixCopies(checks, packed_bytes, self.copies)
+        packed = self._repacked[_identity(plan)]
+        packed.poison()
+        repack.enqueue(self.addresses(0), packed.address, checks.stream)
+        packed.replicate()
+        self._checksums[packed] = packed.checksum()
+        return f"it wrote outside its repacked copy of {name}" if packed.overrun() else None
+
+    def restore(self, first: int, count: int) -> None:
+        """Puts back the old values of a result that is read too, in `count` copies."""
+        if self._old_result:
+            self.result.restore(self._old_result, first, count)
 
     def reset_output(self, copy: int) -> None:
-        """Puts back the old C where beta needs it, and otherwise poison."""
-        if self.old_c:
-            self.c.restore(self.old_c, copy, 1)
+        """Puts back the result's old values where they are read, and otherwise poison."""
+        if self._old_result:
+            self.restore(copy, 1)
         else:
-            self.c.poison_copy(copy)
+            self.result.poison_copy(copy)
 
     def misuse(self, copy: int) -> str | None:
-        if self.c.overrun():
-            return "it wrote outside C"
-        if self.c.padding_touched(copy):
-            return "it wrote into the padding between C's rows"
+        name = self.result.matrix.name
+        if self.result.overrun():
+            return f"it wrote outside {name}"
+        if self.result.padding_touched(copy):
+            return f"it wrote into the padding between {name}'s rows"
         for operand, checksum in self._checksums.items():
             if operand.checksum() != checksum:
                 return f"it wrote into or beside its input {operand.matrix.name}"
         return None
+
+
+def _identity(repack: Repack) -> tuple[int, str, int]:
+    return repack.slot, repack.format, repack.size

@@ -1,22 +1,18 @@
 """The fp64 reference on the device, and comparing an output with it."""
 
 import math
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import numpy.typing as npt
 
-from cktune.model.fusion import Spread
+from cktune.model.bounds import Bound, limits
+from cktune.model.fusion import Fusion, Spread
 from cktune.model.matrix import Matrix, Tensor
-from cktune.model.plan import Pointer, ceil_div
 from cktune.model.problems import AnyProblem
-from cktune.model.types import DataType, Scale
-from cktune.ops.conv.problem import Axis, ConvProblem
-from cktune.ops.elementwise.problem import ElementwiseProblem
-from cktune.ops.gemm.problem import Problem
-from cktune.runtime.buffers import GpuBuffer
-from cktune.verify.bounds import Bound, limits, numpy_type
+from cktune.model.reference import EXPECTED, ReferenceStep, Slab
+from cktune.model.types import DataType
+from cktune.runtime.buffers import GpuBuffer, numpy_type
 from cktune.verify.checks import Checks
 from cktune.verify.validation import Mismatch, Validation
 
@@ -26,28 +22,20 @@ _FP32_OPERATION = 2.0**-23
 _INDEX_MASK = (1 << 40) - 1
 
 
-class _Slab(NamedTuple):
-    """Whole matrices, or rows of one: either way consecutive lines of C."""
-
-    first_batch: int
-    batches: int
-    first_row: int
-    rows: int
-
-
 class Reference:
-    """What C must be for given inputs. A large GEMM's is made in slabs, for each comparison."""
+    """What the result must be for given inputs. A large one is made in slabs, each time."""
 
     def __init__(
-        self, checks: Checks, inputs: list[int], bound: Bound, tolerance: float | None = None
+        self, checks: Checks, inputs: Sequence[int], bound: Bound, tolerance: float | None = None
     ) -> None:
-        """`inputs` are the addresses of A, B, the old C (read only with a beta) and the extras.
+        """`inputs` are the operands' addresses by slot, with the result's old values in its own.
 
         A `tolerance` replaces the bound.
         """
-        self._checks, self._inputs = checks, inputs
+        self._checks = checks
         problem = self._problem = checks.problem
-        self._c = c = problem.operands[2]
+        self._plan = problem.operation.reference(problem)
+        self._c = c = problem.result.tensor
         self._bound, self._final = (
             bound.around_formula(problem) if problem.fusion else (bound, bound)
         )
@@ -57,7 +45,9 @@ class Reference:
         self._largest = 2.0**31 if c.dtype is DataType.INT32 else limits(c.dtype).max
         self._slabs = list(_slabs(problem))
         self._expected = GpuBuffer(expected_bytes(problem), checks.device)
-        self._held: tuple[_Slab, float] | None = None
+        self._addresses = list(inputs)
+        self._addresses[EXPECTED.slot] = self._expected.address
+        self._held: tuple[Slab, float] | None = None
         self._compute(self._slabs[0])
 
     def checksum(self) -> int:
@@ -84,90 +74,35 @@ class Reference:
                 severest, worst = rank >> 40, self._mismatch(c, first_line, ~rank & _INDEX_MASK)
         return Validation(math.prod(matrix.shape), wrong, worst)
 
-    def _compute(self, slab: _Slab, unit: float = _FP32_OPERATION) -> None:
+    def _compute(self, slab: Slab, unit: float = _FP32_OPERATION) -> None:
         if (slab, unit) == self._held:
             return
-        if isinstance(self._problem, Problem):
-            self._multiply(self._problem, slab)
-        elif isinstance(self._problem, ConvProblem):
-            self._convolve(self._problem)
-        if self._problem.fusion:
-            self._apply_formula(slab, unit)
+        steps = list(self._plan.steps(slab, self._bound))
+        if fusion := self._problem.fusion:
+            steps.append(self._formula_step(fusion, slab, unit))
+        for step in steps:
+            self._checks.run(step.entry, step.work, self._addresses, *step.arguments)
         self._held = slab, unit
 
-    def _multiply(self, problem: Problem, slab: _Slab) -> None:
-        a, b, c = problem.operands
-        patches = slab.batches * ceil_div(slab.rows, 32) * 8 * ceil_div(problem.n, 8)
-        self._checks.run(
-            "reference",
-            patches,
-            [
-                *self._inputs[:3],
-                *(self._inputs[3:5] if problem.scales else (0, 0)),
-                self._expected.address,
-            ],
-            *slab,
-            problem.n,
-            problem.k,
-            a.batch_step,
-            *a.strides[1:],
-            b.batch_step,
-            *b.strides[1:],
-            *c.strides[:2],
-            *([scale.batch_step for scale in problem.scales] or [0, 0]),
-            int(problem.scale is Scale.ROW),
-            problem.alpha,
-            problem.beta,
-            self._bound,
-        )
-
-    def _convolve(self, problem: ConvProblem) -> None:
-        axes = (*[Axis(1, 1, 1, 1, 0, 0)] * 2, *problem.axes)[-3:]
-        fields = [
-            x for a in axes for x in (a.input, a.output, a.filter, a.stride, a.dilation, a.pad)
-        ]
-        pixels = [math.prod(sizes) for sizes in (problem.input, problem.filter, problem.output)]
-        for channels, count in zip(
-            (problem.g * problem.c, problem.c, problem.g * problem.k), pixels, strict=True
-        ):
-            fields += channels * count, *((1, channels) if problem.channels_last else (count, 1))
-        self._checks.run(
-            "convolve",
-            ceil_div(math.prod(self._c.shape), min(problem.product.n, 8)),
-            [*self._inputs[:2], self._expected.address],
-            (*fields, problem.n, problem.g, problem.c, problem.k),
-            problem.in_roles(*pixels)[2],
-            self._bound,
-        )
-
-    def _apply_formula(self, slab: _Slab, unit: float) -> None:
-        problem, c = self._problem, self._c
-        assert problem.fusion
-        addresses = self._inputs[3 + len(problem.scales) :]
-        if isinstance(problem, ElementwiseProblem):
-            addresses = [*self._inputs[:2], *addresses]
-        tensors = [
-            (Pointer(slot), *_indexing(problem, spread))
-            for slot, spread in enumerate(problem.fusion.spreads, 1)
-        ]
-        first, count = (
-            slab.first_batch * c.rows + slab.first_row,
-            slab.batches * slab.rows * c.columns,
-        )
-        self._checks.run(
-            "apply_formula",
-            count,
-            [self._expected.address],
-            sum(tensors, ()) or (0,) * 4,
-            first * c.columns,
+    def _formula_step(self, fusion: Fusion, slab: Slab, unit: float) -> ReferenceStep:
+        c, tensors = self._c, []
+        for name, spread in zip(fusion.tensors, fusion.spreads, strict=True):
+            indexing = (0, 0, 0) if spread is Spread.FULL else self._plan.broadcast_indexing(spread)
+            tensors.append((self._problem.operand(name).pointer, *indexing))
+        first_line = slab.first_batch * c.rows + slab.first_row
+        count = slab.batches * slab.rows * c.columns
+        arguments = (
+            EXPECTED,
+            sum(tensors, ()) or (0,) * 4,  # A C++ array cannot be empty.
+            first_line * c.columns,
             count,
             c.columns,
             c.ld,
             unit,
             self._largest,
             self._final,
-            more=addresses,
         )
+        return ReferenceStep("apply_formula", count, arguments)
 
     def _element(self, c: int, line: int, column: int) -> int:
         return c + (line * self._c.ld + column) * self._c.dtype.size
@@ -180,7 +115,7 @@ class Reference:
         value = self._fetch(expected, numpy_type(matrix.dtype.accumulator))
         bound = self._fetch(expected + 4, np.float32)
         position = np.unravel_index(line * matrix.columns + column, _stored_shape(matrix))
-        return Mismatch(tuple(map(int, position)), found, value, bound)
+        return Mismatch(tuple(map(int, position)), found, value, bound, matrix.name)
 
     def _fetch(self, address: int, dtype: npt.DTypeLike) -> float:
         values = np.empty(1, dtype)
@@ -192,30 +127,18 @@ class Reference:
 
 def expected_bytes(problem: AnyProblem) -> int:
     slab = next(_slabs(problem))
-    return slab.batches * slab.rows * problem.operands[2].columns * _EXPECTED_BYTES
+    return slab.batches * slab.rows * problem.result.tensor.columns * _EXPECTED_BYTES
 
 
 def _stored_shape(matrix: Matrix) -> tuple[int, ...]:
     return matrix.forms[-1][0] if isinstance(matrix, Tensor) else matrix.shape[matrix.batch == 1 :]
 
 
-def _indexing(problem: AnyProblem, spread: Spread) -> tuple[int, int, int]:
-    """A Tensor's run, count and block, in native/verify/formula.h."""
-    c = problem.operands[2]
-    total, channels = math.prod(c.shape), c.columns
-    if spread is Spread.FULL:
-        return 0, 0, 0
-    if isinstance(problem, ConvProblem) and not problem.channels_last:
-        channels, pixels = problem.g * problem.k, math.prod(problem.output)
-        return (pixels, channels, total) if spread is Spread.ROW else (1, pixels, channels * pixels)
-    return (1, channels, total) if spread is Spread.ROW else (channels, total, total)
-
-
-def _slabs(problem: AnyProblem) -> Iterator[_Slab]:
-    count, height, width = problem.operands[2].shape
-    whole = isinstance(problem, ConvProblem)
+def _slabs(problem: AnyProblem) -> Iterator[Slab]:
+    count, height, width = problem.result.tensor.shape
+    whole = not problem.operation.reference(problem).in_slabs
     lines = height if whole else max(1, SLAB_BYTES // (_EXPECTED_BYTES * width))
     batches, rows = max(1, lines // height), min(lines, height)
     for batch in range(0, count, batches):
         for row in range(0, height, rows):
-            yield _Slab(batch, min(batches, count - batch), row, min(rows, height - row))
+            yield Slab(batch, min(batches, count - batch), row, min(rows, height - row))

@@ -14,6 +14,7 @@ class Mismatch:
     found: float
     expected: float
     bound: float
+    operand: str = "C"
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,8 @@ class Validation:
             return f"all {self.checked:,} elements are right"
         margin = f"within {worst.bound:.3g}" if worst.bound else "exactly"
         return (
-            f"{self.wrong:,} of {self.checked:,} elements wrong; the worst is C{list(worst.index)} "
+            f"{self.wrong:,} of {self.checked:,} elements wrong; the worst is "
+            f"{worst.operand}{list(worst.index)} "
             f"= {worst.found:.7g}, which should be {worst.expected:.7g} {margin}"
         )
 

@@ -1,14 +1,16 @@
 """Deciding whether a kernel is right on a problem."""
 
+from collections.abc import Sequence
 from functools import cached_property
 
 from cktune.errors import InputError
 from cktune.model.arch import architecture
+from cktune.model.operands import Role
+from cktune.model.plan import Slot
 from cktune.model.problems import AnyProblem
 from cktune.runtime.device import BoundLaunch, Device
 from cktune.runtime.executable import Executable
-from cktune.runtime.operands import Extras, Operand, OperandReader, Stream, stream_handle
-from cktune.verify.bounds import Bound
+from cktune.runtime.operands import Operand, OperandReader, Stream, stream_handle
 from cktune.verify.checks import Checks
 from cktune.verify.guarded import Guarded, OperandCopies
 from cktune.verify.reference import Reference, expected_bytes
@@ -28,9 +30,17 @@ class KernelUnderTest:
         self._launch, self._stream, self.is_vendor = launch, checks.stream, is_vendor
         self.workspace = Guarded(checks, workspace_bytes) if workspace_bytes else None
         self._workspace_address = self.workspace.address if self.workspace else 0
+        self.repacks = launch.repacks if isinstance(launch, Executable) else ()
+
+    def make_ready(self, operands: OperandCopies) -> None:
+        """Before timed launches. Verifying has already judged the kernel's repacking."""
+        for repack in self.repacks:
+            if not operands.has_repacked(repack):
+                operands.repack(repack)
 
     def launch(self, operands: OperandCopies, copy: int) -> None:
-        addresses = *operands.addresses(copy), self._workspace_address, *operands.extras(copy)
+        addresses = operands.addresses(copy, self.repacks)
+        addresses[Slot.WORKSPACE] = self._workspace_address
         self._launch(addresses, self._stream)
 
     def deliver(self, c: int) -> None:
@@ -46,16 +56,17 @@ class InputSet:
         self._name = "small integers" if integers else "random values"
         operands = self.operands = OperandCopies(checks, integers)
         problem, arch = checks.problem, architecture(checks.device.model.arch)
-        bound = (
-            Bound.for_small_integers(problem, arch) if integers else Bound.for_random_data(problem)
-        )
-        inputs = [operands.a.address, operands.b.address, (operands.old_c or operands.c).address]
-        self._reference = Reference(checks, [*inputs, *operands.extras(0)], bound)
+        plan = problem.operation.reference(problem)
+        bound = plan.bound_for_small_integers(arch) if integers else plan.bound_for_random_data()
+        self._reference = Reference(checks, operands.reference_inputs(), bound)
         self._checksum = self._reference.checksum()
 
     def run(self, kernel: KernelUnderTest, repeats: int) -> str | None:
         if kernel.workspace:
             kernel.workspace.poison()
+        for repack in kernel.repacks:
+            if fault := self.operands.repack(repack):
+                return fault
         for launch in range(1, repeats + 1):
             self.operands.reset_output(0)
             kernel.launch(self.operands, 0)
@@ -69,7 +80,7 @@ class InputSet:
 
     def inspect(self, kernel: KernelUnderTest, operands: OperandCopies, copy: int) -> str | None:
         """Judges a finished launch on any operands that hold this set's values."""
-        kernel.deliver(operands.c.at(copy))
+        kernel.deliver(operands.result.at(copy))
         if fault := operands.misuse(copy):
             return fault
         if kernel.workspace and kernel.workspace.overrun():
@@ -79,7 +90,7 @@ class InputSet:
     def compare(self, kernel: KernelUnderTest, operands: OperandCopies, copy: int) -> str | None:
         """Judges only the values in C, which is quicker."""
         slack = _VENDOR_SLACK if kernel.is_vendor else 1
-        verdict = self._reference.compare(operands.c.at(copy), slack)
+        verdict = self._reference.compare(operands.result.at(copy), slack)
         return None if verdict else str(verdict)
 
 
@@ -109,35 +120,40 @@ class Verifier:
 
 def operand_bytes(problem: AnyProblem) -> int:
     """The memory of one set of test operands."""
-    a, b, c = (matrix.span_bytes for matrix in problem.operands)
-    return a + b + (2 * c if problem.reads_c else c) + sum(d.span_bytes for d in problem.d_tensors)
+    return sum(
+        operand.tensor.span_bytes * (2 if operand.role is Role.IN_OUT else 1)
+        for operand in problem.operands
+    )
 
 
 def verification_bytes(problem: AnyProblem) -> int:
     return 2 * (operand_bytes(problem) + expected_bytes(problem))
 
 
-def validate_product(
+def validate_operands(
     device: Device,
-    operands: tuple[Operand, Operand, Operand],
     problem: AnyProblem,
+    operands: Sequence[Operand],
     tolerance: float | None,
-    old_c: Operand | None,
-    extras: Extras,
+    old_result: Operand | None,
     stream: Stream,
 ) -> Validation:
-    """Whether the caller's C holds the product of their A and B."""
-    problem.checked()
+    """Whether the caller's result is right for their inputs. They are in the problem's order."""
     if tolerance is not None and not 0 <= tolerance < 1e30:
         raise InputError(f"A tolerance must be a finite number, zero or more, not {tolerance}.")
-    if problem.reads_c and old_c is None:
-        raise InputError("With a beta, validate needs old_c: a copy of C from before the run.")
+    result = problem.result
+    if problem.reads_result and old_result is None:
+        raise InputError(
+            f"{problem} reads its result too, so validate needs old_c: "
+            f"a copy of {result.tensor.name} from before the run."
+        )
     handle, reader = stream_handle(stream, device, operands), OperandReader(problem, device)
-    a, b, c = reader.addresses(*operands, handle)
-    before = c if old_c is None else reader.addresses(*operands[:2], old_c, handle)[2]
-    inputs, checks = (
-        [a, b, before, *reader.extras(extras, c, handle)],
-        Checks(device, problem, handle),
-    )
+    inputs = addresses = reader.addresses(operands, handle)
+    if old_result is not None:
+        before = list(operands)
+        before[problem.operands.index(result)] = old_result
+        inputs = reader.addresses(before, handle)
+    bound = problem.operation.reference(problem).bound_for_any_data()
     stated = None if tolerance is None else float(tolerance)
-    return Reference(checks, inputs, Bound.for_any_data(problem), stated).compare(c)
+    reference = Reference(Checks(device, problem, handle), inputs, bound, stated)
+    return reference.compare(addresses[result.slot])

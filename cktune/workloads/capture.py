@@ -12,10 +12,11 @@ from typing import Any
 from cktune.errors import DeviceError, InputError
 from cktune.files import replace_file
 from cktune.model.problems import AnyProblem
+from cktune.model.reading import Reading
 from cktune.outputs import FileKind, check_outputs
 from cktune.workloads.formats import pytorch
-from cktune.workloads.problems import problem_of, why_not_runnable, workload_of
-from cktune.workloads.readings import Reading, WorkloadCall
+from cktune.workloads.problems import problem_of, workload_of
+from cktune.workloads.readings import WorkloadCall
 from cktune.workloads.saving import as_csv
 
 
@@ -32,7 +33,7 @@ class Capture:
         """The problems that cktune can run, and how often each was called."""
         skipped: Counter[str] = Counter()
         for reading, count in self._seen.items():
-            if reason := why_not_runnable(reading):
+            if reason := reading.why_not_runnable():
                 skipped[reason] += count
         for reason, count in skipped.items():
             warnings.warn(f"Skipping {count:,} call(s): {reason}", stacklevel=2)
@@ -49,7 +50,7 @@ class Capture:
         """A copy with only the calls of these problems."""
         restricted = Capture()
         for reading, count in self._seen.items():
-            if not why_not_runnable(reading) and problem_of(reading) in problems:
+            if not reading.why_not_runnable() and problem_of(reading) in problems:
                 restricted._seen[reading] = count
         return restricted
 

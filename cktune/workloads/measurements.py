@@ -6,15 +6,15 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from cktune.errors import InputError
+from cktune.model.cells import Fields, UnsupportedError
 from cktune.model.records import IMPORTED, TILE_ENGINE
 from cktune.model.workload import NamedProblem
 from cktune.workloads.formats import aiter, tables
 from cktune.workloads.formats.rows import Header
 from cktune.workloads.problems import named_problem
-from cktune.workloads.readings import Kind, NoiseError, Skip, UnsupportedError
+from cktune.workloads.readings import Kind, NoiseError, Skip
 from cktune.workloads.scan import Defaults
 from cktune.workloads.source import Source, is_comment
-from cktune.workloads.values import Fields
 
 _MICROSECONDS = {
     f"{quantity}{opening}{unit}{closing}": scale

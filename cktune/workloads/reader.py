@@ -9,18 +9,16 @@ from pathlib import Path
 
 from cktune.errors import InputError, unknown_name
 from cktune.files import shipped
-from cktune.model.problem_base import spelt
-from cktune.model.problems import AnyProblem
+from cktune.model.operation_registry import operation_named, operation_names
+from cktune.model.reading import Reading
 from cktune.model.workload import NamedProblem
-from cktune.ops.gemm.problem import Problem
-from cktune.workloads.formats.tables import COLUMNS
+from cktune.ops.gemm import GEMM
 from cktune.workloads.problems import NO_TYPE, workload_of
-from cktune.workloads.readings import Convolution, Elementwise, Kind, Reading, WorkloadCall
+from cktune.workloads.readings import Kind, WorkloadCall
 from cktune.workloads.scan import DISABLED_ROW, Defaults, Scan
 from cktune.workloads.source import STANDARD_INPUT, opened
 
 _SIZES = re.compile(r"(-?\d{1,18})x(-?\d{1,18})x(-?\d{1,18})(,.*)?", re.IGNORECASE)
-_OTHER_KINDS = {"conv": Convolution._fields, "elementwise": Elementwise._fields}
 _NEXT_SETTING = re.compile(r",(?![^()]*\))")  # A formula's commas are within brackets.
 _REASONS_SHOWN = 5
 
@@ -45,17 +43,6 @@ def read_workloads(
     if scans and not workload:
         raise InputError(f"Nothing can run. {scans[0].origin}: {next(_skips(scans[0]))}")
     return workload
-
-
-def inline(problem: AnyProblem) -> str:
-    """The WORKLOAD argument that stands for the problem."""
-    head, fields = str(problem.op), {name: x for name, x in vars(problem).items() if x != ""}
-    if isinstance(problem, Problem):
-        head, fields = (
-            problem.title,
-            {"dtype": problem.dtype, "layout": problem.layout, **problem.unusual},
-        )
-    return ",".join([head, *(f"{name}={spelt(value)}" for name, value in fields.items())])
 
 
 def located(argument: str, *other_forms: str) -> str | Path:
@@ -121,9 +108,10 @@ def _scan(argument: str, defaults: Defaults) -> Scan:
     head, *settings = _NEXT_SETTING.split(argument)
     if parts := _SIZES.fullmatch(argument):
         head, cells = "MxNxK", dict(zip("mnk", parts.groups()[:3], strict=True))
-        known = [name for name in COLUMNS if name not in cells]
-    elif head in _OTHER_KINDS and settings:
-        cells, known = {"op": head}, ["name", *_OTHER_KINDS[head], "count"]
+        columns = "name", "op", *operation_named(GEMM).columns, "count"
+        known = [name for name in columns if name not in cells]
+    elif head in operation_names() and settings:
+        cells, known = {"op": head}, ["name", *operation_named(head).columns, "count"]
     else:
         with opened(located(argument, "MxNxK")) as source:
             return Scan.of(source, defaults)

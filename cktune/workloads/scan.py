@@ -14,15 +14,15 @@ from pathlib import Path
 from typing import Any, Self
 
 from cktune.errors import InputError
+from cktune.model.cells import Fields, data_type
 from cktune.model.fusion import canonical_epilogue
-from cktune.model.types import Direction, Layout
+from cktune.model.reading import Reading
+from cktune.model.types import Layout
 from cktune.workloads.formats import logs, tables
 from cktune.workloads.formats.rows import Header
-from cktune.workloads.problems import why_not_runnable
-from cktune.workloads.readings import Elementwise, Gemm, Kind, Prior, Reading, Skip, WorkloadCall
+from cktune.workloads.readings import Kind, Prior, Skip, WorkloadCall
 from cktune.workloads.sizes import read_sizes
 from cktune.workloads.source import Source, is_comment, statements
-from cktune.workloads.values import Fields, data_type
 
 MOST_DISTINCT = 50_000
 """Problems in one file, and reasons for skipping its lines."""
@@ -65,18 +65,9 @@ class Defaults:
         """With the type and the epilogue, where it states none."""
         reading = call.reading
         if self.dtype and not reading.dtype:
-            reading = reading._replace(dtype=self.dtype).checked()
-        if (
-            self.epilogue
-            and not isinstance(reading, Elementwise)
-            and not (reading.epilogue or reading.bias)
-        ):
-            is_free = (
-                reading.activation in (None, "none")
-                if isinstance(reading, Gemm)
-                else reading.direction == Direction.FORWARD
-            )
-            reading = reading._replace(epilogue=self.epilogue).checked() if is_free else reading
+            reading = reading.with_dtype(self.dtype)
+        if self.epilogue:
+            reading = reading.with_epilogue(self.epilogue)
         return call._replace(reading=reading)
 
 
@@ -135,7 +126,7 @@ class Scan:
         if isinstance(outcome := scan._parse(scan._read_cells, Fields(cells), cells), Skip):
             raise InputError(f"{origin}: {outcome.reason}")
         for call in outcome:
-            if reason := why_not_runnable(call.reading):
+            if reason := call.reading.why_not_runnable():
                 raise InputError(f"{origin}: {reason}")
         scan._add([1], origin, outcome)
         scan._cross()
@@ -150,7 +141,7 @@ class Scan:
         """The lines that were read but cannot run as they are stated, by the reason."""
         found: dict[str, set[int]] = {}
         for entry in self._entries.values():
-            if reason := why_not_runnable(entry.reading):
+            if reason := entry.reading.why_not_runnable():
                 found.setdefault(reason, set()).update(entry.numbers)
         return {reason: sorted(numbers) for reason, numbers in found.items()}
 
@@ -184,14 +175,13 @@ class Scan:
             return
         old, self._entries = self.entries, {}
         for entry in old:
-            calls = [WorkloadCall(entry.reading, entry.count, entry.name)]
-            if isinstance(gemm := entry.reading, Gemm):
-                name = entry.name
-                calls = [
-                    WorkloadCall(gemm.with_m(m), entry.count, name and f"{name}_m{m}")
-                    for m in sizes
-                ]
-            self._add(entry.numbers, entry.source, calls)
+            calls = [
+                WorkloadCall(resized, entry.count, entry.name and f"{entry.name}_m{m}")
+                for m in sizes
+                if (resized := entry.reading.with_m(m))
+            ]
+            unchanged = [WorkloadCall(entry.reading, entry.count, entry.name)]
+            self._add(entry.numbers, entry.source, calls or unchanged)
         has_counts = any(entry.count > 1 for entry in old)
         for entry in self.entries:
             entry.numbers = array("I", sorted(entry.numbers))

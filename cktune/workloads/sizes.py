@@ -1,7 +1,7 @@
 """The value of `--m`: sizes and ranges of sizes, separated by commas."""
 
 from cktune.errors import InputError
-from cktune.workloads.values import whole
+from cktune.model.cells import whole
 
 _POWERS_OF_TWO = [2**exponent for exponent in range(60)]
 # Up to a few tiles of rows, the best tile follows M closely. Beyond that the winners seldom change.

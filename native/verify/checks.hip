@@ -1,9 +1,7 @@
-// Test patterns, the fp64 reference, and the comparison with it. They run on the device under
-// test, so that large problems stay quick. cktune/verify/ defines the types A, B and C.
+// Test patterns, and the comparison with a reference. They run on the device under test, so that
+// large problems stay quick. cktune/verify/checks.py defines the result's type C, and appends a
+// CKTUNE_FILL for each operand's type and the operation's own reference.
 #include "verify/formula.h"
-#if defined(CKTUNE_CONVOLUTION)
-#include "verify/convolution.h"
-#endif
 
 namespace verify {
 
@@ -26,75 +24,12 @@ CKTUNE_INLINE void fill(Element* data, i64 lines, i64 length, i64 ld, i64 seed, 
   });
 }
 
-#define CKTUNE_FILL(name, Element)                                                           \
-  CKTUNE_KERNEL name(Element* data, i64 lines, i64 length, i64 ld, i64 seed, i64 integers) { \
-    fill(data, lines, length, ld, seed, integers);                                           \
-  }                                                                                          \
-  CKTUNE_EXPORT(name)
-CKTUNE_FILL(fill_a, A)
-CKTUNE_FILL(fill_b, B)
-CKTUNE_FILL(fill_c, C)
-CKTUNE_FILL(fill_scale, fp32)
-
-constexpr int kHeight = 4, kWidth = 8;
-
-// Fills `expected` for a slab: `rows` rows from `first_row` on, of `batches` matrices from
-// `first_batch` on. A thread takes a kHeight x kWidth patch.
-CKTUNE_KERNEL reference(const A* a, const B* b, const C* old_c, const float* a_scales,
-                        const float* b_scales, Expected* expected, i64 first_batch, i64 batches,
-                        i64 first_row, i64 rows, i64 n, i64 k, i64 a_batch, i64 a_row, i64 a_k,
-                        i64 b_batch, i64 b_k, i64 b_column, i64 c_batch, i64 ldc, i64 a_scale_batch,
-                        i64 b_scale_batch, i64 scale_step, float alpha, float beta, Bound bound) {
-  // Neighbouring threads take a block of patches 8 high, which share their loads.
-  const i64 down = ceil_div<i64>(rows, 8 * kHeight), across = ceil_div<i64>(n, kWidth);
-  const Share share(batches * down * across * 8);
-  for (i64 patch = share.begin; patch < share.end; patch += share.step) {
-    const i64 batch = patch / 8 / across / down;
-    const i64 row = (patch / 8 / across % down * 8 + patch % 8) * kHeight;
-    const i64 column = patch / 8 % across * kWidth;
-    if (row >= rows) continue;
-    const A* a_patch = a + (first_batch + batch) * a_batch + (first_row + row) * a_row;
-    const B* b_patch = b + (first_batch + batch) * b_batch + column * b_column;
-    const int last_row = smaller<i64>(kHeight, rows - row) - 1;
-    const int last_column = smaller<i64>(kWidth, n - column) - 1;
-
-    double sums[kHeight][kWidth] = {};
-    float sizes[kHeight][kWidth] = {};
-    CKTUNE_NO_UNROLL
-    for (i64 step = 0; step < k; ++step) {
-      float right[kWidth];
-      CKTUNE_UNROLL
-      for (int j = 0; j < kWidth; ++j) {
-        right[j] = decode(b_patch[step * b_k + smaller(j, last_column) * b_column]);
-      }
-      CKTUNE_UNROLL
-      for (int i = 0; i < kHeight; ++i) {
-        const float left = decode(a_patch[smaller(i, last_row) * a_row + step * a_k]);
-        for (int j = 0; j < kWidth; ++j) sums[i][j] += double{left} * right[j];
-        for (int j = 0; j < kWidth; ++j) sizes[i][j] += magnitude(left) * magnitude(right[j]);
-      }
-    }
-
-    CKTUNE_UNROLL
-    for (int i = 0; i < kHeight; ++i) {
-      CKTUNE_UNROLL
-      for (int j = 0; j < kWidth; ++j) {
-        if (i > last_row || j > last_column) continue;
-        const i64 at = (first_batch + batch) * c_batch + (first_row + row + i) * ldc + column + j;
-        const double old = beta == 0 ? 0 : double{beta} * decode(old_c[at]);
-        double factor = alpha;
-        if (a_scales) {
-          factor *=
-              a_scales[(first_batch + batch) * a_scale_batch + (first_row + row + i) * scale_step];
-          factor *= b_scales[(first_batch + batch) * b_scale_batch + (column + j) * scale_step];
-        }
-        expected[(batch * rows + row + i) * n + column + j] = bound.around(
-            factor * sums[i][j] + old, magnitude(factor) * sizes[i][j] + magnitude(old));
-      }
-    }
-  }
-}
-CKTUNE_EXPORT(reference)
+#define CKTUNE_FILL(Element)                                                           \
+  CKTUNE_KERNEL fill_##Element(Element* data, i64 lines, i64 length, i64 ld, i64 seed, \
+                               i64 integers) {                                         \
+    verify::fill(data, lines, length, ld, seed, integers);                             \
+  }                                                                                    \
+  CKTUNE_EXPORT(fill_##Element)
 
 // Counts the wrong elements of a slab in tally[0]. The largest of tally[1] is the worst one: the
 // top 24 bits of its error over its bound, then its index counted down from 2^40. A sum beyond

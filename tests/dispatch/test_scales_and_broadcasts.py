@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from cktune import Dispatcher, InputError, Kernel, KernelKeyBuilder, Problem
-from cktune.workloads.reader import inline, read_workloads
+from cktune.workloads.reader import read_workloads
 from tests.support import assert_computes, cli, cpu_kernel, operands, scales_for
 
 EMULATED = "emu:gfx942"
@@ -102,4 +102,4 @@ def test_tf32_takes_wgmma_on_hopper_and_an_fp32_kernel_elsewhere(capsys):
 @pytest.mark.parametrize("problem", [SCALED, Problem(8, 8, 8, "tf32", batch=2, broadcast="a")])
 def test_the_fields_survive_json_and_the_command_line(problem):
     assert Problem.from_json(problem.to_json()) == problem
-    assert [item.problem for item in read_workloads([inline(problem)])] == [problem]
+    assert [item.problem for item in read_workloads([problem.as_argument()])] == [problem]

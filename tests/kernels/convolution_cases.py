@@ -8,7 +8,7 @@ from cktune import ConvProblem, Kernel
 from cktune.kernels.families import space_for
 from cktune.kernels.sampling import covering_sample
 from cktune.measure.compiler_pool import compile_all
-from cktune.model.types import Op
+from cktune.ops.conv import CONV
 from tests.tensors import case_of, random_convolution
 
 EPILOGUE = "relu(acc + bias) * d0 - col0"
@@ -19,7 +19,7 @@ def cases(arch, pipeline, kernels, problems, target=None):
     """Pairs of a kernel and a problem that it takes, compiled. Some forward ones are fused."""
     generator, found = random.Random(f"{arch} {pipeline}"), []
     sizes = FEW_CHANNELS if pipeline == "patch" else {}
-    space = space_for(arch, pipeline, Op.CONV)
+    space = space_for(arch, pipeline, CONV)
     for key in covering_sample(
         space, kernels, lambda key: pipeline != "mem" or max(key.algorithm.tile) <= 128
     ):
@@ -39,7 +39,7 @@ def by_pytorch(torch, problem, a, b, device):
     """In float64, which is exact for these integers."""
     shapes = [
         tensor.forms[0][0]
-        for tensor in ConvProblem(**vars(problem) | {"direction": "fwd"}).operands
+        for tensor in ConvProblem(**vars(problem) | {"direction": "fwd"}).matrices
     ]
     x, w, y = (torch.zeros(shape, dtype=torch.float64, device=device) for shape in shapes)
     first, second, result = problem.in_roles(x, w, y)

@@ -5,7 +5,7 @@ import random
 import numpy as np
 
 from cktune import ConvProblem, Kernel, KernelKeyBuilder, Problem
-from cktune.verify.bounds import limits
+from cktune.model.bounds import limits
 from tests import support
 from tests.tensors import case_of
 
@@ -16,7 +16,7 @@ EPILOGUE = "select(acc > 0, acc, bias) + relu(acc) * d0"
 def assert_non_finite_values_stay_put(run, problem, arch=support.CPU, rounds=1):
     """Each operand in turn gets a NaN, and then infinities. The result must be NumPy's."""
     targets = ["a", "b", *(tensor.name for tensor in problem.d_tensors)]
-    if problem.reads_c:
+    if problem.reads_result:
         targets.append("c")
     generator = random.Random(0)
     for target in targets * rounds:
@@ -34,7 +34,7 @@ def assert_non_finite_values_stay_put(run, problem, arch=support.CPU, rounds=1):
             np.testing.assert_allclose(
                 c.astype(float),
                 np.broadcast_to(expected, c.shape),
-                rtol=limits(problem.operands[2].dtype).eps,
+                rtol=limits(problem.result.tensor.dtype).eps,
                 err_msg=f"{values} in {target} of {problem}",
             )
 

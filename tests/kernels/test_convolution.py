@@ -13,7 +13,8 @@ from cktune.kernels.families import served_archs, spaces
 from cktune.kernels.reflection import instance_of, parse_instance, read_instance
 from cktune.kernels.sampling import covering_sample
 from cktune.kernels.window import window_of
-from cktune.model.types import DIRECTIONS, Op
+from cktune.model.types import DIRECTIONS
+from cktune.ops.conv import CONV
 from cktune.runtime.discovery import open_device
 from cktune.workloads.reader import read_workloads
 from tests.amd import amd_compilers
@@ -77,7 +78,7 @@ def test_misaligned_tensors_go_to_a_kernel_that_takes_them():
 def test_the_numpy_reference_agrees_with_pytorchs_autograd():
     torch = pytest.importorskip("torch")
     generator = random.Random(7)
-    for key in covering_sample(spaces(CPU, Op.CONV)[0], 12):
+    for key in covering_sample(spaces(CPU, CONV)[0], 12):
         problem = random_convolution(generator, key, dtype="fp32")
         a, b, _, _, expected = case_of(problem)
         np.testing.assert_array_equal(by_pytorch(torch, problem, a, b, "cpu"), expected)

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 from cktune import Dispatcher, Problem, host
 from cktune.model.arch import architectures
-from cktune.model.types import LAYOUTS, Op
-from cktune.verify.reference import numpy_type
+from cktune.model.types import GEMM_LAYOUTS
+from cktune.runtime.buffers import numpy_type
 from tests.support import assert_computes, cpu_kernel, operands, product
 
 ARCHS = [arch.name for arch in architectures().values() if host.runs(arch)]
@@ -20,7 +20,7 @@ CASES = [
     (arch, dtype, layout, split_k)
     for arch in ARCHS
     for dtype, layout, split_k in zip(
-        ("fp32", "fp16", "bf16", "fp16"), LAYOUTS[Op.GEMM], (1, 1, 3, 1), strict=True
+        ("fp32", "fp16", "bf16", "fp16"), GEMM_LAYOUTS, (1, 1, 3, 1), strict=True
     )
 ]
 
@@ -81,10 +81,10 @@ def test_every_16_bit_value_converts_as_numpy_converts_it(arch, dtype, layout, a
         np.testing.assert_array_equal(c.astype(np.float32), expected.astype(np.float32))
 
 
-@pytest.mark.parametrize("layout", LAYOUTS[Op.GEMM])
+@pytest.mark.parametrize("layout", GEMM_LAYOUTS)
 def test_nothing_is_read_past_the_end_of_an_operand(layout):
     problem, mappings, addresses = Problem(13, 21, 19, "fp32", layout), [], []
-    for matrix in problem.operands:
+    for matrix in problem.matrices:
         mappings.append(mmap.mmap(-1, 2 * mmap.PAGESIZE))
         fence = ctypes.addressof(ctypes.c_char.from_buffer(mappings[-1])) + mmap.PAGESIZE
         assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(fence), mmap.PAGESIZE, 0) == 0

@@ -4,7 +4,7 @@ import pytest
 
 from cktune import ConvProblem, Problem
 from cktune.measure.compiler_pool import compile_all
-from cktune.model.types import Op
+from cktune.ops.gemm import GEMM
 from tests.kernels.convolution_cases import assert_pytorch_agrees
 from tests.kernels.test_hopper_emulated import CONVOLUTIONS, FUSED, at_the_limits, seeded_problems
 from tests.tensors import assert_right, on_device
@@ -17,7 +17,7 @@ CASES = [*FUSED, *CONVOLUTIONS]
 def problems_of(kernel, epilogue):
     """With offsets. The last has more tiles, or steps of K, than a GPU has multiprocessors."""
     signature = kernel.key.signature
-    if signature.op is Op.GEMM:
+    if signature.op == GEMM:
         depth = kernel.key.algorithm.tile.k * (signature.split_k + 1)
         large = Problem(2312, 2056, depth, **kernel.variant.fields, epilogue=epilogue)
     else:

@@ -8,7 +8,7 @@ import pytest
 
 from cktune import ConvProblem, Kernel, KernelKeyBuilder, Problem
 from cktune.model.plan import Slot, TensorMap
-from cktune.model.types import Op
+from cktune.ops.gemm import GEMM
 from cktune.runtime.emulated_maps import span_bytes
 from tests.tensors import assert_right, random_convolution
 
@@ -95,7 +95,7 @@ def seeded_problems(kernel, epilogue, how_many=12):
     generator = random.Random(kernel.id)
 
     def draw(_):
-        if kernel.key.signature.op is Op.GEMM:
+        if kernel.key.signature.op == GEMM:
             return random_product(generator, kernel, epilogue), generator.choice([0, 0, 1])
         channels, groups = (8, 24, 64, 64, 72, 128), (1, 1, 2)
         return random_convolution(generator, kernel.key, channels, groups, epilogue=epilogue), 0
@@ -135,7 +135,7 @@ def at_the_limits():
 
 def assert_right_on_the_emulator(kernel, problem, offset=0):
     plan = kernel.plan(problem)
-    sizes = *(operand.span_bytes for operand in problem.operands), plan.workspace_bytes
+    sizes = *(operand.span_bytes for operand in problem.matrices), plan.workspace_bytes
     for launch in plan.launches:  # The emulator takes a map's word for its tensor's size.
         for recipe in (x for x in launch.arguments if isinstance(x, TensorMap)):
             assert recipe.offset + span_bytes(recipe) <= sizes[Slot(recipe.slot)], problem

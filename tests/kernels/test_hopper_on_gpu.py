@@ -33,7 +33,7 @@ def tensors(torch, problem, offsets=(0, 0, 0)):
     Each storage ends with its last element, so that a memory checker sees any overrun.
     """
     made = []
-    for matrix, offset in zip(problem.operands, offsets, strict=True):
+    for matrix, offset in zip(problem.matrices, offsets, strict=True):
         dtype = getattr(torch, matrix.dtype.array_name)
         size = offset + matrix.span_bytes // matrix.dtype.size
         storage = torch.full((size,), torch.nan if dtype.is_floating_point else 99, device="cuda")
@@ -76,7 +76,7 @@ def random_problem(generator, kernel):
 def assert_exact(torch, run, problem, offsets=(0, 0, 0)):
     a, b, c = tensors(torch, problem, offsets)
     scales = [2.0 ** torch.randint(-1, 2, scale.shape, device="cuda") for scale in problem.scales]
-    storage = c.as_strided((offsets[2] + problem.operands[2].span_bytes // c.itemsize,), (1,), 0)
+    storage = c.as_strided((offsets[2] + problem.result.tensor.span_bytes // c.itemsize,), (1,), 0)
     expected = storage.clone()
     expected.as_strided(c.shape, c.stride(), offsets[2]).copy_(
         expected_product(problem, a, b, c, scales)

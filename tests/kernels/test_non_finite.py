@@ -53,7 +53,7 @@ def test_one_nan_in_a_depthwise_input_spoils_nine_outputs():
 @pytest.mark.parametrize(("kernel", "problem"), list(cpu_cases()), ids=count())
 def test_validate_passes_a_right_result_with_nans_and_infinities(kernel, problem):
     def run(a, b, c, problem, **extras):
-        old_c = c.copy() if problem.reads_c else None
+        old_c = c.copy() if problem.reads_result else None
         kernel.run(a, b, c, problem, **extras)
         assert kernel.validate(a, b, c, problem, old_c=old_c, **extras)
 

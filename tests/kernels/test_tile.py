@@ -24,7 +24,7 @@ from cktune.kernels.sampling import choices_of
 from cktune.kernels.tile.geometry import Geometry
 from cktune.measure.compiler_pool import compile_all
 from cktune.model.arch import architecture
-from cktune.model.types import LAYOUTS, Op
+from cktune.model.types import GEMM_LAYOUTS
 from cktune.verify.checks import checks_source
 from tests.amd import amd_compilers, disassemble
 from tests.kernels.tile_sample import AMD_ARCHS, all_warps, tile_sample
@@ -156,7 +156,7 @@ def test_on_every_gpu_the_dispatcher_always_has_a_kernel(arch):
     registry = Registry()
     registry.register_set("default", arch)
     for dtype in space_for(arch, "mem").knobs["dtype"]:
-        for layout in LAYOUTS[Op.GEMM]:
+        for layout in GEMM_LAYOUTS:
             selection = Dispatcher(registry)._select(
                 Problem(5, 3, 7, dtype, layout, lda=11, ldb=13), (1, 1, 1)
             )

@@ -39,7 +39,7 @@ def test_rotation_carries_on_across_samples_and_contenders():
         for _ in range(2)
     )
     time_samples(device, 0, [(first, rotating, 3), (second, rotating, 2)] * 3)
-    assert seen == [rotating.operands.a.at(launch % 7) for launch in range(15)]
+    assert seen == [rotating.operands.addresses(launch % 7)[0] for launch in range(15)]
 
 
 def test_a_stored_time_from_another_method_is_never_compared(capsys, monkeypatch, tmp_path):

@@ -5,7 +5,7 @@ import pytest
 
 from cktune import ConvProblem, ConvProblemBuilder, ElementwiseProblem, InputError, Problem
 from cktune.model.problems import read_problem
-from cktune.workloads.reader import inline, read_workloads
+from cktune.workloads.reader import read_workloads
 
 PLAIN = {"n": 2, "c": 4, "k": 6, "input": (9, 11), "filter": 3}
 EVERY_KIND = [
@@ -23,7 +23,7 @@ def test_sizes_follow_from_the_fields():
         2, 4, 6, (9, 11), (3, 2), g=5, stride=(2, 3), dilation=(2, 1), pad=(1, 0), pad_right=2
     )
     assert (problem.output, problem.flops) == ((4, 4), 2 * 2 * 5 * 6 * 4 * 16 * 6)
-    assert [t.forms[0][0] for t in problem.operands] == [
+    assert [t.forms[0][0] for t in problem.matrices] == [
         (2, 20, 9, 11),
         (30, 4, 3, 2),
         (2, 30, 4, 4),
@@ -89,7 +89,7 @@ def test_tensors_give_the_sizes_groups_type_and_layout():
 @pytest.mark.parametrize("problem", EVERY_KIND, ids=str)
 def test_a_problem_survives_json_and_the_command_line(problem):
     assert read_problem(json.loads(json.dumps(problem.to_json()))) == problem
-    assert [item.problem for item in read_workloads([inline(problem)])] == [problem]
+    assert [item.problem for item in read_workloads([problem.as_argument()])] == [problem]
 
 
 def test_spellings_of_an_epilogue_are_one_problem_and_other_epilogues_are_not():

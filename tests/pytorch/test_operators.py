@@ -175,7 +175,7 @@ def test_the_problem_that_is_read_from_any_strides_describes_the_memory(data):
     left, right = (
         tensor.as_strided(matrix.shape, matrix.strides)
         for tensor, matrix in zip(
-            (a.contiguous() if product.copies_a else a, b), product.problem.operands, strict=False
+            (a.contiguous() if product.copies_a else a, b), product.problem.matrices, strict=False
         )
     )
     assert torch.equal((left @ right).reshape(product.shape), a @ b)

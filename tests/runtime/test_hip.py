@@ -138,7 +138,7 @@ call = PreparedCall(Problem(8, 8, 8), device, lambda alignments: executable, Wor
 call.prepare(stream)
 
 def launch():
-    call.launch(1 << 30, 2 << 30, 3 << 30, stream, None)
+    call.launch((1 << 30, 2 << 30, 3 << 30), stream)
 
 def capture():
     graph = device.capture(stream, lambda: (launch(), launch()))

@@ -4,10 +4,11 @@ import pytest
 
 from cktune import Dispatcher, InputError, Problem, validate_result
 from cktune.model.arch import architecture
-from cktune.model.types import LAYOUTS, DataType, Op
+from cktune.model.bounds import Limits, limits
+from cktune.model.types import GEMM_LAYOUTS, DataType
+from cktune.runtime.buffers import numpy_type
 from cktune.runtime.discovery import open_device
 from cktune.verify import reference
-from cktune.verify.bounds import Limits, limits, numpy_type
 from cktune.verify.checks import Checks
 from cktune.verify.guarded import OperandCopies
 from tests.support import cpu_kernel, operands, product
@@ -16,7 +17,7 @@ validate = Dispatcher(device="cpu").validate
 
 
 @pytest.mark.parametrize("dtype", ["fp32", "fp16", "bf16"])
-@pytest.mark.parametrize("layout", LAYOUTS[Op.GEMM])
+@pytest.mark.parametrize("layout", GEMM_LAYOUTS)
 def test_the_reference_is_numpy_float64(dtype, layout):
     problem = Problem(
         37, 19, 301, dtype, layout, batch=2, alpha=0.7, beta=-1.3, lda=310, ldb=305, ldc=20
@@ -24,7 +25,7 @@ def test_the_reference_is_numpy_float64(dtype, layout):
     a, b, c = operands(problem, integers=False)
     checks = Checks(open_device("cpu"), problem, 0)
     made = reference.Reference(
-        checks, [x.ctypes.data for x in (a, b, c)], reference.Bound(1.0, 0.0, 0.0)
+        checks, [*(x.ctypes.data for x in (a, b, c)), 0], reference.Bound(1.0, 0.0, 0.0)
     )
     values, sizes = made._expected.copy_to_host(np.empty((2, 37, 19, 2), np.float32)).transpose(
         3, 0, 1, 2
@@ -41,7 +42,7 @@ def test_the_patterns_are_what_the_method_needs(dtype):
     def pattern(integers):
         copies = OperandCopies(Checks(open_device("cpu"), problem, 0), integers, copies=3)
         values = np.empty(200 * 200, reference.numpy_type(problem.dtype))
-        open_device("cpu").download(values.ctypes.data, copies.a.at(2), values.nbytes, 0)
+        open_device("cpu").download(values.ctypes.data, copies.addresses(2)[0], values.nbytes, 0)
         return values.astype(np.float64)
 
     assert set(pattern(True)) == {-2, -1, 1, 2}
@@ -131,7 +132,7 @@ def test_rdnas_integer_pass_allows_a_residue_but_not_a_lost_term():
     a, b, c = operands(problem)
     bound = reference.Bound.for_small_integers(problem, architecture("gfx1100"))
     made = reference.Reference(
-        Checks(open_device("cpu"), problem, 0), [x.ctypes.data for x in (a, b, c)], bound
+        Checks(open_device("cpu"), problem, 0), [*(x.ctypes.data for x in (a, b, c)), 0], bound
     )
     for error, right in ((0.01, True), (1, False)):
         c[...] = a @ b + error

@@ -134,7 +134,7 @@ class _Writer:
             problem.scale,
             problem.broadcast,
             usual.out_dtype,
-            [matrix.dtype.size for matrix in problem.operands],
+            [matrix.dtype.size for matrix in problem.matrices],
             list(Sizes.of(problem)),
             candidates,
             measured,

@@ -70,7 +70,7 @@ class Tracer:
         self, formulas: Formulas, shape: ServedShape, tuned: Sequence[Problem], sizes: Iterable[int]
     ) -> None:
         self._formulas, self._shape = formulas, shape
-        self.misaligned: Alignments = tuple(x.dtype.size for x in shape.smallest.operands)
+        self.misaligned: Alignments = tuple(x.dtype.size for x in shape.smallest.matrices)
         """The worst that operands can be, so its plan is right for any."""
         own_sizes, own_scalars = [p.m for p in tuned], [(p.alpha, p.beta) for p in tuned]
         self._sizes = sorted({*range(1, 1025), *ladder(_LARGEST_M, 16), *sizes, *own_sizes})

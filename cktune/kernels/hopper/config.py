@@ -1,7 +1,7 @@
 """A key's choices as C++. native/hopper/config.h declares and explains each of them."""
 
 from cktune.kernels.hopper.geometry import Geometry
-from cktune.model.key import DependentLaunch
+from cktune.kernels.key import DependentLaunch
 from cktune.model.types import DataType
 
 PTX_TYPES = {

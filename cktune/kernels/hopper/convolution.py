@@ -4,11 +4,12 @@ import math
 from dataclasses import replace
 from functools import lru_cache
 
+from cktune.kernels.hopper.algorithm import HopperKey
 from cktune.kernels.hopper.geometry import LINE_BYTES, Geometry
 from cktune.kernels.hopper.tma_operands import TmaOperand
+from cktune.kernels.key import Epilogue
 from cktune.kernels.relayout import Relayout, padded_problem
 from cktune.kernels.window import Walk, gathered_channels, is_phased, window_of
-from cktune.model.key import Epilogue, KernelKey
 from cktune.model.matrix import Matrix, dense
 from cktune.model.plan import Pointer, Scalar, Slot, TensorMap, round_up
 from cktune.model.problem_base import Product
@@ -44,7 +45,7 @@ def relayout_of(problem: ConvProblem) -> Relayout:
     return Relayout(problem, inner, dw_channels=round_up(inner.c, LINE))
 
 
-def why_not_convolution(key: KernelKey, problem: ConvProblem) -> str | None:
+def why_not_convolution(key: HopperKey, problem: ConvProblem) -> str | None:
     if problem.g > 1 and gathered_channels(problem) < _FEWEST_GROUP_CHANNELS:
         return f"with groups, it needs to gather at least {_FEWEST_GROUP_CHANNELS} channels of each"
     relayout = relayout_of(problem)
@@ -84,7 +85,7 @@ def implicit_operands(problem: ConvProblem) -> tuple[Matrix, Matrix, Matrix]:
 
 def extent_members(problem: ConvProblem) -> tuple[Scalar | Pointer, ...]:
     """Those that a convolution adds to an Extent, in native/hopper/extent.h."""
-    inputs = (Pointer(slot, problem.operands[slot].span_bytes) for slot in (Slot.A, Slot.B))
+    inputs = (Pointer(slot, problem.matrices[slot].span_bytes) for slot in (Slot.A, Slot.B))
     return *window_of(problem, LINE), *inputs
 
 

@@ -1,7 +1,7 @@
 """The Hopper family's knobs and source."""
 
 from collections.abc import Mapping
-from functools import cache
+from functools import cache, partial
 from itertools import product
 
 from cktune.kernels.common import (
@@ -12,34 +12,42 @@ from cktune.kernels.common import (
     why_not_scalars,
 )
 from cktune.kernels.family import CostTraits, Fields, Knob
+from cktune.kernels.hopper.algorithm import HopperAlgorithm, HopperKey, HopperPipeline
 from cktune.kernels.hopper.config import PTX_TYPES, choices_struct
 from cktune.kernels.hopper.convolution import why_not_convolution
 from cktune.kernels.hopper.geometry import LINE_BYTES, WGMMA_M, Geometry, oriented
 from cktune.kernels.hopper.plan import MOST_RESIDENT, plan_of, product_of, tiles_of
 from cktune.kernels.hopper.tma_operands import LARGEST_COORDINATE
+from cktune.kernels.key import UNIT, DependentLaunch, Epilogue, Scheduler, Shape
+from cktune.kernels.matrix_family import MatrixFamily
 from cktune.kernels.specialising import assemble
 from cktune.kernels.window import MatrixProblem
 from cktune.model.arch import Architecture, architecture
-from cktune.model.key import UNIT, DependentLaunch, Epilogue, KernelKey, Pipeline, Scheduler, Shape
 from cktune.model.plan import Alignments, LaunchPlan, ceil_div
 from cktune.model.source import Source
-from cktune.model.types import DataType, Op
+from cktune.model.types import DataType
+from cktune.ops.conv import CONV
 from cktune.ops.conv.problem import ConvProblem
+from cktune.ops.gemm import GEMM
 
 
-class Hopper:
+class Hopper(MatrixFamily[HopperAlgorithm, MatrixProblem]):
     name = "hopper"
+    operations = GEMM, CONV
+    algorithm = HopperAlgorithm
+    pipelines = tuple(HopperPipeline)
+    self_test_channels = 64
 
-    def serves(self, arch: Architecture, op: Op) -> bool:
-        return op is not Op.ELEMENTWISE and arch.name == "sm90"
+    def runs_on(self, arch: Architecture) -> bool:
+        return arch.name == "sm90"
 
-    def knobs(self, arch: Architecture, op: Op) -> Mapping[str, Knob]:
+    def knobs(self, arch: Architecture, op: str) -> Mapping[str, Knob]:
         return {
-            "dtype": tuple(PTX_TYPES) if op is Op.GEMM else (DataType.FP16, DataType.BF16),
+            "dtype": tuple(PTX_TYPES) if op == GEMM else (DataType.FP16, DataType.BF16),
             **layout_knobs(op),
-            "pipeline": (Pipeline.TMA, Pipeline.PINGPONG),
+            "pipeline": self.pipelines,
             "b_dtype": b_types,
-            "out_dtype": output_types,
+            "out_dtype": partial(output_types, op),
             "tile": lambda fields: _tiles(LINE_BYTES // fields["dtype"].size),
             "swap": lambda fields: (True, False) if fields["tile"].m % WGMMA_M else (False, True),
             "wave": _waves,
@@ -53,20 +61,20 @@ class Hopper:
             "placed": _placements,
             "stages": (0, 2, 3, 4, 5, 6, 8),
             "dependent_launch": _overlaps,
-            "prefetch": _prefetches,
+            "prefetch": partial(_prefetches, op),
         }
 
-    def cost_traits(self, key: KernelKey) -> CostTraits:
+    def cost_traits(self, key: HopperKey) -> CostTraits:
         geometry = Geometry(key)
         fitting = architecture(key.arch).shared_bytes // geometry.shared_bytes
         alone = key.algorithm.persistent or geometry.consumers > 1
         resident = 1 if alone else min(fitting, 2)
         return CostTraits(1.0, geometry.cluster_blocks, resident, geometry.stages, packs=1)
 
-    def violation(self, key: KernelKey) -> str | None:
+    def violation(self, key: HopperKey) -> str | None:
         return Geometry(key).violation()
 
-    def why_not(self, key: KernelKey, problem: MatrixProblem) -> str | None:
+    def why_not(self, key: HopperKey, problem: MatrixProblem) -> str | None:
         algorithm, slices = key.algorithm, key.signature.split_k
         if isinstance(problem, ConvProblem) and (reason := why_not_convolution(key, problem)):
             return reason
@@ -78,7 +86,7 @@ class Hopper:
             return "it is too large for TMA's 32-bit coordinates"
         return why_not_scalars(problem)
 
-    def traits(self, key: KernelKey) -> Mapping[str, str]:
+    def traits(self, key: HopperKey) -> Mapping[str, str]:
         geometry, algorithm = Geometry(key), key.algorithm
         sharing = "take tiles in turn" if geometry.pingpong else "share each tile"
         store = (
@@ -105,7 +113,7 @@ class Hopper:
             "Steps prefetched": str(algorithm.prefetch),
         }
 
-    def source(self, key: KernelKey, problem: MatrixProblem | None) -> Source:
+    def source(self, key: HopperKey, problem: MatrixProblem | None) -> Source:
         geometry = Geometry(key)
         layout = key.signature.product_layout
         # A convolution's loaders, which other families share, tell its direction from these.
@@ -117,7 +125,7 @@ class Hopper:
         generated = passes + choices_struct(geometry)
         return assemble("hopper/gemm.hip", key, problem, constants, generated)
 
-    def plan(self, key: KernelKey, problem: MatrixProblem, alignments: Alignments) -> LaunchPlan:
+    def plan(self, key: HopperKey, problem: MatrixProblem, alignments: Alignments) -> LaunchPlan:
         return plan_of(Geometry(key), problem, alignments)
 
 
@@ -139,7 +147,7 @@ def _waves(fields: Fields) -> list[Shape]:
     if rows == WGMMA_M and columns >= 128:
         # fp8 needs a second warpgroup, to multiply while the first adds.
         waves.insert(0 if fields["dtype"].is_float8 and columns % 16 == 0 else 1, Shape(1, 2, 1))
-    if fields["pipeline"] is Pipeline.PINGPONG:
+    if fields["pipeline"] is HopperPipeline.PINGPONG:
         waves = [UNIT]
     return [oriented(wave, fields["swap"]) for wave in waves]
 
@@ -173,6 +181,6 @@ def _overlaps(fields: Fields) -> tuple[DependentLaunch, ...]:
     return *overlapping, DependentLaunch.OFF
 
 
-def _prefetches(fields: Fields) -> tuple[int, ...]:
-    able = fields["layout"].op is Op.GEMM and not fields["placed"]
+def _prefetches(op: str, fields: Fields) -> tuple[int, ...]:
+    able = op == GEMM and not fields["placed"]
     return (0, 1, 2, 3, 4, 6, 8, 16) if able else (0,)

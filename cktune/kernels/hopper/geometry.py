@@ -1,9 +1,11 @@
 """Everything that follows from a Hopper key, and the rules that it must keep."""
 
+from cktune.kernels.hopper.algorithm import HopperKey, HopperPipeline
+from cktune.kernels.key import DependentLaunch, Epilogue, Scheduler, Shape
 from cktune.model.arch import architecture
-from cktune.model.key import DependentLaunch, Epilogue, KernelKey, Pipeline, Scheduler, Shape
 from cktune.model.plan import ceil_div
-from cktune.model.types import DataType, Layout, Op
+from cktune.model.types import DataType, Layout
+from cktune.ops.conv import CONV
 
 LINE_BYTES = 128
 """One swizzled line."""
@@ -30,7 +32,7 @@ def part_lines(lines: int, multicast: int) -> int:
 class Geometry:
     """A key in wgmma's terms: with swapped operands, the rows are the problem's N."""
 
-    def __init__(self, key: KernelKey) -> None:
+    def __init__(self, key: HopperKey) -> None:
         self.key = key
         algorithm, layout = key.algorithm, key.signature.product_layout
         self.swap, self.split_k = algorithm.swap, key.signature.split_k
@@ -49,7 +51,7 @@ class Geometry:
         k_major = not layout.b_row_major or self.transposes, layout.a_row_major or self.transposes
         self.rows_k_major, self.columns_k_major = k_major if self.swap else k_major[::-1]
 
-        self.pingpong = algorithm.pipeline is Pipeline.PINGPONG
+        self.pingpong = algorithm.pipeline is HopperPipeline.PINGPONG
         self.tile_consumers = self._warpgroups_m * self.warpgroups_n
         self.consumers = 2 if self.pingpong else self.tile_consumers
         self.mmas_m = self.rows // (WGMMA_M * self._warpgroups_m)
@@ -156,7 +158,7 @@ class Geometry:
             return f"a thread would hold {self.held_sums} accumulators, and has room for {limit}"
         if not self.columns_k_major and self.columns % WGMMA_M:
             signature = self.key.signature
-            where = signature.direction if signature.op is Op.CONV else f"layout {signature.layout}"
+            where = signature.direction if signature.op == CONV else f"layout {signature.layout}"
             multiple = WGMMA_M * self.warpgroups_n
             return f"in {where}, tile {column_axis} must be a multiple of {multiple}"
         if self.staged_store and self.columns < 16:
@@ -196,7 +198,7 @@ class Geometry:
             return "pingpong alternates between a block's tiles, so it must be persistent"
         if algorithm.prefetch and algorithm.dependent_launch is DependentLaunch.OFF:
             return "prefetch overlaps the previous kernel, so it needs dependent_launch"
-        if algorithm.prefetch and self.key.signature.op is Op.CONV:
+        if algorithm.prefetch and self.key.signature.op == CONV:
             return "only a GEMM has prefetch"
         if algorithm.prefetch > 64:
             return "prefetch must be at most 64 steps, to stay within L2"

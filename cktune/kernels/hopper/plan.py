@@ -3,6 +3,7 @@
 from functools import partial
 
 from cktune.kernels.common import alpha_and_beta, has_row_scales, scale_pointers
+from cktune.kernels.hopper.algorithm import HopperKey
 from cktune.kernels.hopper.convolution import (
     extent_members,
     implicit_operands,
@@ -12,9 +13,9 @@ from cktune.kernels.hopper.convolution import (
 )
 from cktune.kernels.hopper.geometry import LINE_BYTES, Geometry, oriented
 from cktune.kernels.hopper.tma_operands import TMA_ALIGNMENT, TmaOperand, matrix_map, suits_tma
+from cktune.kernels.key import Shape
 from cktune.kernels.specialising import fusion_members
 from cktune.kernels.window import MatrixProblem, is_phased
-from cktune.model.key import KernelKey, Shape
 from cktune.model.plan import (
     Alignments,
     Group,
@@ -40,7 +41,7 @@ def product_of(problem: MatrixProblem) -> Product:
     return problem.product
 
 
-def tiles_of(key: KernelKey, product: Product) -> int:
+def tiles_of(key: HopperKey, product: Product) -> int:
     """In whole clusters."""
     tile, cluster = key.algorithm.tile, key.algorithm.cluster
     units = ceil_div(product.m, tile.m * cluster.m) * ceil_div(product.n, tile.n * cluster.n)
@@ -73,7 +74,7 @@ def _product_plan(geometry: Geometry, problem: MatrixProblem, alignments: Alignm
         window = extent_members(problem)
         alignment = TMA_ALIGNMENT
     else:
-        *inputs, c = problem.operands
+        *inputs, c = problem.matrices
         operands = [TmaOperand(geometry, inputs[slot], slot) for slot in order]
         window = ()
         alignment = min(TMA_ALIGNMENT, *alignments)
@@ -91,7 +92,7 @@ def _product_plan(geometry: Geometry, problem: MatrixProblem, alignments: Alignm
         tma_limit = c.inner if c.inner * c.dtype.size % TMA_ALIGNMENT else 2**31 - 1
     scales = scale_pointers(problem)
     output = (
-        Pointer(Slot.C, (problem.operands[Slot.C] if is_phased(problem) else c).span_bytes),
+        Pointer(Slot.C, (problem.matrices[Slot.C] if is_phased(problem) else c).span_bytes),
         int64(c.ld),
         int64(c.batch_step),
         scales[rows.slot],
@@ -106,8 +107,8 @@ def _product_plan(geometry: Geometry, problem: MatrixProblem, alignments: Alignm
         columns.size,
         product.k,
         product.batch,
-        rows.last_origin(problem.reads_c),
-        columns.last_origin(problem.reads_c),
+        rows.last_origin(problem.reads_result),
+        columns.last_origin(problem.reads_result),
         rows.batch_mask(),
         columns.batch_mask(),
         (rows.loaded() + columns.loaded()) * geometry.depth * problem.dtype.size,

@@ -77,10 +77,10 @@ class TmaOperand:
         """For the batch index: all ones, or zero where one matrix serves every batch."""
         return -1 if self.matrix.batch > 1 else 0
 
-    def last_origin(self, reads_c: bool) -> int:
+    def last_origin(self, reads_result: bool) -> int:
         """The last tile moves back over its neighbour, and both store the same values there."""
         # With a beta the second would add the first's result.
-        if reads_c or self._geometry.order_varies:
+        if reads_result or self._geometry.order_varies:
             return LARGEST_COORDINATE
         contiguous_somewhere = self.slot is Slot.B or not self._k_major
         return max(0, round_up(self.size - self._extent, 8 if contiguous_somewhere else 1))

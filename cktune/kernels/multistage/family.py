@@ -1,11 +1,16 @@
 """The multistage family's knobs, source and launch plan."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cache, partial
 from itertools import product
+from typing import Any
 
 from cktune.kernels.common import alpha_and_beta, layout_knobs, output_types
 from cktune.kernels.family import CostTraits, Fields, Knob
+from cktune.kernels.key import DependentLaunch, Shape
+from cktune.kernels.matrix_family import MatrixFamily
+from cktune.kernels.multistage.algorithm import MultistageAlgorithm, MultistageKey
 from cktune.kernels.multistage.geometry import (
     ADD_THREADS,
     MOST_SLICES,
@@ -17,7 +22,6 @@ from cktune.kernels.multistage.operands import is_pointwise, matrices_of
 from cktune.kernels.specialising import assemble, fusion_members
 from cktune.kernels.window import MatrixProblem
 from cktune.model.arch import SIMDS, Architecture, Backend
-from cktune.model.key import DependentLaunch, KernelKey, Pipeline, Shape
 from cktune.model.plan import (
     Alignments,
     Group,
@@ -31,8 +35,10 @@ from cktune.model.plan import (
 )
 from cktune.model.problem_base import LARGEST_SIZE
 from cktune.model.source import Source
-from cktune.model.types import DataType, Op
+from cktune.model.types import DataType
+from cktune.ops.conv import CONV
 from cktune.ops.conv.problem import ConvProblem
+from cktune.ops.gemm import GEMM
 
 _MOST_THREADS = 2**32 - 1  # HIP counts a grid in threads, in 32 bits.
 _LARGEST_SPLIT_OUTPUT = 1 << 26
@@ -40,22 +46,25 @@ _SLICES_A_THREAD = 8
 _WAVES = [Shape(*w) for w in product((1, 2, 4, 8), repeat=3) if w[0] * w[1] * w[2] <= 16]
 
 
-class Multistage:
+class Multistage(MatrixFamily[MultistageAlgorithm, MatrixProblem]):
     name = "multistage"
+    operations = GEMM, CONV
+    algorithm = MultistageAlgorithm
+    pipelines = ("multistage",)
 
-    def serves(self, arch: Architecture, op: Op) -> bool:
-        return op is not Op.ELEMENTWISE and bool(arch.instructions)
+    def runs_on(self, arch: Architecture) -> bool:
+        return bool(arch.instructions)
 
-    def knobs(self, arch: Architecture, op: Op) -> Mapping[str, Knob]:
+    def knobs(self, arch: Architecture, op: str) -> Mapping[str, Knob]:
         dtypes = [DataType.FP16, DataType.BF16, DataType.FP32]
-        if arch.backend is Backend.CUDA and op is Op.GEMM:
+        if arch.backend is Backend.CUDA and op == GEMM:
             dtypes.append(DataType.TF32)
         overlaps = [DependentLaunch.LATE] if arch.dependent_launch else []
         return {
             "dtype": dtypes,
             **layout_knobs(op),
-            "pipeline": (Pipeline.MULTISTAGE,),
-            "out_dtype": output_types,
+            "pipeline": self.pipelines,
+            "out_dtype": partial(output_types, op),
             "tile": lambda fields: _tiles(fields["dtype"]),
             "warp": lambda fields: [instruction_tile(arch, fields["dtype"])],
             "wave": partial(_waves, arch),
@@ -65,7 +74,7 @@ class Multistage:
             "prefetch": _prefetches,
         }
 
-    def cost_traits(self, key: KernelKey) -> CostTraits:
+    def cost_traits(self, key: MultistageKey) -> CostTraits:
         """From Hopper on, mma.sync is not the fastest instruction. AMD has one step in flight."""
         geometry = Geometry(key)
         outdated = key.arch in ("sm90", "sm100") and not geometry.uses_fma
@@ -78,10 +87,10 @@ class Multistage:
             split_blocks=geometry.split_blocks_per_unit,
         )
 
-    def violation(self, key: KernelKey) -> str | None:
+    def violation(self, key: MultistageKey) -> str | None:
         return Geometry(key).violation()
 
-    def why_not(self, key: KernelKey, problem: MatrixProblem) -> str | None:
+    def why_not(self, key: MultistageKey, problem: MatrixProblem) -> str | None:
         if isinstance(problem, ConvProblem) and not is_pointwise(problem):
             return "it runs only a 1x1 filter with no stride, padding or groups"
         matrices, splits = matrices_of(problem), key.signature.split_k > 1
@@ -103,7 +112,11 @@ class Multistage:
             return "it has too many matrices for the grid that adds the slices of K"
         return None
 
-    def traits(self, key: KernelKey) -> Mapping[str, str]:
+    def self_test_convolution(self, key: MultistageKey) -> ConvProblem:
+        pointwise: dict[str, Any] = {"g": 1, "filter": 1, "pad": 0, "pad_right": 0}
+        return replace(super().self_test_convolution(key), **pointwise)
+
+    def traits(self, key: MultistageKey) -> Mapping[str, str]:
         geometry, algorithm, split_k = Geometry(key), key.algorithm, key.signature.split_k
         wave = algorithm.wave
         instruction = "plain FMA" if geometry.uses_fma else geometry.arch.instruction_family
@@ -116,7 +129,7 @@ class Multistage:
             "Steps prefetched": str(algorithm.prefetch),
         }
 
-    def source(self, key: KernelKey, problem: MatrixProblem | None) -> Source:
+    def source(self, key: MultistageKey, problem: MatrixProblem | None) -> Source:
         matrices = matrices_of(problem) if problem else None
         layout = matrices.layout if matrices else key.signature.product_layout
         geometry, signature, algorithm = Geometry(key, layout), key.signature, key.algorithm
@@ -165,7 +178,9 @@ class Multistage:
             "multistage/gemm.hip", key, problem, constants, switches, channels_first=swapped
         )
 
-    def plan(self, key: KernelKey, problem: MatrixProblem, alignments: Alignments) -> LaunchPlan:
+    def plan(
+        self, key: MultistageKey, problem: MatrixProblem, alignments: Alignments
+    ) -> LaunchPlan:
         matrices = matrices_of(problem)
         geometry = Geometry(key, matrices.layout)
         (m, n, k, batch), depth = matrices.product, geometry.depth_of(matrices)
@@ -177,7 +192,7 @@ class Multistage:
         workspace_bytes = 4 * slices * batch * outputs if slices > 1 else 0
 
         a, b, c = (
-            (Pointer(slot, problem.operands[slot].span_bytes), int64(ld), int64(step))
+            (Pointer(slot, problem.matrices[slot].span_bytes), int64(ld), int64(step))
             for slot, (ld, step) in zip(matrices.slots, matrices.strides, strict=True)
         )
         fusion = fusion_members(problem, channels_first=matrices.swapped)

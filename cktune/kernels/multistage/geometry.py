@@ -1,8 +1,9 @@
 """Everything that follows from a multistage key, and the rules that it must keep."""
 
+from cktune.kernels.key import DependentLaunch, Shape
+from cktune.kernels.multistage.algorithm import MultistageKey
 from cktune.kernels.multistage.operands import Matrices
 from cktune.model.arch import SIMDS, Architecture, architecture
-from cktune.model.key import DependentLaunch, KernelKey, Shape
 from cktune.model.plan import ceil_div, round_up
 from cktune.model.problem_base import Product
 from cktune.model.types import DataType, Layout
@@ -36,7 +37,7 @@ def slices_of(split_k: int, tiles: int, steps: int, blocks_wanted: int) -> int:
 
 
 class Geometry:
-    def __init__(self, key: KernelKey, layout: Layout | None = None) -> None:
+    def __init__(self, key: MultistageKey, layout: Layout | None = None) -> None:
         """`layout` is the product's, where a convolution with channels first changes it."""
         self.key, self.arch = key, architecture(key.arch)
         algorithm, dtype = key.algorithm, key.signature.dtype

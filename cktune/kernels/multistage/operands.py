@@ -4,8 +4,8 @@ import math
 from functools import lru_cache
 from typing import NamedTuple
 
+from cktune.kernels.key import IMPLICIT_LAYOUTS
 from cktune.kernels.window import MatrixProblem, Strides, strides_of
-from cktune.model.key import IMPLICIT_LAYOUTS
 from cktune.model.plan import Slot
 from cktune.model.problem_base import Product
 from cktune.model.types import Direction, Layout

@@ -5,12 +5,14 @@ from collections.abc import Mapping
 from functools import partial
 from itertools import product
 
-from cktune.kernels.family import CostTraits, Knob
+from cktune.kernels.family import Knob
+from cktune.kernels.key import UNIT, DependentLaunch, Shape
+from cktune.kernels.matrix_family import MatrixFamily
+from cktune.kernels.patch.algorithm import PatchAlgorithm, PatchKey
 from cktune.kernels.patch.geometry import Geometry, geometry_of, relayout_of, warp_tile
 from cktune.kernels.specialising import assemble, fusion_members
 from cktune.kernels.tile.geometry import VECTOR_BYTES, warp_tiles
 from cktune.model.arch import Architecture, Backend, architecture
-from cktune.model.key import UNIT, DependentLaunch, KernelKey, Pipeline, Shape
 from cktune.model.plan import (
     Alignments,
     Group,
@@ -22,7 +24,8 @@ from cktune.model.plan import (
     uint32,
 )
 from cktune.model.source import Source
-from cktune.model.types import DIRECTIONS, DataType, Layout, Op
+from cktune.model.types import DIRECTIONS, DataType, Layout
+from cktune.ops.conv import CONV
 from cktune.ops.conv.problem import CONVOLUTION_TYPES, ConvProblem
 
 _TILES = [Shape(*sides) for sides in product((8, 1, 2, 4, 16), (16, 32, 64), (32, 16, 64, 128))]
@@ -32,21 +35,26 @@ _LARGEST_FOOTPRINT = 16
 _ADDED_WEIGHTS, _ADD_THREADS = 32, 512
 
 
-class Patch:
+class Patch(MatrixFamily[PatchAlgorithm, ConvProblem]):
     """`tile` is the most lines high, lines wide and channels of a patch, and `footprint` the
     positions of the filter that each line covers."""
 
     name = "patch"
+    operations = (CONV,)
+    algorithm = PatchAlgorithm
+    pipelines = ("patch",)
+    is_tiled_product = False
+    self_test_groups, self_test_channels = 12, 2
 
-    def serves(self, arch: Architecture, op: Op) -> bool:
-        return op is Op.CONV and bool(arch.instructions)
+    def runs_on(self, arch: Architecture) -> bool:
+        return bool(arch.instructions)
 
-    def knobs(self, arch: Architecture, op: Op) -> Mapping[str, Knob]:
+    def knobs(self, arch: Architecture, op: str) -> Mapping[str, Knob]:
         return {
             "dtype": CONVOLUTION_TYPES,
             "layout": (Layout.NHWGC, Layout.NWGC),
             "direction": DIRECTIONS,
-            "pipeline": (Pipeline.PATCH,),
+            "pipeline": self.pipelines,
             "tile": _TILES,
             "footprint": _FOOTPRINTS,
             "wave": [Shape(waves, 1, 1) for waves in (4, 8, 16)],
@@ -55,10 +63,15 @@ class Patch:
             "dependent_launch": _OVERLAPS[0 if arch.dependent_launch else -1 :],
         }
 
-    def cost_traits(self, key: KernelKey) -> CostTraits:
-        return CostTraits()
+    def microseconds(
+        self, key: PatchKey, problem: ConvProblem, unit_flops_per_us: float, bytes_per_us: float
+    ) -> float:
+        return geometry_of(key, problem).microseconds(unit_flops_per_us, bytes_per_us)
 
-    def violation(self, key: KernelKey) -> str | None:
+    def nominal_problems(self, key: PatchKey) -> list[ConvProblem]:
+        return [nominal_convolution(key)]
+
+    def violation(self, key: PatchKey) -> str | None:
         algorithm = key.algorithm
         if algorithm.wave[1:] != (1, 1) or _threads(key) > 1024:
             return "wave counts a block's waves along m alone, and their threads are at most 1024"
@@ -74,10 +87,10 @@ class Patch:
             return f"{key.arch} has no dependent launch"
         return None
 
-    def why_not(self, key: KernelKey, problem: ConvProblem) -> str | None:
+    def why_not(self, key: PatchKey, problem: ConvProblem) -> str | None:
         return relayout_of(problem).why_not() or geometry_of(key, problem).why_not()
 
-    def traits(self, key: KernelKey) -> Mapping[str, str]:
+    def traits(self, key: PatchKey) -> Mapping[str, str]:
         algorithm = key.algorithm
         high, wide, channels = algorithm.tile
         return {
@@ -89,7 +102,7 @@ class Patch:
             "Compiled for": "each convolution. The resources are a depthwise 3x3's",
         }
 
-    def source(self, key: KernelKey, problem: ConvProblem | None) -> Source:
+    def source(self, key: PatchKey, problem: ConvProblem | None) -> Source:
         problem = problem or nominal_convolution(key)
         geometry, algorithm, dtype = geometry_of(key, problem), key.algorithm, problem.dtype
         instruction = warp_tiles(key.arch, dtype)[algorithm.warp]
@@ -116,15 +129,15 @@ class Patch:
         gradient = f"#define CKTUNE_WEIGHT_GRADIENT {geometry.gradient:d}"
         return assemble("patch/convolution.hip", key, problem, constants, gradient)
 
-    def plan(self, key: KernelKey, problem: ConvProblem, alignments: Alignments) -> LaunchPlan:
+    def plan(self, key: PatchKey, problem: ConvProblem, alignments: Alignments) -> LaunchPlan:
         plan_for = partial(self._patch_plan, key)
         return relayout_of(problem).plan(plan_for, alignments, dependent=_dependent(key))
 
     def _patch_plan(
-        self, key: KernelKey, problem: ConvProblem, alignments: Alignments
+        self, key: PatchKey, problem: ConvProblem, alignments: Alignments
     ) -> LaunchPlan:
         geometry = geometry_of(key, problem)
-        a, b, c = (Pointer(slot, each.span_bytes) for slot, each in enumerate(problem.operands))
+        a, b, c = (Pointer(slot, each.span_bytes) for slot, each in enumerate(problem.matrices))
         grid, patches = (geometry.sets * geometry.workers, _threads(key)), uint32(geometry.patches)
         dynamic = geometry.arch.backend is Backend.CUDA
         shared_bytes = geometry.shared_bytes if dynamic else 0
@@ -149,7 +162,7 @@ class Patch:
         return LaunchPlan(launches, partials.size, alignment)
 
 
-def nominal_convolution(key: KernelKey) -> ConvProblem:
+def nominal_convolution(key: PatchKey) -> ConvProblem:
     """A small depthwise layer, which any legal key can run."""
     signature = key.signature
     size = (4, 16)[-signature.layout.rank :]
@@ -158,11 +171,11 @@ def nominal_convolution(key: KernelKey) -> ConvProblem:
     )
 
 
-def _dependent(key: KernelKey) -> bool:
+def _dependent(key: PatchKey) -> bool:
     return key.algorithm.dependent_launch is not DependentLaunch.OFF
 
 
-def _threads(key: KernelKey) -> int:
+def _threads(key: PatchKey) -> int:
     return key.algorithm.wave.m * architecture(key.arch).wave_size
 
 

@@ -15,11 +15,12 @@ from functools import cache, lru_cache
 from itertools import product, starmap
 from typing import NamedTuple
 
+from cktune.kernels.key import Shape
+from cktune.kernels.patch.algorithm import PatchKey
 from cktune.kernels.relayout import Relayout
 from cktune.kernels.tile.geometry import VECTOR_BYTES, warp_tiles
 from cktune.model.arch import Backend, architecture
 from cktune.model.fusion import Spread
-from cktune.model.key import KernelKey, Shape
 from cktune.model.plan import ceil_div, round_up
 from cktune.model.types import DataType, Direction
 from cktune.ops.conv.problem import Axis, ConvProblem
@@ -79,7 +80,7 @@ class _Work(NamedTuple):
 class Geometry:
     """Lengths along K are in 16-byte chunks."""
 
-    def __init__(self, key: KernelKey, problem: ConvProblem) -> None:
+    def __init__(self, key: PatchKey, problem: ConvProblem) -> None:
         self.key, self.problem, self.arch = key, problem, architecture(key.arch)
         algorithm, size = key.algorithm, problem.dtype.size
         self.backward = problem.direction is Direction.BACKWARD_DATA
@@ -273,5 +274,5 @@ def relayout_of(problem: ConvProblem) -> Relayout:
 
 
 @lru_cache(4096)
-def geometry_of(key: KernelKey, problem: ConvProblem) -> Geometry:
+def geometry_of(key: PatchKey, problem: ConvProblem) -> Geometry:
     return Geometry(key, relayout_of(problem).inner)

@@ -11,16 +11,19 @@ from cktune.kernels.common import (
     layout_knobs,
     output_types,
     scale_pointers,
+    scale_steps,
     stream_k_choices,
     why_not_scalars,
 )
 from cktune.kernels.family import CostTraits, Fields, Knob
+from cktune.kernels.key import UNIT, Epilogue, KernelKey, Scheduler, Shape
+from cktune.kernels.matrix_family import MatrixFamily
 from cktune.kernels.relayout import Relayout
 from cktune.kernels.specialising import assemble, fusion_members
+from cktune.kernels.tile.algorithm import TileAlgorithm, TileKey, TilePipeline
 from cktune.kernels.tile.geometry import COMFORTABLE_LOAD, VECTOR_BYTES, Geometry, warp_tiles
 from cktune.kernels.window import MatrixProblem, gathered_channels, strides_of, window_of
 from cktune.model.arch import SIMDS, Architecture
-from cktune.model.key import UNIT, Epilogue, KernelKey, Pipeline, Scheduler, Shape
 from cktune.model.plan import (
     Alignments,
     Argument,
@@ -34,8 +37,10 @@ from cktune.model.plan import (
     uint32,
 )
 from cktune.model.source import Source
-from cktune.model.types import DataType, Direction, Layout, Op
+from cktune.model.types import DataType, Direction, Layout
+from cktune.ops.conv import CONV
 from cktune.ops.conv.problem import CONVOLUTION_TYPES, ConvProblem
+from cktune.ops.gemm import GEMM
 
 _LONGEST_VECTOR_LD = 1 << 22  # Offsets within a tile then fit in 32 bits.
 _MOST_THREADS = 2**32 - 1  # HIP counts a grid in threads, in 32 bits.
@@ -47,20 +52,23 @@ _WAVES = [Shape(m, n, 1) for m, n in product((1, 2, 4, 8), repeat=2) if m * n <=
 _FEWEST_PADDED_CHANNELS = 3
 
 
-class Tile:
+class Tile(MatrixFamily[TileAlgorithm, MatrixProblem]):
     name = "tile"
+    operations = GEMM, CONV
+    algorithm = TileAlgorithm
+    pipelines = tuple(TilePipeline)
 
-    def serves(self, arch: Architecture, op: Op) -> bool:
-        return op is not Op.ELEMENTWISE and bool(arch.instructions)
+    def runs_on(self, arch: Architecture) -> bool:
+        return bool(arch.instructions)
 
-    def knobs(self, arch: Architecture, op: Op) -> Mapping[str, Knob]:
-        dtypes, pads = (DataType, (True, False)) if op is Op.GEMM else (CONVOLUTION_TYPES, (True,))
+    def knobs(self, arch: Architecture, op: str) -> Mapping[str, Knob]:
+        dtypes, pads = (DataType, (True, False)) if op == GEMM else (CONVOLUTION_TYPES, (True,))
         return {
             "dtype": [dtype for dtype in dtypes if warp_tiles(arch.name, dtype)],
             **layout_knobs(op),
-            "pipeline": (Pipeline.COMPV3, Pipeline.COMPV4, Pipeline.MEM),
+            "pipeline": self.pipelines,
             "b_dtype": b_types,
-            "out_dtype": output_types,
+            "out_dtype": partial(output_types, op),
             "tile": _tiles,
             "warp": partial(_warps, arch),
             "wave": partial(_waves, arch),
@@ -69,12 +77,12 @@ class Tile:
             "pad_m": pads,
             "pad_n": pads,
             "pad_k": pads,
-            "split_k": (1, 2, 4, 8, 16, 32, 64) if op is Op.CONV else (1, 2, 4, 8, 16),
+            "split_k": (1, 2, 4, 8, 16, 32, 64) if op == CONV else (1, 2, 4, 8, 16),
             "persistent": (False, True),
             "stream_k": stream_k_choices,
         }
 
-    def cost_traits(self, key: KernelKey) -> CostTraits:
+    def cost_traits(self, key: TileKey) -> CostTraits:
         """From Hopper on, mma.sync is not the fastest instruction. Tight registers mean spills."""
         outdated = key.arch in ("sm90", "sm100") and key.signature.dtype is not DataType.FP32
         crowded = Geometry(key).register_load() > COMFORTABLE_LOAD
@@ -82,16 +90,16 @@ class Tile:
             (0.55 if outdated else 0.85) * (0.85 if crowded else 1), unaligned_cost=1.0
         )
 
-    def violation(self, key: KernelKey) -> str | None:
+    def violation(self, key: TileKey) -> str | None:
         return Geometry(key).violation()
 
-    def why_not(self, key: KernelKey, problem: MatrixProblem) -> str | None:
+    def why_not(self, key: TileKey, problem: MatrixProblem) -> str | None:
         if isinstance(problem, ConvProblem):
             relayout = relayout_of(problem)
             return relayout.why_not() or self._why_not_product(key, relayout.inner)
         return self._why_not_product(key, problem)
 
-    def _why_not_product(self, key: KernelKey, problem: MatrixProblem) -> str | None:
+    def _why_not_product(self, key: TileKey, problem: MatrixProblem) -> str | None:
         algorithm = key.algorithm
         pads = algorithm.pad_m, algorithm.pad_n, algorithm.pad_k
         for axis, padded, side in zip("mnk", pads, algorithm.tile, strict=True):
@@ -99,7 +107,7 @@ class Tile:
                 return f"without pad_{axis}, {axis.upper()} must be a multiple of {side}"
         if not algorithm.pad_k:  # Only the padded loop can load element by element.
             vector = VECTOR_BYTES // problem.dtype.size
-            for matrix in problem.operands[:2]:
+            for matrix in problem.matrices[:2]:
                 if matrix.ld % vector or matrix.inner % vector or matrix.ld >= _LONGEST_VECTOR_LD:
                     return (
                         f"without pad_k, {matrix.name}'s lines must be whole 16-byte vectors, "
@@ -114,13 +122,13 @@ class Tile:
             return "it has too many tiles for one grid"
         return why_not_scalars(problem)
 
-    def traits(self, key: KernelKey) -> Mapping[str, str]:
+    def traits(self, key: TileKey) -> Mapping[str, str]:
         geometry, algorithm = Geometry(key), key.algorithm
         copies = ", K-major operands by cp.async" if geometry.direct_copies else ""
         pipelines = {
-            Pipeline.MEM: f"one shared buffer, {geometry.ring_steps} steps loading into registers",
-            Pipeline.COMPV3: "one shared buffer, two steps ahead",
-            Pipeline.COMPV4: f"two shared buffers, filled and read in turn{copies}",
+            TilePipeline.MEM: f"one shared buffer, {geometry.ring_steps} steps loading into registers",
+            TilePipeline.COMPV3: "one shared buffer, two steps ahead",
+            TilePipeline.COMPV4: f"two shared buffers, filled and read in turn{copies}",
         }
         instruction = "plain FMA"
         if step := geometry.instruction:
@@ -141,7 +149,7 @@ class Tile:
             "Grid": f"{grid}, Stream-K" if algorithm.stream_k else grid,
         }
 
-    def source(self, key: KernelKey, problem: MatrixProblem | None) -> Source:
+    def source(self, key: TileKey, problem: MatrixProblem | None) -> Source:
         geometry, signature, algorithm = Geometry(key), key.signature, key.algorithm
         constants: dict[str, int | DataType] = {
             "Element": signature.dtype,
@@ -161,8 +169,8 @@ class Tile:
             "kWarpDepth": algorithm.warp.k,
             "kPlainFma": geometry.instruction is None,
             "kInstructionDepth": (geometry.instruction or algorithm.warp).k,
-            "kCompV3": algorithm.pipeline is Pipeline.COMPV3,
-            "kCompV4": algorithm.pipeline is Pipeline.COMPV4,
+            "kCompV3": algorithm.pipeline is TilePipeline.COMPV3,
+            "kCompV4": algorithm.pipeline is TilePipeline.COMPV4,
             "kDirectCopies": geometry.direct_copies,
             "kRingSteps": geometry.ring_steps,
             "kInterwave": algorithm.scheduler is Scheduler.INTERWAVE,
@@ -180,13 +188,13 @@ class Tile:
         }
         return assemble("tile/gemm.hip", key, problem, constants)
 
-    def plan(self, key: KernelKey, problem: MatrixProblem, alignments: Alignments) -> LaunchPlan:
+    def plan(self, key: TileKey, problem: MatrixProblem, alignments: Alignments) -> LaunchPlan:
         if isinstance(problem, ConvProblem):
             return relayout_of(problem).plan(partial(self._product_plan, key), alignments)
         return self._product_plan(key, problem, alignments)
 
     def _product_plan(
-        self, key: KernelKey, problem: MatrixProblem, alignments: Alignments
+        self, key: TileKey, problem: MatrixProblem, alignments: Alignments
     ) -> LaunchPlan:
         geometry, slices, tile = Geometry(key), key.signature.split_k, key.algorithm.tile
         (m, n, k, batch), blocks = problem.product, _blocks(key, problem)
@@ -196,13 +204,12 @@ class Tile:
             blocks = min(blocks * ceil_div(k, tile.k), _STREAMING_BLOCKS)
             workspace_bytes, per_unit = blocks * (4 * tile.m * tile.n + 128), _STREAMING_PER_UNIT
         strides, window = strides_of(problem), Group(window_of(problem))
-        a, b, c = (Pointer(slot, matrix.span_bytes) for slot, matrix in enumerate(problem.operands))
+        a, b, c = (Pointer(slot, matrix.span_bytes) for slot, matrix in enumerate(problem.matrices))
         partials = Pointer(Slot.WORKSPACE, workspace_bytes)
-        scale_steps = [scale.batch_step for scale in problem.scales] or [0, 0]
         factors = Group(
             (
                 *scale_pointers(problem),
-                *map(uint32, scale_steps),
+                *map(uint32, scale_steps(problem)),
                 uint32(has_row_scales(problem)),
                 *alpha_and_beta(problem),
                 *fusion_members(problem),
@@ -271,7 +278,7 @@ def _waves(arch: Architecture, fields: Fields) -> list[Shape]:
 
 @cache
 def _ranked_waves(
-    arch: str, dtype: DataType, pipeline: Pipeline, tile: Shape, warp: Shape
+    arch: str, dtype: DataType, pipeline: TilePipeline, tile: Shape, warp: Shape
 ) -> list[Shape]:
     """First a wave for each SIMD, or more where a thread would be short of registers.
 
@@ -296,6 +303,6 @@ def _ranked_waves(
     return sorted(_WAVES, key=unfitness)
 
 
-def _blocks(key: KernelKey, problem: MatrixProblem) -> int:
+def _blocks(key: TileKey, problem: MatrixProblem) -> int:
     tile, (m, n, _, batch) = key.algorithm.tile, problem.product
     return ceil_div(m, tile.m) * ceil_div(n, tile.n) * batch * key.signature.split_k

@@ -3,10 +3,12 @@
 from collections.abc import Mapping
 from functools import cache
 
+from cktune.kernels.key import Epilogue, Scheduler, Shape
+from cktune.kernels.tile.algorithm import TileKey, TilePipeline
 from cktune.model.arch import Backend, architecture
-from cktune.model.key import Epilogue, KernelKey, Pipeline, Scheduler, Shape
 from cktune.model.plan import ceil_div, round_up
-from cktune.model.types import DataType, Layout, Op
+from cktune.model.types import DataType, Layout
+from cktune.ops.conv import CONV
 
 VECTOR_BYTES = 16
 COMFORTABLE_LOAD = 0.7
@@ -38,7 +40,7 @@ def warp_tiles(arch_name: str, dtype: DataType) -> Mapping[Shape, Shape | None]:
 
 
 class Geometry:
-    def __init__(self, key: KernelKey) -> None:
+    def __init__(self, key: TileKey) -> None:
         self.key, self.arch = key, architecture(key.arch)
         algorithm, self.element_bytes = key.algorithm, key.signature.dtype.size
         self.tile, self.wave, self.warp = algorithm.tile, algorithm.wave, algorithm.warp
@@ -46,10 +48,10 @@ class Geometry:
         self.threads = self.waves * self.arch.wave_size
         self.buffer_bytes = (self.tile.m + self.tile.n) * self.tile.k * self.element_bytes
         self.direct_copies = (
-            algorithm.pipeline is Pipeline.COMPV4 and self.arch.backend is Backend.CUDA
+            algorithm.pipeline is TilePipeline.COMPV4 and self.arch.backend is Backend.CUDA
         )
         self.ring_steps = 1
-        if algorithm.pipeline is Pipeline.MEM:
+        if algorithm.pipeline is TilePipeline.MEM:
             resident_blocks = max(1, 4 // self.waves)
             self.ring_steps = max(
                 2, min(8, ceil_div(_BYTES_IN_FLIGHT // resident_blocks, self.buffer_bytes))
@@ -59,7 +61,7 @@ class Geometry:
                 self.ring_steps = 2
 
         # The epilogue reuses the main loop's memory, and takes as many columns as fit in it.
-        loop_bytes = self.buffer_bytes * (2 if algorithm.pipeline is Pipeline.COMPV4 else 1)
+        loop_bytes = self.buffer_bytes * (2 if algorithm.pipeline is TilePipeline.COMPV4 else 1)
         repeats = max(1, self.tile.n // (self.wave.n * self.warp.n))
         fitting = [
             n
@@ -107,7 +109,7 @@ class Geometry:
             )
             one_slice = slice_bytes // (4 * self.arch.wave_size)
         # compv4 reads a slice early, into registers that the present one gives up as it goes.
-        held = {Pipeline.COMPV3: self.tile.k // self.warp.k, Pipeline.COMPV4: 1.5}
+        held = {TilePipeline.COMPV3: self.tile.k // self.warp.k, TilePipeline.COMPV4: 1.5}
         fragments = int(one_slice * held.get(self.key.algorithm.pipeline, 1))
         return sums + staged + fragments + _OTHER_REGISTERS
 
@@ -143,14 +145,17 @@ class Geometry:
         algorithm = self.key.algorithm
         if algorithm.scheduler is Scheduler.AUTO:
             return "the scheduler must be intrawave or interwave"
-        if algorithm.scheduler is Scheduler.INTERWAVE and algorithm.pipeline is not Pipeline.MEM:
+        if (
+            algorithm.scheduler is Scheduler.INTERWAVE
+            and algorithm.pipeline is not TilePipeline.MEM
+        ):
             return (
                 f"{algorithm.pipeline} orders its own reads, so interwave is only for pipeline mem"
             )
         if algorithm.stream_k and (not algorithm.persistent or self.key.signature.split_k > 1):
             return "stream_k deals the steps of K itself: it needs persistent, and no split_k"
         padded = algorithm.pad_m and algorithm.pad_n and algorithm.pad_k
-        if self.key.signature.op is Op.CONV and not padded:
+        if self.key.signature.op == CONV and not padded:
             return "a convolution checks every load for its own padding, so all pads are on"
         if self.key.signature.split_k > _LARGEST_SPLIT:
             return f"split_k must be at most {_LARGEST_SPLIT}"

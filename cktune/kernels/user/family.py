@@ -7,11 +7,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from cktune.errors import InputError
+from cktune.kernels.family import Generator
+from cktune.kernels.key import KernelAlgorithm, KernelKey
 from cktune.kernels.user.key import UserKey, spelled
 from cktune.kernels.user.recipe import SCALAR_FORMATS, ScalarArgument
 from cktune.model.arch import Backend, architecture
 from cktune.model.expressions import Expression
-from cktune.model.key import KernelKey
 from cktune.model.plan import (
     ALIGNED,
     Alignments,
@@ -24,14 +25,14 @@ from cktune.model.plan import (
 )
 from cktune.model.source import Source, prelude
 from cktune.model.types import Broadcast
-from cktune.ops.gemm.problem import Problem
+from cktune.ops.gemm.problem import Problem, gemm_of
 
 _MOST_BLOCKS = (2**31 - 1, 65535, 65535)
 _MOST_THREADS = 1024
 _PARAMETER_TESTS = {"fp16": "kHalf<{}>", "fp32": "kReal<{}, 4>", "fp64": "kReal<{}, 8>"}
 
 
-class User:
+class User(Generator[KernelAlgorithm, Problem]):
     name = "user"
 
     def why_not(self, key: KernelKey, problem: Problem) -> str | None:
@@ -103,6 +104,10 @@ class User:
         )
         return LaunchPlan((launch,), _whole(recipe.workspace_bytes, values), recipe.alignment)
 
+    def nominal_problems(self, key: KernelKey) -> list[Problem]:
+        """A user's kernel states no tile, and gets the largest small cube that it can launch."""
+        return [gemm_of(key.variant, side, side, side) for side in (1024, 256, 64, 32, 16, 8, 1)]
+
 
 def entry_of(key: UserKey) -> str:
     """The function, with the constants' values as its template arguments."""
@@ -116,7 +121,7 @@ def _own(key: KernelKey) -> UserKey:
 
 
 def _values(key: KernelKey, problem: Problem) -> dict[str, Any]:
-    strides = {f"stride_{matrix.name.lower()}": matrix.strides[0] for matrix in problem.operands}
+    strides = {f"stride_{matrix.name.lower()}": matrix.strides[0] for matrix in problem.matrices}
     return vars(problem) | strides | dict(_own(key).constants)
 
 

@@ -5,9 +5,10 @@ from functools import cached_property
 from typing import Self
 
 from cktune.errors import InputError
+from cktune.kernels.key import KernelAlgorithm, KernelKey, KernelSignature, Shape
 from cktune.kernels.user.recipe import Constants, Recipe, Value
 from cktune.model.arch import Backend, architecture
-from cktune.model.key import KernelAlgorithm, KernelKey, KernelSignature, Pipeline, Shape
+from cktune.ops.gemm import GEMM
 
 USER_PREFIX = "user_"
 _UNKNOWN = Shape(0, 0, 0)
@@ -22,8 +23,8 @@ class UserKey(KernelKey):
 
     @classmethod
     def of(cls, recipe: Recipe, constants: Constants, arch: str) -> Self:
-        signature = KernelSignature(*recipe.types, recipe.types[0].accumulator, recipe.layout)
-        algorithm = KernelAlgorithm(_UNKNOWN, _UNKNOWN, _UNKNOWN, Pipeline.USER)
+        signature = KernelSignature(*recipe.types, recipe.types[0].accumulator, recipe.layout, GEMM)
+        algorithm = KernelAlgorithm(tile=_UNKNOWN, wave=_UNKNOWN, warp=_UNKNOWN, pipeline="user")
         return cls(signature, algorithm, arch, recipe, constants)
 
     @cached_property

@@ -1,1 +1,3 @@
 """Convolutions."""
+
+CONV = "conv"

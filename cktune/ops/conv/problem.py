@@ -8,15 +8,24 @@ from typing import Any, NamedTuple, Self, TypeVar
 from cktune.errors import InputError, unknown_name
 from cktune.model.fusion import Fusion, Spread, canonical_epilogue, fusion_of
 from cktune.model.matrix import Matrix, Tensor, dense, element_strides
-from cktune.model.plan import ceil_div
-from cktune.model.problem_base import LARGEST_SIZE, ProblemBase, Product, Variant, spelt, whole
-from cktune.model.types import DIRECTIONS, DataType, Direction, Layout, Op
+from cktune.model.operands import OperandSpec, Role, operand_slots
+from cktune.model.plan import Slot, ceil_div
+from cktune.model.problem_base import LARGEST_SIZE, Product, Variant, spelt, whole
+from cktune.model.problems import AnyProblem
+from cktune.model.types import DIRECTIONS, DataType, Direction, Layout
+from cktune.ops.conv import CONV
 
 T = TypeVar("T")
 Sizes = int | Sequence[int]
 """One for each spatial axis, outermost first, or one for all."""
 
 CONVOLUTION_TYPES = DataType.FP16, DataType.BF16, DataType.FP32
+TENSOR_NAMES = {
+    Direction.FORWARD: ("x", "w", "y"),
+    Direction.BACKWARD_DATA: ("dy", "w", "dx"),
+    Direction.BACKWARD_WEIGHT: ("dy", "x", "dw"),
+}
+"""What A, B and C are in each direction."""
 _KERNEL_LAYOUTS = {1: Layout.NWGC, 2: Layout.NHWGC, 3: Layout.NDHWGC}
 _LONGEST_STEP = 2**15
 _SPATIAL = "input", "filter", "stride", "dilation", "pad", "pad_right"
@@ -51,7 +60,7 @@ def layout_name(rank: int, channels_last: bool) -> str:
 
 
 @dataclass(frozen=True, init=False)
-class ConvProblem(ProblemBase):
+class ConvProblem(AnyProblem):
     """`y = conv(x, w)`, or the gradient of x or of w. `c` and `k` are the channels of one group.
 
     | direction | A | B | C |
@@ -64,7 +73,7 @@ class ConvProblem(ProblemBase):
     defaults to the same, after it. Impossible sizes make a problem that is not valid.
     """
 
-    op = Op.CONV
+    op = CONV
 
     direction: Direction
     n: int
@@ -151,10 +160,25 @@ class ConvProblem(ProblemBase):
     @property
     def variant(self) -> Variant:
         layout = _KERNEL_LAYOUTS.get(len(self.input), Layout.NHWGC)
-        return Variant(self.dtype, self.dtype, self.dtype, layout, self.direction)
+        return Variant(self.dtype, self.dtype, self.dtype, layout, CONV, self.direction)
 
     @property
-    def operands(self) -> tuple[Tensor, Tensor, Tensor]:
+    def operands(self) -> tuple[OperandSpec, ...]:
+        (a_name, b_name, c_name), (a, b, c) = TENSOR_NAMES[self.direction], self.matrices
+        formula_slots = operand_slots(Slot.WORKSPACE)
+        return (
+            OperandSpec(a_name, Slot.A, a),
+            OperandSpec(b_name, Slot.B, b),
+            OperandSpec(c_name, Slot.C, c, Role.OUTPUT),
+            *(
+                OperandSpec(d.name, next(formula_slots), d, vectorised=False)
+                for d in self.d_tensors
+            ),
+        )
+
+    @property
+    def matrices(self) -> tuple[Tensor, Tensor, Tensor]:
+        """A, B and C."""
         x = self.n, self.g * self.c, *self.input
         w = self.g * self.k, self.c, *self.filter
         y = self.n, self.g * self.k, *self.output
@@ -207,6 +231,24 @@ class ConvProblem(ProblemBase):
         if self.direction is Direction.FORWARD:
             return Product(pixels, self.k, window, self.g)
         return Product(self.k, window, pixels, self.g)
+
+    @property
+    def reuse(self) -> float:
+        """Neighbouring windows overlap."""
+        m, n, k, batch = self.product
+        return (m + n) * k * batch / sum(math.prod(tensor.shape) for tensor in self.matrices[:2])
+
+    @property
+    def load(self) -> int:
+        return self.n
+
+    @property
+    def layer(self) -> tuple[int, ...]:
+        return self.g, self.c, self.k, *self.filter
+
+    @property
+    def without_load(self) -> str:
+        return str(self).removeprefix(f"n{self.n} ")
 
     @property
     def flops(self) -> int:

@@ -1,1 +1,3 @@
 """Formulas applied to whole tensors."""
+
+ELEMENTWISE = "elementwise"

@@ -1,30 +1,34 @@
 """A formula applied to whole tensors."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Self
 
 from cktune.errors import InputError
 from cktune.model.formula import Formula
 from cktune.model.fusion import ACCUMULATOR, Fusion, Spread, fusion_of
-from cktune.model.matrix import Matrix, Tensor
-from cktune.model.problem_base import LARGEST_SIZE, ProblemBase, Product, Variant, spelt, whole
-from cktune.model.types import DataType, Layout, Op
+from cktune.model.matrix import Tensor
+from cktune.model.operands import OperandSpec, Role, operand_slots
+from cktune.model.plan import Slot
+from cktune.model.problem_base import LARGEST_SIZE, Product, Variant, spelt, whole
+from cktune.model.problems import AnyProblem
+from cktune.model.types import DataType, Layout
+from cktune.ops.elementwise import ELEMENTWISE
 
 ELEMENTWISE_TYPES = DataType.FP32, DataType.FP16, DataType.BF16
 _MOST_TENSORS = 8
+_RESULT = "out"
 
 
 @dataclass(frozen=True, init=False)
-class ElementwiseProblem(ProblemBase):
-    """`C = expression`, computed in fp32 over dense tensors of one shape and type.
+class ElementwiseProblem(AnyProblem):
+    """`out = expression`, computed in fp32 over dense tensors of one shape and type.
 
-    In sorted order its names are A, B and then the D tensors. As in an epilogue, `bias` and `row0`
-    have only the last axis, and `col0` all the others.
+    Its operands are the expression's names and `out`. As in an epilogue, `bias` and `row0` have
+    only the last axis, and `col0` all the others.
     """
 
-    op = Op.ELEMENTWISE
+    op = ELEMENTWISE
 
     expression: str
     shape: tuple[int, ...]
@@ -32,7 +36,7 @@ class ElementwiseProblem(ProblemBase):
 
     def __init__(self, expression: str, shape: int | Sequence[int], dtype: object = "fp32") -> None:
         formula = Formula.parse(expression)
-        if reserved := {ACCUMULATOR, "out"}.intersection(formula.names):
+        if reserved := {ACCUMULATOR, _RESULT}.intersection(formula.names):
             raise InputError(f"{min(reserved)} cannot name a tensor of an elementwise problem.")
         sizes = shape if isinstance(shape, Sequence) else [shape]
         vars(self).update(
@@ -43,7 +47,7 @@ class ElementwiseProblem(ProblemBase):
 
     @property
     def variant(self) -> Variant:
-        return Variant(self.dtype, self.dtype, self.dtype, Layout.DENSE)
+        return Variant(self.dtype, self.dtype, self.dtype, Layout.DENSE, ELEMENTWISE)
 
     @property
     def fusion(self) -> Fusion:
@@ -61,14 +65,13 @@ class ElementwiseProblem(ProblemBase):
         return tuple(Tensor.of(x, self.dtype, shapes[Spread.of(x)]) for x in self.fusion.tensors)
 
     @property
-    def operands(self) -> tuple[Matrix, Matrix, Matrix]:
-        """With a single input, B is one element that is never read."""
-        a, b, *_ = *self.inputs, Tensor.of("B", self.dtype, (1,))
-        return a, b, Tensor.of("C", self.dtype, self.shape)
-
-    @property
-    def d_tensors(self) -> tuple[Matrix, ...]:
-        return self.inputs[2:]
+    def operands(self) -> tuple[OperandSpec, ...]:
+        """The result is in C's slot, and so a single input leaves B's empty."""
+        slots = (slot for slot in operand_slots() if slot != Slot.C)
+        operands = [OperandSpec(x.name, next(slots), x, broadcasts=True) for x in self.inputs]
+        result = Tensor.of("C", self.dtype, self.shape)
+        operands.append(OperandSpec(_RESULT, Slot.C, result, Role.OUTPUT))
+        return tuple(sorted(operands, key=lambda operand: operand.slot))
 
     @property
     def product(self) -> Product:
@@ -91,13 +94,3 @@ class ElementwiseProblem(ProblemBase):
         if self.dtype not in ELEMENTWISE_TYPES:
             return f"an elementwise problem's type is {' or '.join(ELEMENTWISE_TYPES)}"
         return None
-
-    def to_json(self) -> dict[str, Any]:
-        return {"op": self.op, **vars(self), "shape": list(self.shape)}
-
-    @classmethod
-    def from_json(cls, document: Mapping[str, Any]) -> Self:
-        return cls(**{name: value for name, value in document.items() if name != "op"})
-
-    def __str__(self) -> str:
-        return f"{self.title} {self.dtype}"

@@ -1,1 +1,3 @@
 """Matrix products."""
+
+GEMM = "gemm"

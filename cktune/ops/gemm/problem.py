@@ -16,15 +16,21 @@ from cktune.model.fusion import (
     library_terms,
 )
 from cktune.model.matrix import Matrix, element_strides
-from cktune.model.problem_base import LARGEST_SIZE, ProblemBase, Product, Variant, whole
-from cktune.model.types import Broadcast, DataType, Layout, Op, Scale
+from cktune.model.operands import OperandSpec, Role, operand_slots
+from cktune.model.plan import Slot
+from cktune.model.problem_base import LARGEST_SIZE, Product, Variant, whole
+from cktune.model.problems import AnyProblem
+from cktune.model.types import Broadcast, DataType, Layout, Scale
+from cktune.ops.gemm import GEMM
+
+SCALE_NAMES = "scale_a", "scale_b"
 
 _FNUZ = {"float8_e4m3fnuz": DataType.FP8, "float8_e5m2fnuz": DataType.BF8}
 _LARGEST_SCALAR = 3.4e38  # Kernels take alpha and beta as fp32.
 
 
 @dataclass(frozen=True, init=False)
-class Problem(ProblemBase):
+class Problem(AnyProblem):
     """`C[m, n] = alpha * A[m, k] B[k, n] + beta * C`, for each of `batch` sets of operands.
 
     `dtype` is A's type, and B's and C's unless they are given. Leading dimensions are in
@@ -34,7 +40,7 @@ class Problem(ProblemBase):
 
     __slots__ = ("transposed",)  # A slot keeps it out of vars(), which holds the fields.
 
-    op = Op.GEMM
+    op = GEMM
 
     m: int
     n: int
@@ -138,10 +144,32 @@ class Problem(ProblemBase):
 
     @property
     def variant(self) -> Variant:
-        return Variant(self.dtype, self.b_dtype, self.out_dtype, self.layout)
+        return Variant(self.dtype, self.b_dtype, self.out_dtype, self.layout, GEMM)
 
     @property
-    def operands(self) -> tuple[Matrix, Matrix, Matrix]:
+    def operands(self) -> tuple[OperandSpec, ...]:
+        a, b, c = self.matrices
+        operands = [
+            OperandSpec("a", Slot.A, a),
+            OperandSpec("b", Slot.B, b),
+            OperandSpec("c", Slot.C, c, Role.IN_OUT if self.reads_result else Role.OUTPUT),
+        ]
+        slots = operand_slots(Slot.WORKSPACE)
+        for name, scale in zip(SCALE_NAMES, self.scales, strict=False):
+            # A weight's scales are usually kept as (N, 1), like the weight, and not as a row of C.
+            broadcasts = name == "scale_a"
+            operands.append(
+                OperandSpec(name, next(slots), scale, vectorised=False, broadcasts=broadcasts)
+            )
+        operands += [
+            OperandSpec(d.name, next(slots), d, vectorised=False, broadcasts=True)
+            for d in self.d_tensors
+        ]
+        return tuple(operands)
+
+    @property
+    def matrices(self) -> tuple[Matrix, Matrix, Matrix]:
+        """A, B and C."""
         layout, batch = self.layout, self.batch
         a_batch = 1 if self.broadcast is Broadcast.A else batch
         b_batch = 1 if self.broadcast is Broadcast.B else batch
@@ -158,7 +186,7 @@ class Problem(ProblemBase):
             return ()
         a_batch, b_batch, rows, columns = 1, 1, 1, 1
         if self.scale is Scale.ROW:
-            (a_batch, rows, _), (b_batch, _, columns) = (x.shape for x in self.operands[:2])
+            (a_batch, rows, _), (b_batch, _, columns) = (x.shape for x in self.matrices[:2])
         return (
             Matrix("A's scale", DataType.FP32, a_batch, rows, 1, True, 1),
             Matrix("B's scale", DataType.FP32, b_batch, 1, columns, True, columns),
@@ -173,7 +201,15 @@ class Problem(ProblemBase):
         return Product(self.m, self.n, self.k, self.batch)
 
     @property
-    def reads_c(self) -> bool:
+    def product_matrices(self) -> tuple[Matrix, Matrix, Matrix]:
+        return self.matrices
+
+    @property
+    def without_load(self) -> str:
+        return str(self).removeprefix(f"{self.m}x")
+
+    @property
+    def reads_result(self) -> bool:
         return self.beta != 0
 
     @property
@@ -253,6 +289,10 @@ class Problem(ProblemBase):
         """The fields that its sizes, type and layout do not imply."""
         plain = vars(Problem(self.m, self.n, self.k, self.dtype, self.layout))
         return {name: value for name, value in vars(self).items() if value != plain[name]}
+
+    def as_argument(self) -> str:
+        fields = {"dtype": self.dtype, "layout": self.layout, **self.unusual}
+        return ",".join([self.title, *(f"{name}={value}" for name, value in fields.items())])
 
     def __str__(self) -> str:
         unusual = (f"{name}={value}" for name, value in self.unusual.items())

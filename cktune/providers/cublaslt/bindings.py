@@ -78,7 +78,7 @@ class Matmul:
     """
 
     def __init__(self, problem: Problem) -> None:
-        a, b, c = problem.operands
+        a, b, c = problem.matrices
         total = problem.dtype.accumulator
         compute = {DataType.INT8: _COMPUTE_INT32, DataType.TF32: _COMPUTE_TF32}
         self._operation = _Object(

@@ -18,8 +18,10 @@ from cktune.model.operators import Operator
 from cktune.model.plan import Alignments, Slot, ceil_div
 from cktune.model.problems import AnyProblem
 from cktune.model.types import DataType, Direction
+from cktune.ops.conv import CONV
 from cktune.ops.conv.problem import ConvProblem
-from cktune.ops.elementwise.problem import ElementwiseProblem
+from cktune.ops.elementwise import ELEMENTWISE
+from cktune.ops.gemm import GEMM
 from cktune.ops.gemm.problem import Problem
 from cktune.runtime.device import Device
 from cktune.runtime.executable import Executable
@@ -43,25 +45,25 @@ class Eager:
     def equivalent(self, problem: AnyProblem) -> AnyProblem | None:
         types = set(problem.variant[:3])
         able = len(types) == 1 and types < {DataType.FP16, DataType.BF16, DataType.FP32}
-        return problem if able else None
+        return problem if able and problem.op in (GEMM, CONV, ELEMENTWISE) else None
 
     def bind(self, problem: AnyProblem, alignments: Alignments) -> Executable:
         torch, memory = self._torch, self._memory
         torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, False
-        matrices = *problem.operands, *problem.d_tensors
-        views = [memory.viewer(matrix, _form(problem, matrix)) for matrix in matrices]
+        views = {
+            x.slot: memory.viewer(x.tensor, _form(problem, x.tensor)) for x in problem.operands
+        }
         compute = _Program(torch, memory.device, problem)
         # Results are held for a while, so that they go round cold memory as C's copies do.
         held = min(ceil_div(3 * self._cache_bytes, problem.bytes_moved), _MOST_RESULTS)
         results: deque[Any] = deque()
 
         def call(addresses: Sequence[int], stream: int) -> None:
-            places = *addresses[: Slot.WORKSPACE], *addresses[Slot.WORKSPACE + 1 :]
-            tensors = [view(address) for view, address in zip(views, places, strict=True)]
+            tensors = {slot: view(addresses[slot]) for slot, view in views.items()}
             if len(results) > held:
                 results.popleft()
             with memory.on_stream(stream):
-                results.append(compute(*tensors))
+                results.append(compute(tensors))
 
         def deliver(c: int, stream: int) -> None:
             with memory.on_stream(stream):
@@ -115,24 +117,27 @@ class _Program:
     def __init__(self, torch: Any, device: Any, problem: AnyProblem) -> None:
         self._torch, self._device, self._problem = torch, device, problem
         self._functions = _functions(torch)
+        names = problem.fusion.tensors if problem.fusion else ()
+        self._formula_slots = {name: problem.operand(name).slot for name in names}
         self._constants: dict[float, Any] = {}
         self._shapes_only: dict[tuple[int, ...], Any] = {}
 
-    def __call__(self, a: Any, b: Any, c: Any, *d_tensors: Any) -> Any:
+    def __call__(self, tensors: Mapping[int, Any]) -> Any:
         problem, fusion = self._problem, self._problem.fusion
-        inputs = (a, b, *d_tensors) if isinstance(problem, ElementwiseProblem) else d_tensors
+        a, b, c = tensors[Slot.A], tensors.get(Slot.B), tensors[Slot.C]
+        inputs = {name: tensors[slot] for name, slot in self._formula_slots.items()}
         if activation := _fused_activation(problem):
             tanh_gelu = activation is Operator.FAST_GELU
-            return self._torch._addmm_activation(d_tensors[0].flatten(), a, b, use_gelu=tanh_gelu)
-        known: dict[Term, Any] = dict(zip(fusion.tensors if fusion else (), inputs, strict=False))
+            return self._torch._addmm_activation(inputs["bias"].flatten(), a, b, use_gelu=tanh_gelu)
+        known: dict[Term, Any] = dict(inputs.items())
         result = self._value(fusion.formula.root if fusion else ACCUMULATOR, known, a, b, c)
-        return result.clone() if any(result is tensor for tensor in inputs) else result
+        return result.clone() if any(result is tensor for tensor in inputs.values()) else result
 
     def _value(self, term: Term, known: dict[Term, Any], a: Any, b: Any, c: Any) -> Any:
         """Not a closure, whose cycle would keep every tensor alive until a collection."""
         if isinstance(term, float) or term in known:
             return known.get(term, term)
-        if isinstance(term, FormulaCall) and (term != _BIASED or self._problem.reads_c):
+        if isinstance(term, FormulaCall) and (term != _BIASED or self._problem.reads_result):
             operands = [self._value(operand, known, a, b, c) for operand in term.operands]
             known[term] = self._call(term.operation, operands, c.dtype)
         else:  # As in a Linear or a Conv2d, the bias goes in with the product.

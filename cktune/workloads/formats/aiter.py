@@ -3,8 +3,9 @@ as the others, so often only the name of the file or of a kernel tells which it 
 
 import re
 
-from cktune.workloads.readings import Gemm, Prior, UnsupportedError
-from cktune.workloads.values import BLOCK_SCALED, FOUR_BIT, Fields, duration
+from cktune.model.cells import BLOCK_SCALED, FOUR_BIT, Fields, UnsupportedError, duration
+from cktune.ops.gemm.reading import Gemm
+from cktune.workloads.readings import Prior
 
 COLUMNS = {
     "gfx",

@@ -7,7 +7,8 @@ their B, and everything that belongs to an operand moves with it.
 from typing import Any, NamedTuple
 
 from cktune.errors import InputError
-from cktune.workloads.readings import Gemm, UnsupportedError
+from cktune.model.cells import UnsupportedError
+from cktune.ops.gemm.reading import Gemm
 
 
 class Operand(NamedTuple):

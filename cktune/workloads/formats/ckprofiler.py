@@ -6,10 +6,12 @@ from itertools import takewhile
 from typing import TypeVar
 
 from cktune.errors import InputError
+from cktune.model.cells import BLOCK_SCALED, GROUPED, UnsupportedError, whole
 from cktune.ops.conv.problem import layout_name
+from cktune.ops.conv.reading import Convolution
+from cktune.ops.gemm.reading import Gemm
 from cktune.workloads.formats.commands import arguments
-from cktune.workloads.readings import Convolution, Gemm, UnsupportedError, WorkloadCall
-from cktune.workloads.values import BLOCK_SCALED, GROUPED, whole
+from cktune.workloads.readings import WorkloadCall
 
 _Meaning = TypeVar("_Meaning")
 _LAYOUTS = ("rrr", "rcr", "crr", "ccr")

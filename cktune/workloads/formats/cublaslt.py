@@ -4,6 +4,7 @@ import re
 from typing import Any
 
 from cktune.errors import InputError
+from cktune.model.cells import BLOCK_SCALED, GROUPED, Fields, UnsupportedError, real
 from cktune.workloads.formats.blas import (
     Operand,
     activation_name,
@@ -13,8 +14,7 @@ from cktune.workloads.formats.blas import (
     scale_of,
 )
 from cktune.workloads.formats.unread import unread_work
-from cktune.workloads.readings import NoiseError, UnsupportedError, WorkloadCall
-from cktune.workloads.values import BLOCK_SCALED, GROUPED, Fields, real
+from cktune.workloads.readings import NoiseError, WorkloadCall
 
 _CALL = re.compile(r"\[trace\] ?\[cublaslt\w*matmul\]")
 _ADDRESS = re.compile(r"=0[xX]0*[1-9a-fA-F]\w*")

@@ -3,16 +3,13 @@
 import re
 
 from cktune.errors import InputError
+from cktune.model.cells import Fields, UnsupportedError
 from cktune.model.types import DIRECTIONS
 from cktune.ops.conv.problem import layout_name
+from cktune.ops.conv.reading import Convolution
 from cktune.workloads.formats.commands import arguments, flags
 from cktune.workloads.formats.unread import unread_work
-from cktune.workloads.readings import (
-    Convolution,
-    UnsupportedError,
-    WorkloadCall,
-)
-from cktune.workloads.values import Fields
+from cktune.workloads.readings import WorkloadCall
 
 _PROGRAM = re.compile(r"MIOpenDriver(\.exe)?[\"']?\s", re.IGNORECASE)
 _TYPES = {

@@ -7,9 +7,9 @@ that no alias is ever expanded and `N` stays a letter.
 import re
 
 from cktune.errors import InputError
+from cktune.model.cells import Fields, UnsupportedError
 from cktune.workloads.formats import rocm
-from cktune.workloads.readings import UnsupportedError, WorkloadCall
-from cktune.workloads.values import Fields
+from cktune.workloads.readings import WorkloadCall
 
 _COUNT = re.compile(r", call_count: ([1-9]\d{0,17})(?= ?[,}])")
 

@@ -6,16 +6,13 @@ from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any
 
+from cktune.model.cells import BLOCK_SCALED, GROUPED, UnsupportedError, data_type
+from cktune.model.reading import Reading
 from cktune.model.types import DIRECTIONS
 from cktune.ops.conv.problem import layout_name
+from cktune.ops.conv.reading import Convolution
+from cktune.ops.gemm.reading import Gemm
 from cktune.workloads.formats.blas import scale_of
-from cktune.workloads.readings import (
-    Convolution,
-    Gemm,
-    Reading,
-    UnsupportedError,
-)
-from cktune.workloads.values import BLOCK_SCALED, GROUPED, data_type
 
 # What each operator calls A and B.
 _PRODUCTS = {

@@ -4,6 +4,8 @@ import math
 import re
 
 from cktune.errors import InputError
+from cktune.model.cells import BLOCK_SCALED, GROUPED, Fields, UnsupportedError, duration, whole
+from cktune.ops.gemm.reading import Gemm
 from cktune.workloads.formats.blas import (
     Operand,
     activation_name,
@@ -14,8 +16,7 @@ from cktune.workloads.formats.blas import (
 )
 from cktune.workloads.formats.commands import arguments, flags
 from cktune.workloads.formats.unread import unread_work
-from cktune.workloads.readings import Gemm, NoiseError, Prior, UnsupportedError, WorkloadCall
-from cktune.workloads.values import BLOCK_SCALED, GROUPED, Fields, duration, whole
+from cktune.workloads.readings import NoiseError, Prior, WorkloadCall
 
 _SHORT = {"m": "m", "n": "n", "k": "k", "r": "precision", "f": "function"}
 _SYNONYMS = {

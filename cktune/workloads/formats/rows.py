@@ -5,20 +5,52 @@ import re
 import warnings
 from collections import Counter
 from collections.abc import Collection, Iterator
+from functools import cache
 from typing import NamedTuple
 
 from cktune.errors import InputError
+from cktune.model.cells import Fields, UnsupportedError
+from cktune.model.operation_registry import operation_named, operation_names
 from cktune.workloads.formats.tables import column_name
-from cktune.workloads.readings import NoiseError, UnsupportedError
-from cktune.workloads.values import Fields
+from cktune.workloads.readings import NoiseError
 
-_SIZES = ("m", "n", "k", "model_dim", "shape")
-_NAMES_A_SIZE = re.compile(r"k(?<!\wk)(?!\w)|model_dim|expression")
+_AITER_EXPERT_COLUMNS = "model_dim", "topk"
 _TAGS = re.compile(r"(\s*\[[^\]]*\]:?)+\s*")
 _DIGIT = re.compile(r"\d")
 _SUMMARY = re.compile(r"((grand |sub)?totals?|sum|average|mean):?", re.IGNORECASE)
 _THREE_NUMBERS = re.compile(r"\d[,;|\s]+\d+[,;|\s]+\d")
 _SENTENCE_WORDS = {"the", "is", "are", "and", "we", "for", "each", "then", "where"}
+
+
+class _Signs(NamedTuple):
+    """What shows a line to be a header."""
+
+    column_sets: list[set[str]]
+    """It names all of one of these."""
+    size_columns: list[str]
+    quick_test: re.Pattern[str]
+    """Finds the first column of some set, which nearly all other lines lack."""
+
+
+@cache
+def _signs_of(ops: tuple[str, ...]) -> _Signs:
+    known = [operation_named(op) for op in ops]
+    required = [*(operation.required_columns for operation in known), _AITER_EXPERT_COLUMNS]
+    sizes = [name for operation in known for name in operation.size_columns]
+    # A short name must be a word of its own. Looking behind only after a match is the quicker.
+    patterns = (
+        rf"{name}(?<!\w{name})(?!\w)" if len(name) == 1 else re.escape(name)
+        for name in dict.fromkeys(columns[0] for columns in required)
+    )
+    return _Signs(
+        [set(columns) for columns in required],
+        list(dict.fromkeys([*sizes, _AITER_EXPERT_COLUMNS[0]])),
+        re.compile("|".join(patterns)),
+    )
+
+
+def _signs() -> _Signs:
+    return _signs_of(operation_names())
 
 
 def delimiters_in(line: str) -> Iterator[str]:
@@ -48,7 +80,8 @@ def _is_prose(line: str, cells: list[str], delimiter: str) -> bool:
             return True  # The line was divided inside brackets, as in X[m, n, k].
     has_sentence_word = not _SENTENCE_WORDS.isdisjoint(" ".join(cells).split())
     if delimiter == " ":
-        return has_sentence_word or column_name(cells[0]) not in ("name", "batch", *_SIZES)
+        first_columns = "name", "batch", *_signs().size_columns
+        return has_sentence_word or column_name(cells[0]) not in first_columns
     is_spaced_as_prose = line.count(delimiter) == line.count(f"{delimiter} ")
     if delimiter in ",;" and is_spaced_as_prose:
         return has_sentence_word or len(cells[0].split()) > 2
@@ -63,8 +96,9 @@ class Header(NamedTuple):
 
     @classmethod
     def find(cls, line: str, sizes: Collection[str] = "mnk") -> "Header | None":
-        """A header names these sizes, or a convolution's, a formula's, or a mixture of experts'."""
-        if not _NAMES_A_SIZE.search(lowered := line.lower()):
+        """A header names these sizes, or the required columns of some operation."""
+        signs = _signs()
+        if not signs.quick_test.search(lowered := line.lower()):
             return None
         tags = _TAGS.match(lowered)
         text = lowered[tags.end() if tags else 0 :].lstrip("#")
@@ -74,12 +108,7 @@ class Header(NamedTuple):
             except InputError:
                 continue
             names = tuple(map(column_name, cells))
-            wanted = (
-                {*sizes},
-                {"k", "input", "filter"},
-                {"model_dim", "topk"},
-                {"expression", "shape"},
-            )
+            wanted = {*sizes}, *signs.column_sets
             if any(each <= {*names} for each in wanted) and not _is_prose(text, cells, delimiter):
                 return cls(names, delimiter, bool(tags and tags[0][-1].isspace()))
         return None
@@ -97,7 +126,7 @@ class Header(NamedTuple):
         tags = _TAGS.match(line) if self.tagged else None
         cells = split(line[tags.end() :] if tags else line, self.delimiter)
         row = Fields(pair for pair in zip(self.names, cells, strict=False) if pair[1])
-        sizes = [row.get(name, "") for name in _SIZES if name in self.names]
+        sizes = [row.get(name, "") for name in _signs().size_columns if name in self.names]
         has_sizes = all(sizes) or any(size[:1].isdigit() for size in sizes)
         if not (_THREE_NUMBERS.search(line) or (has_sizes and _DIGIT.search(line))):
             raise NoiseError("it holds no sizes.")

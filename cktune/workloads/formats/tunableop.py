@@ -4,10 +4,10 @@ import re
 from typing import Any
 
 from cktune.errors import InputError
+from cktune.model.cells import GROUPED, Fields, UnsupportedError, data_type, duration
 from cktune.workloads.formats.blas import Operand, activation_name, from_column_major
 from cktune.workloads.formats.rows import delimiters_in, split
-from cktune.workloads.readings import Prior, UnsupportedError, WorkloadCall
-from cktune.workloads.values import GROUPED, Fields, data_type, duration
+from cktune.workloads.readings import Prior, WorkloadCall
 
 _OPERATION = re.compile(r"([a-z]+)tunableop_(.+)_([nt]{2})")
 _SIGNATURE = re.compile(

@@ -10,7 +10,7 @@ from collections.abc import Collection
 from functools import lru_cache
 
 from cktune.errors import InputError
-from cktune.workloads.values import Fields, data_type
+from cktune.model.cells import Fields, data_type
 
 _WORK = re.compile(
     r"""

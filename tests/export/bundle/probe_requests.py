@@ -8,8 +8,8 @@ from cktune import Problem
 from cktune.dispatch.ranking import Ranking
 from cktune.dispatch.selection import Selector
 from cktune.kernels.candidate import bind
-from cktune.model.plan import alignments_of
-from cktune.model.types import LAYOUTS, Broadcast, DataType, Op, Scale
+from cktune.model.plan import slot_alignments
+from cktune.model.types import GEMM_LAYOUTS, Broadcast, DataType, Scale
 from cktune.runtime.discovery import open_device
 
 WORKSPACE, STREAM = 4 << 40, 77
@@ -24,7 +24,7 @@ def request(verb, problem, offset=0, *numbers, defaults=False):
         p.n,
         p.k,
         types.index(p.dtype),
-        LAYOUTS[Op.GEMM].index(p.layout),
+        GEMM_LAYOUTS.index(p.layout),
         p.batch,
         p.alpha,
         p.beta,
@@ -37,7 +37,7 @@ def request(verb, problem, offset=0, *numbers, defaults=False):
 
 def addresses_of(problem, offset):
     """In the order of a plan's slots."""
-    operands = [((i + 1) << 40) + offset * x.dtype.size for i, x in enumerate(problem.operands)]
+    operands = [((i + 1) << 40) + offset * x.dtype.size for i, x in enumerate(problem.matrices)]
     return [*operands, WORKSPACE, *((5 << 40, 6 << 40) if problem.scales else (0, 0))]
 
 
@@ -53,7 +53,7 @@ def launch_from_python(path, cases):
     selector = Selector(None, device.model.arch, device)
 
     def pick(problem, offset):
-        alignments = alignments_of(addresses_of(problem, offset)[:3])
+        alignments = slot_alignments(dict(enumerate(addresses_of(problem, offset)[:3])))
         return selector.select(problem, ranking, alignments, vendor=False).kernel, alignments
 
     for document, offset in cases:

@@ -9,7 +9,7 @@ import pytest
 from cktune import Kernel
 from cktune.dispatch.ranking import Ranking, shipped_ranking
 from cktune.export.bundle.shapes import ServedShape
-from cktune.model.key import KernelKey
+from cktune.kernels.key import KernelKey
 from tests.amd import unavailable
 from tests.export.bundle.probe_requests import WORKSPACE, addresses_of, launch_requests, request
 from tests.export.bundle.programs import FLAGS, HERE, build, export, ranking_of, run, stand_in

@@ -14,8 +14,8 @@ from cktune.export.bundle.contents import _check_known
 from cktune.export.bundle.shapes import ServedShape, served_shapes
 from cktune.export.bundle.symbols import Evaluation, Formulas, Symbol
 from cktune.export.bundle.tracing import PlanVariables, Tracer
+from cktune.kernels.key import KernelKey
 from cktune.model.arch import DeviceModel
-from cktune.model.key import KernelKey
 from cktune.model.plan import ALIGNED, Launch, LaunchPlan, Pointer, float32, int32
 from tests.support import RELEASED, cpu_kernel
 

@@ -1,14 +1,11 @@
 """How far a right output may lie from the reference."""
 
 import math
-from typing import Any, NamedTuple, Self
-
-import numpy as np
+from typing import NamedTuple, Self
 
 from cktune.model.arch import Architecture
 from cktune.model.problems import AnyProblem
 from cktune.model.types import DataType
-from cktune.ops.gemm.problem import Problem
 
 _FP32_ROUNDOFF = 2.0**-24
 _COARSE_ROUNDOFF = {DataType.TF32: 2.0**-10, DataType.FP8: 2.0**-10, DataType.BF8: 2.0**-10}
@@ -18,15 +15,6 @@ _FRACTION_AND_EXPONENT_BITS = {
     DataType.BF16: (7, 8),
     DataType.FP32: (23, 8),
 }
-
-
-def numpy_type(dtype: DataType) -> np.dtype[Any]:
-    if hasattr(np, dtype.array_name):
-        return np.dtype(dtype.array_name)
-    import ml_dtypes  # Version 0.7 takes a second to load, which every worker would pay.
-
-    scalar: type[np.generic] = getattr(ml_dtypes, dtype.array_name)
-    return np.dtype(scalar)
 
 
 class Limits(NamedTuple):
@@ -81,10 +69,11 @@ class Bound(NamedTuple):
         return bound._replace(sum_error=bound.sum_error + coarse)
 
     @classmethod
-    def for_small_integers(cls, problem: AnyProblem, arch: Architecture) -> Self:
+    def for_small_integers(
+        cls, problem: AnyProblem, arch: Architecture, alpha: float = 1.0, beta: float = 0.0
+    ) -> Self:
         """The sum is exact, and so is the result unless alpha or beta has many digits."""
         rounded = cls._after(0, problem)
-        alpha, beta = (problem.alpha, problem.beta) if isinstance(problem, Problem) else (1.0, 0.0)
         if arch.inexact_sums and any(rounded):  # A lost term is four times this.
             return rounded._replace(absolute=rounded.absolute + abs(alpha) / 4)
         exact = all(abs(x) <= 16 and (16 * x).is_integer() for x in (alpha, beta))

@@ -1,4 +1,4 @@
-"""Numbers, switches and types, as tools and spreadsheets spell them."""
+"""A row's cells: numbers, switches and types, as tools and spreadsheets spell them."""
 
 import math
 import re
@@ -6,7 +6,6 @@ from functools import lru_cache
 
 from cktune.errors import InputError
 from cktune.model.types import DataType
-from cktune.workloads.readings import UnsupportedError
 
 BLOCK_SCALED = "block-scaled GEMMs are not supported."
 FOUR_BIT = "4-bit integer operands are not supported."
@@ -38,6 +37,10 @@ _UNSUPPORTED_TYPES = {
     r"(mx|nv)\w+|(b?f|fp|float)[46](_\w+|x2)?|[46]f_\w+": BLOCK_SCALED,
     r"(pk_)?(u?int|i)4(_t|_r)?": FOUR_BIT,
 }
+
+
+class UnsupportedError(InputError):
+    """A sound line, about something that cktune does not model."""
 
 
 @lru_cache(4096)
@@ -124,3 +127,12 @@ class Fields(dict[str, str]):
         if not re.fullmatch(r"[a-z][a-z0-9_]{0,30}", word := self.get(name, default).lower()):
             raise InputError(f"{name} is {self[name]!r}, which is not a name.")
         return word
+
+    def text(self, name: str) -> str | None:
+        """Less the apostrophe that keeps a spreadsheet from running it."""
+        return re.sub(r"^'(?=[=+@-])", "", self.get(name, "")) or None
+
+    def sizes(self, name: str, default: str = "", axes: int = 1) -> tuple[int, ...]:
+        """Such as `3x3`. One number serves every axis."""
+        sides = self.get(name, default).lower().split("x")
+        return tuple(whole(name, side.strip()) for side in sides) * (axes if len(sides) < 2 else 1)
