@@ -67,9 +67,10 @@ def case_of(problem, seed=0, arch=support.CPU, offset=0, edit=None):
             for m in problem.d_tensors
         }
     else:
-        a, b = (tensor_for(tensor, generator, offset) for tensor in problem.matrices[:2])
+        inputs = [x.tensor for x in problem.operands if x != problem.result]
+        a, b, *_ = *(tensor_for(tensor, generator, offset) for tensor in inputs[:2]), None
         c = tensor_for(problem.result.tensor, None, offset)
-        d = {tensor.name: tensor_for(tensor, generator, offset) for tensor in problem.d_tensors}
+        d = {tensor.name: tensor_for(tensor, generator, offset) for tensor in inputs[2:]}
     if edit:
         edit(a, b, c, d)
     if isinstance(problem, Problem):
@@ -83,7 +84,6 @@ def case_of(problem, seed=0, arch=support.CPU, offset=0, edit=None):
         values["acc"] = convolve(problem, a, b)
     else:
         values = dict(zip(problem.fusion.tensors, (a, b, *d.values()), strict=False))
-        b = b if len(values) > 1 else None
     formula = problem.fusion.formula if problem.fusion else Formula("acc")
     return a, b, c, d, evaluate(formula, {name: x.astype(float) for name, x in values.items()})
 
@@ -91,7 +91,7 @@ def case_of(problem, seed=0, arch=support.CPU, offset=0, edit=None):
 def assert_right(run, problem, seed=0, **storage):
     """`run` takes what `Kernel.run` does. Without a formula the result is exact."""
     a, b, c, d, expected = case_of(problem, seed, **storage)
-    scales = support.scales_for(problem, seed) if problem.scales else None
+    scales = support.scales_for(problem, seed) if getattr(problem, "scales", ()) else None
     run(a, b, c, problem, scales=scales, d_tensors=d or None)
     expected, found = np.broadcast_to(expected, c.shape), c.astype(float)
     if problem.fusion:

@@ -87,6 +87,7 @@ def _find(name: str, arch: str | None, sets: list[str] | None) -> Kernel:
         first = next((a for a in archs if all(a in own for own in served)), archs[0])
         return kernel_choice(first, sets, None, None).named(name)
     keys = [KernelKey.parse(bare_id(name), candidate) for candidate in archs]
+    keys = [key for key in keys if key.arch in served_archs(key.signature.op)] or keys
 
     def unfitness(key: KernelKey) -> tuple[bool, bool]:
         space = space_of(key)

@@ -146,7 +146,7 @@ def _kind_of(problem: Problem) -> Hashable:
     """
     types = problem.dtype, problem.b_dtype, problem.out_dtype
     like_types = tuple(DataType.BF16 if each is DataType.FP16 else each for each in types)
-    is_aligned = all(each.ld * each.dtype.size % _VECTOR_BYTES == 0 for each in problem.operands)
+    is_aligned = all(each.ld * each.dtype.size % _VECTOR_BYTES == 0 for each in problem.matrices)
     return like_types, problem.layout, problem.scale, problem.epilogue, is_aligned
 
 

@@ -22,7 +22,8 @@ def layout_knobs(op: str) -> Mapping[str, Knob]:
 
 def spell_instance(family: str, key: KernelKey, knobs: Iterable[str]) -> str:
     fields = key.fields
-    parameters = "".join(f",{name}={fields[name]}" for name in knobs)
+    names = [*knobs, "op"] if "op" in key.variant.fields else knobs
+    parameters = "".join(f",{name}={fields[name]}" for name in names)
     return f"cktune::{family}<arch={key.arch}{parameters}>"
 
 

@@ -136,8 +136,8 @@ class Relayout:
         w = copy(filters, _Axis(1, problem.c, filter_channels), problem.filter)
         y = copy(batch, filters, problem.output)
         tensors: dict[int, _Copy] = dict(enumerate(problem.in_roles(x, w, y)))
-        spreads = problem.fusion.spreads if problem.fusion else ()
-        for slot, spread in enumerate(spreads, Slot.WORKSPACE + 1):
+        for name in problem.fusion.tensors if problem.fusion else ():
+            slot, spread = problem.operand(name).slot, Spread.of(name)
             if spread is Spread.FULL:
                 tensors[slot] = y
             elif spread is Spread.ROW:

@@ -124,7 +124,7 @@ class Broadcast(Choice):
 
 class Layout(Choice):
     """For a GEMM, the storage of A, B and C: `r` is row-major, `c` column-major, and `rcr` is
-    `x @ W.T`. For a convolution, the axes of its input. `dense` is for an operation with no choice."""
+    `x @ W.T`. For a convolution, the axes of its input. `dense` where there is no choice."""
 
     RCR = "rcr"
     RRR = "rrr"

@@ -1,6 +1,7 @@
 """From kernels to candidates: compiling them for a device, and pairing code with plans."""
 
 from collections.abc import Iterable
+from itertools import chain, starmap
 from typing import Protocol
 
 from cktune.compile.compilers import compiler_for
@@ -11,7 +12,6 @@ from cktune.measure.messages import Candidate
 from cktune.model.problems import AnyProblem
 from cktune.model.records import Environment, Measurement, Status
 from cktune.model.source import Source
-from cktune.ops.gemm import GEMM
 from cktune.runtime.device import Device
 from cktune.verify.checks import checks_source
 from cktune.version import __version__
@@ -27,7 +27,6 @@ class Programs:
     def __init__(self, device: Device, progress: Progress) -> None:
         self._device, self._progress = device, progress
         self._compiler = compiler_for(device.target).version
-        self._sources: dict[tuple[str, AnyProblem | None], Source] = {}
         self._compiled: Compiled = {}
 
     def compile(self, pairs: Iterable[tuple[Kernel, AnyProblem]]) -> None:
@@ -35,7 +34,7 @@ class Programs:
         pairs = list(pairs)
         problems = dict.fromkeys(problem for _, problem in pairs)
         checks = [checks_source(problem, self._device.target) for problem in problems]
-        sources = dict.fromkeys([*checks, *(self._source(*pair) for pair in pairs)])
+        sources = dict.fromkeys(chain(checks, starmap(self._source, pairs)))
         self._compiled |= compile_all(list(sources), self._progress.compiling)
         for source in checks:
             if isinstance(error := self._compiled[source], CompileError):
@@ -53,11 +52,8 @@ class Programs:
         return candidate_of(kernel, self._compiled[self._source(kernel, problem)], problem, offset)
 
     def _source(self, kernel: Kernel, problem: AnyProblem) -> Source:
-        """Plain GEMMs share theirs, and making it anew for each of thousands would be slow."""
-        plain = problem.op == GEMM and not problem.fusion
-        if (key := (kernel.id, None if plain else problem)) not in self._sources:
-            self._sources[key] = kernel.source(problem).retargeted(self._device.target)
-        return self._sources[key]
+        """It may depend on anything in the problem. Equal sources are compiled only once."""
+        return kernel.source(problem).retargeted(self._device.target)
 
 
 def candidate_of(

@@ -29,7 +29,7 @@ def assert_non_finite_values_stay_put(run, problem, arch=support.CPU, rounds=1):
 
             with np.errstate(invalid="ignore"):
                 a, b, c, d, expected = case_of(problem, arch=arch, edit=spoil)
-            scales = support.scales_for(problem) if problem.scales else None
+            scales = support.scales_for(problem) if getattr(problem, "scales", ()) else None
             run(a, b, c, problem, scales=scales, d_tensors=d or None)
             np.testing.assert_allclose(
                 c.astype(float),

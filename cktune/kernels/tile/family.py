@@ -126,7 +126,9 @@ class Tile(MatrixFamily[TileAlgorithm, MatrixProblem]):
         geometry, algorithm = Geometry(key), key.algorithm
         copies = ", K-major operands by cp.async" if geometry.direct_copies else ""
         pipelines = {
-            TilePipeline.MEM: f"one shared buffer, {geometry.ring_steps} steps loading into registers",
+            TilePipeline.MEM: (
+                f"one shared buffer, {geometry.ring_steps} steps loading into registers"
+            ),
             TilePipeline.COMPV3: "one shared buffer, two steps ahead",
             TilePipeline.COMPV4: f"two shared buffers, filled and read in turn{copies}",
         }
