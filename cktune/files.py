@@ -53,7 +53,7 @@ def open_bytes(path: Path) -> Iterator[io.BufferedReader | gzip.GzipFile]:
 
 @contextmanager
 def parsing(origin: object, kind: str) -> Iterator[None]:
-    """Turns whatever a damaged document provokes into one error that names it."""
+    """Turns any exception from parsing a damaged document into one error that names it."""
     try:
         yield
     except NewerFormatError as error:
@@ -111,7 +111,7 @@ def _exists(path: Path) -> bool:
 
 
 def _probe_folder(path: Path) -> None:
-    """Raises OSError unless a file can be made in this folder, once that has been made itself."""
+    """Raises OSError unless a file can be made in the folder, or its nearest existing parent."""
     existing = Path(os.path.realpath(path))
     while not _exists(existing):
         existing = existing.parent
@@ -141,14 +141,14 @@ def check_writable(path: Path) -> None:
 
 
 def check_writable_folder(path: Path) -> None:
-    """Likewise for a folder, which need not exist yet."""
+    """Fails now if files could not be written in the folder, which need not exist yet."""
     with writing(path):
         _check_reachable(path)
         _probe_folder(path)
 
 
 def replace_file(path: Path, data: bytes) -> None:
-    """Publishes by rename, so that a reader sees the old file or the new one, never a part.
+    """Writes atomically, so that a reader sees the old file or the new one, never a part.
 
     Missing parent folders are made.
     """

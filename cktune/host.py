@@ -66,7 +66,7 @@ def best_architecture() -> Architecture:
 
 
 def threads() -> int:
-    """How many threads may multiply matrices: one a core, or as few as the user has asked for."""
+    """The threads for CPU kernels: one for each core, or fewer if the environment limits them."""
     limits = [cores()]
     for name in ("OMP_NUM_THREADS", *BLAS_THREAD_LIMITS):
         # OpenMP allows a list, with a count for each level of nesting.
@@ -86,7 +86,7 @@ def cores() -> int:
 
 
 def cache_bytes() -> int:
-    """The last-level caches together: a large processor has several."""
+    """The total size of the last-level caches. A large processor has several."""
     caches = {
         (int(size[1]) << 10, _read(folder / "shared_cpu_list"))
         for folder in Path("/sys/devices/system/cpu").glob("cpu[0-9]*/cache/index[2-4]")
@@ -105,7 +105,7 @@ def available_bytes() -> int:
 
 
 def hip_runtimes() -> set[str]:
-    """The paths of those that this process has loaded."""
+    """The paths of the HIP runtime libraries that this process has loaded."""
     return set(re.findall(r"/.*/libamdhip64\.so\S*", _read("/proc/self/maps")))
 
 

@@ -1,7 +1,7 @@
 """The rule for every file that cktune writes at a user's request.
 
 No output replaces an input of the command, or one of cktune's stored files of another kind. Links
-are followed, and a stored file is known by its content, whatever it is called.
+are followed, and a stored file is recognised by its content, whatever it is called.
 """
 
 import io
@@ -75,7 +75,7 @@ def check_outputs(
 
 
 def _check_folder(path: Path, kind: FileKind) -> None:
-    """Neither kind replaces others' files: records get new names, and a bundle has a manifest."""
+    """Neither kind replaces other files: records get new names, and a bundle has a manifest."""
     with files.writing(path):
         if path.is_file():
             needed = "a bundle is a folder" if kind is FileKind.BUNDLE else "records need a folder"
@@ -108,7 +108,7 @@ def _is_same_file(path: Path, source: Input) -> bool:
 
 
 def _has_foreign_ending(path: Path, kind: FileKind) -> bool:
-    """Reports and exports carry no mark, so only its ending can show that a file is not one."""
+    """Reports and exports have no format marker, so only a file's extension can identify it."""
     ending = path.suffix.lower()
     if kind is FileKind.REPORT:
         return ending not in _REPORT_ENDINGS

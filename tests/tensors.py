@@ -9,8 +9,8 @@ from cktune.model.bounds import limits
 from cktune.model.formula import Formula
 from cktune.model.fusion import Spread
 from cktune.runtime.buffers import numpy_type
-from cktune.writer.reference import evaluate
 from tests import support
+from tests.formula_reference import evaluate
 
 
 def convolve(problem, a, b):

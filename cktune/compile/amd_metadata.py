@@ -1,4 +1,4 @@
-"""What an AMD code object says of its kernels, in its msgpack note and its machine code."""
+"""Reads kernels' resource usage from an AMD code object's msgpack note and machine code."""
 
 import io
 import struct
@@ -39,7 +39,7 @@ def kernel_metadata(binary: bytes) -> list[dict[str, Any]]:
 
 
 def read_resources(binary: bytes, symbol: str | None = None) -> Resources:
-    """Of one kernel, or of the most demanding."""
+    """The resources of one kernel, or with no symbol the maximum over all kernels."""
     kernels = [kernel for kernel in kernel_metadata(binary) if symbol in (None, kernel[".name"])]
     if not kernels:
         raise CompileError("the compiler reported no kernel")

@@ -16,7 +16,7 @@ from cktune.files import replace_file
 from cktune.model.source import CodeObject, Resources, Source
 
 _LAYOUT = 2
-"""Raise it when an entry's header gains a fact."""
+"""Increase it when an entry's header gains a field."""
 
 
 def cache_folder() -> Path:
@@ -66,7 +66,7 @@ def compiled(source: Source) -> CodeObject:
         replace_file(path, header + b"\n" + code.binary)
     except InputError:
         warnings.warn(
-            f"Cannot write to {path.parent}, so kernels are compiled anew each time. "
+            f"Cannot write to {path.parent}, so kernels are compiled again each time. "
             "Set CKTUNE_CACHE_DIR to a folder you can write to.",
             stacklevel=1,
         )

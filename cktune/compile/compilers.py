@@ -90,7 +90,7 @@ class EmulatorCompiler(HostCompiler):
 
 
 class Nvrtc:
-    """NVRTC. Code whose wgmma or register trade ptxas gave up on is refused."""
+    """NVRTC. It refuses code in which ptxas serialised wgmma or ignored setmaxnreg."""
 
     def __init__(self, arch: Architecture) -> None:
         try:
@@ -105,7 +105,7 @@ class Nvrtc:
             raise DeviceError(f"NVRTC {major}.{minor} is older than 13.0. {NVIDIA_EXTRA}")
         self._nvrtc: Any = nvrtc
         self.version = f"NVRTC {major}.{minor}"
-        # A hit in NVRTC's own cache leaves the log empty, and the log is what gets judged.
+        # A hit in NVRTC's own cache leaves the log empty, and the log must be checked.
         self.flags: tuple[str, ...] = (
             "-std=c++17",
             "-default-device",

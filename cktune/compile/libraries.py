@@ -1,4 +1,4 @@
-"""The libraries that the flags of a user's kernel link, which no compiler lists as its inputs."""
+"""Finds the libraries that a user's flags link. Compilers do not list those as dependencies."""
 
 import hashlib
 import os
@@ -39,7 +39,7 @@ def _linker_words(flag: str) -> list[str]:
 
 
 def _values(option: str, words: Sequence[str]) -> Iterator[str]:
-    """Of both `-Lvalue` and `-L value`."""
+    """The option's values, from both `-Lvalue` and `-L value`."""
     for word, following in zip(words, [*words[1:], ""], strict=False):
         if word.startswith(option):
             yield word.removeprefix(option) or following

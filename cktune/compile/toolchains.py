@@ -95,7 +95,7 @@ class _Host(_Toolchain):
     def _build(self, folder: Path) -> CodeObject:
         # Libraries among the flags must follow the source that needs them.
         self._run(folder, _SOURCE, *self.flags, "-o", "kernel.so")
-        # Flags may name more sources, and a file of rules would keep only the last one's.
+        # Flags may name more sources, and a dependency file would cover only the last one.
         rules = self._run(folder, _SOURCE, *self.flags, self._rules_flag, only_output=True)
         (folder / _DEPENDENCIES).write_bytes(os.fsencode(rules))
         return CodeObject((folder / "kernel.so").read_bytes())
@@ -140,7 +140,7 @@ class _Hipcc(_Toolchain):
                 "hipcc, which compiles your own HIP source, is missing. Install ROCm's HIP SDK, "
                 "and set ROCM_PATH if it is not in /opt/rocm."
             )
-        # Left to itself hipcc may hand over to nvcc, or look for its clang in another ROCm.
+        # Otherwise hipcc may call nvcc, or look for its clang in another ROCm.
         self._environment = {**os.environ, "HIP_PLATFORM": "amd"}
         if home and not Path(self._program).is_relative_to(Path(home).absolute()):
             del self._environment["ROCM_PATH"]

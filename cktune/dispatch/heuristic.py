@@ -27,7 +27,7 @@ Layer = tuple[Array, Array]
 """Weights, inputs by outputs, and biases."""
 
 LARGEST_CORRECTION = 1.5
-"""As a logarithm. Far from its measurements a network may say anything."""
+"""As a logarithm. It limits the networks' errors far from their training data."""
 
 _TYPE_NAMES = frozenset(DataType)
 _MAY_BE_ZERO = "overlap", "stream_k", "packs", "unaligned_cost", "multistage"
@@ -36,7 +36,7 @@ _TWINS = {DataType.FP16: DataType.BF16, DataType.BF16: DataType.FP16}
 
 @cache
 def words_of(name: str) -> frozenset[str]:
-    """A name's parts stand for the kernel's choices. Bare values count by their position."""
+    """The parts of an id, as features. Numbers and booleans are tagged with their position."""
     parts = enumerate(name.split("_"))
     return frozenset(
         f"{index}:{part}" if part[:1].isdigit() or part in ("True", "False") else part
@@ -101,7 +101,7 @@ class Correction:
     vocabulary: tuple[str, ...]
     lowest: Array
     highest: Array
-    """Terms are held within what was measured."""
+    """Terms are clipped to the range of the training data."""
     networks: tuple[tuple[Layer, ...], ...]
 
     def __call__(self, terms: Array, offsets: Sequence[Array]) -> Array:
@@ -122,7 +122,7 @@ def _offsets(correction: Correction, library: Library) -> list[Array]:
 
 
 class Quality(NamedTuple):
-    """The top pick's speed over the best measured, on shapes whose (N, K) were held out."""
+    """The top pick's speed relative to the best, on shapes whose (N, K) were held out."""
 
     shapes: int
     mean: float
@@ -176,8 +176,11 @@ class Model:
             yield library.ids[index].replace(*rename, 1), math.exp(times[index] - times[order[0]])
 
     def library_for(self, variant: Variant) -> tuple[Library | None, tuple[str, str]]:
-        """And how to rename its ids. fp16 and bf16 kernels differ by one instruction's name, and
-        the layouts of cktune's own kernels differ little, though not every id is legal in each."""
+        """The library that serves the variant, and the substring to replace in its ids.
+
+        fp16 and bf16 kernels differ only in an instruction, so each library serves both types.
+        cktune's kernels differ little between layouts, though not every id is legal in each.
+        """
         dtype, layout = variant.dtype, variant.layout
         twins = [_TWINS[dtype]] if dtype in _TWINS and set(variant[:3]) == {dtype} else []
         borrows = self.method in OWN_METHODS and Layout.RCR in operation_named(variant.op).layouts

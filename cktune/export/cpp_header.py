@@ -1,4 +1,4 @@
-"""A ranking as a C++ header: its data, and the model's terms, in the frames of native/export/."""
+"""A ranking as a C++ header: its data, and the model's terms, filled into native/export/."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -50,7 +50,7 @@ def as_header(ranking: Ranking) -> str:
         if problem.op == GEMM and problem == gemm_of(variant, m, n, k):
             ids = _braced(cpp_string(name) for name in entry.times_us if name != VENDOR)
             exact.setdefault(variant, []).append(f"\n    {{{m}, {n}, {k}, {ids}}}")
-    # The first that matches is taken: usual types for B and C, and then the most entries.
+    # C++ takes the first match, so sort by default types for B and C, then by most entries.
     operations = sorted(
         {*exact, *(each for each in model.libraries if each.op == GEMM)},
         key=lambda o: (o[1:3] != (o.dtype, o.dtype.default_output), -len(exact.get(o, ())), o),

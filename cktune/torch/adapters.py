@@ -22,11 +22,11 @@ from cktune.torch.operators import (
     linear_if_graphed,
     needs_gradient,
     routed_linear,
-    why_foreign,
+    why_needs_pytorch,
 )
 from cktune.torch.policy import Autograd, CompiledInput, Decision, Policy
 from cktune.torch.products import LayerProblem
-from cktune.torch.router import Route, Router, Tally, numbered, traits
+from cktune.torch.router import Route, Router, Tally, router_by_number, tensor_key
 
 _MOST_DECISIONS = 1024  # For each layer. A service keeps meeting new sequence lengths.
 
@@ -37,7 +37,7 @@ class Adapter(ABC):
     def __init__(self, layer: nn.Module, policy: Policy) -> None:
         self.policy = policy
         self._decisions = BoundedCache[tuple[Any, ...], Decision](_MOST_DECISIONS)
-        self._reach = policy.reach(partial(self.runs_forward, layer))
+        self._modes = policy.servable_modes(partial(self.runs_forward, layer))
         # Declined eager calls, by a key that is quicker to make than a decision's. It is coarser,
         # which at worst leaves to PyTorch a call that could have been served.
         self._declined = BoundedCache[Hashable, Tally](_MOST_DECISIONS)
@@ -51,7 +51,7 @@ class Adapter(ABC):
     @classmethod
     @abstractmethod
     def runs_forward(cls, layer: nn.Module, problem: LayerProblem) -> bool:
-        """Whether the layer's forward pass can come to the problem, for some input and type."""
+        """Whether the layer's forward pass can produce the problem, for some input and type."""
 
     @classmethod
     def runs_backward(cls, layer: nn.Module, problem: LayerProblem) -> bool:
@@ -97,10 +97,10 @@ class Adapter(ABC):
             key: Hashable = x.shape, x.dtype
         except (AttributeError, RuntimeError):  # It is a nested tensor, or no tensor at all.
             return self._on_pytorch(layer, x, weight, bias)
-        if self._reach.eager:
+        if self._modes.eager:
             key = key, torch.is_grad_enabled(), is_autocast_enabled()
         tally = self._declined.get(key)
-        if tally is None or (self._reach.captured and policies.is_capturing(x)):
+        if tally is None or (self._modes.captured and policies.is_capturing(x)):
             return self._as_decided(key, layer, x, weight, bias)
         tally.count += 1
         return self._on_pytorch(layer, x, weight, bias)
@@ -108,11 +108,11 @@ class Adapter(ABC):
     def _as_decided(
         self, key: Hashable, layer: nn.Module, x: Tensor, weight: Tensor, bias: Tensor | None
     ) -> Tensor:
-        if reason := why_foreign(x, weight, bias):
-            numbered(self.policy.router).count_fallback(reason)
+        if reason := why_needs_pytorch(x, weight, bias):
+            router_by_number(self.policy.router).count_fallback(reason)
             return self._on_pytorch(layer, x, weight, bias)
         has_kernels = x.device in self.policy.choices
-        capturing = self._reach.captured and has_kernels and policies.is_capturing(x)
+        capturing = self._modes.captured and has_kernels and policies.is_capturing(x)
         decision = self._decision(layer, x, weight, bias, capturing)
 
         def on_pytorch() -> Tensor:
@@ -136,11 +136,13 @@ class Adapter(ABC):
     ) -> Decision:
         autograd = _autograd_state(x, weight, bias)
         autocast = is_autocast_enabled() and torch.is_autocast_enabled(x.device.type)
-        key = traits(x), autograd, autocast and autocast_type(x), capturing
+        key = tensor_key(x), autograd, autocast and autocast_type(x), capturing
         if decision := self._decisions.get(key):
             return decision
         operands = _as_cast(x), _as_cast(weight), None if bias is None else _as_cast(bias)
-        router = numbered(self.policy.router) if capturing else self.policy.router_outside_graphs
+        router = (
+            router_by_number(self.policy.router) if capturing else self.policy.router_outside_graphs
+        )
         route = self._route(router, layer, *operands)
         decision = self.policy.decide(route, x.device, autocast=autocast, autograd=autograd)
         self._decisions[key] = decision
@@ -165,7 +167,7 @@ class LinearAdapter(Adapter):
 
     @classmethod
     def sizes(cls, layer: nn.Module) -> tuple[int, int]:
-        """N and K."""
+        """The layer's N and K."""
         return layer.out_features, layer.in_features
 
     @classmethod
@@ -212,9 +214,9 @@ class LinearAdapter(Adapter):
 
     def _compiled(self, layer: nn.Module, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """Inductor cannot fuse through cktune's operator, so it is left out unless it pays."""
-        if self.policy.always or _is_one_of(x, self._reach.compiled):
+        if self.policy.always or _is_one_of(x, self._modes.compiled):
             return self._on_kernel(layer, x, weight, bias)
-        if _is_one_of(x, self._reach.compiled_with_graphs):
+        if _is_one_of(x, self._modes.compiled_with_graphs):
             return linear_if_graphed(x, self._n_by_k(weight), bias, self.policy.router)
         return self._on_pytorch(layer, x, weight, bias)
 
@@ -224,7 +226,7 @@ class LinearAdapter(Adapter):
 
 
 def _is_one_of(x: Tensor, inputs: tuple[CompiledInput, ...]) -> bool:
-    """While `x` is traced. A dynamic shape matches nothing, and so stays dynamic."""
+    """For a traced `x`. A dynamic shape matches nothing, and so stays dynamic."""
     if not inputs or x.is_nested or x.dim() == 0 or torch.is_autocast_enabled(x.device.type):
         return False
     # This imports SymPy, which only compiling needs.
@@ -255,7 +257,7 @@ class TransposedLinearAdapter(LinearAdapter):
 
 
 class ConvolutionAdapter(Adapter):
-    """For `nn.Conv1d`, `2d` and `3d`. Compiled, they are Inductor's, which picks their layouts."""
+    """For `nn.Conv1d`, `2d` and `3d`. In compiled code Inductor runs them, and picks layouts."""
 
     @classmethod
     def runs_forward(cls, layer: nn.Module, problem: LayerProblem) -> bool:

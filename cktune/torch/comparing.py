@@ -29,7 +29,7 @@ class Comparison:
     speedup: float
     """The median of the rounds' ratios."""
     interval: tuple[float, float]
-    """The speed-up's, at 95%."""
+    """The 95% interval of the speed-up."""
     error: float
     """The largest relative RMS difference of an output from the unpatched model's."""
 
@@ -120,7 +120,7 @@ def tensors_in(outputs: object) -> list[Tensor]:
 
 
 def relative_error(expected: Sequence[Tensor], found: Sequence[Tensor]) -> float:
-    """The largest over the tensors. For integers it is the share of elements that differ."""
+    """The largest relative RMS error. For integers it is the share of elements that differ."""
     if [each.shape for each in expected] != [each.shape for each in found]:
         return math.inf
     return max(map(_relative_error, expected, found), default=0.0)

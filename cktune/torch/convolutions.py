@@ -6,21 +6,21 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from cktune.torch.operators import autocast_type, is_foreign, needs_gradient
+from cktune.torch.operators import autocast_type, needs_gradient, needs_pytorch
 from cktune.torch.products import Geometry
-from cktune.torch.router import Route, Router, numbered
+from cktune.torch.router import Route, Router, router_by_number
 
 
 def routed_convolution(
     layer: nn.Module, x: Tensor, weight: Tensor, bias: Tensor | None, number: int
 ) -> Tensor:
-    if is_foreign(x, weight, bias, number):
+    if needs_pytorch(x, weight, bias, number):
         return layer._conv_forward(x, weight, bias)
     padded, geometry = padded_input(layer, x)
     if torch._C._is_any_autocast_enabled():
         padded, weight = padded.to(autocast_type(padded)), weight.to(autocast_type(weight))
         bias = None if bias is None else bias.to(autocast_type(bias))
-    router = numbered(number)
+    router = router_by_number(number)
     route = router.convolution_route(padded, weight, bias, geometry)
     if route.loaded is None:
         route.tally.count += 1

@@ -140,7 +140,7 @@ def load(
 
 
 def _needs_bias_variant(problem: LayerProblem, sizes: Collection[tuple[int, int]] | None) -> bool:
-    """Whether a linear layer with a bias could come to this plain product, and must fuse it."""
+    """Whether a linear layer with a bias could use this plain product, and must fuse it."""
     if isinstance(problem, ConvProblem):
         return False
     if problem.epilogue or problem.batch > 1 or not must_fuse_bias(problem):

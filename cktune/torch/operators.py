@@ -1,4 +1,4 @@
-"""`linear` and `matmul`: the operators, their derivatives, and the quickest safe way into them."""
+"""`linear` and `matmul`: the custom operators, their derivatives, and a fast path around them."""
 
 import math
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.nn import Parameter, functional
 
-from cktune.torch.router import SHARED, numbered
+from cktune.torch.router import SHARED, router_by_number
 
 # A kernel is chosen inside the operator, from real sizes. So a compiled graph has no guard on
 # what was tuned, and one with dynamic shapes serves them all.
@@ -36,26 +36,26 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 def matmul(input: Tensor, other: Tensor) -> Tensor:
     """`torch.matmul`, on a kernel that `prepare` or `patch` has loaded."""
-    if is_foreign(input, other, None, SHARED):
+    if needs_pytorch(input, other, None, SHARED):
         return torch.matmul(input, other)
     if _needs_operator(input, other, None):
         return _MATMUL(input, other, SHARED)
-    output = numbered(SHARED).matmul(input, other)
+    output = router_by_number(SHARED).matmul(input, other)
     return torch.matmul(input, other) if output is None else output
 
 
 def routed_linear(x: Tensor, weight: Tensor, bias: Tensor | None, router: int) -> Tensor:
-    if is_foreign(x, weight, bias, router):
+    if needs_pytorch(x, weight, bias, router):
         return functional.linear(x, weight, bias)
     if _needs_operator(x, weight, bias):
         return _LINEAR(x, weight, bias, router)
-    output = numbered(router).linear(x, weight, bias)
+    output = router_by_number(router).linear(x, weight, bias)
     return functional.linear(x, weight, bias) if output is None else output
 
 
 def linear_if_graphed(x: Tensor, weight: Tensor, bias: Tensor | None, router: int) -> Tensor:
     """For code that is being compiled: cktune's operator if Inductor will make CUDA graphs."""
-    if is_foreign(x, weight, bias, router):
+    if needs_pytorch(x, weight, bias, router):
         return functional.linear(x, weight, bias)
     return torch.ops.cktune.linear_if_graphed.default(x, weight, bias, router)
 
@@ -71,16 +71,16 @@ def _decompose_linear_if_graphed(
     return functional.linear(x, weight, bias)
 
 
-def is_foreign(a: Tensor, b: Tensor, bias: Tensor | None, router: int) -> bool:
-    """Counts the call as PyTorch's, if it is."""
-    reason = why_foreign(a, b, bias)
+def needs_pytorch(a: Tensor, b: Tensor, bias: Tensor | None, router: int) -> bool:
+    """Whether only PyTorch can handle the call. If so, the call is counted as PyTorch's."""
+    reason = why_needs_pytorch(a, b, bias)
     if reason and not torch.compiler.is_dynamo_compiling():
-        numbered(router).count_fallback(reason)
+        router_by_number(router).count_fallback(reason)
     return reason is not None
 
 
-def why_foreign(a: Tensor, b: Tensor, bias: Tensor | None) -> str | None:
-    """What the call involves that knows PyTorch's operators and not these, if anything."""
+def why_needs_pytorch(a: Tensor, b: Tensor, bias: Tensor | None) -> str | None:
+    """The feature of the call that works only with PyTorch's own operators, if any."""
     if not (_is_plain(a) and _is_plain(b) and (bias is None or _is_plain(bias))):
         return "an operand is not a plain, dense tensor on a CPU or GPU"
     if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
@@ -116,17 +116,17 @@ def needs_gradient(a: Tensor, b: Tensor, bias: Tensor | None) -> bool:
 def _run_linear(
     x: Tensor, weight: Tensor, bias: Tensor | None = None, router: int = SHARED
 ) -> Tensor:
-    output = numbered(router).linear(x, weight, bias)
+    output = router_by_number(router).linear(x, weight, bias)
     return _as_output(functional.linear(x, weight, bias)) if output is None else output
 
 
 def _run_matmul(a: Tensor, b: Tensor, router: int = SHARED) -> Tensor:
-    output = numbered(router).matmul(a, b)
+    output = router_by_number(router).matmul(a, b)
     return _as_output(torch.matmul(a, b)) if output is None else output
 
 
 def _as_output(tensor: Tensor) -> Tensor:
-    """Compiled code counts on the strides, and autograd forbids changing a view in place."""
+    """Compiled code relies on the strides, and autograd forbids changing a view in place."""
     return tensor.contiguous().detach()
 
 

@@ -18,7 +18,7 @@ from cktune.torch.layers import Layer, layers_of
 from cktune.torch.loading import Choices, RankingSource, load, read_ranking
 from cktune.torch.policy import Policy, worth_serving
 from cktune.torch.products import LayerProblem, allows_tf32, can_arise, stored_type
-from cktune.torch.router import SHARED, Calls, every_number, numbered
+from cktune.torch.router import SHARED, Calls, router_by_number, router_numbers
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -63,14 +63,14 @@ def unpatch(model: Model) -> Model:
 
 def calls(model: nn.Module | None = None) -> list[Calls]:
     """Where calls have gone, the most frequent first: a patched model's, or else the process's."""
-    numbers = every_number()
+    numbers = router_numbers()
     if model is not None:
         own = {layer.adapter.policy.router for layer in layers_of(model) if layer.adapter}
         if not (numbers := [number for number in numbers if number in own]):
             raise InputError("The model has no patched layer.")
     counts: Counter[tuple[LayerProblem | None, str | None, str]] = Counter()
     for number in numbers:
-        for row in numbered(number).calls():
+        for row in router_by_number(number).calls():
             counts[row.problem, row.kernel, row.reason] += row.count
     return [Calls(*way, count) for way, count in counts.most_common()]
 
@@ -96,7 +96,7 @@ def load_for(
         biased_sizes,
         takes_convolution=lambda problem: can_use(layers, problem),
     )
-    numbered(SHARED).add(choices)
+    router_by_number(SHARED).add(choices)
     return choices
 
 
@@ -130,7 +130,7 @@ def attach(layers: Sequence[Layer], adapters: Sequence[Adapter | None]) -> None:
 
 
 def can_use(layers: Sequence[Layer], problem: AnyProblem) -> bool:
-    """Whether one of the layers comes to the problem, for some input and in some type."""
+    """Whether one of the layers can produce the problem, for some input and type."""
     return can_arise(problem) and any(
         layer.runs_forward(problem) or layer.runs_backward(problem) for layer in layers
     )

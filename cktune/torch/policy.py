@@ -1,9 +1,9 @@
-"""Whether a kernel pays for a call, in the mode that the call is in.
+"""Whether a chosen kernel makes a call faster, in eager mode, in a graph or in compiled code.
 
-In a CUDA or HIP graph only the GPU's time counts. Outside one, a call of cktune's takes the host
-longer than PyTorch's does. A program whose GPU waits for the host loses all of that time and gains
-nothing from a faster kernel, and one call cannot tell whether it is in such a program. So there a
-kernel must be long enough for the host's time to be negligible beside it.
+In a CUDA or HIP graph only the GPU's time counts. Outside one, cktune's call takes more host time
+than PyTorch's. A host-bound program loses all of that time and gains nothing from a faster kernel,
+and a single call cannot tell whether its program is host-bound. So outside a graph, a kernel must
+run long enough for the extra host time to be negligible.
 """
 
 import math
@@ -18,7 +18,7 @@ from cktune.ops.gemm.problem import Problem
 from cktune.torch.loading import Choice, Choices, Loaded, Timing
 from cktune.torch.products import LayerProblem, stored_type
 from cktune.torch.racing import LEAST_SPEEDUP, CpuRace, race_on_gpu
-from cktune.torch.router import Route, Tally, new_router, numbered
+from cktune.torch.router import Route, Tally, new_router, router_by_number
 
 # The host time that a served call takes beyond PyTorch's own, in round figures from what
 # benchmarks/torch_overhead.py measures.
@@ -45,14 +45,14 @@ class Autograd(IntEnum):
 
 @dataclass(slots=True)
 class Decision:
-    """For one layer's calls on inputs that are alike."""
+    """The decision for one layer's calls on inputs of one shape, strides and type."""
 
     declined: Tally
     """Counts the calls that go to PyTorch."""
     when_eager: bool = False
     when_captured: bool = False
     race: CpuRace | None = None
-    """Until it has ended, it decides."""
+    """On a CPU: the comparison in progress, which routes the calls until it ends."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,7 +85,9 @@ class Policy:
         self.router = new_router(choices)
         # Choosing a kernel for a new size takes about a millisecond, which a declined call must
         # not pay.
-        self.router_outside_graphs = numbered(self.router).screened(_why_no_gain_outside_graphs)
+        self.router_outside_graphs = router_by_number(self.router).screened(
+            _why_no_gain_outside_graphs
+        )
         self._races: dict[Hashable, CpuRace] = {}
 
     @property
@@ -100,12 +102,12 @@ class Policy:
         problem = route.product.problem
 
         def declined(reason: str) -> Tally:
-            return numbered(self.router).tally(problem, None, reason)
+            return router_by_number(self.router).tally(problem, None, reason)
 
         backward_us = BACKWARD_PASS_US if autograd else 0.0
         if not is_gpu(place):
             if autograd is Autograd.HOOKED:  # A recomputation must save what the first pass did.
-                return Decision(declined("calls cannot take turns under saved-tensor hooks"))
+                return Decision(declined("it is under saved-tensor hooks, as in checkpointing"))
             key = _race_key(problem), route.loaded.kernel.id, autocast, autograd
             race = self._races.setdefault(key, CpuRace(backward_us))
             return Decision(declined("the kernel has not won its race against PyTorch"), race=race)
@@ -123,8 +125,8 @@ class Policy:
             when_captured=True,
         )
 
-    def reach(self, is_layers: Callable[[LayerProblem], bool]) -> ServableModes:
-        """`is_layers` says whether the layer's forward pass can come to a problem."""
+    def servable_modes(self, is_layers: Callable[[LayerProblem], bool]) -> ServableModes:
+        """`is_layers` says whether the layer's forward pass can produce a problem."""
         eager = captured = False
         compiled: list[CompiledInput] = []
         graphed: list[CompiledInput] = []

@@ -1,4 +1,4 @@
-"""The problem that a call of `linear`, `matmul` or a convolution comes to."""
+"""The problem that a call of `linear`, `matmul` or a convolution computes."""
 
 from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeGuard
@@ -19,21 +19,21 @@ _TYPES = {torch.float16: DataType.FP16, torch.bfloat16: DataType.BF16, torch.flo
 
 
 class NotAGemmError(Exception):
-    """PyTorch must take the call, if only to refuse it in its own words."""
+    """PyTorch must handle the call. If the call is invalid, PyTorch raises its own error."""
 
 
 @dataclass(frozen=True)
 class Product:
     problem: LayerProblem
     shape: tuple[int, ...]
-    """The output's."""
+    """The output's shape."""
     copies_a: bool = False
     """The problem is that of a dense copy of A."""
     copies_b: bool = False
     channels_last: bool = False
     """The memory order of the copies."""
     strides: tuple[int, ...] | None = None
-    """The output's, unless it is contiguous."""
+    """The output's strides, or None if it is contiguous."""
 
     def with_epilogue(self, epilogue: str) -> "Product":
         return replace(self, problem=replace(self.problem, epilogue=epilogue))
@@ -49,7 +49,7 @@ class Geometry(NamedTuple):
 
 
 def can_arise(problem: object) -> TypeGuard[LayerProblem]:
-    """Whether any call could come to this problem."""
+    """Whether any supported PyTorch call could produce this problem."""
     if isinstance(problem, ConvProblem):
         is_forward = problem.direction is Direction.FORWARD
         return is_forward and problem.pad == problem.pad_right and problem.epilogue in ("", BIAS)
@@ -82,7 +82,7 @@ def must_fuse_bias(problem: LayerProblem) -> bool:
 
 
 def allows_tf32() -> bool:
-    """On a GPU."""
+    """Whether PyTorch may use tf32 for fp32 matrix products on a GPU."""
     # `torch.backends.cuda.matmul.fp32_precision` reaches this through a slow `__getattr__`.
     return bool(torch._C._get_fp32_precision_getter("cuda", "matmul") == "tf32")
 

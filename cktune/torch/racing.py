@@ -1,4 +1,4 @@
-"""Racing a kernel against PyTorch's own call, where the ranking does not have that time."""
+"""Timing a kernel against PyTorch's own call (a race), where the ranking lacks that time."""
 
 import statistics
 import threading
@@ -90,7 +90,7 @@ def gpu_microseconds(calls: Sequence[Callable[[], object]], place: torch.device)
 
 
 class CpuRace:
-    """A problem's first calls on a CPU, which take turns on cktune's kernel and on PyTorch's.
+    """A problem's first calls on a CPU, which alternate between cktune's kernel and PyTorch's.
 
     Only the program's own calls show how the two thread pools share the cores, and what is in
     the caches. No product is computed twice, and a slower kernel is dropped after a few calls.
@@ -129,5 +129,5 @@ def verdict(kernel_times: Sequence[float], pytorch_times: Sequence[float]) -> bo
         return False
     if len(pairs) < _CPU_PAIRS:
         return None
-    # A kernel that mostly wins can still lose in all, by stalling for a core now and then.
+    # A kernel that mostly wins can still lose in total, if it sometimes waits for a core.
     return sum(pytorch for _, pytorch in pairs) > sum(kernel for kernel, _ in pairs)

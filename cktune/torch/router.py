@@ -11,6 +11,7 @@ from torch import Tensor
 
 from cktune.bounded import BoundedCache
 from cktune.dispatch.nearby import layer_of, winner_above
+from cktune.dispatch.preference import NEARBY
 from cktune.model.problems import AnyProblem
 from cktune.ops.gemm.problem import Problem
 from cktune.runtime.fork_safety import freed_in_child
@@ -28,6 +29,11 @@ _MOST_ROUTES = 8192
 # Kernels are loaded for a layer's prepared sizes, for those between, and down to half the least.
 _FARTHEST_BELOW = 2
 _UNPREPARED = Choice(None, "nothing near it was prepared")
+_REASONS = {
+    NEARBY: "the winner at the next larger tuned size",
+    "model": "the heuristic's choice among the loaded kernels",
+    "analytic": "the analytic model's choice among the loaded kernels",
+}
 
 Screen = Callable[[Problem, Choice], str | None]
 """Given the choice at the next larger prepared size, a reason to leave a problem to PyTorch."""
@@ -35,7 +41,7 @@ Screen = Callable[[Problem, Choice], str | None]
 
 @dataclass(frozen=True)
 class Calls:
-    """How many calls of one problem went one way."""
+    """How many calls of one problem ran on one kernel, for one reason."""
 
     problem: LayerProblem | None
     """None for calls that are not one GEMM or convolution."""
@@ -64,7 +70,7 @@ class Route:
 
 
 class Router:
-    """Safe to share between threads. Its products are None where PyTorch must take the call."""
+    """Safe to share between threads. Its methods return None where PyTorch must run the call."""
 
     def __init__(self) -> None:
         self._choices: Choices = {}
@@ -99,13 +105,18 @@ class Router:
         self.tally(problem, None, reason).count += 1
 
     def linear_route(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Route:
-        key = traits(x), traits(weight), None if bias is None else traits(bias)
+        key = tensor_key(x), tensor_key(weight), None if bias is None else tensor_key(bias)
         return self._routes.get(key) or self._route(key, products.of_linear, x, weight, bias)
 
     def convolution_route(
         self, x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry
     ) -> Route:
-        key = traits(x), traits(weight), None if bias is None else traits(bias), geometry
+        key = (
+            tensor_key(x),
+            tensor_key(weight),
+            None if bias is None else tensor_key(bias),
+            geometry,
+        )
         read = products.of_convolution
         return self._routes.get(key) or self._route(key, read, x, weight, bias, geometry)
 
@@ -113,7 +124,7 @@ class Router:
         return self.run(self.linear_route(x, weight, bias), x, weight, bias)
 
     def matmul(self, a: Tensor, b: Tensor) -> Tensor | None:
-        key = traits(a), traits(b)
+        key = tensor_key(a), tensor_key(b)
         route = self._routes.get(key) or self._route(key, products.of_matmul, a, b)
         return self.run(route, a, b, None)
 
@@ -233,7 +244,7 @@ def _between_sizes(
         was_available = others.build_for(timed.kernel.id, built_for) is not None
         was_outranked = origin == "model" and favourite == timed.kernel.id and was_available
         is_bounded = is_bounded and was_outranked
-    reason = f"the first choice among the loaded kernels, by {origin}"
+    reason = _REASONS.get(origin, "the best of the loaded kernels")
     return Choice(loaded, reason, timing=at_larger.timing if is_bounded else None)
 
 
@@ -242,7 +253,7 @@ def _has_strides_of(problem: Problem, other: LayerProblem) -> bool:
     return isinstance(other, Problem) and replace(other, m=problem.m, lda=problem.lda) == problem
 
 
-def traits(tensor: Tensor) -> tuple[Any, ...]:
+def tensor_key(tensor: Tensor) -> tuple[Any, ...]:
     """All that a route depends on. A program may allow tf32 between one call and the next."""
     dtype = tensor.dtype
     rounds = dtype is torch.float32 and tensor.is_cuda and products.allows_tf32()
@@ -255,13 +266,13 @@ _routers = {SHARED: Router()}
 _numbering = freed_in_child(threading.Lock())
 
 
-def numbered(number: int) -> Router:
+def router_by_number(number: int) -> Router:
     """A graph that was saved by another process brings a number that may mean nothing here."""
     return _routers.get(number) or _routers[SHARED]
 
 
 def new_router(choices: Choices) -> int:
-    """The number of a router that has only these."""
+    """Makes a router with only these choices, and returns its number."""
     router = Router()
     router.add(choices)
     with _numbering:
@@ -269,7 +280,7 @@ def new_router(choices: Choices) -> int:
     return number
 
 
-def every_number() -> list[int]:
+def router_numbers() -> list[int]:
     return list(_routers)
 
 
@@ -281,7 +292,7 @@ def prepare(
 ) -> None:
     """Compiles and loads a ranking's winners, for `linear` and `matmul` to use.
 
-    `problems` are further ones, which get the dispatcher's pick. A later ranking adds to the
-    earlier ones, and prevails where they share a problem.
+    `problems` are extra problems to prepare, which get the dispatcher's pick. A later ranking adds
+    to the earlier ones, and overrides them where they share a problem.
     """
     _routers[SHARED].add(load(ranking, problems, device))

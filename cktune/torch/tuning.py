@@ -31,7 +31,7 @@ from cktune.torch.comparing import (
 from cktune.torch.layers import Layer, layers_of
 from cktune.torch.loading import Choices
 from cktune.torch.patching import adapters_for, attach, can_use, load_for, policy_for
-from cktune.torch.router import Calls, numbered
+from cktune.torch.router import Calls, router_by_number
 from cktune.workloads.capture import Capture, capture
 
 _SAMPLE_SECONDS = 0.02
@@ -121,7 +121,7 @@ def tune(
         raise
     kept, reason = choose(comparisons, tolerance)
     (candidates[kept].side if kept else unpatched).select()
-    calls = numbered(candidates[kept or "default"].router).calls()
+    calls = router_by_number(candidates[kept or "default"].router).calls()
     calls.sort(key=lambda row: -row.count)
     return Tuned(kept is not None, kept == "always", reason, comparisons, problems, calls)
 
@@ -233,11 +233,11 @@ def _candidate(
 def _compare(
     unpatched: Side, candidates: dict[str, _Candidate], devices: Sequence[torch.device], rounds: int
 ) -> dict[str, Comparison]:
-    """Only those that take some kernel are timed."""
+    """Only the candidates that use some kernel of cktune's are timed."""
     serving = {
         name: candidate
         for name, candidate in candidates.items()
-        if any(row.kernel for row in numbered(candidate.router).calls())
+        if any(row.kernel for row in router_by_number(candidate.router).calls())
     }
     if not serving:
         return {}
@@ -258,7 +258,7 @@ def choose(comparisons: dict[str, Comparison], tolerance: float) -> tuple[str | 
     faster = {name: each for name, each in comparisons.items() if each.interval[0] > 1}
     if not faster:
         return None, "the patched model was not clearly faster"
-    # The default also protects the calls that `run` did not make, so it gets the ties.
+    # The default also protects the calls that `run` did not make, so it wins a tie.
     if "default" in faster and "always" in faster:
         is_better = faster["always"].interval[0] > faster["default"].speedup
         name = "always" if is_better else "default"

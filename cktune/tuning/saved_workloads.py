@@ -32,8 +32,6 @@ def save_workload(folder: Path, device: DeviceModel, workload: Sequence[NamedPro
     ]
     header = {"format": _FORMAT, "version": _VERSION, "device": vars(device)}
     data = f"{files.to_json(header | {'problems': problems}, indent=None)}\n".encode()
-    with files.writing(folder):
-        folder.mkdir(parents=True, exist_ok=True)
     files.replace_file(folder / f"{hashlib.sha256(data).hexdigest()[:16]}{_ENDING}", data)
 
 

@@ -21,13 +21,13 @@ from cktune.writer.tensors import AddressMode, RealTensor, Sampler
 from cktune.writer.tiles import Tile, apply, as_tile
 
 VECTOR_BYTES = 16
-"""The most that a GPU's thread moves with one instruction."""
+"""The widest load or store of a GPU thread."""
 
 _ALWAYS = as_tile(True)
 
 
 def load(tensor: RealTensor, sampler: Sampler, tile: Variable, fresh: bool) -> list[Statement]:
-    """A fresh tile has held nothing, so it gets zeros wherever it is not loaded."""
+    """A new tile has no earlier values, so it gets zeros wherever it is not loaded."""
     access = _Access(tensor, sampler, tile, storing=False)
     zero = Tile(Literal(0, tile.dtype))
     zeroed = [AddressMode.CLAMP_TO_BORDER, *([AddressMode.SKIP] if fresh else [])]
@@ -88,7 +88,7 @@ class _Access:
         return _each(self._row, _when(row_inside, row))
 
     def _whole_row(self) -> tuple[Tile, bool]:
-        """When a row can move in one piece, and whether nothing is to be moved otherwise."""
+        """The condition for a vector access to a row, and whether the row is skipped otherwise."""
         x, width, (size, stride) = self._row_start[0], self._tile.shape.width, self._axes[0]
         if width == 1 or not _is(stride == 1, True):
             return as_tile(False), False
@@ -123,8 +123,8 @@ class _Access:
             start, size = origin[axis], self._axes[axis].size
             if _is((start + before < 0) | (start + after >= size), True):
                 raise InputError(
-                    f"A {self._tile.shape} tile always leaves {self._tensor.name} along {name}, "
-                    "where the address mode is none."
+                    f"A {self._tile.shape} tile always extends outside {self._tensor.name} "
+                    f"along {name}, where the address mode is none."
                 )
 
 

@@ -34,7 +34,7 @@ class Draft:
         self._uses: Counter[str] = Counter()
 
     def variable_name(self, wish: str) -> str:
-        """No keyword, built-in, parameter or helper is in lower case and ends in _ and a number."""
+        """Names end in _ and a number, so they cannot collide with any keyword or helper."""
         name = wish.lower()
         self._uses[name] += 1
         return f"{name}_{self._uses[name] - 1}"
@@ -73,7 +73,7 @@ class Draft:
 
 
 def checked_name(name: str) -> str:
-    """Names are the only text of a user's that reaches the code."""
+    """Names are the only user-supplied text in the generated code."""
     if not (isinstance(name, str) and _NAME.fullmatch(name)):
         raise InputError(f"{name!r} is not a name: a letter, then letters, digits or _.")
     return name

@@ -1,4 +1,4 @@
-"""Builds expressions, leaving out whatever the bounds of whole numbers already decide.
+"""Builds expressions, with constant folding and range analysis of integers.
 
 So a sampler's checks vanish where tiles fit a tensor, and a row is known to be aligned.
 """
@@ -39,7 +39,7 @@ def fold(
 
 
 def value_of(node: Node, values: Mapping[Variable, int]) -> int:
-    """A whole number that depends only on the given variables."""
+    """Evaluates an integer expression that depends only on the given variables."""
 
     def substituted(part: Node) -> Node:
         if isinstance(part, Apply):
@@ -48,7 +48,7 @@ def value_of(node: Node, values: Mapping[Variable, int]) -> int:
         return Literal(values[part], part.dtype) if isinstance(part, Variable) else part
 
     if not isinstance(result := substituted(node), Literal):
-        raise InputError("A grid's size must come from whole-number arithmetic on tensors' sizes.")
+        raise InputError("A grid's size must come from integer arithmetic on tensors' sizes.")
     return int(result.value)
 
 
@@ -135,5 +135,5 @@ def _spanning(values: Sequence[int], multiple: int = 1) -> Bounds:
 def _truncated(dividend: int, divisor: int) -> int:
     """C's division, which rounds towards zero."""
     if not divisor:
-        raise InputError("A whole number is divided by zero.")
+        raise InputError("An integer is divided by zero.")
     return abs(dividend) // abs(divisor) * (1 if (dividend < 0) == (divisor < 0) else -1)

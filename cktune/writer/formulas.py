@@ -71,7 +71,7 @@ def _fixed_shape(tensor: RealTensor) -> tuple[int, ...]:
 def _merged_axes(tensors: Sequence[RealTensor]) -> tuple[list[int], list[tuple[bool, ...]]]:
     """The result's axes, innermost first, and which tensors have each.
 
-    Neighbours that the same tensors have become one axis.
+    Adjacent axes are merged where the same tensors have both.
     """
     shapes = [_fixed_shape(tensor) for tensor in tensors]
     axes = list(zip_longest(*map(reversed, shapes), fillvalue=1))
@@ -88,7 +88,7 @@ def _merged_axes(tensors: Sequence[RealTensor]) -> tuple[list[int], list[tuple[b
 def _flat(
     writer: Writer, tensors: Sequence[RealTensor], height: int, width: int, threads: int
 ) -> list[Sampler]:
-    """A tile's rows lie a block's width apart, so each load of a wave is of adjacent memory."""
+    """A tile's rows are a block's width apart, so that a wave's loads are coalesced."""
     index, row = tensors[-1].index_type, threads * width
     length = tensors[-1].size(0).cast(index)
     if height == 1:

@@ -1,4 +1,4 @@
-"""The intermediate form: expressions over tiles, and six kinds of statement.
+"""The intermediate representation: expressions over tiles, and six kinds of statement.
 
 An expression stands for the element at row `y` and column `x`. A variable of one row or one column
 ignores that index, and broadcasting needs nothing more.
@@ -44,7 +44,7 @@ class ElementType(Choice):
 
 
 class Bounds(NamedTuple):
-    """What is known of a whole number before the kernel runs."""
+    """What is known about an integer at compile time."""
 
     low: int
     high: int
@@ -158,7 +158,7 @@ class For:
     step: int
     body: tuple["Statement", ...]
     unrolled: bool = False
-    """A loop over a tile must be, or the tile would leave the registers."""
+    """A loop over a tile must be unrolled, or the tile would spill to local memory."""
 
 
 Statement = Comment | Declare | Assign | Transfer | If | For

@@ -32,7 +32,7 @@ from cktune.writer.tensors import LARGEST_DYNAMIC_SIZE, positive
 from cktune.writer.tiles import Tile
 
 MOST_ITEMS = (1 << 31) - (1 << 16)
-"""Work items are numbered in 32 bits, and so are the idle ones of the last block."""
+"""Work item indices are 32-bit, including those of the idle items in the last block."""
 
 Shapes = Sequence[Sequence[int]]
 """The shape of each tensor, in order of id."""
@@ -124,7 +124,7 @@ def check_item_count(grid: Sequence[int]) -> None:
 def _checked(
     tensor: StorageArgument, shape: Sequence[object], named: dict[str, int]
 ) -> tuple[int, ...]:
-    """The first tensor with a named size settles it for the rest."""
+    """The first tensor with a named size sets it for the rest."""
     sizes = tuple(positive(size, f"A size of {tensor.tensor}") for size in shape)
     for own, size in zip(tensor.shape, sizes, strict=False):
         if isinstance(own, str) and named.setdefault(own, size) > LARGEST_DYNAMIC_SIZE:
@@ -139,7 +139,7 @@ def _checked(
 
 
 def _narrowed(side: Node) -> Node:
-    """A GPU divides 64-bit numbers very slowly, and a launch checks that the grid fits 32."""
+    """64-bit division is very slow on a GPU, and a launch checks that the grid fits 32 bits."""
     if side.dtype is ElementType.INT32:
         return side
     return fold(None, [side], ElementType.INT32, SCALAR)

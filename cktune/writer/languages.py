@@ -25,7 +25,7 @@ class Language(Choice):
     CPP = "cpp"
 
     def items_per_block(self, threads: int) -> int:
-        """A host thread claims each block under contention, so there a block must last longer."""
+        """CPU threads take blocks from a shared counter, so larger blocks reduce contention."""
         return 16 * threads if self is Language.CPP else threads
 
 

@@ -1,4 +1,4 @@
-"""Prints the intermediate form. The languages differ here only in a few words."""
+"""Prints the intermediate representation. The languages differ here only in a few keywords."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -66,7 +66,7 @@ class Printer:
         symbol = (_TRUTH_SYMBOLS if node.dtype is _BOOL else _SYMBOLS).get(operation, operation)
         if own is Precedence.SIGN:
             return symbol + self._operand(first, Precedence.ATOM)
-        # C ranks its logical operators in ways that few remember, so mixed ones get brackets.
+        # Few remember the precedence of C's logical operators, so mixed ones get brackets.
         chained = isinstance(first, Apply) and first.operation is operation
         left = self._operand(first, own if chained or own > Precedence.COMPARISON else own + 1)
         return f"{left} {symbol} {self._operand(node.operands[1], own + 1)}"
@@ -87,7 +87,9 @@ class Printer:
             return "true" if value else "false"
         suffix = "" if dtype is not ElementType.INT64 else "L" if self.opencl else "LL"
         if dtype.size >= 4 and dtype.limits and value == dtype.limits.low:
-            return f"({value + 1}{suffix} - 1)"  # Its magnitude alone would be of a wider type.
+            return (
+                f"({value + 1}{suffix} - 1)"  # As a literal, its magnitude would have a wider type.
+            )
         return f"{value}{suffix}"
 
     def _statement(self, statement: Statement) -> Iterator[str]:

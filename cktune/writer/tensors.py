@@ -34,7 +34,7 @@ class SamplerFormat(Choice):
 
 
 class TensorLayout(Choice):
-    """The axes, outermost first. A tensor with fewer lacks the first ones."""
+    """The axes, outermost first. A tensor with fewer axes omits the leading ones."""
 
     NHWC = "nhwc"
     NDHWC = "ndhwc"
@@ -71,7 +71,7 @@ class Sampler:
             checked[f"mode_{axis}"] = AddressMode.of(getattr(self, f"mode_{axis}"))
         step = self.row_step
         if not (isinstance(step, tuple) and list(map(type, step)) == [int, int]):
-            raise InputError(f"A sampler's row_step is two whole numbers, not {step!r}.")
+            raise InputError(f"A sampler's row_step is two integers, not {step!r}.")
         checked["height"], checked["width"] = tile_shape(self.height, self.width)
         for name, value in checked.items():
             object.__setattr__(self, name, value)
@@ -110,7 +110,7 @@ class Tensor:
 
     @property
     def has_tile(self) -> bool:
-        """Whether an earlier load or store left a tile that is good here."""
+        """Whether an earlier load or store left a tile that is still valid here."""
         return self.held is not None and self.held.block in self.draft.open_blocks
 
     @property
@@ -158,7 +158,7 @@ class RealTensor(Tensor):
 
     @property
     def has_tile(self) -> bool:
-        """A tile from before a loop is no good within it, since a later turn may follow a store."""
+        """A tile from before a loop is invalid inside it: an earlier iteration may have stored."""
         blocks = self.draft.open_blocks
         return (
             self.held is not None
@@ -198,7 +198,7 @@ class RealTensor(Tensor):
 
 
 def _index_type(axes: Sequence[Axis]) -> ElementType:
-    """64-bit arithmetic takes a GPU several instructions, so it is used only at need."""
+    """64-bit arithmetic takes a GPU several instructions, so it is used only where needed."""
     most = math.prod(bounds.high for axis in axes if (bounds := axis.size.node.bounds))
     return ElementType.INT32 if most <= LARGEST_DYNAMIC_SIZE else ElementType.INT64
 

@@ -35,7 +35,7 @@ class Tile:
     def __init__(self, node: Node, snapshot: Callable[["Tile"], "Tile"] | None = None) -> None:
         self.node = node
         self.snapshot = snapshot
-        """Set for a variable. What reads one is computed at once, before it can change."""
+        """Set for a variable. Expressions that read it are evaluated before it can change."""
 
     @property
     def dtype(self) -> ElementType:
@@ -46,7 +46,7 @@ class Tile:
         return self.node.shape
 
     def cast(self, dtype: object) -> "Tile":
-        """Floating-point results are the nearest; whole ones are truncated, and saturate."""
+        """Casts to floating point round to nearest. Casts to integers truncate and saturate."""
         to, own = ElementType.of(dtype), self.dtype
         if to is own:
             return self.frozen()
@@ -64,7 +64,7 @@ class Tile:
         return _result(None, [fitting], to)
 
     def frozen(self) -> "Tile":
-        """Its present value."""
+        """A copy of its current value."""
         return self.snapshot(self) if self.snapshot else self
 
     __add__, __radd__ = _operator("+"), _operator("+", reflected=True)
@@ -121,7 +121,7 @@ def apply(function: str, *operands: Value) -> Tile:
     if operation is Operator.CLAMP:
         return apply("min", apply("max", *tiles[:2]), tiles[2])
     if operation in ("//", "%") and tiles[1].node.bounds == (0, 0, 0):
-        raise InputError("A whole number is divided by zero.")
+        raise InputError("An integer is divided by zero.")
     compares = operation.precedence is Precedence.COMPARISON
     return _result(operation, [*condition, *tiles], _BOOL if compares else dtype)
 
@@ -140,7 +140,7 @@ def compute(formula: Formula, values: Mapping[str, Tile]) -> Tile:
 
 
 def common_type(values: Sequence[Value]) -> ElementType:
-    """That of the first tile, or else the one that suits the Python numbers."""
+    """The type of the first tile, or else the one that suits the Python numbers."""
     if tiles := [value for value in values if isinstance(value, Tile)]:
         return tiles[0].dtype
     if all(isinstance(value, bool) for value in values):

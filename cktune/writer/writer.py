@@ -94,7 +94,7 @@ class Writer:
             raise InputError(f"{name} has {len(sizes)} axes, and {order} only {len(order)}.")
         id = max(taken, default=-1) + 1 if id is None else id
         if not isinstance(id, int) or id < 0 or id in taken:
-            raise InputError(f"{name}'s id must be a free whole number from 0 up, not {id!r}.")
+            raise InputError(f"{name}'s id must be an unused integer from 0 up, not {id!r}.")
         if positive(alignment, "alignment").bit_count() > 1 or alignment < element.size:
             raise InputError(f"{name}'s alignment must be a power of two from {element.size} up.")
         storage = Storage(self._draft.tensor_name(self._name(name)), id, element, sizes)
@@ -102,7 +102,7 @@ class Writer:
         return RealTensor(self._draft, storage, order, alignment)
 
     def virtual(self, name: str) -> Tensor:
-        """A tensor that passes a tile from one component to the next, and is no argument."""
+        """A tensor that passes a tile from one component to the next, and is not an argument."""
         return Tensor(self._draft, self._name(name))
 
     def grid(self, x: Tile | int, y: Tile | int = 1, z: Tile | int = 1) -> None:
@@ -131,7 +131,7 @@ class Writer:
     def cover(
         self, tensor: Tensor, height: int, width: int, format: str = SamplerFormat.C_WH_1
     ) -> Sampler:
-        """Sets a grid with a work item for each tile of the tensor, and gives that tile's place."""
+        """Sets a grid with a work item for each tile of the tensor, and returns its sampler."""
         format, (height, width) = SamplerFormat.of(format), tile_shape(height, width)
         real = self.real(tensor)
         columns, rows, planes, batches = (axis.size for axis in real.sampled_axes(format))
@@ -207,7 +207,7 @@ class Writer:
         return self.load(tensor, sampler)
 
     def store(self, tensor: Tensor, value: Value, sampler: Sampler) -> None:
-        """A real tensor takes the tile into memory, and a virtual one keeps it in registers."""
+        """Stores to memory for a real tensor. A virtual one keeps the tile in registers."""
         self._check_sampler(sampler)
         real = None if self._own(tensor).is_virtual else self.real(tensor)
         dtype = real.storage.dtype if real else common_type([value])

@@ -5,7 +5,7 @@ import pytest
 
 from cktune import InputError
 from cktune.model.formula import Formula
-from cktune.writer.reference import evaluate
+from tests.formula_reference import evaluate
 from tests.writer.samples import random_expression
 
 

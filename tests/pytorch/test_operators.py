@@ -98,7 +98,7 @@ def test_an_operand_that_the_kernel_finds_misaligned_goes_to_pytorch():
 
     choices = loading.load(ranking_of({layer_problem(8): PLAIN}), (), None)
     choices[torch.device("cpu")][layer_problem(8)].loaded.executable.alignment = 16  # As on a GPU.
-    router.numbered(router.SHARED).add(choices)
+    router.router_by_number(router.SHARED).add(choices)
     memory, weight = whole(8 * K + 4), whole(N, K)
     for offset in (0, 1, 4):
         x = memory[offset:][: 8 * K].view(8, K)
@@ -282,7 +282,7 @@ def test_endless_new_shapes_take_bounded_memory_and_are_all_counted(monkeypatch)
     for m in range(20, 40):
         ck.linear(whole(m, K), whole(N, K))
     assert [row.count for row in ck.calls()] == [16, 1, 1, 1, 1]
-    assert len(router.numbered(router.SHARED)._routes) <= 4
+    assert len(router.router_by_number(router.SHARED)._routes) <= 4
 
 
 def test_bad_arguments_are_named(tmp_path):

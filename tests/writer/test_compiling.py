@@ -18,8 +18,8 @@ from cktune.model.source import Source, prelude
 from cktune.runtime.discovery import open_device
 from cktune.writer import elementwise
 from cktune.writer.languages import scalar_function
-from cktune.writer.reference import evaluate
 from tests.amd import amd_compilers, disassemble, unavailable
+from tests.formula_reference import evaluate
 from tests.support import CPU
 from tests.writer.places import GPU
 from tests.writer.samples import random_problem

@@ -10,7 +10,7 @@ from cktune import CompiledKernel, GpuBuffer, InputError
 from cktune.model.formula import Formula
 from cktune.runtime.discovery import open_device
 from cktune.writer import elementwise
-from cktune.writer.reference import evaluate
+from tests.formula_reference import evaluate
 from tests.support import cli, python
 from tests.writer.places import GPU, IN_EACH_LANGUAGE, run
 from tests.writer.samples import random_problem

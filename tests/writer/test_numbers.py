@@ -6,8 +6,8 @@ import pytest
 from cktune.model.formula import Formula
 from cktune.model.operators import FUNCTIONS
 from cktune.writer import Writer
-from cktune.writer.reference import evaluate
 from cktune.writer.tiles import compute
+from tests.formula_reference import evaluate
 from tests.writer.places import IN_EACH_DIALECT, numpy_type, run
 
 # The emulator has the host's arithmetic.

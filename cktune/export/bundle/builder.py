@@ -41,7 +41,7 @@ class Summary(NamedTuple):
 def export_bundle(
     ranking: Ranking, path: Path, registry: Registry, every_m: int, progress: ProgressDisplay
 ) -> Summary:
-    """`registry` lends users' kernels. The bundle has Python's pick for each M up to `every_m`."""
+    """`registry` has users' kernels. The bundle has Python's pick for each M up to `every_m`."""
     arch, folder = architecture(ranking.device.arch), Folder(path)
     folder.check(sources := _library_sources())
     served, chooser, shapes = served_shapes(ranking), Chooser(ranking, registry, every_m), []
@@ -66,7 +66,7 @@ def export_bundle(
 
 
 def _library_sources() -> dict[str, bytes]:
-    """The same for every ranking."""
+    """The C++ library's files, which are the same for every ranking."""
     root = NATIVE / "export/bundle"
     paths = sorted(path for path in root.rglob("[!.]*") if path.is_file())
     sources = {path.relative_to(root).as_posix(): path.read_bytes() for path in paths}
@@ -91,8 +91,10 @@ def _compiled(kernels: Iterable[Kernel], progress: ProgressDisplay) -> dict[Kern
 def _warn_of_gaps(
     ranking: Ranking, shapes: Sequence[Choices], codes: dict[Kernel, CodeObject]
 ) -> None:
-    for reach, limit in _LIMITS.items():
-        limited = (k for each in shapes for k, plans in each.plans.items() if plans.reach is reach)
+    for variables, limit in _LIMITS.items():
+        limited = (
+            k for each in shapes for k, plans in each.plans.items() if plans.variables is variables
+        )
         if names := list(dict.fromkeys(kernel.id for kernel in limited if kernel in codes)):
             warnings.warn(f"The bundle runs {listed(names)} {limit}.", stacklevel=1)
     absent: dict[str, None] = {}

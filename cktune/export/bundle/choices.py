@@ -8,7 +8,7 @@ from cktune.dispatch.ranking import Ranking, shipped_ranking
 from cktune.dispatch.selection import Selector, why_unfit
 from cktune.export.bundle.shapes import ServedShape
 from cktune.export.bundle.symbols import Formulas
-from cktune.export.bundle.tracing import Plans, Tracer, ladder
+from cktune.export.bundle.tracing import Plans, Tracer, geometric_sizes
 from cktune.kernels.kernel import Kernel
 from cktune.kernels.registry import Registry
 from cktune.model.plan import ALIGNED, Alignments
@@ -34,7 +34,7 @@ class Chooser:
         self.formulas, self._ranking = Formulas(), ranking
         self._shipped = shipped_ranking(ranking.device.arch)
         self._selector = Selector(registry, ranking.device.arch, closed=False, model=ranking.device)
-        self._sizes = sorted({*range(1, every_m + 1), *ladder(_LARGEST_SAMPLED_M, 12)})
+        self._sizes = sorted({*range(1, every_m + 1), *geometric_sizes(_LARGEST_SAMPLED_M, 12)})
 
     def choices(self, shape: ServedShape, tuned: Sequence[Problem]) -> Choices:
         shipped = self._shipped.problems if self._shipped else []
@@ -56,7 +56,7 @@ class Chooser:
     def _needed(
         self, shape: ServedShape, tuned: Sequence[Problem], measured: Sequence[Problem]
     ) -> dict[Kernel, Plans]:
-        # A measured problem's winner hides what the same M gets with other scalars.
+        # With another alpha or beta, a measured M has no entry and may get another kernel.
         scaled = [shape.at(problem.m, 1.0, 1.0) for problem in measured]
         sizes = [*self._sizes, *(problem.m for problem in measured)]
         tracer = Tracer(self.formulas, shape, tuned, sizes)

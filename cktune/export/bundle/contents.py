@@ -1,7 +1,7 @@
 """A bundle's `contents.txt`, in the order in which native/export/bundle/src/contents.h reads it.
 
-It holds only whole numbers and counted strings, so that its reader needs no parser and no text of
-a user's can be taken for anything else.
+It holds only integers and length-prefixed strings, so its reader needs no parser, and users' text
+needs no escaping.
 """
 
 import dataclasses
@@ -53,7 +53,7 @@ class _Kind(IntEnum):
 
 
 def file_of(code: CodeObject, arch: Architecture) -> str:
-    """Named by its content, since the loader takes two libraries of one name for the same."""
+    """Named by its content, since dlopen treats two libraries with one name as the same."""
     return f"kernels/{code.digest[:16]}.{_ENDINGS[arch.backend]}"
 
 
@@ -217,7 +217,7 @@ class _Writer:
 
 
 def _check_known(part: Any) -> None:
-    """A field that plans gain later must not be dropped in silence."""
+    """A field that plans gain later must not be dropped silently."""
     known = _KNOWN_FIELDS.get(type(part), "").split()
     if len(vars(part)) != len(known):
         for field in dataclasses.fields(part):

@@ -15,7 +15,7 @@ MANIFEST = "bundle.json"
 
 
 class Folder:
-    """It replaces or removes only files that are still as an earlier export left them."""
+    """It replaces or removes only files that an earlier export wrote and nobody has edited."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -31,17 +31,17 @@ class Folder:
                 self._earlier = dict(document["files"].items())
 
     def check(self, wanted: Mapping[str, bytes]) -> None:
-        """Raises if writing these would lose something, or would fail."""
+        """Raises if writing these files would lose a user's data, or would fail."""
         with files.writing(self._path):
             for name, data in wanted.items():
                 ours = _digest(data), self._earlier.get(name)
                 if (found := self._digest_of(name)) is not None and found not in ours:
                     raise InputError(
-                        f"{self._path / name} is not as an export left it, and would be written "
-                        "over. Move it away, or name another folder. Nothing was changed."
+                        f"{self._path / name} was not written by an export, or has been edited. It "
+                        "would be written over. Move it away, or name another folder. "
+                        "Nothing was changed."
                     )
-            nearest = next(p for p in (self._path, *self._path.parents) if p.exists())
-        files.check_writable(nearest / f".{MANIFEST}.probe")
+        files.check_writable_folder(self._path)
 
     def write(self, wanted: Mapping[str, bytes], facts: Mapping[str, Any]) -> None:
         """In the order given, so that a file can come after those that it names."""
@@ -50,8 +50,7 @@ class Folder:
         manifest = {"format": FORMAT, "version": VERSION, **facts, "files": digests}
         with files.writing(self._path):
             for name, data in wanted.items():
-                if self._digest_of(name) != digests[name]:  # Or the user's build would start anew.
-                    (self._path / name).parent.mkdir(parents=True, exist_ok=True)
+                if self._digest_of(name) != digests[name]:  # Avoids a rebuild for the user.
                     files.replace_file(self._path / name, data)
             files.replace_file(self._path / MANIFEST, f"{files.to_json(manifest)}\n".encode())
             for name in self._earlier.keys() - wanted.keys():

@@ -46,7 +46,7 @@ def why_left_out(entry: RankingEntry) -> str | None:
 
 
 def served_shapes(ranking: Ranking) -> dict[ServedShape, list[Problem]]:
-    """Each with its tuned problems. It warns of the entries that are left out."""
+    """The tuned problems of each shape. It warns about the entries that are left out."""
     served: list[RankingEntry] = []
     left_out: dict[str, list[RankingEntry]] = {}
     for entry in ranking.entries.values():

@@ -1,4 +1,4 @@
-"""Numbers that remember how they were computed, and which comparisons were made of them."""
+"""Symbolic numbers, which record how they were computed and what they were compared with."""
 
 import operator
 from collections.abc import Callable, Mapping
@@ -11,7 +11,7 @@ import numpy as np
 class Operator(IntEnum):
     """Numbered as in native/export/bundle/src/formulas.h."""
 
-    WHOLE = 0
+    INTEGER = 0
     REAL = 1
     M = 2
     ALPHA = 3
@@ -24,7 +24,7 @@ class Operator(IntEnum):
     AND = 10
     ABSOLUTE = 11
     TRUNCATE = 12
-    IS_WHOLE = 13
+    IS_INTEGER = 13
     LESS = 14
     EQUAL = 15
 
@@ -38,11 +38,11 @@ _FUNCTIONS: Mapping[Operator, Callable[[Any, Any], Any]] = {
     Operator.AND: operator.and_,
     Operator.ABSOLUTE: lambda x, _: abs(x),
     Operator.TRUNCATE: lambda x, _: x.astype(np.int64) if np.ndim(x) else int(x),
-    Operator.IS_WHOLE: lambda x, _: x % 1 == 0,
+    Operator.IS_INTEGER: lambda x, _: x % 1 == 0,
     Operator.LESS: operator.lt,
     Operator.EQUAL: operator.eq,
 }
-_OF_WHOLE_NUMBERS = Operator.FLOOR_DIVIDE, Operator.MODULO, Operator.AND
+_INTEGER_ONLY = Operator.FLOOR_DIVIDE, Operator.MODULO, Operator.AND
 
 
 class Formula(NamedTuple):
@@ -77,7 +77,7 @@ class Formulas:
             return self.add(Formula(Operator.REAL, True, number))
         if not -(2**63) <= (whole := operator.index(number)) < 2**63:
             raise TypeError(f"{whole} needs more than 64 bits")
-        return self.add(Formula(Operator.WHOLE, False, int(whole)))
+        return self.add(Formula(Operator.INTEGER, False, int(whole)))
 
 
 class Evaluation:
@@ -99,11 +99,11 @@ class Evaluation:
 
 
 class Trace:
-    """One run of some Python. Its result stands for all the values that pass the same guards."""
+    """One traced run of a function. Its result is valid for all values that pass its guards."""
 
     def __init__(self, formulas: Formulas) -> None:
         self.formulas = formulas
-        self.guards: dict[Guard, None] = {}  # In order, since one may keep the next defined.
+        self.guards: dict[Guard, None] = {}  # In order, since one may guard the next's division.
 
     def variable(self, kind: Operator, value: float) -> "Symbol":
         return Symbol(self, self.formulas.add(Formula(kind, isinstance(value, float))), value)
@@ -111,7 +111,7 @@ class Trace:
     def compute(self, kind: Operator, left: Any, right: Any) -> "Symbol":
         indices = self.formulas.index_of(left), self.formulas.index_of(right)
         value = _FUNCTIONS[kind](getattr(left, "value", left), getattr(right, "value", right))
-        if (is_real := isinstance(value, float)) and kind in _OF_WHOLE_NUMBERS:
+        if (is_real := isinstance(value, float)) and kind in _INTEGER_ONLY:
             raise TypeError("alpha and beta cannot be divided")
         return Symbol(self, self.formulas.add(Formula(kind, is_real, *indices)), value)
 
@@ -129,8 +129,11 @@ def _arithmetic(kind: Operator) -> tuple[Callable[..., "Symbol"], Callable[..., 
 
 
 class Symbol:
-    """It is no `int`, cannot become one and has no hash. So whatever would lose track of it, such
-    as `range` or a cache, raises a TypeError instead of leaving a formula that is wrong."""
+    """A symbolic number. It cannot be converted to `int` or hashed.
+
+    So code that would lose track of it, such as `range` or a cache, raises a TypeError instead of
+    producing a wrong formula.
+    """
 
     __slots__ = "index", "trace", "value"
 
@@ -160,10 +163,10 @@ class Symbol:
         return self.trace.compute(Operator.TRUNCATE, self, self)
 
     def __int__(self) -> int:
-        raise TypeError("int() hides where a number came from")
+        raise TypeError("int() cannot be traced")
 
     def is_integer(self) -> bool:
-        return self.trace.decide(Operator.IS_WHOLE, self, self)
+        return self.trace.decide(Operator.IS_INTEGER, self, self)
 
     def __bool__(self) -> bool:
         return self != 0

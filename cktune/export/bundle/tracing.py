@@ -1,9 +1,9 @@
-"""A kernel's launch plans for every M, alpha and beta of a shape, knowing nothing of its family.
+"""Symbolic tracing of a kernel's launch plans, for every M, alpha and beta of a shape.
 
 `why_not` and `plan` run on a problem whose M, alpha and beta are symbols. That gives one case: a
 plan of formulas, and the guards under which Python takes the same path. They then run again on a
-probe that no case covers, until none is left. So a value that the probes miss has no case, and is
-refused: it never gets a wrong one.
+probe (a sample value) that no case covers, until none is left. A value on a branch that no probe
+takes has no case. It is refused, and never gets a wrong plan.
 """
 
 import copy
@@ -45,9 +45,9 @@ class Case(NamedTuple):
 
 
 class Plans(NamedTuple):
-    """One kernel on one shape."""
+    """The traced cases of one kernel on one shape."""
 
-    reach: PlanVariables
+    variables: PlanVariables
     cases: dict[Alignments, list[Case]]
     runs: dict[Alignments, Mask]
 
@@ -56,8 +56,8 @@ class _UntraceableError(Exception):
     pass
 
 
-def ladder(largest: int, per_octave: int) -> list[int]:
-    """Sizes in geometric steps, each with a whole number of tiles near it, and one row more."""
+def geometric_sizes(largest: int, per_octave: int) -> list[int]:
+    """Sizes in geometric steps. With each come the multiple of 256 below it, and that plus 1."""
     steps = np.geomspace(1, largest, per_octave * largest.bit_length()).astype(int).tolist()
     sizes = {size for m in steps for size in (m, m - m % 256, m - m % 256 + 1)}
     return sorted(sizes - {0})
@@ -71,9 +71,11 @@ class Tracer:
     ) -> None:
         self._formulas, self._shape = formulas, shape
         self.misaligned: Alignments = tuple(x.dtype.size for x in shape.smallest.matrices)
-        """The worst that operands can be, so its plan is right for any."""
+        """The worst possible alignment, whose plan is valid for any operands."""
         own_sizes, own_scalars = [p.m for p in tuned], [(p.alpha, p.beta) for p in tuned]
-        self._sizes = sorted({*range(1, 1025), *ladder(_LARGEST_M, 16), *sizes, *own_sizes})
+        self._sizes = sorted(
+            {*range(1, 1025), *geometric_sizes(_LARGEST_M, 16), *sizes, *own_sizes}
+        )
         self._scalars = list(dict.fromkeys([*_SCALARS, *own_scalars]))
         self._columns = {m: column for column, m in enumerate(self._sizes)}
         alphas, betas = np.array(self._scalars).T[:, :, None]
@@ -87,39 +89,39 @@ class Tracer:
         }
 
     def plans(self, kernel: Kernel) -> Plans:
-        for reach in (PlanVariables.EVERYTHING, PlanVariables.ONLY_M):
+        for variables in (PlanVariables.EVERYTHING, PlanVariables.ONLY_M):
             with suppress(_UntraceableError):
-                return self._plans(kernel, reach)
+                return self._plans(kernel, variables)
         return self._plans(kernel, PlanVariables.NOTHING)
 
     def runs(self, plans: Plans, problem: Problem, alignments: Alignments) -> bool:
         row = self._scalars.index((problem.alpha, problem.beta))
         return bool(plans.runs[alignments][row, self._columns[problem.m]])
 
-    def _plans(self, kernel: Kernel, reach: PlanVariables) -> Plans:
-        plans = Plans(reach, {}, {})
+    def _plans(self, kernel: Kernel, variables: PlanVariables) -> Plans:
+        plans = Plans(variables, {}, {})
         for alignments in (ALIGNED, self.misaligned):
-            found = list(self._cases(kernel, alignments, reach))
+            found = list(self._cases(kernel, alignments, variables))
             plans.cases[alignments] = [case for case, _ in found]
-            runs = plans.runs[alignments] = np.zeros_like(self._wanted[reach])
+            runs = plans.runs[alignments] = np.zeros_like(self._wanted[variables])
             for case, covered in found:
                 runs |= covered & isinstance(case.outcome, LaunchPlan)
         return plans
 
     def _cases(
-        self, kernel: Kernel, alignments: Alignments, reach: PlanVariables
+        self, kernel: Kernel, alignments: Alignments, variables: PlanVariables
     ) -> Iterator[tuple[Case, Mask]]:
-        pending, count = self._wanted[reach].copy(), 0
+        pending, count = self._wanted[variables].copy(), 0
         while pending.any():
-            if (count := count + 1) > _MOST_CASES and reach is not PlanVariables.NOTHING:
+            if (count := count + 1) > _MOST_CASES and variables is not PlanVariables.NOTHING:
                 raise _UntraceableError
             first = int(pending.argmax())
-            case = self._trace(kernel, self._problem(first), alignments, reach)
+            case = self._trace(kernel, self._problem(first), alignments, variables)
             covered = pending & self._passing(case.guards)
             if not covered.flat[first]:  # A formula has outgrown 64 bits.
                 pending.flat[first] = False
                 continue
-            # Code that asks a number for its type can still tell a symbol from it.
+            # Code that checks a value's type treats a symbol differently, so verify the trace.
             for probe in {first, covered.size - 1 - int(covered.ravel()[::-1].argmax())}:
                 if not self._agrees(case, kernel, self._problem(probe), alignments):
                     raise _UntraceableError
@@ -131,7 +133,7 @@ class Tracer:
         return self._shape.at(self._sizes[column], *self._scalars[row])
 
     def _passing(self, guards: Iterable[Guard]) -> Mask:
-        # Most guards are on M alone or on the scalars alone, and are cheaper to join apart.
+        # Most guards are on M alone or on the scalars alone, so combine each group first.
         groups: dict[tuple[int, ...], Mask] = {}
         with np.errstate(all="ignore"):  # Only where an earlier guard fails.
             for formula, holds in guards:
@@ -143,21 +145,21 @@ class Tracer:
         return passing
 
     def _trace(
-        self, kernel: Kernel, problem: Problem, alignments: Alignments, reach: PlanVariables
+        self, kernel: Kernel, problem: Problem, alignments: Alignments, variables: PlanVariables
     ) -> Case:
         trace, numbers = Trace(self._formulas), []
         values = problem.m, problem.alpha, problem.beta
         for kind, value in zip(PlanVariables.EVERYTHING.value, values, strict=True):
             symbol = trace.variable(kind, value)
-            if kind not in reach.value:
+            if kind not in variables.value:
                 trace.decide(Operator.EQUAL, symbol, value)
-            numbers.append(symbol if kind in reach.value else value)
+            numbers.append(symbol if kind in variables.value else value)
         symbolic = copy.copy(problem)  # The constructor takes only real numbers.
         vars(symbolic).update(self._shape.fields(*numbers))
         try:
             outcome = _outcome(kernel, symbolic, alignments)
         except (TypeError, AttributeError, ValueError) as error:
-            if reach is PlanVariables.NOTHING:
+            if variables is PlanVariables.NOTHING:
                 raise
             raise _UntraceableError from error
         return Case(tuple(trace.guards), outcome)

@@ -32,12 +32,13 @@ def test_an_edited_file_stops_the_export_before_it_writes(tmp_path):
     Folder(tmp_path).write({"a.txt": b"1", "b.txt": b"2"}, {})
     (tmp_path / "b.txt").write_bytes(b"edited")
     before = snapshot(tmp_path)
-    with pytest.raises(InputError, match=r"b\.txt is not as an export left it"):
+    with pytest.raises(InputError, match=r"b\.txt was not written by an export"):
         Folder(tmp_path).write({"a.txt": b"3", "b.txt": b"4"}, {})
     assert snapshot(tmp_path) == before
 
 
 def test_a_manifest_cannot_remove_a_file_outside_its_folder(tmp_path):
+    (tmp_path / "bundle").mkdir()
     Folder(tmp_path / "bundle").write({"../outside.txt": b"1"}, {})
     Folder(tmp_path / "bundle").write({"a.txt": b"2"}, {})
     assert (tmp_path / "outside.txt").read_bytes() == b"1"

@@ -66,7 +66,7 @@ def test_tuned_hopper_kernels_are_traced_for_any_m_alpha_and_beta():
     one_of_each = {ServedShape.of(p): p for p in ranking.problems if isinstance(p, Problem)}
     for seed, problem in enumerate(one_of_each.values()):
         traced = Traced(Kernel(KernelKey.parse(ranking.incumbent(problem), "sm90")), problem)
-        assert traced.plans.reach is PlanVariables.EVERYTHING
+        assert traced.plans.variables is PlanVariables.EVERYTHING
         traced.assert_agrees(random_points(12, seed))
 
 
@@ -82,7 +82,7 @@ def test_tile_kernels_are_traced_with_their_refusals(fields, problem):
     builder = KernelKeyBuilder().dtype(problem.dtype).layout(problem.layout).tile(64, 64, 64)
     key = KernelKey.from_fields(builder.build("gfx942").fields | fields, "gfx942")
     traced = Traced(Kernel(key), problem)
-    assert traced.plans.reach is PlanVariables.EVERYTHING
+    assert traced.plans.variables is PlanVariables.EVERYTHING
     traced.assert_agrees([*random_points(40, 0), *((m, 1.0, 0.0) for m in (64, 500, 501, 6400))])
 
 
@@ -124,7 +124,7 @@ def planned_by(argument):
 )
 def test_what_cannot_be_traced_is_kept_to_what_was_tuned(argument, reach):
     traced = planned_by(argument)
-    assert traced.plans.reach is reach
+    assert traced.plans.variables is reach
     points = [(48, 3.0, 0.0), (77_777, 3.0, 0.0), (12_345, -4.0, 0.7)]
     served = {PlanVariables.NOTHING: 1, PlanVariables.ONLY_M: 2, PlanVariables.EVERYTHING: 3}[reach]
     traced.assert_agrees(points[:served])

@@ -22,7 +22,7 @@ using Indices = std::vector<Index>;
 
 struct Code {
   std::string id, file;
-  Whole checksum;
+  Integer checksum;
 };
 
 struct Member {
@@ -64,7 +64,7 @@ struct Candidate {
 };
 
 struct Measured {
-  Whole m;
+  Integer m;
   double alpha, beta;
   bool tuned;  // By the user's ranking, and not by one that cktune ships.
   Indices candidates;
@@ -78,22 +78,22 @@ struct Tier {
     std::vector<int> words;
   };
   struct TunedSize {
-    Whole m;
-    Whole winner;  // A candidate, or -1 if the bundle lacks it.
+    Integer m;
+    Integer winner;  // A candidate, or -1 if the bundle lacks it.
   };
   Numbers machine;
   Index correction;
   std::vector<Entry> entries;
   // The winner at the next larger tuned size has the head start taken off its score.
   std::vector<TunedSize> tuned_sizes;
-  Whole head_start = 0;
+  Integer head_start = 0;
 };
 
 // The problems that differ only in M, alpha and beta.
 struct Shape {
-  Whole n, k, batch, lda, ldb, ldc;  // An lda of zero is M.
+  Integer n, k, batch, lda, ldb, ldc;  // An lda of zero is M.
   std::string dtype, b_dtype, out_dtype, layout, scale, broadcast, usual_out_dtype;
-  std::vector<Whole> element_bytes;
+  std::vector<Integer> element_bytes;
   Numbers sizes;  // As the model takes them, M first.
   std::vector<Candidate> candidates;
   std::vector<Measured> measured;
@@ -127,7 +127,7 @@ inline std::string read_file(const std::string& path) {
 }
 
 // zlib's CRC-32.
-inline Whole checksum_of(std::string_view data) {
+inline Integer checksum_of(std::string_view data) {
   std::uint32_t table[256], sum = ~0u;
   for (std::uint32_t byte = 0; byte < 256; ++byte) {
     std::uint32_t& entry = table[byte] = byte;
@@ -137,7 +137,7 @@ inline Whole checksum_of(std::string_view data) {
   return ~sum;
 }
 
-// Whole numbers, each followed by one space or line break. A list or a string starts with its
+// Integers, each followed by one space or line break. A list or a string starts with its
 // length, and a real number is given by its bits.
 class Reader {
  public:
@@ -147,13 +147,13 @@ class Reader {
     constexpr std::string_view kFormat = "cktune-bundle ";
     if (rest_.substr(0, kFormat.size()) != kFormat) throw damaged(path_);
     rest_.remove_prefix(kFormat.size());
-    version_ = whole();
+    version_ = integer();
     if (version_ < 1 || version_ > kBundleVersion) {
       throw Error(path_ + " is of version " + std::to_string(version_) +
                   ", and this program reads up to version " + std::to_string(kBundleVersion) +
                   ". Build the program with that bundle's own sources.");
     }
-    if (const Whole checksum = whole(); checksum != checksum_of(rest_)) throw damaged(path_);
+    if (const Integer checksum = integer(); checksum != checksum_of(rest_)) throw damaged(path_);
     Contents all;
     each(all.arch, all.backend, all.cpu_features, all.kernels, all.thread_pools, all.formulas,
          all.corrections, all.tensor_maps, all.arguments, all.launches, all.guards, all.cases,
@@ -170,8 +170,8 @@ class Reader {
     return taken;
   }
 
-  Whole whole() {
-    Whole value;
+  Integer integer() {
+    Integer value;
     const auto [end, error] = std::from_chars(rest_.data(), rest_.data() + rest_.size(), value);
     if (error != std::errc()) throw damaged(path_);
     take(end - rest_.data());
@@ -185,17 +185,17 @@ class Reader {
 
   template <class Value, class = std::enable_if_t<std::is_scalar_v<Value>>>
   void read(Value& value) {
-    value = static_cast<Value>(whole());
+    value = static_cast<Value>(integer());
   }
 
   void read(double& value) {
-    const Whole bits = whole();
+    const Integer bits = integer();
     std::memcpy(&value, &bits, sizeof value);
   }
 
   template <class Value>
   void read(std::vector<Value>& values) {
-    const std::size_t count = whole();
+    const std::size_t count = integer();
     if (count > rest_.size()) throw damaged(path_);
     values.resize(count);
     for (Value& value : values) read(value);
@@ -206,7 +206,7 @@ class Reader {
     for (Value& value : values) read(value);
   }
 
-  void read(std::string& text) { text = take(whole()); }
+  void read(std::string& text) { text = take(integer()); }
   void read(Code& x) { each(x.id, x.file, x.checksum); }
   void read(Formula& x) { each(x.kind, x.is_real, x.left, x.right, x.constant); }
   void read(detail::Layer& x) { each(x.weights, x.biases); }
@@ -242,7 +242,7 @@ class Reader {
 
   const std::string path_, text_;
   std::string_view rest_;
-  Whole version_ = 0;
+  Integer version_ = 0;
 };
 
 }  // namespace cktune::bundle

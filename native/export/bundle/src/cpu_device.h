@@ -54,9 +54,9 @@ class CpuDevice : public Device {
   // The cores that this process may use: its affinity, and a container's quota.
   static unsigned usable_cores() {
     cpu_set_t allowed;
-    const Whole cores = sched_getaffinity(0, sizeof allowed, &allowed) ? 1 : CPU_COUNT(&allowed);
+    const Integer cores = sched_getaffinity(0, sizeof allowed, &allowed) ? 1 : CPU_COUNT(&allowed);
     std::ifstream limit("/sys/fs/cgroup/cpu.max");
-    Whole quota, period;
+    Integer quota, period;
     return limit >> quota >> period ? std::min(cores, (quota + period - 1) / period) : cores;
   }
 

@@ -126,8 +126,9 @@ class CudaDevice : public Device {
   // Each call then replaces only the map's address, so any aligned one will do here.
   void encode(const PlacedMap& map, char* to) const {
     using namespace cuda;
-    static const std::map<Whole, int> kTypes{{1, kUint8}, {2, kUint16}, {4, kUint32}, {8, kUint64}};
-    static const std::map<Whole, int> kSwizzles{
+    static const std::map<Integer, int> kTypes{
+        {1, kUint8}, {2, kUint16}, {4, kUint32}, {8, kUint64}};
+    static const std::map<Integer, int> kSwizzles{
         {0, kSwizzleNone}, {32, kSwizzle32}, {64, kSwizzle64}, {128, kSwizzle128}};
     alignas(kTensorMapBytes) char encoded[kTensorMapBytes] = {};
     const std::vector<std::uint32_t> element_strides(map.box.size(), 1);

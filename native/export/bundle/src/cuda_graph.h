@@ -13,7 +13,7 @@ class CudaGraph {
  public:
   CudaGraph(const CudaLibrary& driver, const std::vector<ReadyLaunch>& launches,
             const Addresses& addresses)
-      : CudaGraph(driver) {  // Having delegated, it is destroyed if the rest throws.
+      : CudaGraph(driver) {  // It delegates, so the destructor runs if the rest throws.
     const BesideCaptures beside_captures(driver_);
     driver_.check(driver_.cuGraphCreate(&graph_, 0), "cuGraphCreate");
     for (const ReadyLaunch& launch : launches) append(launch, addresses);

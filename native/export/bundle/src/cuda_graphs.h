@@ -1,4 +1,4 @@
-// The graphs that a device keeps. A graph never runs beside itself, so each stream has its own.
+// The graphs that a device keeps. Launches of one graph never overlap, so each stream has its own.
 #pragma once
 #include <map>
 #include <memory>
@@ -38,7 +38,7 @@ class CudaGraphs {
 
  private:
   static constexpr std::size_t kMostGraphs = 512;  // Each takes about 120 KB of device memory.
-  // Building a graph costs the host some ten launches. So while there is no room, here or on the
+  // Building a graph costs the host about ten launches. So while there is no room, here or on the
   // device, only a few of the calls that lack a graph try to build one.
   static constexpr int kMissesBetweenTries = 100;
 

@@ -23,26 +23,26 @@ constexpr std::size_t kWorkspaceAlignment = 256;
 // copies a launch's arguments, so no graph or queued launch depends on it.
 constexpr std::size_t kMostChoices = 1 << 16;
 
-using Key = std::array<Whole, 16>;
+using Key = std::array<Integer, 16>;
 
 Key key_of(const Problem& p, Alignment alignment) {
   const auto bits = [](double value) {
-    Whole same;
+    Integer same;
     std::memcpy(&same, &value, sizeof same);
     return same;
   };
-  const auto type = [](std::optional<DataType> dtype) { return dtype ? Whole(*dtype) : -1; };
+  const auto type = [](std::optional<DataType> dtype) { return dtype ? Integer(*dtype) : -1; };
   // clang-format off
   return {p.m, p.n, p.k, p.batch, p.lda, p.ldb, p.ldc, bits(p.alpha), bits(p.beta),
-          Whole(p.dtype), type(p.b_dtype), type(p.out_dtype), Whole(p.layout), Whole(p.scale),
-          Whole(p.broadcast), Whole(alignment)};
+          Integer(p.dtype), type(p.b_dtype), type(p.out_dtype), Integer(p.layout), Integer(p.scale),
+          Integer(p.broadcast), Integer(alignment)};
   // clang-format on
 }
 
 struct KeyHash {
   std::size_t operator()(const Key& key) const {
     std::size_t hash = 0;
-    for (const Whole field : key) hash = hash * 1000003 + field;
+    for (const Integer field : key) hash = hash * 1000003 + field;
     return hash;
   }
 };

@@ -10,7 +10,7 @@
 namespace cktune::bundle {
 
 // A child process has only the thread that forked, and would wait for ever for a lock that another
-// thread held. So a fork first takes each of these, which also leaves what they guard whole.
+// thread held. So a fork first takes each of these, which also keeps what they guard consistent.
 // A thread must hold only one at a time.
 class ForkSafeMutex : public std::shared_mutex {
  public:
@@ -48,7 +48,7 @@ class ForkSafeMutex : public std::shared_mutex {
     all().lock.unlock();
   }
 
-  // A shared mutex knows its writer by a thread id, which differs here. So it is made anew.
+  // A shared mutex knows its writer by a thread id, which differs here. So it is recreated.
   static void after_fork_in_child() {
     for (std::shared_mutex* mutex : all().mutexes) new (mutex) std::shared_mutex;
     all().lock.unlock();

@@ -6,11 +6,11 @@
 
 namespace cktune::bundle {
 
-using Whole = std::int64_t;
+using Integer = std::int64_t;
 using Index = std::int32_t;  // Of a row in one of a bundle's tables.
 
 enum class Operator {
-  kWhole,
+  kInteger,
   kReal,
   kM,
   kAlpha,
@@ -23,7 +23,7 @@ enum class Operator {
   kAnd,
   kAbsolute,
   kTruncate,
-  kIsWhole,
+  kIsInteger,
   kLess,
   kEqual,
 };
@@ -31,7 +31,7 @@ enum class Operator {
 struct Formula {
   Operator kind;
   bool is_real;
-  Whole left, right;  // Earlier formulas, except that a whole constant is its own `left`.
+  Integer left, right;  // Earlier formulas, except that an integer constant is its own `left`.
   double constant;
 };
 
@@ -40,33 +40,33 @@ struct Overflow {};
 
 class Evaluation {
  public:
-  Evaluation(const std::vector<Formula>& formulas, Whole m, double alpha, double beta)
+  Evaluation(const std::vector<Formula>& formulas, Integer m, double alpha, double beta)
       : formulas_(formulas), m_(m), alpha_(alpha), beta_(beta) {}
 
-  Whole whole(Whole index) const {
+  Integer integer(Integer index) const {
     const Formula& formula = formulas_.at(index);
     switch (formula.kind) {
-      case Operator::kWhole:
+      case Operator::kInteger:
         return formula.left;
       case Operator::kM:
         return m_;
       case Operator::kTruncate:
         if (std::abs(real(formula.left)) >= 0x1p63) throw Overflow{};
-        return Whole(real(formula.left));
-      case Operator::kIsWhole:
+        return Integer(real(formula.left));
+      case Operator::kIsInteger:
         return std::trunc(real(formula.left)) == real(formula.left);
       default:
         if (formulas_.at(formula.left).is_real || formulas_.at(formula.right).is_real) {
           const double left = real(formula.left), right = real(formula.right);
           return formula.kind == Operator::kLess ? left < right : left == right;
         }
-        return compute(formula.kind, whole(formula.left), whole(formula.right));
+        return compute(formula.kind, integer(formula.left), integer(formula.right));
     }
   }
 
-  double real(Whole index) const {
+  double real(Integer index) const {
     const Formula& formula = formulas_.at(index);
-    if (!formula.is_real) return double(whole(index));
+    if (!formula.is_real) return double(integer(index));
     switch (formula.kind) {
       case Operator::kAlpha:
         return alpha_;
@@ -86,8 +86,8 @@ class Evaluation {
   }
 
  private:
-  static Whole compute(Operator kind, Whole left, Whole right) {
-    Whole result;
+  static Integer compute(Operator kind, Integer left, Integer right) {
+    Integer result;
     switch (kind) {
       case Operator::kAdd:
         return __builtin_add_overflow(left, right, &result) ? throw Overflow{} : result;
@@ -115,7 +115,7 @@ class Evaluation {
   }
 
   const std::vector<Formula>& formulas_;
-  Whole m_;
+  Integer m_;
   double alpha_, beta_;
 };
 

@@ -1,4 +1,5 @@
-// AMD GPUs, through the HIP runtime. Its interface is spelled here, so that building needs no ROCm.
+// AMD GPUs, through the HIP runtime. Its interface is declared here, so that building needs no
+// ROCm.
 #pragma once
 #include <cstring>
 #include <string>
@@ -136,7 +137,7 @@ class HipDevice : public Device {
 
   void check(Status status, const char* call) const {
     if (!status) return;
-    hip_.hipGetLastError();  // Or the next library to look would take the error for its own.
+    hip_.hipGetLastError();  // Clears the error, or the next library to check would report it.
     throw Error(std::string(call) + " failed with " + std::to_string(status) + ": " +
                 hip_.hipGetErrorString(status) + ".");
   }

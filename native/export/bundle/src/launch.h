@@ -24,7 +24,7 @@ struct PlacedPointer {
 struct PlacedMap {
   std::size_t place;
   int slot;
-  Whole element_bytes, swizzle_bytes, offset;
+  Integer element_bytes, swizzle_bytes, offset;
   bool tf32;
   std::vector<std::uint64_t> sizes, stride_bytes;
   std::vector<std::uint32_t> box;
@@ -73,7 +73,7 @@ class LaunchBuilder {
     ready.shared_bytes = count(launch.shared_bytes);
     ready.cluster = count(launch.cluster);
     ready.blocks_per_unit = count(launch.blocks_per_unit);
-    ready.dependent = values_.whole(launch.dependent);
+    ready.dependent = values_.integer(launch.dependent);
     for (const Index argument : launch.arguments) add(contents_.arguments.at(argument), ready);
     if (ready.bytes.size() > kMostArgumentBytes || ready.starts.size() > kMostArguments) {
       throw Overflow{};
@@ -83,7 +83,7 @@ class LaunchBuilder {
 
  private:
   unsigned count(Index formula) const {
-    const Whole value = values_.whole(formula);
+    const Integer value = values_.integer(formula);
     return 0 <= value && value <= UINT32_MAX ? unsigned(value) : throw Overflow{};
   }
 
@@ -118,9 +118,9 @@ class LaunchBuilder {
       std::memcpy(to, member.bytes == 4 ? static_cast<const void*>(&narrow) : &value, member.bytes);
       return;
     }
-    const Whole value = values_.whole(member.value);
+    const Integer value = values_.integer(member.value);
     const bool is_signed = member.kind == Member::Kind::kSigned;
-    const Whole excess = value >> std::min(8 * member.bytes - is_signed, 63);
+    const Integer excess = value >> std::min(8 * member.bytes - is_signed, 63);
     if (excess != 0 && !(is_signed && excess == -1)) throw Overflow{};
     std::memcpy(to, &value, member.bytes);  // Every host of cktune's is little-endian.
   }
@@ -129,12 +129,12 @@ class LaunchBuilder {
     PlacedMap map;
     map.place = place;
     map.slot = recipe.slot;
-    map.element_bytes = values_.whole(recipe.element_bytes);
-    map.swizzle_bytes = values_.whole(recipe.swizzle_bytes);
-    map.offset = values_.whole(recipe.offset);
-    map.tf32 = values_.whole(recipe.tf32);
-    for (const Index size : recipe.sizes) map.sizes.push_back(values_.whole(size));
-    for (const Index step : recipe.stride_bytes) map.stride_bytes.push_back(values_.whole(step));
+    map.element_bytes = values_.integer(recipe.element_bytes);
+    map.swizzle_bytes = values_.integer(recipe.swizzle_bytes);
+    map.offset = values_.integer(recipe.offset);
+    map.tf32 = values_.integer(recipe.tf32);
+    for (const Index size : recipe.sizes) map.sizes.push_back(values_.integer(size));
+    for (const Index step : recipe.stride_bytes) map.stride_bytes.push_back(values_.integer(step));
     for (const Index side : recipe.box) map.box.push_back(count(side));
     return map;
   }

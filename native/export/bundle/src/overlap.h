@@ -15,8 +15,8 @@ struct Extent {
 };
 
 // Those of A, B and C.
-inline std::array<Extent, 3> extents_of(const Shape& shape, Whole m) {
-  const auto extent = [&](int slot, Whole rows, Whole columns, Whole ld, bool broadcast) {
+inline std::array<Extent, 3> extents_of(const Shape& shape, Integer m) {
+  const auto extent = [&](int slot, Integer rows, Integer columns, Integer ld, bool broadcast) {
     const bool row_major = shape.layout[slot] == 'r';
     const std::uintptr_t element = shape.element_bytes[slot];
     const std::uintptr_t lines = (broadcast ? 1 : shape.batch) * (row_major ? rows : columns);

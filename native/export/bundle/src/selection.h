@@ -30,7 +30,7 @@ Enum member_of(const std::string& name, Names names) {
 
 inline Problem problem_of(const Shape& shape, const Measured& point) {
   const auto type = [](const std::string& name) { return member_of<DataType>(name, kDataTypes); };
-  const auto unless = [](Whole tight, Whole ld) { return ld == tight ? 0 : ld; };
+  const auto unless = [](Integer tight, Integer ld) { return ld == tight ? 0 : ld; };
   Problem problem{point.m, shape.n, shape.k, type(shape.dtype)};
   problem.layout = member_of<Layout>(shape.layout, kLayouts);
   problem.batch = shape.batch;
@@ -46,7 +46,7 @@ inline Problem problem_of(const Shape& shape, const Measured& point) {
   return problem;
 }
 
-// What is left out is at its default.
+// Fields that are at their defaults are omitted.
 inline std::string describe(const Problem& problem) {
   std::ostringstream text;
   text << problem.m << 'x' << problem.n << 'x' << problem.k << ' '
@@ -70,11 +70,11 @@ inline std::string describe(const Problem& problem) {
 }
 
 inline bool belongs(const Problem& problem, const Shape& shape) {
-  const auto given = [](Whole ld, Whole tight) { return ld ? ld : tight; };
+  const auto given = [](Integer ld, Integer tight) { return ld ? ld : tight; };
   const auto type = [](std::optional<DataType> dtype, const std::string& usual) {
     return dtype ? name_of(*dtype, kDataTypes) : usual;
   };
-  const Whole m = problem.m, n = problem.n, k = problem.k;
+  const Integer m = problem.m, n = problem.n, k = problem.k;
   return n == shape.n && k == shape.k && problem.batch == shape.batch &&
          name_of(problem.dtype, kDataTypes) == shape.dtype &&
          type(problem.b_dtype, shape.dtype) == shape.b_dtype &&
@@ -164,7 +164,7 @@ class Selector {
     sizes.at(0) = double(problem_.m);
     Indices candidates;
     for (const Tier& tier : shape.tiers) {
-      std::vector<std::pair<double, std::size_t>> scores;  // Equals stay as they are listed.
+      std::vector<std::pair<double, std::size_t>> scores;  // Ties keep their listed order.
       for (const Tier::Entry& entry : tier.entries) {
         scores.emplace_back(score(tier, entry, sizes), scores.size());
       }
@@ -181,14 +181,14 @@ class Selector {
         detail::predict(sizes, entry.traits, entry.words, tier.machine, correction);
     for (const Tier::TunedSize& size : tier.tuned_sizes) {
       if (size.m < problem_.m) continue;
-      return size.winner == Whole(entry.candidate) ? predicted - tier.head_start : predicted;
+      return size.winner == Integer(entry.candidate) ? predicted - tier.head_start : predicted;
     }
     return predicted;
   }
 
   Choice plan(const Candidate& candidate) const try {
     const auto passes = [&](const Guard& guard) {
-      return bool(values_.whole(guard.formula)) == guard.holds;
+      return bool(values_.integer(guard.formula)) == guard.holds;
     };
     for (const Index row : candidate.cases[alignment_ == Alignment::kElement]) {
       const Case& found = contents_.cases.at(row);
@@ -196,8 +196,8 @@ class Selector {
       if (!std::all_of(guards.begin(), guards.end(), passes)) continue;
       Choice choice{found.refusal};
       choice.kernel = candidate.kernel;
-      choice.workspace_bytes = values_.whole(found.workspace_bytes);
-      choice.alignment = values_.whole(found.alignment);
+      choice.workspace_bytes = values_.integer(found.workspace_bytes);
+      choice.alignment = values_.integer(found.alignment);
       const LaunchBuilder builder(contents_, values_);
       for (const Index launch : found.launches) {
         choice.launches.push_back(builder.build(contents_.launches.at(launch)));
