@@ -28,14 +28,16 @@ from cktune.compile import cache
 from cktune.gate.baseline import Baseline, BaselineEntry
 from cktune.kernels.kernel import Kernel
 from cktune.measure.compiler_pool import compile_all
-from cktune.measure.messages import Candidate, Options
+from cktune.measure.messages import Contender, Options
 from cktune.measure.paired_timing import PairedTiming
 from cktune.measure.supervisor import Supervisor
 from cktune.model.arch import Backend
+from cktune.model.plan import ALIGNED
 from cktune.model.source import Source
 from cktune.ops.gemm.problem import Problem
 from cktune.runtime.device import Device
 from cktune.runtime.discovery import device_for
+from cktune.runtime.program import CompiledProgram
 from cktune.tuning.programs import Programs
 
 _DELAY = """
@@ -69,18 +71,21 @@ def calibrate(
     """For each entry the busy-wait that comes nearest the slowdown, and the ratio that it gave."""
     ticks, best = {}, dict[BaselineEntry, tuple[int, float]]()
     for entry in kernels:
-        waves = entry.plan.launches[0].blocks / device.model.compute_units
+        waves = (
+            kernels[entry].plan(entry.item.problem).launches[0].blocks / device.model.compute_units
+        )
         per_us = 1000 / max(waves, 1) if device.backend is Backend.CPU else 1700
         ticks[entry] = round(slowdown * entry.time_us * per_us)
-    with closing(Supervisor(device, Options(vendor=False))) as supervisor:
+    with closing(Supervisor(device, Options())) as supervisor:
         for _ in range(_ATTEMPTS):
             sources = {entry: delayed(kernels[entry], wait) for entry, wait in ticks.items()}
             compile_all(sources.values(), lambda *_: None)
             for entry, source in sources.items():
-                problem, slow = entry.item.problem, (cache.compiled(source), entry.plan)
+                problem = entry.item.problem
+                slow = CompiledProgram(cache.compiled(source), kernels[entry].plan(problem))
                 setup = supervisor.load(problem)
                 paired = PairedTiming(
-                    supervisor, problem, setup, entry.candidate, Candidate("slow", slow)
+                    supervisor, problem, setup, entry.contender, Contender("slow", slow)
                 )
                 ratios = paired.rounds(max(48, round(seconds / paired.round_seconds)))
                 loss = statistics.median(ratios) - 1
@@ -95,14 +100,14 @@ def calibrate(
 def check_with_delay(path: str, name: str, ticks: int) -> None:
     """Today's build, in which one problem's kernel has become slower."""
     target = next(e for e in Baseline.load(Path(path)).entries if e.item.name == name)
-    plain = Programs.candidate
+    plain = Programs.contender
 
     def candidate(programs: Programs, kernel: Kernel, problem: Problem, offset: int = 0) -> Any:
         if problem != target.item.problem:
             return plain(programs, kernel, problem, offset)
-        return Candidate(kernel.id, (cache.compiled(delayed(kernel, ticks)), kernel.plan(problem)))
+        return Contender.of(kernel, problem, ALIGNED, cache.compiled(delayed(kernel, ticks)))
 
-    Programs.candidate = candidate  # type: ignore[method-assign, assignment]
+    Programs.contender = candidate  # type: ignore[method-assign, assignment]
     command_line.main(["gate", "check", path, "--json"])
 
 
@@ -139,7 +144,7 @@ def main(
     random.Random(0).shuffle(entries)
     lead = max(entries, key=lambda entry: (entry.item.name == first, entry.time_us))
     entries.sort(key=lambda entry: entry is not lead)
-    kernels = {entry: baseline.choice.named(entry.kernel) for entry in entries[:slowed]}
+    kernels = {entry: baseline.choice.named_kernel(entry.kernel) for entry in entries[:slowed]}
     waits = calibrate(device, kernels, slowdown, 3 if device.backend is Backend.CPU else 0.4)
     for seed in range(neighbours):
         multiprocessing.Process(target=disturb, args=(seed,), daemon=True).start()

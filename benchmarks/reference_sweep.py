@@ -19,7 +19,7 @@ import typer
 
 from cktune.cli.console import console
 from cktune.dispatch.heuristic import Quality
-from cktune.measure.messages import Candidate, Options
+from cktune.measure.messages import Contender, Options
 from cktune.measure.staged_timing import StagedTiming
 from cktune.measure.supervisor import Supervisor
 from cktune.model.records import Measurement, Stage, Status
@@ -37,12 +37,12 @@ _LONGEST_REPEATED_US = 1000  # Five launches of a slower kernel would pass 5 ms.
 
 
 class Sweep(StagedTiming):
-    def _screen(self, candidate: Candidate) -> None:
+    def _screen(self, candidate: Contender) -> None:
         self._store(candidate, Measurement(candidate.id, Status.OK))
         timings = self._supervisor.screen(candidate, _LONGEST_REPEATED_US)
         self._store_times([candidate], Stage.SCREEN, timings.launches[:1], [timings.times_us])
 
-    def retime(self, reference: list[Candidate], picks: list[Candidate]) -> dict[str, float]:
+    def retime(self, reference: list[Contender], picks: list[Contender]) -> dict[str, float]:
         retimed = {c.id: c for c in [*self._fastest(reference)[:_RETIMED], *picks]}.values()
         sound = [c for c in retimed if self._survives(c, self._supervisor.verify)]
         self._run_stage(Stage.FINAL, sound)
@@ -77,10 +77,10 @@ def main(
         programs.compile((k, p) for p in problems for k in (*able[p], *picked[p]))
     table, efficiencies = csv.writer(sys.stdout, lineterminator="\n"), []
     table.writerow(["name", *"mnk", "kernels", "best_us", *(f"{path.stem}_us" for path in sources)])
-    with closing(Supervisor(device, Options(vendor=False))) as supervisor:
+    with closing(Supervisor(device, Options())) as supervisor:
         for item, problem in zip(workload, problems, strict=True):
             fixed, picks = (
-                [c for k in group if isinstance(c := programs.candidate(k, problem), Candidate)]
+                [c for k in group if isinstance(c := programs.contender(k, problem), Contender)]
                 for group in (able[problem], picked[problem])
             )
             sweep = Sweep(supervisor, problem, supervisor.load(problem))

@@ -22,18 +22,20 @@ import typer
 from cktune.cli.console import console
 from cktune.dispatch.heuristic import Library, Model
 from cktune.dispatch.terms import Machine, Traits
+from cktune.gate.gated_set import with_keys
 from cktune.kernels.kernel import Kernel
-from cktune.measure.messages import Candidate, Options
+from cktune.measure.messages import Contender, Options
 from cktune.measure.staged_timing import StagedTiming
 from cktune.measure.supervisor import Supervisor
 from cktune.measure.worker import WorkerLostError
 from cktune.model.arch import DeviceModel
 from cktune.model.problems import AnyProblem
-from cktune.model.records import VENDOR, Measurement, Stage, Status
+from cktune.model.records import Measurement, Stage, Status
 from cktune.model.types import DataType
 from cktune.model.workload import NamedProblem
 from cktune.ops.conv.problem import ConvProblem
 from cktune.ops.gemm.problem import Problem
+from cktune.providers.provider import Provider
 from cktune.report.progress import ProgressDisplay
 from cktune.runtime.discovery import open_device
 from cktune.tuning.bench import record_of
@@ -51,13 +53,17 @@ _traits = cache(Traits.of_key)
 
 
 class Sweep(StagedTiming):
-    def run(self, candidates: Sequence[Candidate], verify: bool) -> None:
+    def run(
+        self, candidates: Sequence[Contender], providers: Sequence[Provider], verify: bool
+    ) -> None:
         if verify:
             candidates = [c for c in candidates if self._survives(c, self._supervisor.verify)]
         group = list(candidates)
-        # The library's first call cannot be captured, so it is made here.
-        if self.setup.vendor and self._survives(Candidate(VENDOR), self._supervisor.verify):
-            group += [Candidate(VENDOR), *self._alternatives]
+        for provider in providers:
+            listed = self._list(provider)
+            # A library's first call cannot be captured, so it is made here.
+            if listed and self._survives(listed[0], self._supervisor.verify):
+                group += listed
         pilots = self._fastest_of_two(group, 1)
         best = min(pilots[c.id] for c in candidates)
         near = [c for c in group if pilots[c.id] <= _NEAR * best + _LONE_LAUNCH_US]
@@ -69,12 +75,9 @@ class Sweep(StagedTiming):
         for candidate in group:
             time_us = round(times.get(candidate.id, pilots[candidate.id] - overhead), 3)
             timed = Measurement(candidate.id, Status.OK, stage=Stage.SCREEN, time_us=time_us)
-            if candidate.program:
-                self._latest[candidate.id] = timed
-            else:
-                self._vendor[candidate.id, Stage.SCREEN] = timed
+            self._store(candidate, timed)
 
-    def _fastest_of_two(self, group: Sequence[Candidate], launches: int) -> dict[str, float]:
+    def _fastest_of_two(self, group: Sequence[Contender], launches: int) -> dict[str, float]:
         schedule = [(candidate, launches) for candidate in group] * 2
         times = self._supervisor.time(schedule, 1.0).times_us
         return {c.id: min(times[place :: len(group)]) for place, c in enumerate(group)}
@@ -115,24 +118,27 @@ def main(
     deadline = time.monotonic() + seconds
     device = open_device(spec)
     workload = [NamedProblem(w.name, representative(w.problem)) for w in read_workloads(workloads)]
-    candidates_for = KernelChoice(device.model.arch, (str(kernels),)).candidate_source()
+    choice = KernelChoice(device.model.arch, (str(kernels),))
+    candidates_for, providers = choice.candidate_source(), choice.other_providers(libraries=vendor)
     writer = RecordWriter(records)
     chosen = {}
     for item in workload:
         able = [kernel for kernel in candidates_for(item.problem) if kernel.supports(item.problem)]
         if able:
-            chosen[item] = promising(able, item.problem, device.model, sample)
+            chosen[item] = promising(with_keys(able), item.problem, device.model, sample)
     with ProgressDisplay(console(stderr=True)) as progress:
         programs = Programs(device, progress)
         programs.compile((k, item.problem) for item, found in chosen.items() for k in found)
-    with closing(Supervisor(device, Options(vendor=vendor))) as supervisor:
+    with closing(Supervisor(device, Options(providers=providers))) as supervisor:
         for item, found in chosen.items():
             if time.monotonic() > deadline:
                 break
-            entries = [programs.candidate(kernel, item.problem) for kernel in found]
+            entries = [programs.contender(kernel, item.problem) for kernel in found]
             sweep = Sweep(supervisor, item.problem, supervisor.load(item.problem))
             try:
-                sweep.run([entry for entry in entries if isinstance(entry, Candidate)], verify)
+                sweep.run(
+                    [entry for entry in entries if isinstance(entry, Contender)], providers, verify
+                )
             except WorkerLostError as loss:
                 print(f"Leaving out {item.problem}: {loss}", file=sys.stderr)
                 continue

@@ -11,7 +11,13 @@ from typer import Exit, Option
 from cktune.cli import options
 from cktune.cli.console import note, show, show_json
 from cktune.cli.paths import check_ranking_outputs, workload_files
-from cktune.cli.running import announce, kernel_choice, open_for_timing, run_with_progress
+from cktune.cli.running import (
+    announce,
+    is_solved,
+    kernel_choice,
+    open_for_timing,
+    run_with_progress,
+)
 
 if TYPE_CHECKING:
     from cktune.model.records import Record
@@ -22,6 +28,7 @@ def bench(
     sets: options.SetNames = None,
     kernels: options.KernelIds = None,
     ranking: options.RankingPath = None,
+    providers: options.Providers = None,
     output: Annotated[
         Path | None,
         Option("--output", "-o", metavar="RANKING", help="Merge the winners into this ranking."),
@@ -51,6 +58,7 @@ def bench(
     from cktune.dispatch.ranking import merge_into, open_for_merging
     from cktune.measure.messages import Options
     from cktune.measure.staged_timing import FINALISTS
+    from cktune.providers.registry import require
     from cktune.report import results, tables
     from cktune.tuning import candidates
     from cktune.tuning.records import RecordWriter, records_beside
@@ -60,8 +68,10 @@ def bench(
     check_ranking_outputs(output, records, [*workload_files(workloads), *(sets or ()), ranking])
     workload = read_workloads(workloads, dtype, layout, m, epilogue)
     target = open_for_timing(device)
-    choice = kernel_choice(target.model.arch, sets, kernels, ranking)
-    candidates_for = choice.candidate_source()
+    choice = kernel_choice(target.model.arch, sets, kernels, ranking, providers)
+    others = choice.other_providers(libraries=vendor)
+    require(choice.providers, target)
+    candidates_for = choice.with_providers(choice.candidate_source(), others)
     existing = open_for_merging(output, target.model) if output else None
     if existing is not None:
         candidates_for = candidates.with_incumbent(candidates_for, existing, choice.selector)
@@ -81,17 +91,15 @@ def bench(
             merge_into(output, record)
 
     announce(target)
-    settings = Options(True, vendor, timeout)
+    settings = Options(True, others, timeout, providers_suffice=choice.providers_suffice)
     finished = run_with_progress(target, workload, candidates_for, settings, save, ranking=existing)
     if as_json:
         show_json(results.document(target.model, finished))
     else:
         show(tables.bench_table(finished, top or (FINALISTS if len(finished) == 1 else 1)))
-    solved = [record for record in finished if record.best]
-    if vendor and solved and not results.vendor_label(finished):
-        on_host = target.backend == "cpu"
-        cause = "a CPU has one only for GEMMs" if on_host else "install PyTorch for this GPU"
-        warnings.warn(f"There is no vendor baseline: {cause}.", stacklevel=1)
+    solved = [record for record in finished if is_solved(record, settings)]
+    if vendor and not providers and solved and not any(record.vendor for record in finished):
+        warnings.warn("There is no vendor baseline. `cktune doctor` says why.", stacklevel=1)
     if output and solved:
         note(f"Ranked {len(solved)} problem(s) in {output}. The records are in {folder}.")
     raise Exit(0 if len(solved) == len(finished) else 1)

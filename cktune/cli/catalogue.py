@@ -1,7 +1,9 @@
 """`list`, `export-json` and `select`: the commands that need neither a device nor a compiler."""
 
+from __future__ import annotations
+
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Exit, Option
 
@@ -12,12 +14,18 @@ from cktune.cli.running import kernel_choice
 from cktune.errors import InputError
 from cktune.outputs import FileKind, check_outputs
 
+if TYPE_CHECKING:
+    from cktune.kernels.candidate import Candidate
+    from cktune.model.problems import AnyProblem
+    from cktune.tuning.candidates import KernelChoice
+
 _PREVIEW_CHARACTERS = 500
 _RIVALS = 5
 
 
 def list_kernels(
     set_names: options.SetNames = None,
+    providers: options.Providers = None,
     arch: options.Arch = None,
     op: Annotated[
         str | None,
@@ -53,13 +61,19 @@ def list_kernels(
     if len(asked) > 1:
         raise InputError(f"--problem takes one problem, and {problem} has {len(asked)}.")
     kind = asked[0].problem.op if asked and not op else kind
-    chosen = kernel_choice(target, set_names, None, None).kernels(dtype, layout, kind)
-    kernels = [
+    choice = kernel_choice(target, set_names, None, None, providers)
+    chosen = choice.kernels(dtype, layout, kind)
+    kernels: list[Candidate] = [
         kernel
         for kernel in of_type(chosen, dtype, layout)
         if kernel.key.signature.op == kind and way in (None, kernel.key.signature.direction)
     ]
-    rows: list[dict[str, Any]] = [{"id": kernel.id, "name": kernel.name} for kernel in kernels]
+    if providers:
+        kernels = _of_providers(choice, kernels, asked[0].problem if asked else None)
+    rows: list[dict[str, Any]] = [
+        {"id": kernel.id, "name": kernel.name, "provider": kernel.origin.provider}
+        for kernel in kernels
+    ]
     for first in asked:
         for row, kernel in zip(rows, kernels, strict=True):
             reason = kernel.why_not(first.problem)
@@ -69,6 +83,31 @@ def list_kernels(
     for row in rows:
         print(row["id"] if problem is None else f"{row['id']}  {row['reason'] or 'can run it'}")
     return note(f"{len(rows)} {kind} kernels for {target}.")
+
+
+def _of_providers(
+    choice: KernelChoice, of_sets: list[Candidate], problem: AnyProblem | None
+) -> list[Candidate]:
+    """A library lists its kernels for one problem, and most only on their device."""
+    from cktune.model.plan import ALIGNED
+    from cktune.providers.registry import chosen, require, why_unusable
+    from cktune.runtime.discovery import device_for
+
+    origins = {provider.origin for provider in chosen(choice.providers)}
+    kernels = [kernel for kernel in of_sets if kernel.origin in origins]
+    if not (others := choice.other_providers()):
+        return kernels
+    if problem is None:
+        raise InputError("A library lists its kernels for one problem. Name it with --problem.")
+    for provider in others:
+        if listed := list(provider.candidates(problem, choice.target)):
+            kernels += listed
+            continue
+        device = device_for(choice.arch)
+        require({provider.name} & set(choice.providers), device)
+        if not why_unusable(provider, device):
+            kernels += provider.discover(problem, device, ALIGNED)
+    return kernels
 
 
 def _describe_sets(sources: list[str] | None) -> list[dict[str, Any]]:
@@ -172,6 +211,7 @@ def select(
                 "name": item.name,
                 "problem": item.problem.to_json() | {"count": item.count},
                 "kernel": choice.kernel and choice.kernel.id,
+                "provider": choice.kernel and choice.kernel.origin.provider,
                 "source": choice.source,
                 "reason": choice.reason,
                 "shipped": choice.shipped,

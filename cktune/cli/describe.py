@@ -85,7 +85,7 @@ def _find(name: str, arch: str | None, sets: list[str] | None) -> Kernel:
     if bare_id(name).startswith(USER_PREFIX):
         served = [one.archs for one in kernel_choice(archs[0], sets, None, None).loaded_sets]
         first = next((a for a in archs if all(a in own for own in served)), archs[0])
-        return kernel_choice(first, sets, None, None).named(name)
+        return kernel_choice(first, sets, None, None).named_kernel(name)
     keys = [KernelKey.parse(bare_id(name), candidate) for candidate in archs]
     keys = [key for key in keys if key.arch in served_archs(key.signature.op)] or keys
 

@@ -53,14 +53,16 @@ def _self_test(spec: str, findings: list[Diagnostic], document: dict[str, Any] |
     from cktune.measure.messages import Options
     from cktune.report import results, tables
     from cktune.runtime.discovery import open_device
+    from cktune.tuning.candidates import KernelChoice
     from cktune.tuning.self_test import self_test
 
     device = open_device(spec)
     announce(device)
     workload, field = self_test(device.model.arch)
-    records = run_with_progress(device, workload, field, Options(timed=False, vendor=False))
+    records = run_with_progress(device, workload, field, Options(timed=False))
     if device.target == device.model.arch:  # Graphs and events are used only in timing.
-        records += run_with_progress(device, workload[:1], field, Options(timed=True))
+        timed = Options(providers=KernelChoice(device.model.arch).other_providers())
+        records += run_with_progress(device, workload[:1], field, timed)
     passed = all(record.clean for record in records)
     if document:
         show_json(document | {"passed": passed} | results.document(device.model, records))

@@ -52,6 +52,7 @@ def record(
     sets: options.SetNames = None,
     kernels: options.KernelIds = None,
     ranking: options.RankingPath = None,
+    providers: options.Providers = None,
     static: Static = False,
     arch: options.Arch = None,
     device: options.DeviceName = "auto",
@@ -64,10 +65,11 @@ def record(
 ) -> None:
     """Store each problem's kernel, with its machine code and times, as a baseline."""
     from cktune.gate.baseline import check_nothing_is_lost, replaceable
-    from cktune.gate.gated_set import able_kernels
+    from cktune.gate.gated_set import able_kernels, with_keys
     from cktune.gate.static import record_static
     from cktune.gate.timed import TimedGate
     from cktune.gate.workload import WorkloadSource
+    from cktune.providers.registry import require
     from cktune.report.progress import ProgressDisplay
     from cktune.runtime.discovery import resolve_arch
     from cktune.tuning.candidates import of_type
@@ -79,11 +81,15 @@ def record(
     source = WorkloadSource.of(workloads or [], dtype, layout, m, epilogue)
     problems = tuple(item.problem for item in workload)
     progress = ProgressDisplay(console(stderr=True))
+    if providers and ranking:
+        raise InputError("A ranking's pick is gated whoever wrote it, so drop --provider.")
     if static:
-        choice = kernel_choice(resolve_arch(arch), sets, kernels, ranking)
+        choice = kernel_choice(resolve_arch(arch), sets, kernels, ranking, providers)
+        if choice.names_other_providers:
+            raise InputError("--static judges machine code, and a library's is not at hand.")
         old = replaceable(output, f"static, for {choice.arch}")
         chosen = (
-            able_kernels(choice.candidate_source(), problems)
+            with_keys(able_kernels(choice.candidate_source(), problems))
             if workload
             else of_type(choice.kernels(dtype, layout), dtype, layout)
         )
@@ -97,7 +103,8 @@ def record(
         raise InputError("A timed baseline needs a workload, and --arch goes only with --static.")
     else:
         target = open_for_timing(device)
-        choice = kernel_choice(target.model.arch, sets, kernels, ranking)
+        choice = kernel_choice(target.model.arch, sets, kernels, ranking, providers)
+        require(choice.providers, target)
         if old := replaceable(output, f"timed on {target.model}"):
             check_nothing_is_lost(output, old, source, choice, problems, ())
         announce(target)
@@ -116,7 +123,7 @@ def _show_baseline(baseline: Baseline, path: Path, as_json: bool) -> None:
     if as_json:
         results = [
             {"name": e.item.name, "problem": e.item.problem.to_json()}
-            | {"kernel": e.kernel, "time_us": e.time_us}
+            | {"kernel": e.kernel, "provider": e.contender.origin.provider, "time_us": e.time_us}
             for e in entries
         ]
         footprints = [
@@ -185,7 +192,7 @@ def check(
     _name_sources(choice, given, [] if workloads else source.files, path)
     inputs = [path, *kernel_files(choice), *workload_files(workloads), *source.files]
     _check_reports(markdown, junit, inputs)
-    candidates_for = choice.candidate_source(lenient=choice.ids == baseline.choice.ids)
+    candidates_for = choice.candidate_source(choice.ids == baseline.choice.ids, target)
     gated = GatedSet(baseline, choice, candidates_for, source.read(workloads or ()))
     with ProgressDisplay(console(stderr=True)) as progress:
         if target:

@@ -88,5 +88,13 @@ RecordFolder = Annotated[
     Path | None,
     Option("--records", metavar="DIR", help="Where raw samples go; by default beside the ranking."),
 ]
-Vendor = Annotated[bool, Option(help="Time the vendor library in the same rounds.")]
+Providers = Annotated[
+    list[str] | None,
+    Option(
+        "--provider",
+        metavar="NAME",
+        help="Whose kernels take part: cktune, or a library that `doctor` lists. May be repeated.",
+    ),
+]
+Vendor = Annotated[bool, Option(help="Time the vendor libraries in the same rounds.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON document instead of tables.")]

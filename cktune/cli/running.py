@@ -20,13 +20,26 @@ if TYPE_CHECKING:
 
 
 def kernel_choice(
-    arch: str, sets: list[str] | None, ids: list[str] | None, ranking: Path | None
+    arch: str,
+    sets: list[str] | None,
+    ids: list[str] | None,
+    ranking: Path | None,
+    providers: list[str] | None = None,
 ) -> KernelChoice:
     from cktune.tuning.candidates import KernelChoice
 
     return KernelChoice(
-        arch, tuple(sets or ()), tuple(ids or ()), str(ranking) if ranking else None
+        arch,
+        tuple(sets or ()),
+        tuple(ids or ()),
+        str(ranking) if ranking else None,
+        tuple(providers or ()),
     )
+
+
+def is_solved(record: Record, settings: Options) -> bool:
+    """A library does not make up for kernels that the command named."""
+    return record.is_served if settings.providers_suffice else bool(record.best)
 
 
 def open_for_timing(spec: str) -> Device:

@@ -15,7 +15,7 @@ from typer import Exit, Option
 from cktune.cli import options
 from cktune.cli.console import console, note, show, show_json
 from cktune.cli.paths import check_ranking_outputs, workload_files
-from cktune.cli.running import open_for_timing
+from cktune.cli.running import is_solved, open_for_timing
 from cktune.errors import InputError
 
 if TYPE_CHECKING:
@@ -48,6 +48,7 @@ def tune(
         Option(min=1, metavar="N", help="End a search after N kernels in a row bring no gain."),
     ] = None,
     sets: options.SetNames = None,
+    providers: options.Providers = None,
     model: Annotated[
         Path | None,
         Option(metavar="RANKING", help="Whose heuristic guides; by default -o's, or the shipped."),
@@ -76,6 +77,7 @@ def tune(
     from cktune.dispatch.ranking import editing, open_for_merging, ranked_device
     from cktune.measure.compiler_pool import CompilerPool
     from cktune.measure.messages import Options
+    from cktune.providers.registry import require
     from cktune.report import tuning as report
     from cktune.runtime.discovery import every_device
     from cktune.tuning import multi_device
@@ -94,7 +96,7 @@ def tune(
     seconds = _seconds(budget)
     deadline = began + seconds - min(_CLOSING_SECONDS, _CLOSING_SHARE * seconds)
     workload = shard_of(read_workloads(workloads, dtype, layout, m, epilogue), *_shard(shard))
-    wanted, settings = ranked_device(output), Options(True, vendor, timeout)
+    wanted, named = ranked_device(output), tuple(providers or ())
     writer = RecordWriter(folder := records or records_beside(output))
     with ExitStack() as cleanup:
         if scheduler:
@@ -103,9 +105,12 @@ def tune(
         else:
             local = every_device() if device.lower() == "all" else [open_for_timing(device)]
             devices = multi_device.same_model({one.spec: one.model for one in local}, wanted)
+            require(named, next(one for one in local if one.spec in devices))
         ranking = open_for_merging(output, kind := next(iter(devices.values())))
         guide, names = guiding_model(model, ranking), tuple(map(_from_anywhere, sets or ()))
-        space = SearchSpace(names, kind, guide)
+        space = SearchSpace(names, kind, guide, named)
+        others = space.choice.other_providers(vendor, seconds)
+        settings = Options(True, others, timeout, providers_suffice=space.choice.providers_suffice)
         schedule = Schedule(workload, ranking, read_like(folder, kind), deadline, patience or 0)
         note(f"Using {', '.join(devices)}: {kind}")
         if dry_run:
@@ -121,12 +126,14 @@ def tune(
                 note("This shard has no problems.")
         tuners: Sequence[DeviceTuner]
         if scheduler:
-            tuners = [cluster.tuner(w, Settings(device, names, guide, settings)) for w in devices]
+            tuners = [
+                cluster.tuner(w, Settings(device, names, guide, settings, named)) for w in devices
+            ]
         else:
             pool = cleanup.enter_context(closing(CompilerPool()))
             like = [one for one in local if one.spec in devices]
             tuners = local_tuners = [
-                Tuner(one, names, guide, settings, pool, writer.append) for one in like
+                Tuner(one, names, guide, settings, pool, writer.append, named) for one in like
             ]
             cleanup.callback(local_tuners[0].close)
             unfinished = [i.problem for i in schedule.waiting if not schedule.is_finished(i)]
@@ -134,7 +141,8 @@ def tune(
         save_workload(folder, kind, workload)
         finished, kept = _run(tuners, schedule, ranking, writer, output)
     outcome = report.outcome(workload, finished, schedule, kind)
-    return _show_results(outcome, finished, kept, kind, as_json)
+    _show_results(outcome, finished, kept, kind, as_json)
+    raise Exit(0 if all(is_solved(record, settings) for record in outcome) else 1)
 
 
 def _seconds(text: str) -> float:
@@ -204,7 +212,7 @@ def _run(
 
 def _never_merged(record: Record, ranking: Ranking) -> bool:
     """A kill may fall between a record and its entry. An entry that `fit` has thinned is left."""
-    from cktune.dispatch.ranking import RankingEntry
+    from cktune.dispatch.ranking_entry import RankingEntry
 
     stored, derived = ranking.entries.get(record.problem), RankingEntry.of(record)
     if stored is None or derived is None:
@@ -234,4 +242,3 @@ def _show_results(
             f"{partial} problem(s) are only partly tuned. The same command goes on with them.",
             stacklevel=1,
         )
-    raise Exit(0 if all(record.best for record in records) else 1)

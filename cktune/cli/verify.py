@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import shlex
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Exit, Option
 
 from cktune.cli import options
 from cktune.cli.console import note, show, show_json
-from cktune.cli.running import announce, kernel_choice, run_with_progress
+from cktune.cli.running import announce, is_solved, kernel_choice, run_with_progress
 from cktune.errors import InputError
 
 if TYPE_CHECKING:
@@ -22,6 +23,7 @@ def verify(
     workloads: options.OptionalWorkloads = None,
     sets: options.SetNames = None,
     kernels: options.KernelIds = None,
+    providers: options.Providers = None,
     edges: Annotated[
         bool,
         Option(
@@ -47,6 +49,7 @@ def verify(
     from cktune.measure.messages import Options
     from cktune.model.operation_registry import DEFAULT_OP
     from cktune.model.workload import Conditions
+    from cktune.providers.registry import require
     from cktune.report import results, tables
     from cktune.runtime.discovery import open_device
     from cktune.tuning.candidates import of_type
@@ -59,8 +62,15 @@ def verify(
         raise InputError("--edges chooses the offsets and repeats. Drop --offset and --repeat.")
     workload = read_workloads(workloads or [], dtype, layout, m, epilogue)
     target = open_device(device)
-    choice = kernel_choice(target.model.arch, sets, kernels, None)
-    candidates_for, cases = choice.candidate_source(), {Conditions(offset, repeat): workload}
+    choice = kernel_choice(target.model.arch, sets, kernels, None, providers)
+    require(choice.providers, target)
+    is_emulated = target.target != target.model.arch
+    # A set or an id asks about those kernels alone, and no library runs on the emulator.
+    is_open = bool(providers) or not (sets or kernels or is_emulated)
+    others = choice.other_providers() if is_open else ()
+    settings = Options(False, others, timeout, providers_suffice=choice.names_other_providers)
+    candidates_for = choice.with_providers(choice.candidate_source(), others)
+    cases = {Conditions(offset, repeat): workload}
     if edges:
         problems = [item.problem for item in workload]
         cases = edge_cases(
@@ -78,14 +88,14 @@ def verify(
         if not cases:
             raise InputError("None of these kernels has that type and layout.")
     announce(target)
-    finished, rows = [], []
+    finished, rows, library_rows = [], [], []
     shared = [
         *(f"--set={name}" for name in choice.sets),
         f"--device={target.spec}",
         *([f"--timeout={timeout:g}"] if timeout else []),
     ]
     for conditions, items in cases.items():
-        settings = Options(False, False, timeout, conditions)
+        settings = replace(settings, conditions=conditions)
         for record in run_with_progress(target, items, candidates_for, settings, quiet=edges):
             finished.append(record)
             commands = dict(_reproductions(record, conditions, shared))
@@ -94,20 +104,26 @@ def verify(
                 row | extra | {"reproduce": commands.get(row["kernel"])}
                 for row in results.rows(record)
             ]
+            library_rows += [
+                row | extra | {"reproduce": commands.get(row["kernel"])}
+                for row in results.library_rows(record)
+            ]
     if as_json:
-        show_json(results.document(target.model, finished) | {"results": rows})
+        show_json(results.document(target.model, finished) | {"results": rows + library_rows})
     else:
         show(tables.verify_table(finished, edges))
-        _show_failures(rows if edges else [])
+        _show_failures(rows + library_rows if edges else [])
     idle = {row["kernel"] for row in rows} - {
         r["kernel"] for r in rows if r["status"] != "unsupported"
     }
     if edges:
         for kernel in sorted(filter(None, idle)):
             note(f"Every case was declined by {kernel}. Name a workload that it takes.")
-    ran = (any if edges else all)(record.best for record in finished)
+    ran = (any if edges else all)(is_solved(record, settings) for record in finished)
     unproven = edges and bool(idle - {None})
-    raise Exit(0 if ran and not unproven and not any(r.failures for r in finished) else 1)
+    # A library that joined unasked is reported, and does not decide the outcome.
+    judged = rows + library_rows if settings.providers_suffice else rows
+    raise Exit(0 if ran and not unproven and not any(row["reproduce"] for row in judged) else 1)
 
 
 def _show_failures(rows: list[dict[str, Any]]) -> None:
@@ -130,6 +146,6 @@ def _reproductions(
         *([f"--offset={conditions.offset}"] if conditions.offset else []),
         *([f"--repeat={conditions.repeats}"] if conditions.repeats > 1 else []),
     ]
-    for failure in record.failures:
+    for failure in (*record.failures, *record.library_failures):
         words = ["cktune", "verify", record.problem.as_argument(), f"--kernel={failure.kernel}"]
         yield failure.kernel, shlex.join([*words, *unusual, *shared])

@@ -16,7 +16,6 @@ from cktune.dispatch.ranking import Ranking, check_arch
 from cktune.dispatch.selection import Selection, Selector
 from cktune.errors import CompileError, DeviceError, InputError, NoKernelError
 from cktune.kernels.candidate import Candidate, bind
-from cktune.kernels.kernel import Kernel
 from cktune.kernels.registry import Registry
 from cktune.model.plan import ALIGNED, Alignments
 from cktune.model.problems import AnyProblem
@@ -335,7 +334,7 @@ class Dispatcher:
             self._warnings_left -= 1
             warnings.warn(message, stacklevel=4)
 
-    def _veto(self, kernel: Kernel, problem: AnyProblem) -> str | None:
+    def _veto(self, kernel: Candidate, problem: AnyProblem) -> str | None:
         """Verifies a user's kernel, once for each problem."""
         with self._lock:
             if (key := (kernel.id, problem)) not in self._vetoes:
@@ -346,7 +345,9 @@ class Dispatcher:
                     executable = self._bind(kernel, problem, ALIGNED)
                 except (CompileError, DeviceError):
                     return None  # It cannot run either, and a launch raises this same error.
-                self._vetoes[key] = why_not_verified(executable, problem, device)
+                self._vetoes[key] = why_not_verified(
+                    executable, problem, device, kernel.accuracy(problem)
+                )
                 if reason := self._vetoes[key]:
                     self._warn(f"{kernel.id} is not used for {problem}: {reason}.")
             return self._vetoes[key]

@@ -5,6 +5,7 @@ have been edited since it was ranked.
 """
 
 from cktune.errors import InputError
+from cktune.model.accuracy import Accuracy
 from cktune.model.problems import AnyProblem
 from cktune.runtime.device import Device
 from cktune.runtime.executable import Executable
@@ -15,13 +16,15 @@ _streams: dict[Device, int] = {}
 """The checks keep off the caller's streams."""
 
 
-def why_not_verified(executable: Executable, problem: AnyProblem, device: Device) -> str | None:
+def why_not_verified(
+    executable: Executable, problem: AnyProblem, device: Device, accuracy: Accuracy
+) -> str | None:
     """Runs both passes of `cktune verify` on test data, and waits for them."""
     if device not in _streams:
         _streams[device] = device.create_stream()
     try:
         checks = Checks(device, problem, _streams[device])
-        kernel = KernelUnderTest(checks, executable, executable.workspace_bytes, is_vendor=False)
+        kernel = KernelUnderTest(checks, executable, executable.workspace_bytes, accuracy)
         fault = Verifier(checks).fault(kernel)
     except InputError as error:
         return f"it cannot be verified: {str(error).removesuffix('.')}"

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Hashable, Iterable
 from functools import cached_property
+from itertools import takewhile
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -13,12 +14,13 @@ from cktune.kernels.families import space_of
 from cktune.kernels.key import KernelKey
 from cktune.model.problem_base import Variant
 from cktune.model.problems import AnyProblem
-from cktune.model.records import IMPORTED, TILE_ENGINE, VENDOR
+from cktune.model.records import IMPORTED, TILE_ENGINE
 from cktune.model.types import DataType
 from cktune.ops.gemm.problem import Problem
+from cktune.providers.registry import origin_of
 
 if TYPE_CHECKING:
-    from cktune.dispatch.ranking import RankingEntry
+    from cktune.dispatch.ranking_entry import RankingEntry
 
 ASSUMED_LIBRARY_RATIO = 2.0
 """Where the library was not timed, it goes ahead only of kernels that are this much too slow."""
@@ -130,12 +132,14 @@ def winner_above(sizes: Iterable[TunedSize], m: int) -> str | None:
 
 
 def _measured_ratio(entry: "RankingEntry") -> float:
-    if entry.method in (IMPORTED, TILE_ENGINE) or VENDOR not in entry.times_us:
+    library_us = entry.baseline_us
+    if entry.method in (IMPORTED, TILE_ENGINE) or library_us is None:
         return ASSUMED_LIBRARY_RATIO
-    library_us = entry.times_us[VENDOR]
-    kernel_us = next((time for name, time in entry.times_us.items() if name != VENDOR), 0.0)
+    kernel_us = next(iter(entry.without_libraries.values()), 0.0)
     ratio = library_us / kernel_us if library_us and kernel_us else ASSUMED_LIBRARY_RATIO
-    library_leads = next(iter(entry.times_us)) == VENDOR
+    # Another library's kernel is ranked for its own problem alone, so it does not count here.
+    leaders = takewhile(lambda name: origin_of(name).is_library, entry.times_us)
+    library_leads = any(origin_of(name).is_baseline for name in leaders)
     return min(ratio, _RATIO_OF_A_TIE) if library_leads else ratio
 
 

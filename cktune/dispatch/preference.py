@@ -152,8 +152,8 @@ class Preference:
             return
         times_us = dict(entry.times_us)
         # Whoever lacks a shipped entry's winners may have other kernels that beat the library.
-        if shipped and next(iter(times_us), None) != VENDOR:
-            times_us.pop(VENDOR, None)
+        if shipped and not entry.leading_library:
+            times_us = dict(entry.without_libraries)
         source = "exact" if self.device in (None, ranking.device) else "transferred"
         yield ListedTier(source, times_us, shipped)
 

@@ -6,20 +6,16 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from cktune.dispatch.preference import MEASURED, NEARBY, Heuristic, Offer, Preference
-from cktune.errors import InputError
+from cktune.dispatch.ranking import Ranking
 from cktune.kernels.candidate import Candidate
-from cktune.kernels.kernel import Kernel
-from cktune.kernels.key import KernelKey
 from cktune.kernels.registry import Registry
-from cktune.kernels.user.key import USER_PREFIX
 from cktune.model.arch import Backend, DeviceModel
 from cktune.model.plan import Alignments
 from cktune.model.problems import AnyProblem
-from cktune.model.records import VENDOR
-from cktune.providers.default_call import VendorKernel
+from cktune.providers.registry import origin_of, resolve
 from cktune.runtime.device import Device
 
-Veto = Callable[[Kernel, AnyProblem], str | None]
+Veto = Callable[[Candidate, AnyProblem], str | None]
 """Gives a reason to pass over a user's kernel that claims to run the problem, or None."""
 
 _MOST_SKIPPED = 8
@@ -57,24 +53,22 @@ class Selector:
         """`model` describes the device to choose for, where that is not at hand."""
         self.registry = Registry.default() if registry is None else registry
         self._open_ended, self._arch = registry is None or not closed, arch
-        self._vendor, self._device = VendorKernel(arch, device), device
-        self._parsed: dict[str, Kernel | None] = {}
+        self._device = device
+        self._resolved: dict[str, Candidate | None] = {}
         self._reported_missing: set[str] = set()
         self.preference = Preference(
             self.registry, arch, device.model if device else model, self._open_ended, self._can_run
         )
 
     def find(self, name: str) -> Candidate | None:
-        if name == VENDOR:
-            return self._vendor
-        if (kernel := self.registry.lookup(name, self._arch)) or not self._open_ended:
+        """A closed registry keeps out the kernels that cktune ships, and not the libraries."""
+        if kernel := self.registry.lookup(name, self._arch):
             return kernel
-        if name not in self._parsed:
-            try:
-                self._parsed[name] = Kernel(KernelKey.parse(name, self._arch))
-            except InputError:
-                self._parsed[name] = None
-        return self._parsed[name]
+        if not (self._open_ended or origin_of(name).is_library):
+            return None
+        if name not in self._resolved:
+            self._resolved[name] = resolve(name, self._arch)
+        return self._resolved[name]
 
     def select(
         self,
@@ -83,7 +77,7 @@ class Selector:
         alignments: Alignments | None = None,
         *,
         guided: bool = True,
-        vendor: bool = True,
+        libraries: bool = True,
         veto: Veto | None = None,
     ) -> Selection:
         """Unless `guided`, it is first fit even among the shipped kernels."""
@@ -91,16 +85,15 @@ class Selector:
             return Selection(None, None, reason=reason)
         skipped: dict[str, str] = {}
         last_reason = None
-        for source, name, _, shipped in self._offers(problem, heuristic, guided):
-            if name == VENDOR and not vendor:
-                continue
+        for offer in self._offers(problem, heuristic, guided, libraries):
+            source, name, _, shipped = offer
             kernel = self.find(name)
-            reason = why_unfit(kernel, problem, alignments)
-            if not reason and veto and isinstance(kernel, Kernel) and kernel._is_users:
+            reason = self._obstacle(offer, problem, heuristic, alignments)
+            if not reason and veto and kernel and kernel.origin.is_user_code:
                 reason = veto(kernel, problem)
             if not reason:
                 return Selection(kernel, source, tuple(skipped.items()), shipped=shipped)
-            is_missing = kernel is None and name.startswith(USER_PREFIX)
+            is_missing = kernel is None and origin_of(name).is_user_code
             if is_missing and name not in self._reported_missing:
                 self._reported_missing.add(name)
                 warnings.warn(
@@ -122,7 +115,7 @@ class Selector:
         lost: dict[str, str] = {}
         winner: Offer | None = None
         for offer in self._offers(problem, heuristic, True):
-            reason = why_unfit(self.find(offer.name), problem, None)
+            reason = self._obstacle(offer, problem, heuristic, None)
             if not (winner or reason):
                 winner = offer
             elif winner is None or offer.name != winner.name:
@@ -132,12 +125,15 @@ class Selector:
         return lost
 
     def _offers(
-        self, problem: AnyProblem, heuristic: Heuristic | None, guided: bool
+        self, problem: AnyProblem, heuristic: Heuristic | None, guided: bool, libraries: bool = True
     ) -> Iterator[Offer]:
         """Leaves out the guesses that are not worth reporting as passed over."""
         for offer in self.preference.offers(problem, heuristic, guided):
-            if offer.source == NEARBY and offer.name == VENDOR:
-                is_here = self._is_library_loaded() and self._vendor.supports(problem)
+            is_library = origin_of(offer.name).is_library
+            if is_library and not libraries:
+                is_here = False
+            elif is_library and offer.source == NEARBY:
+                is_here = self._is_library_loaded() and self._can_run(offer.name, problem)
             elif offer.source == "model" and offer.shipped:
                 # An id that was borrowed from another layout may not be legal in this one.
                 is_here = self.find(offer.name) is not None
@@ -146,8 +142,21 @@ class Selector:
             if is_here:
                 yield offer
 
+    def _obstacle(
+        self,
+        offer: Offer,
+        problem: AnyProblem,
+        heuristic: Heuristic | None,
+        alignments: Alignments | None,
+    ) -> str | None:
+        if offer.source in MEASURED and isinstance(heuristic, Ranking) and self._device:
+            entry = heuristic.entries.get(problem)
+            if entry and (reason := entry.why_stale(offer.name, self._device)):
+                return reason
+        return why_unfit(self.find(offer.name), problem, alignments, self._device)
+
     def _can_run(self, name: str, problem: AnyProblem) -> bool:
-        return why_unfit(self.find(name), problem, None) is None
+        return why_unfit(self.find(name), problem, None, self._device) is None
 
     def _is_library_loaded(self) -> bool:
         """Importing PyTorch takes seconds, which a predicted gain of a few percent cannot repay."""
@@ -174,15 +183,11 @@ def _defeat(offer: Offer, winner: Offer | None) -> str:
 
 
 def why_unfit(
-    kernel: Candidate | None, problem: AnyProblem, alignments: Alignments | None
+    kernel: Candidate | None,
+    problem: AnyProblem,
+    alignments: Alignments | None,
+    device: Device | None = None,
 ) -> str | None:
     if kernel is None:
         return "it is not registered"
-    reason = kernel.why_not(problem)
-    if not reason and alignments and isinstance(kernel, Kernel):
-        needed, least = kernel.plan(problem, alignments).alignment, min(alignments)
-        if needed > least:
-            return f"it needs operands aligned to {needed} bytes, and one is aligned to {least}"
-    if not reason and alignments and isinstance(kernel, VendorKernel) and min(alignments) < 16:
-        return kernel.why_not_misaligned(problem, alignments)
-    return reason
+    return kernel.why_not(problem) or kernel.why_not_here(problem, device, alignments)

@@ -12,7 +12,6 @@ from cktune.dispatch.terms import Machine, Sizes, Traits
 from cktune.errors import InputError
 from cktune.files import NATIVE
 from cktune.model.problem_base import Variant
-from cktune.model.records import VENDOR
 from cktune.ops.gemm import GEMM
 from cktune.ops.gemm.problem import gemm_of
 from cktune.report.escaping import cpp_string
@@ -48,7 +47,7 @@ def as_header(ranking: Ranking) -> str:
     for problem, entry in ranking.entries.items():
         (m, n, k, _), variant = problem.product, problem.variant
         if problem.op == GEMM and problem == gemm_of(variant, m, n, k):
-            ids = _braced(cpp_string(name) for name in entry.times_us if name != VENDOR)
+            ids = _braced(map(cpp_string, entry.without_libraries))
             exact.setdefault(variant, []).append(f"\n    {{{m}, {n}, {k}, {ids}}}")
     # C++ takes the first match, so sort by default types for B and C, then by most entries.
     operations = sorted(

@@ -1,4 +1,7 @@
-"""Baseline files. A timed one holds machine code, so it needs nothing of the build it is from."""
+"""Baseline files. A timed one holds machine code, so it needs nothing of the build it is from.
+
+A library's kernel is held by its id, beside the version of the library.
+"""
 
 import base64
 import dataclasses
@@ -14,17 +17,20 @@ from typing import Any, NamedTuple, Self
 from cktune import files
 from cktune.errors import InputError, NotComparableError
 from cktune.gate.workload import WorkloadSource, portable_path
-from cktune.kernels.user.key import USER_PREFIX
-from cktune.measure.messages import Candidate
+from cktune.measure.messages import Contender
+from cktune.model.accuracy import Accuracy
 from cktune.model.arch import architecture
-from cktune.model.plan import LaunchPlan
+from cktune.model.origin import provider_prefix
+from cktune.model.plan import ALIGNED, LaunchPlan
 from cktune.model.problems import AnyProblem, read_problem
-from cktune.model.records import Environment
+from cktune.model.records import Environment, read_versions
 from cktune.model.source import MATRIX_INSTRUCTIONS, CodeObject
 from cktune.model.workload import NamedProblem
+from cktune.providers.registry import origin_of, resolve
+from cktune.runtime.program import CompiledProgram
 from cktune.tuning.candidates import KernelChoice
 
-FORMAT, _VERSION = "cktune-baseline", 1
+FORMAT, _VERSION = "cktune-baseline", 2
 
 
 class Footprint(NamedTuple):
@@ -40,16 +46,20 @@ class Footprint(NamedTuple):
 @dataclass(frozen=True)
 class BaselineEntry:
     item: NamedProblem
-    kernel: str
-    code: CodeObject
-    plan: LaunchPlan
+    contender: Contender
     samples_us: tuple[float, ...]
     ranked: bool = False
     """Whether a ranking held the problem, which today's then must too."""
 
     @property
-    def candidate(self) -> Candidate:
-        return Candidate(self.kernel, (self.code, self.plan), self.kernel.startswith(USER_PREFIX))
+    def kernel(self) -> str:
+        return self.contender.id
+
+    @property
+    def compiled(self) -> CompiledProgram | None:
+        """Its machine code and plan, unless it is called by its id."""
+        program = self.contender.program
+        return program if isinstance(program, CompiledProgram) else None
 
     @property
     def time_us(self) -> float:
@@ -78,6 +88,8 @@ class Baseline:
     """The workload of a static baseline."""
     libraries: Mapping[str, str] | None = None
     """The SHA-256, by file name, of each shared library that the stored code links."""
+    versions: Mapping[str, Mapping[str, str]] = dataclasses.field(default_factory=dict)
+    """The version lines of each provider whose kernels are held by their ids."""
 
     @property
     def problems(self) -> dict[AnyProblem, None]:
@@ -100,14 +112,18 @@ class Baseline:
             chosen, arch = document["chosen_by"], architecture(document["arch"]).name
             environment = document["environment"] and Environment.from_json(document["environment"])
             sets, ids = (tuple(map(str, chosen[name])) for name in ("sets", "kernels"))
+            ranking, code = chosen["ranking"] and str(chosen["ranking"]), document["code"]
             baseline = cls(
-                KernelChoice(arch, sets, ids, chosen["ranking"] and str(chosen["ranking"])),
+                KernelChoice(
+                    arch, sets, ids, ranking, tuple(map(str, chosen.get("providers", ())))
+                ),
                 str(document["compiler"]),
                 str(document["timestamp"]),
                 {name: _read_footprint(facts) for name, facts in document["kernels"].items()},
                 environment,
                 document["method"],
-                tuple(_read_entry(stored, document["code"]) for stored in document["problems"]),
+                tuple(_read_entry(stored, code, arch) for stored in document["problems"]),
+                versions=read_versions(document.get("versions", {})),
             )
             if "gated" in document:
                 baseline = dataclasses.replace(baseline, **_read_gated(document))
@@ -117,18 +133,25 @@ class Baseline:
 
     def save(self, path: Path) -> None:
         choice, entries = _portable(self.choice), self.entries
-        head = {
+        compiled = [entry.compiled.code for entry in entries if entry.compiled]
+        is_version_1 = len(compiled) == len(entries) and not choice.providers
+        is_version_1 &= not any(map(provider_prefix, self.footprints))
+        chosen_by = {"sets": choice.sets, "kernels": choice.ids, "ranking": choice.ranking}
+        head: dict[str, Any] = {
             "format": FORMAT,
-            "version": _VERSION,
+            "version": 1 if is_version_1 else 2,
             "arch": choice.arch,
             "compiler": self.compiler,
             "timestamp": self.timestamp,
             "method": self.method,
             "environment": self.environment and dataclasses.asdict(self.environment),
-            "chosen_by": {"sets": choice.sets, "kernels": choice.ids, "ranking": choice.ranking},
+            "chosen_by": chosen_by,
         }
+        if not is_version_1:
+            head["chosen_by"] = chosen_by | {"providers": choice.providers}
+            head["versions"] = self.versions
         footprints = {name: f and f._asdict() for name, f in sorted(self.footprints.items())}
-        code = {e.code.digest: base64.b64encode(zlib.compress(e.code.binary, 9)) for e in entries}
+        code = {each.digest: base64.b64encode(zlib.compress(each.binary, 9)) for each in compiled}
         # A line for each kernel and each problem, so that a diff reads well.
         parts = [
             *_members(head),
@@ -226,36 +249,49 @@ def _seal(stored: Mapping[str, Any]) -> str:
 
 
 def _written(entry: BaselineEntry) -> dict[str, Any]:
-    item = entry.item
+    item, compiled = entry.item, entry.compiled
     stored = {
         "name": item.name,
         "count": item.count,
         "problem": item.problem.to_json(),
         "kernel": entry.kernel,
         "samples_us": entry.samples_us,
-        "code": entry.code.digest,
-        "symbol": entry.code.symbol,
-        "plan": entry.plan.to_json(),
+        "code": compiled and compiled.code.digest,
+        "symbol": compiled and compiled.code.symbol,
+        "plan": compiled and compiled.plan.to_json(),
         "ranked": entry.ranked,
     }
+    if accuracy := entry.contender.accuracy:
+        stored["accuracy"] = accuracy.to_json()
     return stored | {"seal": _seal(stored)}
 
 
-def _read_entry(stored: Mapping[str, Any], code: Mapping[str, str]) -> BaselineEntry:
+def _read_entry(stored: Mapping[str, Any], code: Mapping[str, str], arch: str) -> BaselineEntry:
     name, samples = str(stored["name"]), tuple(map(float, stored["samples_us"]))
     if stored["seal"] != _seal(stored) or not (samples and all(0 < t < 1e15 for t in samples)):
         raise InputError(f"the entry of {name!r} is damaged. Restore the file, or record it again.")
+    item = NamedProblem(name, read_problem(stored["problem"]), int(stored["count"]))
+    kernel = str(stored["kernel"])
+    if stored["code"] is not None:
+        accuracy = Accuracy.from_json(stored.get("accuracy", ()))
+        contender = Contender(kernel, _read_program(stored, code), origin_of(kernel), accuracy)
+    elif (candidate := resolve(kernel, arch)) and not candidate.source(item.problem):
+        contender = Contender.of(candidate, item.problem, ALIGNED)
+    else:
+        raise InputError(f"no provider here has {kernel}, the kernel of {name!r}.")
+    return BaselineEntry(item, contender, samples, bool(stored["ranked"]))
+
+
+def _read_program(stored: Mapping[str, Any], code: Mapping[str, str]) -> CompiledProgram:
     try:
         binary = zlib.decompress(base64.b64decode(code[stored["code"]], validate=True))
     except (zlib.error, ValueError, KeyError):
         binary = b""
-    if (program := CodeObject(binary, symbol=stored["symbol"])).digest != stored["code"]:
-        raise InputError(f"the code of {name!r} is damaged. Restore the file, or record it again.")
-    item = NamedProblem(name, read_problem(stored["problem"]), int(stored["count"]))
-    plan = LaunchPlan.from_json(stored["plan"])
-    return BaselineEntry(
-        item, str(stored["kernel"]), program, plan, samples, bool(stored["ranked"])
-    )
+    if (machine_code := CodeObject(binary, symbol=stored["symbol"])).digest != stored["code"]:
+        raise InputError(
+            f"the code of {stored['name']!r} is damaged. Restore the file, or record it again."
+        )
+    return CompiledProgram(machine_code, LaunchPlan.from_json(stored["plan"]))
 
 
 def _read_footprint(facts: Mapping[str, Any] | None) -> Footprint | None:

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 
 from cktune.gate.baseline import Baseline
+from cktune.kernels.candidate import Candidate
 from cktune.kernels.kernel import Kernel
 from cktune.model.problems import AnyProblem
 from cktune.model.records import Status
@@ -13,10 +14,17 @@ from cktune.tuning.candidates import CandidateSource, KernelChoice
 _IDS_NAMED = 5
 
 
-def able_kernels(candidates_for: CandidateSource, problems: Iterable[AnyProblem]) -> list[Kernel]:
+def able_kernels(
+    candidates_for: CandidateSource, problems: Iterable[AnyProblem]
+) -> list[Candidate]:
     """Those that can run at least one of the problems."""
     able = {k.id: k for problem in problems for k in candidates_for(problem) if k.supports(problem)}
     return list(able.values())
+
+
+def with_keys(candidates: Iterable[Candidate]) -> list[Kernel]:
+    """Only a kernel that is made from a key has machine code for the static gate to judge."""
+    return [candidate for candidate in candidates if isinstance(candidate, Kernel)]
 
 
 def users_kernels(choice: KernelChoice) -> list[Kernel]:
@@ -24,7 +32,7 @@ def users_kernels(choice: KernelChoice) -> list[Kernel]:
     return [] if choice.ids else list(choice.selector.registry)
 
 
-def gated_ids(choice: KernelChoice, kernels: Iterable[Kernel]) -> frozenset[str]:
+def gated_ids(choice: KernelChoice, kernels: Iterable[Candidate]) -> frozenset[str]:
     """What a baseline stores, so that a check can tell which kernels are new."""
     return frozenset(kernel.id for kernel in (*kernels, *users_kernels(choice)))
 
@@ -56,7 +64,7 @@ class GatedSet:
     def new_users_kernels(self) -> list[Kernel]:
         return [kernel for kernel in users_kernels(self.choice) if self.is_new(kernel.id)]
 
-    def kernels_for(self, problem: AnyProblem) -> list[Kernel]:
+    def kernels_for(self, problem: AnyProblem) -> list[Candidate]:
         return able_kernels(
             lambda _: [*self.candidates_for(problem), *self.new_users_kernels], [problem]
         )

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from cktune.compile import cache
 from cktune.errors import CompileError, InputError
 from cktune.gate.baseline import Baseline, Footprint
-from cktune.gate.gated_set import GatedSet, able_kernels, gated_ids, new_kernels_note
+from cktune.gate.gated_set import GatedSet, able_kernels, gated_ids, new_kernels_note, with_keys
 from cktune.gate.verdicts import Finding, Outcome, Verdict
 from cktune.kernels.kernel import Kernel
 from cktune.kernels.reflection import describe_code
@@ -45,10 +45,11 @@ def check_static(gated: GatedSet, progress: Progress) -> Outcome:
     """Rebuilds each recorded kernel from today's source, and compiles the rest of the gated set."""
     baseline, choice = gated.baseline, gated.choice
     _ = choice.selector  # A set that cannot be read is bad input, not a lost kernel.
-    kernels, findings = [], []
+    kernels: list[Kernel] = []
+    findings = []
     for name in baseline.footprints:
         try:
-            kernels.append(choice.named(name))
+            kernels += with_keys([choice.named(name)])
         except InputError as error:
             findings.append(Finding(name, Verdict.WORSE, reason=f"it no longer exists. {error}"))
     offered = [*_on_offer(gated, kernels), *gated.new_users_kernels]
@@ -76,7 +77,7 @@ def check_static(gated: GatedSet, progress: Progress) -> Outcome:
 def _on_offer(gated: GatedSet, recorded: Sequence[Kernel]) -> list[Kernel]:
     """The kernels that `gate record` would take today."""
     choice, source = gated.choice, gated.baseline.workload
-    offered = able_kernels(gated.candidates_for, gated.problems)
+    offered = with_keys(able_kernels(gated.candidates_for, gated.problems))
     if gated.baseline.problems:
         return offered
     if choice.ids:

@@ -6,12 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from cktune import files
-from cktune.dispatch.ranking import Ranking, RankingEntry
+from cktune.dispatch.ranking import Ranking
+from cktune.dispatch.ranking_entry import RankingEntry
 from cktune.errors import InputError
 from cktune.gate import baseline
 from cktune.model.arch import DeviceModel
 from cktune.model.problems import AnyProblem, read_problem
 from cktune.model.records import VENDOR, Environment, Measurement, Record, Stage, Status
+from cktune.providers.registry import origin_of
 from cktune.tuning.merging import holds_records
 from cktune.tuning.records import read_records, records_beside
 
@@ -66,6 +68,8 @@ def _of_ranking(path: Path) -> Iterator[Record]:
 def _of_results(document: dict[str, Any]) -> Iterator[Record]:
     rows: dict[AnyProblem, list[dict[str, Any]]] = {}
     for row in document["results"]:
+        if origin_of(str(row["kernel"] or "")).is_library:
+            continue
         fields = {name: value for name, value in row["problem"].items() if name != "count"}
         rows.setdefault(read_problem(fields), []).append(row)
     device = DeviceModel(**document["device"])
@@ -76,8 +80,8 @@ def _of_results(document: dict[str, Any]) -> Iterator[Record]:
             else Measurement(str(row["kernel"] or ""), Status(row["status"]), str(row["reason"]))
             for row in (best, *others)
         ]
-        if best["vendor_time_us"]:
-            measurements.append(_timed(VENDOR, best["vendor_time_us"]))
+        if control_us := best.get("vendor_default_time_us") or best["vendor_time_us"]:
+            measurements.append(_timed(VENDOR, control_us))
         vendor, method = document["vendor"], document["method"]
         yield _bare(str(best["name"]), problem, device, vendor, method, measurements)
 
@@ -96,7 +100,7 @@ def _bare(
     method: str | None,
     measurements: list[Measurement],
 ) -> Record:
-    own = tuple(m for m in measurements if m.kernel != VENDOR)
-    theirs = tuple(m for m in measurements if m.kernel == VENDOR)
+    own = tuple(m for m in measurements if not origin_of(m.kernel).is_library)
+    theirs = tuple(m for m in measurements if origin_of(m.kernel).is_library)
     environment = Environment(device, "", "", vendor, "")
     return Record(name, 1, problem, environment, "", own, theirs, method=method)

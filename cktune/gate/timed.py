@@ -7,22 +7,26 @@ from contextlib import closing
 from dataclasses import replace
 
 from cktune.compile.libraries import is_shared, library_digests
+from cktune.dispatch.ranking_entry import finalists_of
 from cktune.errors import NoKernelError, NotComparableError
 from cktune.gate import static
-from cktune.gate.baseline import Baseline, BaselineEntry
+from cktune.gate.baseline import Baseline, BaselineEntry, Footprint
 from cktune.gate.gated_set import GatedSet, able_kernels, gated_ids
 from cktune.gate.stopping_rule import gather
 from cktune.gate.untimed import faults, verify_untimed
 from cktune.gate.verdicts import Finding, Outcome, Verdict
+from cktune.kernels.candidate import Candidate
 from cktune.kernels.kernel import Kernel
 from cktune.kernels.user.key import UserKey
-from cktune.measure.messages import Candidate, Options
+from cktune.measure.messages import Contender, Options
 from cktune.measure.paired_timing import OLD, CandidateFailedError, PairedTiming
 from cktune.measure.supervisor import Supervisor
 from cktune.model.problems import AnyProblem
 from cktune.model.records import METHOD, Measurement, Record, Status, now
 from cktune.model.statistics import brief
 from cktune.model.workload import NamedProblem
+from cktune.providers.provider import Provider
+from cktune.providers.registry import provider_named, provider_of
 from cktune.runtime.device import Device
 from cktune.tuning.bench import Run
 from cktune.tuning.candidates import CandidateSource, KernelChoice
@@ -36,13 +40,13 @@ _SUSPECT = Verdict.UNSURE, Verdict.SLOWER
 class TimedGate:
     def __init__(self, device: Device, timeout: float | None, progress: Progress) -> None:
         self._device, self._progress = device, progress
-        self._options = Options(vendor=False, timeout=timeout)
+        self._options = Options(timeout=timeout, times_copies=True)
         self._programs = Programs(device, progress)
 
     def record(self, workload: Sequence[NamedProblem], choice: KernelChoice) -> Baseline:
         """Times each kernel against itself, so that stored times are taken as in a check."""
-        candidates_for, entries = choice.candidate_source(), []
-        kernels, races = self._choose(workload, candidates_for, {})
+        candidates_for, entries = choice.candidate_source(device=self._device), []
+        kernels, races = self._choose(workload, choice, candidates_for, {})
         broken = _broken_kernels(races)
         with closing(Supervisor(self._device, self._options)) as supervisor:
             candidates = self._candidates(supervisor, kernels)
@@ -50,27 +54,30 @@ class TimedGate:
                 self._progress.measuring(item.name, done, len(workload))
                 entry = _first_entry(supervisor, item, candidates[item.problem])
                 entries.append(replace(entry, ranked=choice.ranks(item.problem)))
+            called = dict.fromkeys(provider_of(e.kernel) for e in entries if not e.compiled)
+            versions = {provider.name: supervisor.versions(provider) for provider in called}
         chosen = {kernel.id: kernel for kernel in kernels.values() if isinstance(kernel, Kernel)}
         return Baseline(
             choice=choice,
             compiler=static.compilers(list(chosen.values())),
             timestamp=now(),
-            footprints={e.kernel: static.footprint(chosen[e.kernel], e.code) for e in entries},
+            footprints={entry.kernel: _footprint(entry, chosen) for entry in entries},
             environment=environment_of(self._device),
             method=METHOD,
             entries=tuple(entries),
             gated_kernels=gated_ids(choice, able_kernels(candidates_for, kernels)),
             broken_kernels=broken,
             libraries=_shared_libraries(chosen.values()),
+            versions=versions,
         )
 
     def check(self, gated: GatedSet, threshold: float) -> Outcome:
         baseline, choice, entries = gated.baseline, gated.choice, gated.baseline.entries
         recorded = {entry.item.problem: entry.kernel for entry in entries}
         kernels, races = self._choose(
-            [entry.item for entry in entries], gated.candidates_for, recorded
+            [entry.item for entry in entries], choice, gated.candidates_for, recorded
         )
-        judged = {problem: {k.id} for problem, k in kernels.items() if isinstance(k, Kernel)}
+        judged = {problem: {k.id} for problem, k in kernels.items() if isinstance(k, Candidate)}
         for race in races:
             judged[race.problem] = {m.kernel for m in race.measurements}
             if failures := faults(gated, race):
@@ -83,6 +90,7 @@ class TimedGate:
         timed = [kernel for kernel in kernels.values() if isinstance(kernel, Kernel)]
         notes = _check_libraries(baseline, timed)
         with closing(Supervisor(self._device, self._options)) as supervisor:
+            _check_versions(baseline, supervisor)
             today = self._candidates(supervisor, kernels)
             findings = judge(supervisor, entries, today, threshold, self._progress)
         if baseline.method != METHOD:  # Only drift rests on stored times.
@@ -116,43 +124,78 @@ class TimedGate:
     def _choose(
         self,
         workload: Sequence[NamedProblem],
+        choice: KernelChoice,
         candidates_for: CandidateSource,
         recorded: Mapping[AnyProblem, str],
-    ) -> tuple[dict[AnyProblem, Kernel | Measurement], list[Record]]:
+    ) -> tuple[dict[AnyProblem, Candidate | Measurement], list[Record]]:
         """Each problem's kernel or why it has none, and the records of any races that it took.
 
         The recorded one is kept while it is on offer: a new race would add its luck to the ratio.
         """
-        chosen: dict[AnyProblem, Kernel | Measurement] = {}
+        chosen: dict[AnyProblem, Candidate | Measurement] = {}
+        providers = _racing_providers(choice)
+        candidates_for = choice.with_providers(candidates_for, providers)
         for problem in (item.problem for item in workload):
-            offered = candidates_for(problem)
+            offered, name = list(candidates_for(problem)), recorded.get(problem)
+            if name and provider_of(name) in providers:
+                offered.append(choice.named(name))
             able = [kernel for kernel in offered if kernel.supports(problem)]
-            if kept := [k for k in able if len(able) == 1 or k.id == recorded.get(problem)]:
+            has_no_rival = len(able) == 1 and not providers
+            if kept := [kernel for kernel in able if has_no_rival or kernel.id == name]:
                 chosen[problem] = kept[0]
-            elif not able:
+            elif not (able or providers):
                 reason = offered[0].why_not(problem) if offered else "none has its type and layout"
                 chosen[problem] = _absent(f"no kernel runs it: {reason}")
         races: list[Record] = []
         if undecided := [item for item in workload if item.problem not in chosen]:
-            run = Run(self._device, undecided, candidates_for, self._options, self._progress)
+            options = replace(self._options, providers=providers, providers_suffice=True)
+            run = Run(self._device, undecided, candidates_for, options, self._progress)
             with closing(run.records()) as records:
                 races = list(records)
         for race in races:
-            winner = race.best and race.best.kernel
-            found = (kernel for kernel in candidates_for(race.problem) if kernel.id == winner)
-            chosen[race.problem] = next(found, race.measurements[0])
+            offers = {kernel.id: kernel for kernel in candidates_for(race.problem)}
+            if finalists := finalists_of(race):
+                winner = finalists[0].kernel
+                chosen[race.problem] = offers.get(winner) or choice.named(winner)
+            else:
+                results = *race.measurements, *race.library_results, _absent("no kernel runs it")
+                chosen[race.problem] = results[0]
         return chosen, races
 
     def _candidates(
-        self, supervisor: Supervisor, kernels: Mapping[AnyProblem, Kernel | Measurement]
-    ) -> dict[AnyProblem, Candidate | Measurement]:
-        served = {p: kernel for p, kernel in kernels.items() if isinstance(kernel, Kernel)}
+        self, supervisor: Supervisor, kernels: Mapping[AnyProblem, Candidate | Measurement]
+    ) -> dict[AnyProblem, Contender | Measurement]:
+        served = {p: kernel for p, kernel in kernels.items() if isinstance(kernel, Candidate)}
         supervisor.check_room(list(served))
         self._programs.compile((kernel, problem) for problem, kernel in served.items())
         return {
-            problem: self._programs.candidate(k, problem) if isinstance(k, Kernel) else k
+            problem: self._programs.contender(k, problem) if isinstance(k, Candidate) else k
             for problem, k in kernels.items()
         }
+
+
+def _racing_providers(choice: KernelChoice) -> tuple[Provider, ...]:
+    """Only those that are named. With no ranking a dispatcher runs the set's kernels, and a
+    library that won the race would leave those ungated."""
+    return choice.other_providers() if choice.providers and not choice.ranking else ()
+
+
+def _footprint(entry: BaselineEntry, kernels: Mapping[str, Kernel]) -> Footprint | None:
+    if entry.compiled and entry.kernel in kernels:
+        return static.footprint(kernels[entry.kernel], entry.compiled.code)
+    return None
+
+
+def _check_versions(baseline: Baseline, supervisor: Supervisor) -> None:
+    """A kernel that is held by its id runs from today's library, whatever that has become."""
+    for name, then in baseline.versions.items():
+        today = supervisor.versions(provider_named(name))
+        if changed := [line for line, version in then.items() if today.get(line) != version]:
+            line = changed[0]
+            raise NotComparableError(
+                f"The baseline calls {name}, whose {line} was {then[line]} and is now "
+                f"{today.get(line, 'missing')}. Its old kernels cannot be run, so record again."
+            )
 
 
 def _broken_kernels(races: Sequence[Record]) -> frozenset[str]:
@@ -197,7 +240,7 @@ def _absent(reason: str) -> Measurement:
 
 
 def _first_entry(
-    supervisor: Supervisor, item: NamedProblem, own: Candidate | Measurement
+    supervisor: Supervisor, item: NamedProblem, own: Contender | Measurement
 ) -> BaselineEntry:
     try:
         if isinstance(own, Measurement):
@@ -210,14 +253,13 @@ def _first_entry(
             f"Nothing was recorded, since {item.name} has no working kernel "
             f"({fault.status}: {fault})."
         ) from None
-    assert own.program
-    return BaselineEntry(item, own.id, *own.program, tuple(map(brief, paired.samples_us[OLD])))
+    return BaselineEntry(item, own, tuple(map(brief, paired.samples_us[OLD])))
 
 
 def judge(
     supervisor: Supervisor,
     entries: Sequence[BaselineEntry],
-    today: Mapping[AnyProblem, Candidate | Measurement],
+    today: Mapping[AnyProblem, Contender | Measurement],
     threshold: float,
     progress: Progress,
 ) -> list[Finding]:
@@ -245,18 +287,18 @@ def judge(
 def _look(
     supervisor: Supervisor,
     entry: BaselineEntry,
-    today: Candidate | Measurement,
+    today: Contender | Measurement,
     seconds: float,
     threshold: float,
     problems: int,
 ) -> Finding:
     name, problem = entry.item.name, entry.item.problem
-    kernel = today.id if isinstance(today, Candidate) else today.kernel or None
+    kernel = today.id if isinstance(today, Contender) else today.kernel or None
     blank = Finding(name, Verdict.UNSURE, problem, kernel=kernel, baseline_kernel=entry.kernel)
     if isinstance(today, Measurement):
         return replace(blank, verdict=Verdict.of_failure(today.status), reason=today.reason)
     try:
-        paired = PairedTiming(supervisor, problem, supervisor.load(problem), entry.candidate, today)
+        paired = PairedTiming(supervisor, problem, supervisor.load(problem), entry.contender, today)
         evidence = gather(paired.rounds, seconds / paired.round_seconds, threshold, problems)
         paired.finish()
     except CandidateFailedError as fault:

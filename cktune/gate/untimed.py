@@ -8,9 +8,10 @@ from cktune.errors import CompileError
 from cktune.gate.gated_set import GatedSet, new_kernels_note
 from cktune.gate.static import inspect
 from cktune.gate.verdicts import Finding, Verdict
+from cktune.kernels.candidate import Candidate
 from cktune.kernels.kernel import Kernel
-from cktune.measure.messages import Candidate, Options
-from cktune.measure.supervisor import Supervisor
+from cktune.measure.messages import Contender, Options
+from cktune.measure.supervisor import LoadError, Supervisor
 from cktune.measure.worker import WorkerLostError
 from cktune.model.problems import AnyProblem
 from cktune.model.records import Measurement, Record, Status
@@ -51,7 +52,9 @@ def verify_untimed(
 
     records: dict[AnyProblem, Record] = {}
     if work := [item for item in items if fields[item.problem]]:
-        run = Run(device, work, fields.__getitem__, replace(options, timed=False), progress)
+        run = Run(
+            device, work, fields.__getitem__, replace(options, timed=False, providers=()), progress
+        )
         with closing(run.records()) as results:
             records = {record.problem: record for record in results}
         _soak(device, gated, fields, records, options, progress)
@@ -75,7 +78,7 @@ def verify_untimed(
 def _soak(
     device: Device,
     gated: GatedSet,
-    fields: Mapping[AnyProblem, Sequence[Kernel]],
+    fields: Mapping[AnyProblem, Sequence[Candidate]],
     records: dict[AnyProblem, Record],
     options: Options,
     progress: Progress,
@@ -84,12 +87,12 @@ def _soak(
 
     What it finds goes into `records`. A long run takes up to a second, so others are spared it.
     """
-    first_problems: dict[str, tuple[Kernel, AnyProblem]] = {}
+    first_problems: dict[str, tuple[Candidate, AnyProblem]] = {}
     knows_new_kernels = gated.baseline.gated_kernels is not None
     for problem, record in records.items():
         passed = {m.kernel for m in record.measurements if m.status is Status.OK}
         for kernel in (kernel for kernel in fields[problem] if kernel.id in passed):
-            if kernel._is_users or (knows_new_kernels and gated.is_new(kernel.id)):
+            if kernel.origin.is_user_code or (knows_new_kernels and gated.is_new(kernel.id)):
                 first_problems.setdefault(kernel.id, (kernel, problem))
     if not first_problems:
         return
@@ -99,18 +102,18 @@ def _soak(
         for kernel, problem in first_problems.values():
             if problem != loaded:
                 supervisor.load(loaded := problem)
-            if failure := _long_run_failure(supervisor, programs.candidate(kernel, problem)):
+            if failure := _long_run_failure(supervisor, programs.contender(kernel, problem)):
                 record = records[problem]
                 others = [m for m in record.measurements if m.kernel != kernel.id]
                 records[problem] = replace(record, measurements=(*others, failure))
 
 
-def _long_run_failure(supervisor: Supervisor, own: Candidate | Measurement) -> Measurement | None:
+def _long_run_failure(supervisor: Supervisor, own: Contender | Measurement) -> Measurement | None:
     if isinstance(own, Measurement):
         return own
     try:
         fault = supervisor.verify(own) or supervisor.soak(own)
-    except WorkerLostError as loss:
+    except (WorkerLostError, LoadError) as loss:
         return Measurement(own.id, loss.status, str(loss))
     supervisor.remove_candidate(own)
     return Measurement(own.id, Status.WRONG, fault) if fault else None
@@ -118,7 +121,11 @@ def _long_run_failure(supervisor: Supervisor, own: Candidate | Measurement) -> M
 
 def faults(gated: GatedSet, record: Record) -> list[Measurement]:
     """Those that fail a check, wrong results first."""
-    found = [m for m in record.failures if not gated.excuses(m.kernel, m.status)]
+    # A library kernel that fails in a race is never dispatched, and so harms no one.
+    library_failures = [] if record.method else record.library_failures
+    found = [
+        m for m in (*record.failures, *library_failures) if not gated.excuses(m.kernel, m.status)
+    ]
     return sorted(found, key=lambda m: m.status is not Status.WRONG)
 
 
@@ -128,7 +135,7 @@ def _new_problem(gated: GatedSet, item: NamedProblem, record: Record | None) -> 
         first = failures[0]
         verdict, reason = Verdict.of_failure(first.status), f"a new problem: {first.reason}"
         return replace(finding, verdict=verdict, reason=reason, kernel=first.kernel)
-    if not (record and record.best):
+    if not (record and record.is_served):
         return replace(finding, verdict=Verdict.MISSING, reason="a new problem: no kernel runs it")
     return replace(finding, reason="verified, and timed once the baseline is recorded again")
 

@@ -6,11 +6,16 @@ from abc import ABC, abstractmethod
 from functools import partial
 from typing import TYPE_CHECKING
 
+from cktune.compile import cache
 from cktune.errors import NoKernelError
+from cktune.model.accuracy import Accuracy
+from cktune.model.origin import Origin
 from cktune.model.plan import Alignments
 from cktune.model.problems import AnyProblem
+from cktune.model.source import CodeObject, Source
 from cktune.runtime.device import Device
 from cktune.runtime.discovery import device_for, open_device
+from cktune.runtime.program import Program
 
 # NumPy comes with these, and listing kernels should not wait for it.
 if TYPE_CHECKING:
@@ -21,20 +26,49 @@ if TYPE_CHECKING:
 
 
 class Candidate(ABC):
-    """What the dispatcher can choose: one of cktune's kernels, or the vendor library."""
+    """A kernel of any provider, which a run can measure and the dispatcher can choose."""
 
     id: str
     name: str
     arch: str
+    origin: Origin
 
     @abstractmethod
     def why_not(self, problem: AnyProblem) -> str | None:
-        """The reason that it cannot run the problem, or None."""
+        """The reason that it cannot run the problem, or None. It needs no device."""
+
+    def why_not_here(
+        self, problem: AnyProblem, device: Device | None, alignments: Alignments | None
+    ) -> str | None:
+        """Why it cannot run a problem that it supports on this device, or on such operands.
+
+        Either may be unknown. This may load a library, but compiles nothing.
+        """
+        return None
+
+    def accuracy(self, problem: AnyProblem) -> Accuracy:
+        """Its results are held to the error bound that follows from this."""
+        return Accuracy.FULL
+
+    def stand_in(self, problem: AnyProblem) -> AnyProblem | None:
+        """A like problem that it is timed on instead, as a baseline that cannot be dispatched."""
+        return None
+
+    def source(self, problem: AnyProblem | None = None) -> Source | None:
+        """What must be compiled before `build`, if anything."""
+        return None
 
     @abstractmethod
-    def _executable(
-        self, problem: AnyProblem, device: Device, alignments: Alignments
-    ) -> Executable: ...
+    def build(
+        self, problem: AnyProblem, alignments: Alignments, code: CodeObject | None
+    ) -> Program:
+        """`code` is its compiled source, if it has one."""
+
+    def executable(self, problem: AnyProblem, device: Device, alignments: Alignments) -> Executable:
+        """Compiles, builds and loads it in this process."""
+        source = self.source(problem)
+        code = cache.compiled(source.retargeted(device.target)) if source else None
+        return self.build(problem, alignments, code).load(device)
 
     def supports(self, problem: AnyProblem) -> bool:
         return self.why_not(problem) is None
@@ -99,4 +133,4 @@ def bind(
         )
     if reason := kernel.why_not(problem):
         raise NoKernelError(f"{kernel.id} cannot run {problem}: {reason}.")
-    return kernel._executable(problem, device, alignments)
+    return kernel.executable(problem, device, alignments)

@@ -14,10 +14,12 @@ from cktune.kernels.patterns import check_legal
 from cktune.kernels.user.family import User
 from cktune.kernels.user.key import UserKey
 from cktune.model.operands import Role
+from cktune.model.origin import OWN_KERNELS, USERS_KERNELS
 from cktune.model.plan import ALIGNED, Alignments, Launch, LaunchPlan
 from cktune.model.problems import AnyProblem
 from cktune.model.source import CodeObject, Source
 from cktune.runtime.device import Device
+from cktune.runtime.program import CompiledProgram
 
 # NumPy comes with these, and listing kernels should not wait for it.
 if TYPE_CHECKING:
@@ -29,6 +31,7 @@ class Kernel(Candidate):
 
     def __init__(self, key: KernelKey, name: str | None = None) -> None:
         self._is_users = isinstance(key, UserKey)
+        self.origin = USERS_KERNELS if self._is_users else OWN_KERNELS
         self._family: Generator[Any, Any] = User() if self._is_users else check_legal(key).family
         self.key, self.id, self.arch = key, key.id, key.arch
         self.name, self.variant = name or f"{key.signature.op}_{key.id}", key.variant
@@ -44,6 +47,16 @@ class Kernel(Candidate):
         if not self.computes(problem):
             return f"it computes {self.variant}"
         return self._family.why_not(self.key, problem)
+
+    def why_not_here(
+        self, problem: AnyProblem, device: Device | None, alignments: Alignments | None
+    ) -> str | None:
+        if alignments is None:
+            return None
+        needed, least = self.plan(problem, alignments).alignment, min(alignments)
+        if needed > least:
+            return f"it needs operands aligned to {needed} bytes, and one is aligned to {least}"
+        return None
 
     def source(self, problem: AnyProblem | None = None) -> Source:
         """A problem's epilogue is compiled in, and in some families its sizes."""
@@ -69,11 +82,13 @@ class Kernel(Candidate):
     def _main_launch(self, problem: AnyProblem) -> Launch:
         return max(self.plan(problem).launches, key=lambda launch: launch.shared_bytes)
 
-    def _executable(
-        self, problem: AnyProblem, device: Device, alignments: Alignments
-    ) -> Executable:
-        from cktune.runtime.executable import Executable
+    def build(
+        self, problem: AnyProblem, alignments: Alignments, code: CodeObject | None
+    ) -> CompiledProgram:
+        assert code
+        return CompiledProgram(code, self.plan(problem, alignments))
 
+    def executable(self, problem: AnyProblem, device: Device, alignments: Alignments) -> Executable:
         if (source := self.source(problem).retargeted(device.target)) not in self._code:
             self._code[source] = cache.compiled(source)
-        return Executable.of_plan(device, self._code[source], self.plan(problem, alignments))
+        return self.build(problem, alignments, self._code[source]).load(device)

@@ -6,9 +6,9 @@ import statistics
 from collections.abc import Callable
 from dataclasses import replace
 
-from cktune.measure.messages import Candidate, Setup
+from cktune.measure.messages import Contender, Setup
 from cktune.measure.rotation import launches_per_sample
-from cktune.measure.supervisor import Supervisor
+from cktune.measure.supervisor import LoadError, Supervisor
 from cktune.measure.worker import WorkerLostError
 from cktune.model.problems import AnyProblem
 from cktune.model.records import Clocks, Status
@@ -33,8 +33,8 @@ class PairedTiming:
         supervisor: Supervisor,
         problem: AnyProblem,
         setup: Setup,
-        old: Candidate,
-        new: Candidate,
+        old: Contender,
+        new: Contender,
     ) -> None:
         self._supervisor = supervisor
         # Equal kernels still get an entry each, with a workspace and graphs of its own.
@@ -44,7 +44,7 @@ class PairedTiming:
         self.clocks: Clocks | None = None
         pilots: list[float] = []
 
-        def pilot(candidate: Candidate) -> None:
+        def pilot(candidate: Contender) -> None:
             pilots.append(statistics.median(supervisor.screen(candidate, math.inf).times_us))
 
         for side in (OLD, NEW):
@@ -89,10 +89,10 @@ class PairedTiming:
     def _repeat(self, side: int, samples: int) -> None:
         self._time([side] * samples)
 
-    def _run_alone(self, side: int, check: Callable[[Candidate], str | None]) -> None:
+    def _run_alone(self, side: int, check: Callable[[Contender], str | None]) -> None:
         try:
             fault = check(self._sides[side])
-        except WorkerLostError as loss:
+        except (WorkerLostError, LoadError) as loss:
             raise CandidateFailedError(side, loss.status, str(loss)) from None
         if fault:
             raise CandidateFailedError(side, Status.WRONG, fault)

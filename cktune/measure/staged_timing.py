@@ -8,10 +8,13 @@ mostly luck, and a fresh measurement does not inherit it.
 import heapq
 import math
 import random
+import warnings
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from cktune.measure.messages import Candidate, Setup
+from cktune.measure.bulk_screening import BulkScreening
+from cktune.measure.messages import Contender, Listing, Setup
 from cktune.measure.rotation import launches_per_sample
 from cktune.measure.rounds import (
     FEWEST_ROUNDS,
@@ -21,14 +24,17 @@ from cktune.measure.rounds import (
     noise_of,
     rounds_for,
 )
-from cktune.measure.supervisor import SOAK_LAUNCHES, SOAK_SECONDS, Supervisor
+from cktune.measure.supervisor import SOAK_LAUNCHES, SOAK_SECONDS, LoadError, Supervisor
 from cktune.measure.worker import WorkerLostError
+from cktune.model.origin import OWN_KERNELS
 from cktune.model.problems import AnyProblem
-from cktune.model.records import VENDOR, Clocks, Measurement, Stage, Status
+from cktune.model.records import Clocks, Measurement, Stage, Status
 from cktune.model.statistics import brief, median_interval, paired_times
+from cktune.providers.provider import Provider, Versions
 
 FINALISTS = 4
-_HEAT_SIZE, _VENDOR_HEAT_SIZE = 16, 4
+_HEAT_SIZE = 16
+_LIBRARY_HEAT_SIZE = 6  # For each library.
 _HEAT_CUT = 1.5  # Alone, a kernel differs from itself by up to a fifth, and more on a shared CPU.
 _HOPELESS = 2.0
 _LONE_LAUNCH_US = 20.0  # What events and an idle device can add to a single launch.
@@ -36,12 +42,8 @@ _STAGE_SECONDS = 2.0
 _FALSE_CHANGE_RISK, _WORTH_CHANGING = 0.005, 0.002
 _RUNNER_UP_SOAK_SECONDS = 0.05  # They are ranked too, but run only where the winner cannot.
 
-CandidateCheck = Callable[[Candidate], str | None]
+CandidateCheck = Callable[[Contender], str | None]
 """Runs a candidate in some way, and returns what was wrong with its result."""
-
-
-def _is_vendors(name: str) -> bool:
-    return name.partition(":")[0] == VENDOR
 
 
 class StagedTiming:
@@ -52,48 +54,101 @@ class StagedTiming:
         setup: Setup,
         step: Callable[[], None] = lambda: None,
     ) -> None:
-        """`step` is called as each candidate is dealt with alone."""
+        """`step` is called as each of the caller's candidates is dealt with alone."""
         self._supervisor, self._problem, self.setup, self._step = supervisor, problem, setup, step
         self._latest: dict[str, Measurement] = {}
-        self._vendor: dict[tuple[str, Stage | None], Measurement] = {}
-        self._alternatives = [Candidate(f"{VENDOR}:{i}") for i in range(setup.vendor_alternatives)]
+        self._library_stages: dict[str, list[Measurement]] = {}
+        """For each library kernel, its measurement at every stage that it has reached."""
+        self._discovered: dict[str, Contender] = {}
         self._stage_seconds = _STAGE_SECONDS
         self._after_heat = NoiseEstimate()
+        self.listings: dict[str, Listing] = {}
+        """By provider, of those that were asked and are available."""
         self.clocks: Clocks | None = None
         self.kept_incumbent: str | None = None
         """The id of the ranking's current winner, if no finalist clearly beat it."""
 
     @property
     def measurements(self) -> list[Measurement]:
-        return [measurement for name, measurement in self._latest.items() if not _is_vendors(name)]
+        """Of the kernels that are no library's."""
+        return [m for name, m in self._latest.items() if name not in self._library_stages]
 
     @property
-    def vendor(self) -> list[Measurement]:
-        return list(self._vendor.values())
+    def library_measurements(self) -> list[Measurement]:
+        return [m for stages in self._library_stages.values() for m in stages]
 
-    def verify(self, candidates: Sequence[Candidate]) -> None:
+    @property
+    def versions(self) -> dict[str, Versions]:
+        return {name: found.versions for name, found in self.listings.items() if found.versions}
+
+    @property
+    def has_stand_in(self) -> bool:
+        return any(contender.stand_in for contender in self._discovered.values())
+
+    def verify(self, candidates: Sequence[Contender], providers: Sequence[Provider] = ()) -> None:
         """Nothing is ranked by this, so a failure is reported without a retry."""
-        for candidate in candidates:
+
+        def verify_once(candidate: Contender) -> None:
             if failure := self._failure(candidate, self._verify):
                 self._store(candidate, failure)
             self._supervisor.remove_candidate(candidate)
-            self._step()
 
-    def race(self, candidates: Sequence[Candidate], incumbent: str | None = None) -> None:
+        for candidate in candidates:
+            verify_once(candidate)
+            self._step()
+        for provider in providers:
+            for candidate in self._list(provider):
+                if not candidate.stand_in and candidate.id not in self._latest:
+                    verify_once(candidate)
+
+    def discover(self, providers: Sequence[Provider], seconds: float = math.inf) -> None:
+        """Screens the kernels that these providers list on the device. They join `decide`.
+
+        A provider's search beyond its list takes at most `seconds`.
+        """
+        for provider in providers:
+            listed = self._list(provider)
+            wanted = len(listed)
+            if listed and provider.origin.screened_in_bulk:
+                screening = BulkScreening(self._supervisor, provider)
+                listed, wanted = screening.run(listed, seconds), _LIBRARY_HEAT_SIZE
+                for candidate, failure in screening.failures:
+                    self._store(candidate, failure)
+            # Each failure costs new test data, so a list of wrong kernels is given up on.
+            for candidate in listed[: 3 * wanted]:
+                if wanted:
+                    self._discovered[candidate.id] = candidate
+                    wanted -= self._survives(candidate, self._screen)
+                    self._supervisor.remove_candidate(candidate)
+
+    def _list(self, provider: Provider) -> list[Contender]:
+        try:
+            listing = self._supervisor.discover(provider)
+        except WorkerLostError as loss:
+            message = f"{provider.name} failed to list its kernels for {self._problem}: {loss}"
+            warnings.warn(message, stacklevel=1)
+            return []
+        if listing is None:
+            return []
+        self.listings[provider.name] = listing
+        return listing.contenders
+
+    def race(self, candidates: Sequence[Contender], incumbent: str | None = None) -> None:
         for candidate in candidates:
             self.screen(candidate)
         self.decide(candidates, incumbent=incumbent)
 
-    def screen(self, candidate: Candidate | Measurement) -> float | None:
+    def screen(self, candidate: Contender | Measurement) -> float | None:
         """Verifies and roughly times one, and returns the time. A Measurement is only noted."""
         if isinstance(candidate, Measurement):
             return self.recall(candidate)
-        self._screen_vendor()
-        self._run_alone(candidate, self._screen)
+        self._survives(candidate, self._screen)
+        self._supervisor.remove_candidate(candidate)
+        self._step()
         return self._latest[candidate.id].time_us
 
     def recall(self, earlier: Measurement) -> float | None:
-        """Takes an earlier run's measurement in place of a screening."""
+        """Takes an earlier run's measurement in place of a screening. It is no library's."""
         if earlier.time_us and earlier.stage is not Stage.SCREEN:
             time = earlier.screen_us or earlier.time_us
             earlier = replace(
@@ -103,9 +158,10 @@ class StagedTiming:
         return earlier.time_us
 
     def seconds_to_decide(self, finalists: int = 2) -> float:
-        """The least time that a final among `finalists` kernels and the vendor would take."""
+        """The least time that a final among `finalists` kernels and the libraries would take."""
         own = heapq.nsmallest(finalists, (m.time_us for m in self.measurements if m.time_us))
-        times = [*own, *(m.time_us for m in self.vendor[:1] if m.time_us)]
+        libraries = self._best_of_each_library(list(self._discovered.values()), 1)
+        times = [*own, *map(self._time, libraries)]
         samples = FEWEST_ROUNDS[Stage.FINAL] + 2  # One to warm up, and one to check.
         rounds = samples * sum(max(t / 1e6, 1e-3) for t in times)
         soak = min(SOAK_SECONDS, SOAK_LAUNCHES * min(own, default=0) / 1e6)
@@ -114,7 +170,7 @@ class StagedTiming:
 
     def decide(
         self,
-        candidates: Sequence[Candidate],
+        candidates: Sequence[Contender],
         seconds: float = math.inf,
         incumbent: str | None = None,
         finalists: int = FINALISTS,
@@ -125,26 +181,51 @@ class StagedTiming:
         The incumbent always runs in the final, whatever its times so far. `before_final` is called
         once, as the final begins.
         """
-        self._screen_vendor()
+        everyone = (self._discovered | {c.id: c for c in candidates}).values()
+        libraries = [c for c in everyone if c.origin.is_library]
+        candidates = [c for c in everyone if not c.origin.is_library]
         while finalists > 2 and self.seconds_to_decide(finalists) > seconds:
             finalists -= 1
         self._stage_seconds = min(_STAGE_SECONDS, max(seconds, 0) / 3)
-        ranked = self._fastest(candidates)
-        if ranked and self.seconds_to_decide(_HEAT_SIZE) < seconds:
-            cut = _HEAT_CUT * self._time(ranked[0])
+        if self.seconds_to_decide(_HEAT_SIZE) < seconds:
+            ranked = self._fastest(candidates)
+            cut = _HEAT_CUT * min(map(self._time, ranked), default=0)
             close = [c for c in ranked[finalists:_HEAT_SIZE] if self._time(c) <= cut]
-            if close or len(self._alternatives) > 1:
-                vendor = self._vendor_candidates(_VENDOR_HEAT_SIZE)
-                self._run_stage(Stage.HEAT, [*vendor, *ranked[:finalists], *close])
+            rivals = self._best_of_each_library(libraries, _LIBRARY_HEAT_SIZE)
+            if close or len(rivals) > len(self._best_of_each_library(libraries, 1)):
+                self._run_stage(Stage.HEAT, [*rivals, *ranked[:finalists], *close])
         before_final()
         # A finalist can still fail. The winner must have come through a final, so the next step up.
-        while ranked := self._fastest(candidates):
+        while self._fastest(list(everyone)):
+            ranked = self._fastest(candidates)
             group = [c for place, c in enumerate(ranked) if place < finalists or c.id == incumbent]
-            self._run_stage(Stage.FINAL, [*self._vendor_candidates(1), *group])
-            if self._soak_finalists(group, incumbent):
+            rivals = self._best_of_each_library(libraries, 1 if group else finalists)
+            self._run_stage(Stage.FINAL, [*rivals, *group])
+            has_winner = not group or self._soak_finalists(group, incumbent)
+            if self._soak_libraries(rivals, group) and has_winner:
                 break
 
-    def _soak_finalists(self, group: Sequence[Candidate], incumbent: str | None) -> bool:
+    def _best_of_each_library(self, libraries: Sequence[Contender], count: int) -> list[Contender]:
+        """The baseline, and the fastest `count` of each provider's other kernels."""
+        chosen: list[Contender] = []
+        places: Counter[str] = Counter()
+        for contender in self._fastest(libraries):
+            if self._latest[contender.id].is_baseline:
+                chosen.insert(0, contender)
+            elif places[contender.origin.provider] < count:
+                places[contender.origin.provider] += 1
+                chosen.append(contender)
+        return chosen
+
+    def _soak_libraries(self, rivals: Sequence[Contender], others: Sequence[Contender]) -> bool:
+        """Returns whether they are all still right. One that leads the final gets the long run."""
+        leader = next(iter(self._fastest([*rivals, *others])), None)
+        for contender in self._fastest(rivals):
+            soak = self._supervisor.soak if contender is leader else self._soak_briefly
+            self._survives(contender, soak)
+        return len(self._fastest(rivals)) == len(rivals)
+
+    def _soak_finalists(self, group: Sequence[Contender], incumbent: str | None) -> bool:
         """Settles the winner, which must be right in a long run. Returns whether there is one."""
         while survivors := self._fastest(group):
             kept = [
@@ -159,53 +240,44 @@ class StagedTiming:
                 return True
         return False
 
-    def _soak_briefly(self, candidate: Candidate) -> str | None:
+    def _soak_briefly(self, candidate: Contender) -> str | None:
         return self._supervisor.soak(candidate, _RUNNER_UP_SOAK_SECONDS)
 
-    def _screen_vendor(self) -> None:
-        """Its alternatives are verified only if they go further, after each stage."""
-        if self.setup.vendor and VENDOR not in self._latest:
-            self._run_alone(Candidate(VENDOR), self._screen)
-            for alternative in self._alternatives:
-                self._latest[alternative.id] = Measurement(alternative.id, Status.OK)
-                self._run_alone(alternative, self._time_roughly)
-
-    def _vendor_candidates(self, alternatives: int) -> list[Candidate]:
-        """The library's default call, and the best of its other kernels."""
-        if not self.setup.vendor:
-            return []
-        return [Candidate(VENDOR), *self._fastest(self._alternatives)[:alternatives]]
-
-    def _keeps_its_place(self, incumbent: Candidate, challenger: Candidate) -> bool:
+    def _keeps_its_place(self, incumbent: Contender, challenger: Contender) -> bool:
         """Among equals one is always a little ahead, and a ranking should not churn for that."""
         theirs, ours = (self._latest[c.id].samples_us for c in (incumbent, challenger))
         ratios = [old / new for old, new in zip(theirs, ours, strict=True)]
         low, _ = median_interval(ratios, _FALSE_CHANGE_RISK) or (min(ratios), max(ratios))
         return low <= 1 + _WORTH_CHANGING
 
-    def _fastest(self, candidates: Sequence[Candidate]) -> list[Candidate]:
+    def _fastest(self, candidates: Sequence[Contender]) -> list[Contender]:
         sound = [c for c in candidates if self._latest[c.id].status is Status.OK]
         return sorted(sound, key=lambda candidate: self._latest[candidate.id].sort_key())
 
-    def _time(self, candidate: Candidate) -> float:
+    def _time(self, candidate: Contender) -> float:
         return self._latest[candidate.id].time_us or math.inf
 
-    def _store(self, candidate: Candidate, measurement: Measurement) -> None:
-        self._latest[candidate.id] = replace(measurement, digest=candidate.digest)
-        if not _is_vendors(name := candidate.id):
-            return
-        sound = measurement.status is Status.OK
-        for key in [key for key in self._vendor if key[0] == name and not (sound and key[1])]:
-            del self._vendor[key]
-        if name == VENDOR or measurement.stage in (Stage.HEAT, Stage.FINAL):
-            self._vendor[name, measurement.stage] = measurement
+    def _store(self, candidate: Contender, measurement: Measurement) -> None:
+        name, origin = candidate.id, candidate.origin
+        measurement = self._latest[name] = replace(
+            measurement,
+            digest=candidate.digest,
+            provider=None if origin == OWN_KERNELS else origin.provider,
+            accuracy=candidate.accuracy,
+        )
+        if origin.is_library:
+            # A failure, or a screening that starts again, voids the earlier stages.
+            earlier = self._library_stages.get(name, []) if measurement.stage else []
+            kept = [m for m in earlier if m.stage not in (None, measurement.stage)]
+            self._library_stages[name] = [*kept, measurement]
 
     def _store_times(
         self,
-        group: Sequence[Candidate],
+        group: Sequence[Contender],
         stage: Stage,
         launches: Sequence[int],
         samples: Sequence[Sequence[float]],
+        copy_us: float = 0.0,
     ) -> None:
         for candidate, count, own, time in zip(
             group, launches, samples, paired_times(samples), strict=True
@@ -213,27 +285,34 @@ class StagedTiming:
             before = self._latest[candidate.id]
             screened = before.time_us if before.stage is Stage.SCREEN else before.screen_us
             timed = Measurement(
-                candidate.id, Status.OK, stage=stage, launches=count, screen_us=screened
+                candidate.id,
+                Status.OK,
+                stage=stage,
+                launches=count,
+                samples_us=tuple(map(brief, own)),
+                time_us=brief(time),
+                screen_us=screened,
+                copy_us=round(copy_us, 3) or before.copy_us,
             )
-            self._store(
-                candidate, replace(timed, samples_us=tuple(map(brief, own)), time_us=brief(time))
-            )
+            self._store(candidate, timed)
 
-    def _failure(self, candidate: Candidate, check: CandidateCheck) -> Measurement | None:
+    def _failure(self, candidate: Contender, check: CandidateCheck) -> Measurement | None:
         try:
             fault = check(candidate)
+        except LoadError as refusal:
+            return Measurement(candidate.id, refusal.status, str(refusal))
         except WorkerLostError as loss:
             excused = not self._supervisor.is_own_fault(loss)
             return Measurement(candidate.id, loss.status, str(loss), excused=excused)
         return Measurement(candidate.id, Status.WRONG, fault) if fault else None
 
-    def _survives(self, candidate: Candidate, check: CandidateCheck) -> bool:
+    def _survives(self, candidate: Contender, check: CandidateCheck) -> bool:
         """Any failure eliminates the candidate. Only one that recurs is blamed on it."""
         if not (failure := self._failure(candidate, check)):
             return True
-        if not failure.excused and candidate not in self._alternatives:  # Those are never ranked.
+        if not failure.excused:
             again = self._failure(candidate, check)
-            if not again and candidate.program:  # The fault may be in only some launches.
+            if not again:  # The fault may be in only some launches.
                 again = self._failure(candidate, self._supervisor.soak)
             if not again or again.excused:
                 reason = f"{failure.reason}; a retry did not show it again"
@@ -241,29 +320,24 @@ class StagedTiming:
         self._store(candidate, failure)
         return False
 
-    def _run_alone(self, candidate: Candidate, check: CandidateCheck) -> None:
-        self._survives(candidate, check)
-        self._supervisor.remove_candidate(candidate)
-        if not _is_vendors(candidate.id):
-            self._step()
-
-    def _verify(self, candidate: Candidate) -> str | None:
+    def _verify(self, candidate: Contender) -> str | None:
         self._store(candidate, Measurement(candidate.id, Status.OK))
         return self._supervisor.verify(candidate)
 
-    def _screen(self, candidate: Candidate) -> str | None:
+    def _screen(self, candidate: Contender) -> str | None:
         return self._verify(candidate) or self._time_roughly(candidate) or self._recheck(candidate)
 
-    def _time_roughly(self, candidate: Candidate) -> str | None:
+    def _time_roughly(self, candidate: Contender) -> str | None:
         best = min((m.time_us for m in self.measurements if m.time_us), default=math.inf)
         timings = self._supervisor.screen(candidate, _HOPELESS * best + _LONE_LAUNCH_US)
-        self._store_times([candidate], Stage.SCREEN, timings.launches[:1], [timings.times_us])
+        launches, samples = timings.launches[:1], [timings.times_us]
+        self._store_times([candidate], Stage.SCREEN, launches, samples, timings.copy_us)
         return None
 
-    def _recheck(self, candidate: Candidate) -> str | None:
+    def _recheck(self, candidate: Contender) -> str | None:
         return self._supervisor.recheck(candidate, self._latest[candidate.id].launches)
 
-    def _run_stage(self, stage: Stage, candidates: Sequence[Candidate]) -> None:
+    def _run_stage(self, stage: Stage, candidates: Sequence[Contender]) -> None:
         unexplained = 0
         while group := self._fastest(candidates):
             try:
@@ -283,7 +357,7 @@ class StagedTiming:
         for candidate in self._fastest(candidates):
             self._survives(candidate, self._recheck)
 
-    def _time_rounds(self, stage: Stage, group: Sequence[Candidate]) -> None:
+    def _time_rounds(self, stage: Stage, group: Sequence[Contender]) -> None:
         """Times one sample of each candidate a round, in a new order each time."""
         launches = [
             launches_per_sample(self._problem, self.setup.copies, self._time(c)) for c in group
@@ -310,13 +384,13 @@ class StagedTiming:
                 noise_of(samples), unthrottled and self._is_light(group)
             )
 
-    def _after_screening(self, group: Sequence[Candidate]) -> NoiseEstimate:
+    def _after_screening(self, group: Sequence[Contender]) -> NoiseEstimate:
         """A screening is too short to show the noise that a power limit adds to a heavy load."""
         if not self._is_light(group):
             return NoiseEstimate()
         return NoiseEstimate(noise_of(self._latest[candidate.id].samples_us for candidate in group))
 
-    def _is_light(self, group: Sequence[Candidate]) -> bool:
+    def _is_light(self, group: Sequence[Contender]) -> bool:
         if self.setup.roofline is None:
             return False
         flops_per_second = 1e6 * self._problem.flops / min(map(self._time, group))

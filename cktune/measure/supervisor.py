@@ -5,19 +5,28 @@ from contextlib import suppress
 from typing import Any
 
 from cktune import host
-from cktune.errors import DeviceError
+from cktune.errors import CktuneError, CompileError, DeviceError, NoKernelError
 from cktune.measure import worker_session
-from cktune.measure.messages import Candidate, Options, Setup, Timings
+from cktune.measure.messages import Contender, Listing, Options, Setup, Timings
 from cktune.measure.worker import Worker, WorkerLostError
 from cktune.model.arch import Backend
 from cktune.model.problems import AnyProblem
 from cktune.model.records import Status
+from cktune.providers.provider import Provider, Versions
 from cktune.runtime.device import Device
 
 _BASE_TIMEOUT_SECONDS = 30.0
 # A kernel that does fewer operations a second than this is taken to have hung.
 _SLOWEST_CPU_RATE, _SLOWEST_GPU_RATE = 1e8, 1e11
 SOAK_LAUNCHES, SOAK_SECONDS = 200, 1.0
+
+
+class LoadError(CktuneError):
+    """A program declined to load in the worker, which is unharmed."""
+
+    def __init__(self, status: Status, reason: str) -> None:
+        super().__init__(reason)
+        self.status = status
 
 
 def _again_if_killed(call: Callable[[], Any]) -> Any:
@@ -31,7 +40,7 @@ def _again_if_killed(call: Callable[[], Any]) -> Any:
 
 
 class Supervisor:
-    """Methods that run a candidate raise WorkerLostError when it crashes or hangs."""
+    """Methods that run a candidate raise WorkerLostError when it crashes or hangs, or LoadError."""
 
     def __init__(self, device: Device, options: Options) -> None:
         self._device, self._options = device, options
@@ -45,7 +54,7 @@ class Supervisor:
             raise DeviceError("The run has ended.")
         if self._device.backend is not Backend.CPU:
             return Worker()
-        # NumPy gets as many threads as our kernels do. That count is within the user's limits.
+        # A library gets as many threads as our kernels do. That count is within the user's limits.
         return Worker(dict.fromkeys(host.BLAS_THREAD_LIMITS, str(self._device.model.compute_units)))
 
     def _call(self, method: str, *arguments: Any, timeout: float | None = None) -> Any:
@@ -82,59 +91,83 @@ class Supervisor:
         return setup
 
     def _run(
-        self, candidates: Sequence[Candidate], method: str, *arguments: Any, seconds: float = 0
+        self, candidates: Sequence[Contender], method: str, *arguments: Any, seconds: float = 0
     ) -> Any:
         return _again_if_killed(lambda: self._run_once(candidates, method, arguments, seconds))
 
     def _run_once(
-        self, candidates: Sequence[Candidate], method: str, arguments: Sequence[Any], seconds: float
+        self, candidates: Sequence[Contender], method: str, arguments: Sequence[Any], seconds: float
     ) -> Any:
         if (self._worker is None or self._suspect) and self._problem:
             self.load(self._problem)
-        # The vendor's first call may load hundreds of megabytes of its own kernels.
-        limit = (
-            self._options.timeout
-            if all(c.program for c in candidates) or method == "time"
-            else None
-        )
+        # A library's first call may load hundreds of megabytes of its own kernels.
+        may_load = not candidates or any(c.origin.is_library for c in candidates)
+        limit = None if may_load and method != "time" else self._options.timeout
         for candidate in candidates:
             if candidate.id not in self._added:
-                self._call("add_candidate", candidate, timeout=self._allowance)
-                self._added.add(candidate.id)
+                self._add(candidate)
         return self._call(method, *arguments, timeout=(limit or self._allowance) + 20 * seconds)
 
-    def verify(self, candidate: Candidate) -> str | None:
+    def _add(self, candidate: Contender) -> None:
+        try:
+            self._call("add_candidate", candidate, timeout=self._allowance)
+        except NoKernelError as error:
+            raise LoadError(Status.UNSUPPORTED, str(error)) from None
+        except CompileError as error:
+            raise LoadError(Status.COMPILE_ERROR, str(error)) from None
+        self._added.add(candidate.id)
+
+    def discover(self, provider: Provider) -> Listing | None:
+        """None if the provider is not available."""
+        listing: Listing | None = self._run([], "discover", provider)
+        return listing
+
+    def variants(self, provider: Provider, kernel_id: str) -> list[Contender]:
+        found: list[Contender] = self._run([], "variants", provider, kernel_id)
+        return found
+
+    def versions(self, provider: Provider) -> Versions:
+        timeout = 10 * _BASE_TIMEOUT_SECONDS
+        lines: Versions = self._call_trusted("versions", provider, timeout=timeout)
+        return lines
+
+    def replace_damaged_test_data(self) -> None:
+        """For after kernels have run unverified, so that no other is blamed for their writes."""
+        with suppress(WorkerLostError):  # A new worker makes its own.
+            self._suspect = bool(self._run([], "check_test_data"))
+
+    def verify(self, candidate: Contender) -> str | None:
         return self._judge(candidate, "verify")
 
     def _judge(
-        self, candidate: Candidate, method: str, *arguments: Any, seconds: float = 0
+        self, candidate: Contender, method: str, *arguments: Any, seconds: float = 0
     ) -> str | None:
         """The next candidate must not inherit what a faulty one has damaged."""
         fault: str | None = self._run(
             [candidate], method, candidate.id, *arguments, seconds=seconds
         )
-        if candidate.foreign and not fault:
+        if candidate.origin.is_user_code and not fault:
             fault = self._call("check_test_data", timeout=self._allowance)
         self._suspect = bool(fault)
-        if fault and candidate.foreign and self._device.backend is Backend.CPU:
+        if fault and candidate.origin.is_user_code and self._device.backend is Backend.CPU:
             self.close()  # There the damage may be in the worker's own memory.
         return fault
 
-    def screen(self, candidate: Candidate, hopeless_us: float) -> Timings:
+    def screen(self, candidate: Contender, hopeless_us: float) -> Timings:
         timings: Timings = self._run([candidate], "screen", candidate.id, hopeless_us)
         return timings
 
-    def time(self, schedule: Sequence[tuple[Candidate, int]], expected_seconds: float) -> Timings:
+    def time(self, schedule: Sequence[tuple[Contender, int]], expected_seconds: float) -> Timings:
         by_name = [(candidate.id, launches) for candidate, launches in schedule]
         timings: Timings = self._run(
             [c for c, _ in schedule], "time", by_name, seconds=expected_seconds
         )
         return timings
 
-    def recheck(self, candidate: Candidate, launches: int) -> str | None:
+    def recheck(self, candidate: Contender, launches: int) -> str | None:
         return self._judge(candidate, "recheck", launches)
 
-    def soak(self, candidate: Candidate, seconds: float = SOAK_SECONDS) -> str | None:
+    def soak(self, candidate: Contender, seconds: float = SOAK_SECONDS) -> str | None:
         """Checks many launches in a row, for a fault that only some of them have."""
         return self._judge(candidate, "soak", SOAK_LAUNCHES, seconds, seconds=seconds / 10)
 
@@ -144,7 +177,7 @@ class Supervisor:
             return (self._options.timeout or self._allowance) >= self._allowance
         return not loss.from_outside
 
-    def remove_candidate(self, candidate: Candidate) -> None:
+    def remove_candidate(self, candidate: Contender) -> None:
         if self._worker and candidate.id in self._added:
             self._added.remove(candidate.id)
             with suppress(WorkerLostError):  # A new worker holds nothing, and is probed first.

@@ -18,7 +18,7 @@ from cktune.errors import CktuneError, DeviceError
 from cktune.model.records import Status
 
 # Idle BLAS threads otherwise spin for tens of milliseconds, into the next contender's sample.
-_QUIET_THREADS = {"OPENBLAS_THREAD_TIMEOUT": "18", "KMP_BLOCKTIME": "0"}
+_QUIET_THREADS = {"OPENBLAS_THREAD_TIMEOUT": "18", "KMP_BLOCKTIME": "0", "GOMP_SPINCOUNT": "3000"}
 # A kernel's fault raises none of these. They come from a person, a scheduler or the OOM killer.
 _OUTSIDE_SIGNALS = {signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT}
 

@@ -1,20 +1,23 @@
 """The worker's side of a run: it holds a problem's operands, and verifies and times on them."""
 
 import gc
+import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from functools import cache, cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from cktune.errors import DeviceError, InputError
-from cktune.measure.messages import Candidate, Options, Setup, Timings
+from cktune.kernels.candidate import Candidate
+from cktune.measure.messages import Contender, Listing, Options, Setup, Timings
 from cktune.measure.rotation import copies_needed, launches_per_sample, rotation_bytes
 from cktune.measure.spacer import Spacer
-from cktune.measure.timing import RotatingOperands, time_samples
+from cktune.measure.timing import RotatingOperands, Sample, time_samples
 from cktune.model.arch import Backend
 from cktune.model.problems import AnyProblem
-from cktune.providers.vendor import vendor_for
+from cktune.providers.provider import Provider, Versions
+from cktune.providers.registry import why_unusable
 from cktune.runtime.device import Graph
 from cktune.runtime.discovery import open_device
 from cktune.runtime.executable import Executable
@@ -57,23 +60,33 @@ class _ProblemData:
         return all(t.intact() for t in input_sets) and not (timing and timing.operands.misuse(0))
 
 
+class _Loaded(NamedTuple):
+    kernel: KernelUnderTest
+    data: _ProblemData
+    timed: KernelUnderTest
+    """The same, or else the library's call without the copy of its result into C."""
+
+
 class WorkerSession:
     def __init__(self, spec: str) -> None:
         self._device = open_device(spec)
         self._stream = self._device.create_stream()
         self._rotation = rotation_bytes(self._device.model.arch, self._device.reported_cache_bytes)
         self._problem_data: dict[AnyProblem, _ProblemData] = {}
-        self._candidates: dict[str, tuple[KernelUnderTest, _ProblemData]] = {}
+        self._candidates: dict[str, _Loaded] = {}
         self._spacer: Spacer | None = None
+        self._versions: dict[str, Versions] = {}
 
     def check_room(self, problems: Sequence[AnyProblem], options: Options) -> None:
         """Refuses a problem that would not fit, before any time is spent on the others."""
+        providers = [p for p in options.providers if not why_unusable(p, self._device)]
         available = self._device.available_bytes()
         for problem in problems:
             needed = 0
-            for held in {problem, self._vendor_problem(problem, options.vendor) or problem}:
+            stand_ins = (provider.stand_in(problem, self._device) for provider in providers)
+            for held in {problem, *filter(None, stand_ins)}:
                 copies = copies_needed(held, self._rotation) if options.timed else 1
-                needed += verification_bytes(held)
+                needed += verification_bytes(held, accuracies=2 if providers else 1)
                 if copies > 1:  # Otherwise timing reuses the verifier's operands.
                     needed += copies * operand_bytes(held)
             if needed > available:
@@ -83,15 +96,12 @@ class WorkerSession:
                     "Use smaller sizes, or a device with more memory."
                 )
 
-    def _vendor_problem(self, problem: AnyProblem, wanted: bool) -> AnyProblem | None:
-        vendor = vendor_for(self._device, problem) if wanted else None
-        return vendor.equivalent(problem) if vendor else None
-
     def load(self, problem: AnyProblem, options: Options) -> Setup:
         self._candidates.clear()
         self._problem_data.clear()
         gc.collect(1)
-        self._problem, self._conditions, timed = problem, options.conditions, options.timed
+        self._problem, self._options, timed = problem, options, options.timed
+        self._alignments = problem._alignments(options.conditions.offset)
         # A CPU finishes each call before it makes the next, so it needs no spacer.
         if timed and not self._spacer and self._device.backend is not Backend.CPU:
             self._spacer = Spacer(self._device, self._stream, self._rotation)
@@ -101,25 +111,34 @@ class WorkerSession:
         _ = data.verifier.integers, data.verifier.random
         if timed:
             _ = data.rotating
-        theirs = self._vendor_problem(problem, options.vendor)
-        self._vendor = vendor_for(self._device, problem) if theirs else None
-        self._alternatives = (
-            self._vendor.alternatives(theirs, theirs._alignments(self._conditions.offset))
-            if theirs and self._vendor and timed
-            else []
-        )
         return Setup(
             copies=data.copies,
             rotation_bytes=self._rotation,
             roofline=self._device.roofline(problem.dtype) if timed else None,
-            vendor=self._vendor.label if theirs and self._vendor else None,
-            vendor_is_exact=theirs == problem,
-            vendor_alternatives=len(self._alternatives),
         )
+
+    def discover(self, provider: Provider) -> Listing | None:
+        if why_unusable(provider, self._device):
+            return None
+        found = self._contenders(provider.discover(self._problem, self._device, self._alignments))
+        return Listing(provider.label(self._problem, self._device), self.versions(provider), found)
+
+    def variants(self, provider: Provider, kernel_id: str) -> list[Contender]:
+        problem, device = self._problem, self._device
+        return self._contenders(provider.variants(kernel_id, problem, device, self._alignments))
+
+    def versions(self, provider: Provider) -> Versions:
+        if provider.name not in self._versions:
+            is_here = not why_unusable(provider, self._device)
+            self._versions[provider.name] = provider.versions(self._device) if is_here else {}
+        return self._versions[provider.name]
+
+    def _contenders(self, candidates: Iterable[Candidate]) -> list[Contender]:
+        return [Contender.of(each, self._problem, self._alignments) for each in candidates]
 
     def _data_for(self, problem: AnyProblem) -> _ProblemData:
         if problem not in self._problem_data:
-            checks = Checks(self._device, problem, self._stream, self._conditions.offset)
+            checks = Checks(self._device, problem, self._stream, self._options.conditions.offset)
             self._problem_data[problem] = _ProblemData(
                 checks, copies_needed(problem, self._rotation), self._spacer
             )
@@ -132,35 +151,30 @@ class WorkerSession:
         if checks.touched(region.address, 4096) != 1000:
             raise DeviceError("a probe kernel gave a wrong answer")
 
-    def add_candidate(self, candidate: Candidate) -> None:
-        if candidate.program:
-            data, executable = (
-                self._data_for(self._problem),
-                Executable.of_plan(self._device, *candidate.program),
-            )
-        elif self._vendor and (theirs := self._vendor.equivalent(self._problem)):
-            data, (_, _, place) = self._data_for(theirs), candidate.id.partition(":")
-            executable = (
-                self._alternatives[int(place)]
-                if place
-                else self._vendor.bind(theirs, theirs._alignments(self._conditions.offset))
-            )
-        else:
-            raise DeviceError("the vendor library is no longer there")
-        kernel = KernelUnderTest(
-            data.checks, executable, executable.workspace_bytes, not candidate.program
-        )
-        for _ in range(executable.warm_up_launches):
-            kernel.launch(data.verifier.random.operands, 0)
-        self._candidates[candidate.id] = kernel, data
+    def add_candidate(self, candidate: Contender) -> None:
+        data = self._data_for(candidate.stand_in or self._problem)
+
+        def under_test(executable: Executable) -> KernelUnderTest:
+            size = executable.workspace_bytes
+            kernel = KernelUnderTest(data.checks, executable, size, candidate.accuracy)
+            for _ in range(executable.warm_up_launches):
+                kernel.launch(data.verifier.random.operands, 0)
+            return kernel
+
+        executable = candidate.program.load(self._device)
+        timed = None
+        if executable.without_copy and self._options.timed and not self._options.times_copies:
+            timed = under_test(executable.without_copy)
+        kernel = under_test(executable)
+        self._candidates[candidate.id] = _Loaded(kernel, data, timed or kernel)
 
     def remove_candidate(self, name: str) -> None:
         """Frees a candidate's workspace."""
         del self._candidates[name]
 
     def verify(self, name: str) -> str | None:
-        kernel, data = self._candidates[name]
-        return data.verifier.fault(kernel, self._conditions.repeats)
+        kernel, data, _ = self._candidates[name]
+        return data.verifier.fault(kernel, self._options.conditions.repeats)
 
     def check_test_data(self) -> str | None:
         intact = all(data.intact() for data in self._problem_data.values())
@@ -168,28 +182,30 @@ class WorkerSession:
 
     def screen(self, name: str, hopeless_us: float) -> Timings:
         """Times one candidate roughly. If it is over `hopeless_us`, single launches suffice."""
+        kernel, data, timed = self._candidates[name]
         # The first finds the device idle, and so includes the host's delay in launching it.
         pilot = min(self.time([(name, 1)] * 2).times_us)
         if pilot > hopeless_us:
             return Timings([pilot], [1], None)
-        launches = launches_per_sample(
-            self._problem, self._candidates[name][1].copies, pilot, _SCREEN_SHARE
-        )
-        return self.time([(name, launches)] * 3)
+        launches = launches_per_sample(self._problem, data.copies, pilot, _SCREEN_SHARE)
+        timings = self.time([(name, launches)] * 3)
+        if timed is kernel:
+            return timings
+        with_copy = self._time([(kernel, data.rotating, launches)] * 3)
+        copy_us = statistics.median(with_copy.times_us) - statistics.median(timings.times_us)
+        return timings._replace(copy_us=max(copy_us, 0.0))
 
     def time(self, schedule: Sequence[tuple[str, int]]) -> Timings:
-        samples = [(*self._candidates[name], launches) for name, launches in schedule]
-        times, clocks = time_samples(
-            self._device,
-            self._stream,
-            [(s, data.rotating, n) for s, data, n in samples],
-            self._spacer,
-        )
-        return Timings(times, [launches for _, launches in schedule], clocks)
+        loaded = [(self._candidates[name], launches) for name, launches in schedule]
+        return self._time([(each.timed, each.data.rotating, launches) for each, launches in loaded])
+
+    def _time(self, samples: Sequence[Sample]) -> Timings:
+        times, clocks = time_samples(self._device, self._stream, samples, self._spacer)
+        return Timings(times, [launches for _, _, launches in samples], clocks)
 
     def recheck(self, name: str, launches: int) -> str | None:
         """Checks the end of a run of launches, with whatever the timed launches left behind."""
-        kernel, data = self._candidates[name]
+        kernel, data, _ = self._candidates[name]
         rotating, launches = data.rotating, min(launches, _RECHECK_LAUNCHES)
         kernel.make_ready(rotating.operands)
         first = rotating.take(launches)
@@ -210,7 +226,7 @@ class WorkerSession:
         They run several to a graph and with no spacer, since a race with the launch before may
         show only then. Each has a copy of C to itself, so none hides the result of another.
         """
-        kernel, data = self._candidates[name]
+        kernel, data, _ = self._candidates[name]
         rotating, deadline = RotatingOperands(data.rotating.operands), time.monotonic() + seconds
         kernel.make_ready(rotating.operands)
         done, run = 0, 1

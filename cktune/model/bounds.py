@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple, Self
 
+from cktune.model.accuracy import Accuracy
 from cktune.model.arch import Architecture
 from cktune.model.problems import AnyProblem
 from cktune.model.types import DataType
@@ -15,6 +16,12 @@ _FRACTION_AND_EXPONENT_BITS = {
     DataType.BF16: (7, 8),
     DataType.FP32: (23, 8),
 }
+
+_FP32_OPERATION = 2.0**-23
+_MOST_SPLITS, _LEAST_K_PER_SPLIT = 64, 64
+# The root mean square of one product of test data, for small integers and for random values.
+INTEGER_TERM, _RANDOM_TERM = 2.5, 1 / 3
+_APPROXIMATE_TANH = 2.0**-9
 
 
 class Limits(NamedTuple):
@@ -79,7 +86,35 @@ class Bound(NamedTuple):
         exact = all(abs(x) <= 16 and (16 * x).is_integer() for x in (alpha, beta))
         return cls(0.0, 0.0, 0.0) if exact else rounded
 
-    def around_formula(self, problem: AnyProblem) -> tuple["Bound", "Bound"]:
+    def allowing(
+        self, accuracy: Accuracy, problem: AnyProblem, integers: bool, largest_whole_sum: float
+    ) -> "Bound":
+        """This bound on test data, widened by what a kernel has declared.
+
+        Partial sums round to themselves if they are whole numbers that C's type holds.
+        """
+        out_dtype, k = problem.variant.out_dtype, problem.product.k
+        if out_dtype is DataType.INT32:
+            return self
+        sum_error, relative, absolute = self
+        roundoff = limits(out_dtype).eps / 2
+        if Accuracy.FAST_MATH in accuracy:
+            sum_error *= 4
+        stays_exact = largest_whole_sum <= 1 / roundoff
+        if Accuracy.ROUNDED_PARTIAL_SUMS in accuracy and not stays_exact:
+            # The roundings add up at random. Each is of a partial sum, whose usual size is the
+            # sum of the terms' magnitudes times 4 / (3 sqrt(K)). Five such sizes are allowed.
+            splits = min(_MOST_SPLITS, max(2, k / _LEAST_K_PER_SPLIT))
+            error = roundoff * math.sqrt(splits)
+            sum_error += 5 * error * 4 / (3 * math.sqrt(k))
+            relative += error
+        if Accuracy.TRANSFORMS in accuracy:
+            # A transform mixes neighbouring outputs, so its error goes by their usual size.
+            usual_output = math.sqrt(k) * (INTEGER_TERM if integers else _RANDOM_TERM)
+            absolute += usual_output * (2.0**-8 if out_dtype is DataType.FP32 else 2.0**-3)
+        return Bound(sum_error, relative, absolute)
+
+    def around_formula(self, problem: AnyProblem, accuracy: Accuracy) -> tuple["Bound", "Bound"]:
         """The bound on the sum that a formula is given, and what storing its value adds.
 
         In the second, `sum_error` scales the error that the formula carries forward.
@@ -90,6 +125,17 @@ class Bound(NamedTuple):
         )
         # The reference stores the sum in fp32, which adds rounding error unless the sum is exact.
         kept = 2 * _FP32_ROUNDOFF if any(self) else 0.0
-        return Bound(self.sum_error, relative + kept, absolute), Bound(
-            1.0, stored.relative + 2 * _FP32_ROUNDOFF, stored.absolute
-        )
+        floor = stored.absolute
+        if Accuracy.STEPWISE_FORMULA in accuracy:
+            floor *= 64  # Any step may underflow in C's type.
+        if Accuracy.FAST_MATH in accuracy:
+            floor += _APPROXIMATE_TANH
+        on_the_sum = Bound(self.sum_error, relative + kept, absolute)
+        return on_the_sum, Bound(1.0, stored.relative + 2 * _FP32_ROUNDOFF, floor)
+
+
+def step_error(problem: AnyProblem, accuracy: Accuracy) -> float:
+    """The relative error of one operation of a formula."""
+    if Accuracy.STEPWISE_FORMULA not in accuracy:
+        return _FP32_OPERATION
+    return max(4 * _FP32_OPERATION, limits(problem.variant.out_dtype).eps)

@@ -9,13 +9,15 @@ from typing import Any, NamedTuple, Self
 
 from cktune.errors import InputError
 from cktune.files import check_format
+from cktune.model.accuracy import Accuracy
 from cktune.model.arch import DeviceModel, Roofline, architecture
+from cktune.model.origin import USERS_KERNELS
 from cktune.model.problems import AnyProblem, read_problem
 from cktune.model.statistics import median_interval
 from cktune.model.types import Choice
 
 VENDOR = "vendor"
-"""The id of the vendor library, in records and rankings."""
+"""The id of the vendor library's default call, which is the baseline."""
 
 METHOD = "between-kernels-1"
 """Names cktune's timing method in what is stored. Times from two methods are never compared."""
@@ -25,7 +27,7 @@ OWN_METHODS = frozenset({METHOD, BACK_TO_BACK})
 TILE_ENGINE, IMPORTED = "tile_engine", "imported"
 """The methods of times from elsewhere, whose kernels are not cktune's."""
 
-_FORMAT, _VERSION = "cktune-record", 1
+_FORMAT, _VERSION = "cktune-record", 2
 
 
 class Status(Choice):
@@ -94,6 +96,16 @@ class Measurement:
     """Its time in the screening, if it went further. That is the stage which all kernels share."""
     excused: bool = False
     """A failure that was not shown to be the kernel's own fault. It costs no place in a ranking."""
+    provider: str | None = None
+    """None for cktune's own kernels, and in what cktune 0.1 stored."""
+    accuracy: Accuracy = Accuracy.FULL
+    """What it declared, and so was held to."""
+    copy_us: float = 0.0
+    """What a dispatcher adds to its time, where the library's result must be copied into C."""
+
+    @property
+    def is_baseline(self) -> bool:
+        return self.kernel == VENDOR
 
     def sort_key(self) -> tuple[int, int, float, str]:
         return _ORDER[self.status], _ORDER[self.stage], self.time_us or 0.0, self.kernel
@@ -104,7 +116,7 @@ class SearchState(NamedTuple):
 
     space: str
     vendor: str
-    """The version of what calls the vendor library. Empty if it was not timed."""
+    """The versions of the providers that were timed beside the search, joined by semicolons."""
     timeout: float | None = None
     partial: bool = False
     stalled: int = 0
@@ -124,10 +136,10 @@ class Record:
     environment: Environment
     timestamp: str
     measurements: tuple[Measurement, ...]
-    """cktune's own kernels, best first."""
+    """The kernels that are no library's, best first."""
     vendor: tuple[Measurement, ...] = ()
-    """The vendor library's default call at each stage, or its failure. `vendor:N` are those of its
-    other kernels that went beyond the screening."""
+    """The libraries' kernels, each at every stage that it reached, or its failure. Of those that
+    are screened in bulk, only the verified are here."""
     vendor_is_exact: bool = False
     """False where the vendor ran a stand-in, such as fp32 for fp16, and cannot be dispatched."""
     method: str | None = None
@@ -135,10 +147,37 @@ class Record:
     clocks: Clocks | None = None
     roofline: Roofline | None = None
     search: SearchState | None = None
+    versions: Mapping[str, Mapping[str, str]] = dataclasses.field(default_factory=dict)
+    """The version lines of each provider's library, by provider."""
 
     @property
     def best(self) -> Measurement | None:
         return next((m for m in self.measurements if m.status is Status.OK), None)
+
+    @property
+    def library_results(self) -> list[Measurement]:
+        """Each library kernel at the last stage that it reached, best first."""
+        latest: dict[str, Measurement] = {}
+        for measurement in sorted(self.vendor, key=Measurement.sort_key):
+            latest.setdefault(measurement.kernel, measurement)
+        return list(latest.values())
+
+    @property
+    def best_library(self) -> Measurement | None:
+        """The best of those that a dispatcher can run."""
+        sound = (m for m in self.library_results if m.status is Status.OK)
+        return next(filter(self.is_dispatchable, sound), None)
+
+    @property
+    def is_served(self) -> bool:
+        """Whether any provider has a working kernel."""
+        return bool(self.best or self.best_library)
+
+    def is_dispatchable(self, library_kernel: Measurement) -> bool:
+        if library_kernel.provider is None:  # cktune 0.1 could name only this one call.
+            is_callable = library_kernel.is_baseline and self.problem.is_one_blas_call
+            return is_callable and self.vendor_is_exact
+        return self.vendor_is_exact or not library_kernel.is_baseline
 
     @property
     def failures(self) -> list[Measurement]:
@@ -146,11 +185,15 @@ class Record:
         return [m for m in self.measurements if m.status not in (Status.OK, Status.UNSUPPORTED)]
 
     @property
+    def library_failures(self) -> list[Measurement]:
+        return [m for m in self.vendor if m.status not in (Status.OK, Status.UNSUPPORTED)]
+
+    @property
     def proven_faulty(self) -> set[str]:
         """The kernels that must not be dispatched again. Not compiling here proves nothing."""
-        default_call = [m for m in self.vendor if m.kernel == VENDOR]
+        libraries = [m for m in self.vendor if m.provider or m.is_baseline]
         blameless = Status.OK, Status.UNSUPPORTED, Status.COMPILE_ERROR
-        ran = (m for m in (*self.measurements, *default_call) if m.status not in blameless)
+        ran = (m for m in (*self.measurements, *libraries) if m.status not in blameless)
         return {m.kernel for m in ran if not m.excused}
 
     @property
@@ -158,15 +201,16 @@ class Record:
         return self.best is not None and not self.failures
 
     def vendor_at(self, stage: Stage | None) -> Measurement | None:
-        """The baseline: the fastest of its kernels."""
+        """The fastest library kernel."""
         timed = (m for m in self.vendor if m.stage is stage and m.time_us)
         return min(timed, key=Measurement.sort_key, default=None)
 
+    def default_call(self, stage: Stage | None) -> Measurement | None:
+        """What the user gets from the vendor untuned."""
+        return next((m for m in self.vendor if m.is_baseline and m.stage is stage), None)
+
     def default_call_us(self, stage: Stage | None) -> float | None:
-        """What the user gets from the vendor untuned, and what a dispatcher can call."""
-        return next(
-            (m.time_us for m in self.vendor if (m.kernel, m.stage) == (VENDOR, stage)), None
-        )
+        return call.time_us if (call := self.default_call(stage)) else None
 
     def beside_the_default_call(self) -> Self:
         """Without the vendor's other kernels, for judging what a user who never tunes it gets."""
@@ -174,7 +218,7 @@ class Record:
         return dataclasses.replace(
             self,
             environment=dataclasses.replace(self.environment, vendor=label),
-            vendor=tuple(m for m in self.vendor if m.kernel == VENDOR),
+            vendor=tuple(m for m in self.vendor if m.is_baseline),
         )
 
     def vendor_time_us(self, stage: Stage | None) -> float | None:
@@ -198,13 +242,20 @@ class Record:
         return vendor / ours if vendor and ours else None
 
     def to_json(self) -> dict[str, Any]:
-        document = {"format": _FORMAT, "version": _VERSION, **dataclasses.asdict(self)}
+        document = {"format": _FORMAT, "version": self._version(), **dataclasses.asdict(self)}
         document["problem"] = self.problem.to_json()
         document["roofline"] = self.roofline and self.roofline._asdict()
         document["search"] = self.search and self.search._asdict()
-        for group in ("measurements", "vendor"):
-            document[group] = [{k: v for k, v in m.items() if v} for m in document[group]]
+        document["measurements"] = list(map(_written, self.measurements))
+        document["vendor"] = list(map(_written, self.vendor))
+        if not self.versions:
+            del document["versions"]
         return document
+
+    def _version(self) -> int:
+        """Version 1 has cktune's kernels, the user's and the default call."""
+        others = (m for m in (*self.measurements, *self.vendor) if not m.is_baseline)
+        return 1 if all(m.provider in (None, USERS_KERNELS.provider) for m in others) else 2
 
     @classmethod
     def from_json(cls, document: Mapping[str, Any]) -> Self:
@@ -224,6 +275,7 @@ class Record:
             clocks and Clocks(**clocks),
             roofline and Roofline(**roofline),
             search and SearchState(**search),
+            read_versions(document.get("versions", {})),
         )
 
 
@@ -231,10 +283,24 @@ def now() -> str:
     return datetime.now(UTC).isoformat(timespec="milliseconds")
 
 
+def read_versions(stored: Mapping[str, Mapping[str, Any]]) -> dict[str, dict[str, str]]:
+    return {
+        provider: {name: str(value) for name, value in lines.items()}
+        for provider, lines in stored.items()
+    }
+
+
+def _written(measurement: Measurement) -> dict[str, Any]:
+    fields = vars(measurement) | {"accuracy": measurement.accuracy.to_json()}
+    return {name: value for name, value in fields.items() if value}
+
+
 def _read_measurement(fields: dict[str, Any]) -> Measurement:
     get, stage = fields.get, fields.get("stage")
     time, screened = get("time_us"), get("screen_us")
-    if not (0 < (1 if time is None else time) < 1e15 and 0 < (screened or 1) < 1e15):
+    provider, accuracy, copy_us = get("provider"), get("accuracy"), get("copy_us", 0.0)
+    is_time = 0 < (1 if time is None else time) < 1e15 and 0 < (screened or 1) < 1e15
+    if not (is_time and 0 <= copy_us < 1e15):
         raise InputError(f"{get('kernel')} has a time that is not positive and finite.")
     return Measurement(
         str(fields["kernel"]),
@@ -247,4 +313,7 @@ def _read_measurement(fields: dict[str, Any]) -> Measurement:
         time,
         screened,
         bool(get("excused")),
+        provider and str(provider),
+        Accuracy.from_json(accuracy) if accuracy else Accuracy.FULL,
+        copy_us,
     )

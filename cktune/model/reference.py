@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from cktune.model.arch import Architecture
-from cktune.model.bounds import Bound
+from cktune.model.bounds import INTEGER_TERM, Bound
 from cktune.model.fusion import Spread
 from cktune.model.plan import Pointer, Slot
 from cktune.model.problems import AnyProblem
@@ -67,6 +67,11 @@ class ReferencePlan(ABC):
 
     def bound_for_small_integers(self, arch: Architecture) -> Bound:
         return Bound.for_small_integers(self.problem, arch)
+
+    def largest_whole_sum(self) -> float:
+        """How large a partial sum of small integers gets, with a bias. Infinite if not whole."""
+        k = self.problem.product.k
+        return min(4 * k, 7 * INTEGER_TERM * math.sqrt(k)) + 2  # Seven standard deviations.
 
     def broadcast_indexing(self, spread: Spread) -> tuple[int, int, int]:
         """A row's or a column's run, count and block: see Tensor in native/verify/formula.h."""

@@ -1,1 +1,1 @@
-"""Where candidates come from."""
+"""Providers: where candidates come from. provider.py has the protocol, and registry.py the list."""

@@ -1,57 +1,105 @@
-"""The default call."""
+"""`vendor`: the call that a user gets without tuning, from the first library here that has one.
+
+It is the baseline of every measurement, and a choice for the dispatcher.
+"""
 
 from __future__ import annotations
 
+import math
+from collections.abc import Collection, Iterator
 from typing import TYPE_CHECKING
 
 from cktune.errors import NoKernelError
 from cktune.kernels.candidate import Candidate
-from cktune.kernels.common import why_not_scalars
-from cktune.model.plan import Alignments
+from cktune.model.accuracy import Accuracy
+from cktune.model.origin import Origin
+from cktune.model.plan import ALIGNED, Alignments
 from cktune.model.problems import AnyProblem
 from cktune.model.records import VENDOR
+from cktune.providers.library_call import LibraryCall, library_accuracy
+from cktune.providers.provider import Provider, Versions
+from cktune.providers.registry import provider_named, providers, why_unusable
 from cktune.runtime.device import Device
 
-# NumPy comes with these, and listing kernels should not wait for it.
 if TYPE_CHECKING:
     from cktune.runtime.executable import Executable
 
+_ORIGIN = Origin(VENDOR, is_library=True, is_baseline=True)
 
-class VendorKernel(Candidate):
-    """The vendor library, where a ranking lists it."""
 
-    id = name = VENDOR
+class Vendor(Provider):
+    origin = _ORIGIN
 
-    def __init__(self, arch: str, device: Device | None) -> None:
-        """With no device to ask, the library is taken to be there."""
-        self.arch, self._known_device = arch, device
+    def owns(self, kernel_id: str) -> bool:
+        """Records of version 1 also have `vendor:N`, which was a place in a library's list."""
+        return kernel_id.partition(":")[0] == VENDOR
 
-    def why_not(self, problem: AnyProblem) -> str | None:
-        if not problem.is_one_blas_call:
-            return "the vendor library is only a baseline for it"
-        if self._known_device is None:
-            return problem.why_invalid()
-        from cktune.providers.vendor import vendor_for
+    def joins(self, named: Collection[str], budget_seconds: float = math.nan) -> bool:
+        """Whoever names a library gets the baseline to compare it with."""
+        return super().joins(named) or any(provider_named(name).has_default_call for name in named)
 
-        if (vendor := vendor_for(self._known_device)) is None:
-            return "PyTorch, which calls the vendor library, is not installed for this GPU"
-        if vendor.equivalent(problem) != problem:
-            return f"{vendor.label} does not compute these types"
-        return problem.why_invalid() or why_not_scalars(problem)
+    def why_unavailable(self, device: Device) -> str | None:
+        if any(_libraries(device)):
+            return None
+        return "Install a build of PyTorch for this GPU to be timed beside it."
 
-    def why_not_misaligned(self, problem: AnyProblem, alignments: Alignments) -> str | None:
-        device = self._known_device
-        if device and self._executable(problem, device, alignments).alignment > min(alignments):
-            return f"it has no kernel for an operand aligned to {min(alignments)} bytes"
-        return None
+    def installed_version(self, device: Device) -> str:
+        libraries = (p for p in providers() if p.has_default_call and device.backend in p.backends)
+        return next(filter(None, (p.installed_version(device) for p in libraries)), "")
 
-    def _executable(
+    def versions(self, device: Device) -> Versions:
+        first = next(_libraries(device), None)
+        return {first.name: first.installed_version(device)} if first else {}
+
+    def label(self, problem: AnyProblem, device: Device) -> str:
+        call = _default_call(problem, device)
+        return call.name if call else VENDOR
+
+    def resolve(self, kernel_id: str, arch: str) -> Candidate | None:
+        return _DefaultCall(VENDOR, arch, _ORIGIN) if kernel_id == VENDOR else None
+
+    def discover(
         self, problem: AnyProblem, device: Device, alignments: Alignments
-    ) -> Executable:
-        from cktune.providers.vendor import vendor_for
+    ) -> list[Candidate]:
+        call = _default_call(problem, device)
+        return [call] if call else []
 
-        if (vendor := vendor_for(device)) is None:
+    def stand_in(self, problem: AnyProblem, device: Device) -> AnyProblem | None:
+        call = _default_call(problem, device)
+        return call.stand_in(problem) if call else None
+
+
+class _DefaultCall(LibraryCall):
+    """`vendor` where a ranking or a command names it. The device decides whose call it is."""
+
+    def accuracy(self, problem: AnyProblem) -> Accuracy:
+        return library_accuracy(problem)
+
+    def why_not_here(
+        self, problem: AnyProblem, device: Device | None, alignments: Alignments | None
+    ) -> str | None:
+        """With no device to ask, the library is taken to be there."""
+        if device is None:
+            return None
+        call = _default_call(problem, device)
+        if call is None or call.stand_in(problem):
+            return f"no library that is installed for {device.spec} computes it"
+        return call.why_not_here(problem, device, alignments or ALIGNED)
+
+    def executable(self, problem: AnyProblem, device: Device, alignments: Alignments) -> Executable:
+        call = _default_call(problem, device)
+        if call is None or call.stand_in(problem):
             raise NoKernelError(f"There is no vendor library on {device.spec} to run {problem}.")
-        executable = vendor.bind(problem, alignments)
-        executable.warm_up = vendor.warm_up
-        return executable
+        return call.executable(problem, device, alignments)
+
+
+def _libraries(device: Device) -> Iterator[Provider]:
+    """Lazily, so that only those before the first that serves are loaded."""
+    for provider in providers():
+        if provider.has_default_call and not why_unusable(provider, device):
+            yield provider
+
+
+def _default_call(problem: AnyProblem, device: Device) -> Candidate | None:
+    calls = (provider.default_call(problem, device) for provider in _libraries(device))
+    return next(filter(None, calls), None)

@@ -93,9 +93,10 @@ def roofline(savings: Savings) -> go.Figure:
 def winners(savings: Savings) -> go.Figure:
     """A column for each M and a row for all else, so that a colour's region is a tile's range."""
     lines = [line for line in savings.lines if line.kernel or line.vendor_serves][:MOST_SHOWN]
-    tiles = [winner(line, savings.device.arch).split(" ")[0] for line in lines]
-    common = [tile for tile, _ in Counter(tiles).most_common() if tile != "vendor"]
-    tints = dict(zip(common, _TINTS, strict=False)) | {"vendor": _VENDOR_TINT}
+    tiles = [_tile_or_library(line, savings.device.arch) for line in lines]
+    libraries = {str(line.provider) for line in lines if line.vendor_serves}
+    common = [tile for tile, _ in Counter(tiles).most_common() if tile not in libraries]
+    tints = dict(zip(common, _TINTS, strict=False)) | dict.fromkeys(libraries, _VENDOR_TINT)
     columns = sorted({line.problem.load for line in lines})
     by_size = sorted(
         lines, key=lambda line: (line.problem.op, math.prod(line.problem.product[1:3]))
@@ -125,6 +126,10 @@ def winners(savings: Savings) -> go.Figure:
         _ticks(rows), title_text="N x K" if plain else "", autorange="reversed", zeroline=False
     )
     return figure.update_layout(barmode="overlay")
+
+
+def _tile_or_library(line: Line, arch: str) -> str:
+    return str(line.provider) if line.vendor_serves else winner(line, arch).split(" ")[0]
 
 
 def _ratio(line: Line) -> float:

@@ -15,22 +15,25 @@ if TYPE_CHECKING:
     from pandas import DataFrame
 
 
-def load_records(source: str | os.PathLike[str], *others: str | os.PathLike[str]) -> DataFrame:
+def load_records(
+    source: str | os.PathLike[str], *others: str | os.PathLike[str], libraries: bool = False
+) -> DataFrame:
     """A row for each kernel in each record, oldest first.
 
     A source is a folder or file of records, or a ranking, which stands for those beside it.
+    With `libraries`, the vendor libraries' kernels get rows too.
     """
     with extra("report"):
         from pandas import DataFrame
 
     records = gather_records([Path(each) for each in (source, *others)])
-    return DataFrame([row for record in records for row in _rows(record)])
+    return DataFrame([row for record in records for row in _rows(record, libraries)])
 
 
-def _rows(record: Record) -> list[dict[str, Any]]:
+def _rows(record: Record, libraries: bool) -> list[dict[str, Any]]:
     device, samples = (
         record.environment.device,
-        {m.kernel: m.samples_us for m in record.measurements},
+        {m.kernel: m.samples_us for m in (*record.measurements, *record.library_results)},
     )
     head = {
         "name": record.name,
@@ -42,7 +45,7 @@ def _rows(record: Record) -> list[dict[str, Any]]:
     tail |= {"method": record.method or "", "timestamp": record.timestamp}
     rows = [
         head | row | {"samples_us": samples.get(row["kernel"], ())} | tail
-        for row in results.rows(record)
+        for row in results.rows(record) + (results.library_rows(record) if libraries else [])
     ]
     return [
         {n: str(v) if isinstance(v, str) else v for n, v in row.items() if n != "problem"}

@@ -27,7 +27,9 @@ def traits(described: Description) -> Traits:
         },
         "Algorithm": {
             "Architecture": f"{arch.name} ({arch.description})",
-            **({} if kernel._is_users else {"Block tile": str(kernel.key.algorithm.tile)}),
+            **(
+                {} if kernel.origin.is_user_code else {"Block tile": str(kernel.key.algorithm.tile)}
+            ),
             **kernel._family.traits(kernel.key),
         },
         "Resources": _resources(described),
@@ -69,7 +71,7 @@ def brief(described: Description) -> str:
     how = f"{key.algorithm.tile} tile, {key.algorithm.pipeline} pipeline"
     return (
         f"{key.signature.dtype} {key.signature.layout} {_operation(key.variant)} for {key.arch}: "
-        f"{described.instance if described.kernel._is_users else how}{split}{used}, "
+        f"{described.instance if described.kernel.origin.is_user_code else how}{split}{used}, "
         f"{described.shared_bytes / 1024:.3g} KiB shared"
     )
 

@@ -3,19 +3,40 @@
 from collections.abc import Sequence
 from typing import Any
 
+from cktune.dispatch.ranking_entry import finalists_of
 from cktune.dispatch.selection import unserved
 from cktune.model.arch import DeviceModel
 from cktune.model.records import Measurement, Record, Status
 from cktune.model.statistics import median_interval
+from cktune.providers.registry import origin_of
 from cktune.report.speedups import Speedup, SpeedupSummary
 
 
 def rows(record: Record) -> list[dict[str, Any]]:
-    """Best first. A problem with no candidate at all still gets a row, with no kernel."""
-    nothing = Measurement(
-        "", Status.UNSUPPORTED, unserved(record.problem, record.environment.device.arch)
-    )
-    return [_row(record, measurement) for measurement in record.measurements or [nothing]]
+    """Of the kernels that are no library's, best first.
+
+    A problem with no candidate at all still gets a row, with no kernel.
+    """
+    measurements = record.measurements
+    if not (measurements or record.vendor):
+        reason = unserved(record.problem, record.environment.device.arch)
+        measurements = (Measurement("", Status.UNSUPPORTED, reason),)
+    return [_row(record, measurement) for measurement in measurements]
+
+
+def library_rows(record: Record) -> list[dict[str, Any]]:
+    """Best first. They have no speed-up, since that is a figure of cktune's kernels."""
+    no_speedup = dict.fromkeys(("vendor_ratio", "vendor_ratio_interval", "vendor_result"))
+    return [_row(record, measurement) | no_speedup for measurement in record.library_results]
+
+
+def provider_name(measurement: Measurement) -> str:
+    return measurement.provider or origin_of(measurement.kernel).provider
+
+
+def winner(record: Record) -> Measurement | None:
+    """The kernel that leads the ranking's entry, whoever wrote it."""
+    return next(iter(finalists_of(record)), None)
 
 
 def _row(record: Record, measurement: Measurement) -> dict[str, Any]:
@@ -26,6 +47,8 @@ def _row(record: Record, measurement: Measurement) -> dict[str, Any]:
         "name": record.name,
         "problem": problem.to_json() | {"count": record.count},
         "kernel": measurement.kernel or None,
+        "provider": provider_name(measurement) if measurement.kernel else None,
+        "accuracy": measurement.accuracy.to_json(),
         "status": measurement.status,
         "reason": measurement.reason,
         "stage": measurement.stage,
@@ -65,6 +88,16 @@ def vendor_label(records: Sequence[Record]) -> str | None:
     return "; ".join(filter(None, labels)) or None
 
 
+def _winner_row(record: Record) -> dict[str, Any]:
+    first = winner(record)
+    return {
+        "name": record.name,
+        "kernel": first and first.kernel,
+        "provider": first and provider_name(first),
+        "time_us": first and first.time_us,
+    }
+
+
 def document(device: DeviceModel, records: Sequence[Record]) -> dict[str, Any]:
     summary = speedups(records)
     return {
@@ -73,5 +106,9 @@ def document(device: DeviceModel, records: Sequence[Record]) -> dict[str, Any]:
         "method": next(filter(None, (record.method for record in records)), None),
         "vendor_ratio_geomean": summary.geomean,
         "vendor_ratio_geomean_range": summary.geomean_range,
-        "results": [row for record in records for row in rows(record)],
+        "winners": [_winner_row(record) for record in records],
+        "results": [
+            *(row for record in records for row in rows(record)),
+            *(row for record in records for row in library_rows(record)),
+        ],
     }

@@ -6,12 +6,14 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
-from cktune.dispatch.ranking import Ranking, RankingEntry
+from cktune.dispatch.ranking import Ranking
+from cktune.dispatch.ranking_entry import RankingEntry
 from cktune.model.arch import DeviceModel
 from cktune.model.problems import AnyProblem
-from cktune.model.records import METHOD, VENDOR, Measurement, Record, Status
+from cktune.model.records import METHOD, Measurement, Record, Status
 from cktune.model.workload import NamedProblem, distinctly_named
 from cktune.ops.gemm import GEMM
+from cktune.providers.registry import origin_of
 from cktune.report.speedups import Result, Speedup, SpeedupSummary
 
 NOT_REACHED = "not_reached"
@@ -33,12 +35,28 @@ class Line:
     """How its entry was timed. Where that is not the report's method, the line has no times."""
     time_us: float | None = None
     vendor_us: float | None = None
-    vendor_serves: bool = False
-    """Whether the ranking has the dispatcher call the vendor library."""
+    library: str | None = None
+    """The id of the library's kernel that the ranking puts first, if it does."""
+    library_speedup: Speedup | None = None
+    """That kernel's, over the default call. None where it is the default call."""
     partial: bool = False
     interval: tuple[float, float] | None = None
     record: Record | None = None
     """The one that these times come from."""
+
+    @property
+    def vendor_serves(self) -> bool:
+        """Whether the ranking has the dispatcher call a library."""
+        return self.library is not None
+
+    @property
+    def winner(self) -> str | None:
+        return self.library or self.kernel
+
+    @property
+    def provider(self) -> str | None:
+        """The winner's."""
+        return origin_of(self.winner).provider if self.winner else None
 
     @property
     def speedup(self) -> Speedup | None:
@@ -59,16 +77,23 @@ class Line:
 
     @property
     def saved_us(self) -> float:
-        return 0 if self.vendor_serves else self.gain_us
+        """By the winner, over all calls."""
+        if not self.vendor_serves:
+            return self.gain_us
+        speedup = self.library_speedup
+        if speedup is None or speedup.result is Result.TIE:
+            return 0
+        return self.weight_us * (1 - 1 / speedup.ratio)
 
     @property
     def saved_range_us(self) -> tuple[float, float] | None:
         """What is saved at each end of the speed-up's interval."""
-        if self.vendor_serves:
+        speedup = self.library_speedup if self.vendor_serves else self.speedup
+        if self.vendor_serves and speedup is None:
             return 0, 0
-        if not (self.speedup and self.speedup.bounds):
+        if not (speedup and speedup.bounds):
             return None
-        low, high = self.speedup.bounds
+        low, high = speedup.bounds
         return self.weight_us * (1 - 1 / low), self.weight_us * (1 - 1 / high)
 
     @property
@@ -153,7 +178,7 @@ def savings_of(
     history: _History = {}
     for record in sorted(records, key=lambda record: record.timestamp):
         if record.environment.device == ranking.device:
-            history.setdefault(record.problem, []).append(record.beside_the_default_call())
+            history.setdefault(record.problem, []).append(record)
     items = distinctly_named(workload or _problems_of_runs(ranking, history, attempted))
     entries = [ranking.entries[item.problem] for item in items if item.problem in ranking.entries]
     method = _commonest_method(entries)
@@ -197,34 +222,48 @@ def _line(
     if entry is None:
         return line
     times = entry.times_us
-    kernel = next((name for name in times if name != VENDOR), None)
+    kernel, library = next(iter(entry.without_libraries), None), entry.leading_library
     line = replace(
         line,
         kernel=kernel,
         method=entry.method,
-        vendor_serves=next(iter(times), None) == VENDOR,
+        library=library,
         partial=entry.partial,
     )
     if entry.method != method:
         return line
     # An entry's time is zero where its method has not timed that kernel.
     time_us = times.get(kernel or "") or None
-    vendor_us = times.get(VENDOR) or None
+    vendor_us = entry.baseline_us or None
+    if library and not origin_of(library).is_baseline and times[library] and vendor_us:
+        found = _source_of(library, times[library], history, method)
+        interval = found[0].speedup_interval(found[1]) if found else None
+        line = replace(line, library_speedup=Speedup(vendor_us / times[library], interval))
     if time_us is None:
         return replace(line, vendor_us=vendor_us if line.vendor_serves else None)
+    if not (found := _source_of(kernel, time_us, history, method)):
+        return replace(line, time_us=time_us, vendor_us=vendor_us)
+    record, measured = found
+    # The entry may have the vendor's time from another run, even by another method.
+    same_rounds = record.vendor_time_us(measured.stage)
+    return replace(
+        line,
+        time_us=time_us,
+        vendor_us=same_rounds and round(same_rounds, 3),
+        interval=record.speedup_interval(measured),
+        record=record,
+    )
+
+
+def _source_of(
+    kernel: str | None, time_us: float, history: list[Record], method: str | None
+) -> tuple[Record, Measurement] | None:
+    """The measurement that an entry took a time from, and its record beside the default call."""
     for record in reversed([record for record in history if record.method == method]):
-        for measured in record.measurements:
+        for measured in (*record.measurements, *record.library_results):
             if measured.kernel == kernel and round(measured.time_us or 0, 3) == time_us:
-                # The entry may have the vendor's time from another run, even by another method.
-                same_rounds = record.vendor_time_us(measured.stage)
-                return replace(
-                    line,
-                    time_us=time_us,
-                    vendor_us=same_rounds and round(same_rounds, 3),
-                    interval=record.speedup_interval(measured),
-                    record=record,
-                )
-    return replace(line, time_us=time_us, vendor_us=vendor_us)
+                return record.beside_the_default_call(), measured
+    return None
 
 
 def _failures(line: Line, history: list[Record]) -> list[Failure]:
@@ -233,7 +272,7 @@ def _failures(line: Line, history: list[Record]) -> list[Failure]:
     faults = [
         Failure(line.name, m.kernel, m.status, m.reason or "")
         for m in latest.values()
-        if m.status is not Status.OK and (m.status is not Status.UNSUPPORTED or m.kernel == VENDOR)
+        if m.status is not Status.OK and (m.status is not Status.UNSUPPORTED or m.is_baseline)
     ]
     if line.kernel or line.vendor_serves:
         return faults
@@ -243,7 +282,7 @@ def _failures(line: Line, history: list[Record]) -> list[Failure]:
     if last_run.best and not RankingEntry.of(last_run):
         stopped = Failure(line.name, "", NOT_REACHED, "its run stopped before the final timing")
         return [*faults, stopped]
-    if any(fault.kernel != VENDOR for fault in faults):
+    if any(not origin_of(fault.kernel).is_library for fault in faults):
         return faults
     if last_run.best:
         reason = "the ranking has no entry for it"

@@ -7,7 +7,7 @@ from cktune.model.records import BACK_TO_BACK, IMPORTED, METHOD, TILE_ENGINE
 from cktune.report.escaping import markdown_code, markdown_table
 from cktune.report.savings import Line, Savings, Total
 from cktune.report.speedups import Result, SpeedupSummary
-from cktune.report.tables import first_few, microseconds, short_name
+from cktune.report.tables import first_few, microseconds, short_name, tally_of_winners
 
 Quote = Callable[[str], str]
 
@@ -103,6 +103,9 @@ def findings(savings: Savings, quote: Quote = str) -> list[str]:
         )
     if savings.compared:
         sentences.append(_wins(savings))
+    if any(line.vendor_serves for line in savings.lines):
+        providers = (line.provider for line in savings.lines if line.provider)
+        sentences.append(f"Ranked first: {tally_of_winners(providers)}.")
     return sentences + _left_out(savings, quote) + _cautions(savings)
 
 
@@ -166,7 +169,7 @@ def duration(time_us: float) -> str:
 
 
 def winner(line: Line, arch: str) -> str:
-    return "vendor" if line.vendor_serves else short_name(line.kernel, arch) if line.kernel else ""
+    return short_name(line.winner, arch) if line.winner else ""
 
 
 def speedup_text(line: Line) -> str:
@@ -195,7 +198,7 @@ def _problem_row(savings: Savings, line: Line) -> list[str]:
         microseconds(line.time_us) if line.time_us else "",
         speedup_text(line),
         f"{line.interval[0]:.3f} to {line.interval[1]:.3f}" if line.interval else "",
-        f"{line.saved_us:,.1f}" if line.speedup else "",
+        f"{line.saved_us:,.1f}" if line.speedup or line.library_speedup else "",
         _roof(line),
         kernel,
     ]
@@ -266,6 +269,8 @@ def document(savings: Savings) -> dict[str, Any]:
                 "name": line.name,
                 "problem": line.problem.to_json() | {"count": line.count},
                 "kernel": line.kernel,
+                "winner": line.winner,
+                "provider": line.provider,
                 "method": line.method,
                 "time_us": line.time_us,
                 "vendor_time_us": line.vendor_us,

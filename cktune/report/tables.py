@@ -69,17 +69,24 @@ def bench_table(records: Sequence[Record], top: int) -> Group:
     """The best `top` kernels of each problem, and a summary."""
     lines = []
     for record in records:
-        sound = [row for row in results.rows(record) if row["status"] is Status.OK]
-        for place, row in enumerate(sound[:top]):
+        first = results.winner(record)
+        sound = [row for row in results.rows(record) if row["status"] is Status.OK][:top]
+        libraries = [row for row in results.library_rows(record) if row["status"] is Status.OK]
+        if not sound:
+            sound = libraries[:top]
+        for place, row in enumerate(sound):
             kernel = short_name(row["kernel"], record.environment.device.arch)
             if row["partial"]:
                 kernel += " (partial)"
-            lines.append(["" if place else record.name, *_figures(row), kernel])
+            name = "" if place else record.name
+            winner = results.provider_name(first) if first and not place else ""
+            lines.append([name, *_figures(row), winner, kernel])
         if not sound:
             reason = results.why_not_reached(record)
             outcome = f"not reached: {reason}" if reason else "no kernel ran it"
-            lines.append([record.name, *[""] * 6, Text(outcome, "red")])
-    columns = "Problem", ">Time µs", ">±%", ">TFLOP/s", ">GB/s", ">Roof", ">Vendor", "Kernel"
+            lines.append([record.name, *[""] * 7, Text(outcome, "red")])
+    figures = ">Time µs", ">±%", ">TFLOP/s", ">GB/s", ">Roof", ">Vendor"
+    columns = "Problem", *figures, "Winner", "Kernel"
     return Group(table(*columns, rows=lines), *map(Text, _summary(records)))
 
 
@@ -119,9 +126,19 @@ def _summary(records: Sequence[Record]) -> list[str]:
             mean += f" (range {low:.3f}x to {high:.3f}x)"
         lines.append(f"Vendor is the time of {results.vendor_label(records)} over ours: {mean}.")
         lines.append(f"Our best kernel is {summary.tally()}.")
+    winners = filter(None, map(results.winner, records))
+    if any(record.vendor for record in records) and (
+        wins := [*map(results.provider_name, winners)]
+    ):
+        lines.append(f"Ranked first: {tally_of_winners(wins)}.")
     if any(record.clocks and record.clocks.throttled for record in records):
         lines.append("* The device was throttling, for the vendor as for us.")
     return lines
+
+
+def tally_of_winners(providers: Iterable[str]) -> str:
+    """Such as "cktune on 12, cublaslt on 3 and torch on 1"."""
+    return first_few([f"{name} on {count:,}" for name, count in Counter(providers).most_common()])
 
 
 def verify_table(records: Sequence[Record], declining_is_fine: bool) -> Group:
@@ -132,7 +149,7 @@ def verify_table(records: Sequence[Record], declining_is_fine: bool) -> Group:
             str(record.problem),
             Text(
                 _counts([record]) or "no kernel",
-                "red" if record.failures else "green" if record.best else declined,
+                "red" if record.failures else "green" if record.is_served else declined,
             ),
         ]
         for record in records
@@ -160,7 +177,7 @@ def self_test_lines(records: Sequence[Record]) -> list[str]:
 
 
 def _counts(records: Sequence[Record]) -> str:
-    counts = Counter(m.status for record in records for m in record.measurements)
+    counts = Counter(m.status for r in records for m in (*r.measurements, *r.library_results))
     return ", ".join(f"{counts[status]:,} {status}" for status in Status if counts[status])
 
 
@@ -175,11 +192,11 @@ def faults(record: Record) -> list[str]:
         f"{m.status.upper()}: {m.kernel} on {record.name}: {m.reason}" for m in record.failures
     ]
     lines += [
-        f"No vendor time for {record.name} ({m.status}): {m.reason}"
-        for m in record.vendor
+        f"{m.status.upper()}: {m.kernel} ({results.provider_name(m)}) on {record.name}: {m.reason}"
+        for m in record.library_results
         if m.reason
     ]
-    if not record.best and not record.failures:
+    if not (record.best or record.failures or record.vendor):
         reason = results.rows(record)[0]["reason"]
         lines.append(f"No kernel can run {record.name} ({record.problem}): {reason}.")
     return lines

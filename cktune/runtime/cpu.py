@@ -41,6 +41,9 @@ class CpuDevice:
         self._mappings: dict[int, mmap.mmap] = {}
         self._libraries: dict[str, ctypes.CDLL] = {}
 
+    def activated(self) -> contextlib.AbstractContextManager[Any]:
+        return contextlib.nullcontext()
+
     def available_bytes(self) -> int:
         return host.available_bytes()
 

@@ -90,6 +90,14 @@ class CudaDevice:
         attribute = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
         return int(_check(cu.cuDeviceGetAttribute(attribute, self._handle)))
 
+    @contextmanager
+    def activated(self) -> Iterator[None]:
+        _check(cu.cuCtxPushCurrent(self.context))
+        try:
+            yield
+        finally:
+            cu.cuCtxPopCurrent()
+
     @_in_context
     def available_bytes(self) -> int:
         return int(_check(cu.cuMemGetInfo()))

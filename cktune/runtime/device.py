@@ -32,6 +32,9 @@ class Device(Protocol):
     driver: str
     reported_cache_bytes: int
 
+    def activated(self) -> AbstractContextManager[Any]:
+        """Makes it the thread's current device, for a library that asks the runtime which is."""
+
     def available_bytes(self) -> int: ...
 
     def allocate(self, size: int) -> int:

@@ -31,8 +31,9 @@ class Executable:
         self.repacks: Sequence[BoundRepack] = ()
         """The launches expect their results in place of those constant operands."""
         self.warm_up: Callable[[int], None] = lambda stream: None
-        self.deliver: Callable[[int, int], None] | None = None
-        """Set where a launch leaves its result elsewhere. It copies the last to C, on a stream."""
+        self.without_copy: Executable | None = None
+        """Set where a library allocates its result, which `launch` then copies into C. This is
+        the same call without the copy, as the library's own users make it."""
         self.warm_up_launches = 0
         """How many launches must precede capture or timing, since they autotune or allocate."""
         self._arguments_in_use = freed_in_child(threading.Lock())

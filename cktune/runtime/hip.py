@@ -129,6 +129,15 @@ class HipDevice:
         # The runtime may go on reading an image after loading it, so each is kept with its module.
         self._modules: dict[str, tuple[Any, bytes]] = {}
 
+    @contextmanager
+    def activated(self) -> Iterator[None]:
+        previous = _check(hip.hipGetDevice())
+        _check(hip.hipSetDevice(self.index))
+        try:
+            yield
+        finally:
+            hip.hipSetDevice(previous)
+
     @_on_device
     def available_bytes(self) -> int:
         return int(_check(hip.hipMemGetInfo()))

@@ -14,17 +14,17 @@ from cktune.dispatch.selection import Selector
 from cktune.errors import CompileError, DeviceError, InputError, NotComparableError
 from cktune.kernels.candidate import Candidate, bind
 from cktune.kernels.kernel import Kernel
-from cktune.kernels.user.key import USER_PREFIX
 from cktune.measure.compiler_pool import compile_all
 from cktune.model.arch import Backend, architecture
 from cktune.model.fusion import BIAS
 from cktune.model.plan import ALIGNED
 from cktune.model.problems import AnyProblem
-from cktune.model.records import OWN_METHODS, VENDOR
+from cktune.model.records import OWN_METHODS
 from cktune.model.source import Source
 from cktune.model.types import Layout
 from cktune.ops.conv.problem import ConvProblem
 from cktune.ops.gemm.problem import Problem
+from cktune.providers.registry import origin_of
 from cktune.runtime.device import Device
 from cktune.runtime.discovery import device_for, open_device
 from cktune.runtime.executable import Executable
@@ -66,7 +66,7 @@ class LoadedKernels:
     def add(self, loaded: Loaded, problem: LayerProblem) -> None:
         """A user's kernel is verified only on its own problem, so it is offered for no other."""
         kernel = loaded.kernel
-        if isinstance(kernel, Kernel) and not kernel.id.startswith(USER_PREFIX):
+        if isinstance(kernel, Kernel) and not kernel.origin.is_user_code:
             self._builds.setdefault(kernel.id, {})[kernel.source(problem)] = loaded
 
     def choose(self, problem: Problem, built_for: LayerProblem) -> tuple[Loaded | None, str]:
@@ -76,7 +76,7 @@ class LoadedKernels:
         problem that the kernel will run: the same one, or that with a bias.
         """
         for offer in self._preference.offers(problem, self.ranking):
-            if offer.name == VENDOR:
+            if origin_of(offer.name).is_baseline:
                 return None, _why_library(offer.source)
             if loaded := self.build_for(offer.name, built_for):
                 return loaded.rebound(built_for), offer.source
@@ -211,7 +211,7 @@ def _choices(
         selection = dispatcher.explain(problem)
         if (kernel := selection.kernel) is None:
             choices[problem] = Choice(None, str(selection.reason), others=others)
-        elif kernel.id == VENDOR:
+        elif kernel.origin.is_baseline:
             choices[problem] = Choice(None, _why_library(selection.source), others=others)
         else:
             loaded = Loaded(kernel, device, bind(kernel, problem, device, ALIGNED))
@@ -233,13 +233,13 @@ def _why_library(source: str | None) -> str:
 
 
 def _ranked_timing(ranking: Ranking, problem: LayerProblem, loaded: Loaded) -> Timing | None:
-    """A ranking's `vendor` is PyTorch's own call only on a GPU. On a CPU it is NumPy."""
+    """On a CPU a ranking's `vendor` may be NumPy, and its cold caches are not a model's."""
     entry, device = ranking.entries.get(problem), loaded.device
     if device.backend is Backend.CPU or device.model != ranking.device:
         return None
     if entry is None or entry.method not in OWN_METHODS:
         return None
-    kernel_us, pytorch_us = entry.times_us.get(loaded.kernel.id), entry.times_us.get(VENDOR)
+    kernel_us, pytorch_us = entry.times_us.get(loaded.kernel.id), entry.baseline_us
     return Timing(problem, kernel_us, pytorch_us) if kernel_us and pytorch_us else None
 
 

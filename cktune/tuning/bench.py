@@ -5,11 +5,12 @@ from contextlib import closing
 from dataclasses import replace
 
 from cktune.dispatch.ranking import Ranking
-from cktune.measure.messages import Candidate, Options
+from cktune.measure.messages import Contender, Options
 from cktune.measure.staged_timing import StagedTiming
 from cktune.measure.supervisor import Supervisor
 from cktune.model.records import METHOD, Environment, Measurement, Record, now
 from cktune.model.workload import NamedProblem
+from cktune.providers.registry import origin_of
 from cktune.runtime.device import Device
 from cktune.tuning.candidates import CandidateSource
 from cktune.tuning.programs import Programs, Progress, environment_of
@@ -36,11 +37,14 @@ class Run:
         self._runnable = {
             p: [k for k in kernels if k.supports(p)] for p, kernels in self._offered.items()
         }
+        self._lists_more = bool(options.providers and options.providers_suffice)
         self._done, self._total = 0, sum(map(len, self._runnable.values()))
 
     def records(self) -> Generator[Record, None, None]:
         """Each as soon as it is finished, so that the caller can save it before the next begins."""
-        served = [problem for problem, kernels in self._runnable.items() if kernels]
+        served = [
+            problem for problem, kernels in self._runnable.items() if kernels or self._lists_more
+        ]
         with closing(Supervisor(self._device, self._options)) as supervisor:
             supervisor.check_room(served)
             self._programs.compile((k, p) for p in served for k in self._runnable[p])
@@ -53,17 +57,19 @@ class Run:
             self._progress.measuring(item.name, self._done, self._total)
 
         problem, offset = item.problem, self._options.conditions.offset
-        entries = [self._programs.candidate(k, problem, offset) for k in self._offered[problem]]
-        candidates = [entry for entry in entries if isinstance(entry, Candidate)]
+        entries = [self._programs.contender(k, problem, offset) for k in self._offered[problem]]
+        candidates = [entry for entry in entries if isinstance(entry, Contender)]
         absent = [entry for entry in entries if isinstance(entry, Measurement)]
         step(len(self._runnable[problem]) - len(candidates))
         environment = environment_of(self._device)
-        if not candidates:
+        if not (candidates or self._lists_more):
             return record_of(item, environment, absent)
         staged = StagedTiming(supervisor, problem, supervisor.load(problem), step)
         if not self._options.timed:
-            staged.verify(candidates)
-            return record_of(item, environment, staged.measurements + absent)
+            staged.verify(candidates, self._options.providers)
+            untimed = record_of(item, environment, staged.measurements + absent, staged)
+            return replace(untimed, method=None, rotation_bytes=0)
+        staged.discover(self._options.providers)
         staged.race(candidates, self._ranking.incumbent(problem) if self._ranking else None)
         return record_of(item, environment, staged.measurements + absent, staged)
 
@@ -75,15 +81,22 @@ def record_of(
     timed: StagedTiming | None = None,
 ) -> Record:
     kept_incumbent = timed and timed.kept_incumbent
-    ordered = tuple(sorted(measurements, key=lambda m: (m.kernel != kept_incumbent, m.sort_key())))
-    record = Record(item.name, item.count, item.problem, environment, now(), ordered)
+    own = [m for m in measurements if not origin_of(m.kernel).is_library]
+    own.sort(key=lambda m: (m.kernel != kept_incumbent, m.sort_key()))
+    libraries = tuple(m for m in measurements if origin_of(m.kernel).is_library)
+    head = item.name, item.count, item.problem, environment, now()
+    record = Record(*head, tuple(own), libraries)
     if timed is None:
         return record
+    libraries = (*timed.library_measurements, *libraries)
+    took_part = {origin_of(m.kernel).provider for m in libraries}
+    labels = [found.label for name, found in timed.listings.items() if name in took_part]
     return replace(
         record,
-        environment=replace(environment, vendor=timed.setup.vendor),
-        vendor=tuple(timed.vendor),
-        vendor_is_exact=timed.setup.vendor_is_exact,
+        environment=replace(environment, vendor=" or ".join(labels) or None),
+        vendor=libraries,
+        vendor_is_exact=bool(libraries) and not timed.has_stand_in,
+        versions=timed.versions,
         method=METHOD,
         rotation_bytes=timed.setup.rotation_bytes,
         clocks=timed.clocks,

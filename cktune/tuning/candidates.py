@@ -2,29 +2,34 @@
 
 from __future__ import annotations
 
+import math
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from typing import TYPE_CHECKING
 
 from cktune.errors import InputError
+from cktune.kernels.candidate import Candidate
 from cktune.kernels.kernel import Kernel
 from cktune.kernels.key import DependentLaunch, KernelKey
 from cktune.kernels.registry import Registry
 from cktune.kernels.sets import KernelSet, distinct
-from cktune.kernels.user.key import USER_PREFIX
 from cktune.model.operation_registry import default_op_for, operation_names
+from cktune.model.origin import provider_prefix
 from cktune.model.problem_base import Variant
 from cktune.model.problems import AnyProblem
 from cktune.model.types import DataType, Layout
+from cktune.providers.provider import Provider, Target
+from cktune.providers.registry import chosen, origin_of, provider_named, provider_of
+from cktune.runtime.device import Device
 
 # NumPy comes with these, and listing kernels should not wait for it.
 if TYPE_CHECKING:
     from cktune.dispatch.ranking import Ranking
     from cktune.dispatch.selection import Selector
 
-CandidateSource = Callable[[AnyProblem], Sequence[Kernel]]
+CandidateSource = Callable[[AnyProblem], Sequence[Candidate]]
 """Gives the kernels that a run tries on a problem."""
 
 
@@ -69,7 +74,7 @@ def of_type(kernels: Sequence[Kernel], dtype: str | None, layout: str | None) ->
 
 @dataclass(frozen=True)
 class KernelChoice:
-    """What `--set`, `--kernel` and `--ranking` say.
+    """What `--set`, `--kernel`, `--ranking` and `--provider` say.
 
     Beside ids or a ranking, the sets only lend their users' kernels, whose ids do not parse.
     """
@@ -78,10 +83,13 @@ class KernelChoice:
     sets: tuple[str, ...] = ()
     ids: tuple[str, ...] = ()
     ranking: str | None = None
+    providers: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         if self.ids and self.ranking:
             raise InputError("--kernel and --ranking each choose the kernels. Give only one.")
+        for name in self.providers:
+            provider_named(name)
 
     @cached_property
     def loaded_sets(self) -> list[KernelSet]:
@@ -94,14 +102,65 @@ class KernelChoice:
         registry = Registry()
         if self.sets:
             for kernel in kernels_of_sets(self.loaded_sets, self.arch):
-                if kernel._is_users:
+                if kernel.origin.is_user_code:
                     registry.register_kernel(kernel)
         return Selector(registry, self.arch, closed=False)
 
-    def named(self, name: str) -> Kernel:
+    def selector_on(self, device: Device) -> Selector:
+        """One that chooses as a dispatcher on that device would, among the libraries too."""
+        from cktune.dispatch.selection import Selector
+
+        return Selector(self.selector.registry, self.arch, device, closed=False)
+
+    @cached_property
+    def target(self) -> Target:
+        computing = cache(self.computing)
+        return Target(self.arch, lambda problem: computing(problem.variant))
+
+    def other_providers(
+        self, libraries: bool = True, budget_seconds: float = math.nan
+    ) -> tuple[Provider, ...]:
+        """Those that take part beside the kernel sets. `libraries` is False with --no-vendor."""
+        for name in self.providers:
+            if not libraries and provider_named(name).origin.is_library:
+                raise InputError(f"--no-vendor leaves out {name}, which --provider asks for.")
+        return tuple(
+            provider
+            for provider in chosen(self.providers, budget_seconds)
+            if not provider.in_kernel_sets and (libraries or not provider.origin.is_library)
+        )
+
+    @property
+    def names_other_providers(self) -> bool:
+        named = [*map(provider_named, self.providers), *map(provider_of, self.ids)]
+        return any(not provider.in_kernel_sets for provider in named)
+
+    @property
+    def providers_suffice(self) -> bool:
+        """Whether any provider's kernel will do, or the command is about particular kernels."""
+        return self.names_other_providers or not (self.sets or self.ids or self.ranking)
+
+    def with_providers(
+        self, candidates_for: CandidateSource, others: Sequence[Provider]
+    ) -> CandidateSource:
+        """Adds the candidates that these providers list without a device."""
+
+        def joined(problem: AnyProblem) -> list[Candidate]:
+            listed = (each for other in others for each in other.candidates(problem, self.target))
+            return [*candidates_for(problem), *listed]
+
+        return joined
+
+    def named(self, name: str) -> Candidate:
         identifier = bare_id(name)
-        if not identifier.startswith(USER_PREFIX):
-            return Kernel(KernelKey.parse(identifier, self.arch))
+        provider = provider_of(identifier)
+        if not provider.origin.is_user_code:
+            if candidate := provider.resolve(identifier, self.arch):
+                return candidate
+            if prefix := provider_prefix(identifier):
+                provider_named(prefix)
+                raise InputError(f"{identifier} is not the id of any kernel of {prefix}.")
+            return Kernel(KernelKey.parse(identifier, self.arch))  # This says what is wrong.
         if kernel := self.selector.registry.lookup(identifier, self.arch):
             return kernel
         raise InputError(
@@ -109,32 +168,44 @@ class KernelChoice:
             "`cktune list --set SET` prints the ids."
         )
 
+    def named_kernel(self, name: str) -> Kernel:
+        if not isinstance(kernel := self.named(name), Kernel):
+            raise InputError(
+                f"{kernel.id} is a kernel of {kernel.origin.provider}, and has no key."
+            )
+        return kernel
+
     def kernels(
         self, dtype: str | None = None, layout: str | None = None, op: str | None = None
     ) -> list[Kernel]:
-        """Every kernel that the options name, whatever the problem."""
+        """Every kernel with a key that the options name, whatever the problem."""
         if self.ids:
-            return [self.named(name) for name in dict.fromkeys(self.ids)]
+            named = map(self.named, dict.fromkeys(self.ids))
+            return [kernel for kernel in named if isinstance(kernel, Kernel)]
         if self.ranking:
             problems = self.loaded_ranking.problems
-            return list({k.id: k for problem in problems for k in self._pick(problem)}.values())
+            picks = (kernel for problem in problems for kernel in self._pick(problem))
+            return list({k.id: k for k in picks if isinstance(k, Kernel)}.values())
         return kernels_of_sets(self.loaded_sets, self.arch, dtype, layout, op)
 
-    def candidate_source(self, lenient: bool = False) -> CandidateSource:
+    def candidate_source(
+        self, lenient: bool = False, device: Device | None = None
+    ) -> CandidateSource:
         """A set's kernels of other types and layouts are not candidates, and go unreported.
 
-        If `lenient`, an id that names no kernel is left out instead of refused.
+        If `lenient`, an id that names no kernel is left out instead of refused. With a `device`,
+        a ranking's pick is the dispatcher's there, and otherwise the first that is no library's.
         """
         if self.ranking:
             _ = self.loaded_ranking
-            return self._pick
+            return partial(self._pick, selector=self.selector_on(device) if device else None)
         if self.ids:
             found = map(self.selector.find, map(bare_id, self.ids))
-            named = [k for k in found if isinstance(k, Kernel)] if lenient else self.kernels()
+            named = list(filter(None, found) if lenient else map(self.named, self.ids))
             return lambda problem: named
         _ = self.loaded_sets
-        computing = cache(self.computing)
-        return lambda problem: computing(problem.variant)
+        in_sets = [p for p in chosen(self.providers) if p.in_kernel_sets]
+        return self.with_providers(lambda problem: (), in_sets)
 
     def computing(self, variant: Variant) -> list[Kernel]:
         """The sets' kernels for it, or else their variants for its types of B and C."""
@@ -155,12 +226,12 @@ class KernelChoice:
         """Whether the ranking has an entry for the problem, with a kernel that can run it."""
         entry = self.loaded_ranking.entries.get(problem) if self.ranking else None
         found = map(self.selector.find, entry.times_us if entry else ())
-        return any(isinstance(kernel, Kernel) and kernel.supports(problem) for kernel in found)
+        return any(kernel and kernel.supports(problem) for kernel in found)
 
-    def _pick(self, problem: AnyProblem) -> list[Kernel]:
-        """The dispatcher's pick, short of the vendor library, which is timed beside it anyway."""
-        kernel = self.selector.select(problem, self.loaded_ranking, vendor=False).kernel
-        return [kernel] if isinstance(kernel, Kernel) else []
+    def _pick(self, problem: AnyProblem, selector: Selector | None = None) -> list[Candidate]:
+        libraries, selector = selector is not None, selector or self.selector
+        kernel = selector.select(problem, self.loaded_ranking, libraries=libraries).kernel
+        return [kernel] if kernel else []
 
 
 def with_incumbent(
@@ -168,9 +239,9 @@ def with_incumbent(
 ) -> CandidateSource:
     """The kernel that a ranking already holds races too, so a narrower run cannot displace it."""
 
-    def joined(problem: AnyProblem) -> list[Kernel]:
+    def joined(problem: AnyProblem) -> list[Candidate]:
         name = ranking.incumbent(problem) or ""
-        if isinstance(kernel := selector.find(name), Kernel):
+        if kernel := selector.find(name):
             return [*candidates_for(problem), kernel]
         warn_of_absence(name, problem)
         return list(candidates_for(problem))
@@ -179,7 +250,7 @@ def with_incumbent(
 
 
 def warn_of_absence(incumbent: str, problem: AnyProblem) -> None:
-    if incumbent.startswith(USER_PREFIX):
+    if origin_of(incumbent).is_user_code:
         warnings.warn(
             f"{incumbent} is ranked for {problem}. It keeps that place, since it cannot "
             "race unless --set names its kernel set.",
@@ -188,7 +259,9 @@ def warn_of_absence(incumbent: str, problem: AnyProblem) -> None:
 
 
 def without_dependent_launch(candidates_for: CandidateSource) -> CandidateSource:
-    def plain(kernel: Kernel) -> Kernel:
+    def plain(kernel: Candidate) -> Candidate:
+        if not isinstance(kernel, Kernel):
+            return kernel
         if kernel.key.fields["dependent_launch"] is DependentLaunch.OFF:
             return kernel
         return Kernel(kernel.key.replace(dependent_launch=DependentLaunch.OFF, prefetch=0))

@@ -28,6 +28,7 @@ class Settings:
     sets: tuple[str, ...]
     model: Model
     options: Options
+    providers: tuple[str, ...] = ()
     run: str = field(default_factory=lambda: secrets.token_hex(8))
 
 
@@ -150,7 +151,13 @@ def _tune(settings: Settings, job: Job) -> Record:
             _idle_timers.pop().cancel()
         if settings.run not in _tuners:
             device = open_device(settings.device)
-            _tuners[settings.run] = Tuner(device, settings.sets, settings.model, settings.options)
+            _tuners[settings.run] = Tuner(
+                device,
+                settings.sets,
+                settings.model,
+                settings.options,
+                providers=settings.providers,
+            )
         try:
             return _tuners[settings.run].tune(job)
         finally:

@@ -14,7 +14,8 @@ from cktune.errors import CktuneError, DeviceError
 from cktune.files import check_writable, writing
 from cktune.model.arch import Backend, architecture
 from cktune.model.source import Source
-from cktune.providers.vendor import vendor_for
+from cktune.providers.provider import Provider
+from cktune.providers.registry import providers, why_unusable
 from cktune.runtime.discovery import gpu_present, open_device, resolve_arch
 
 
@@ -36,7 +37,11 @@ def diagnose(spec: str) -> list[Diagnostic]:
         _attempt("NVIDIA compiler", lambda: compiler_for("sm90").version),
         _attempt("compiler of your HIP", lambda: toolchain_for("gfx942").version),
         _attempt("compiler of your CUDA", lambda: toolchain_for("sm90").version),
-        _attempt("vendor baseline", partial(_vendor, spec)),
+        *(
+            _attempt(_title(provider), partial(_provider, provider, spec))
+            for provider in providers()
+            if not provider.in_kernel_sets
+        ),
         _attempt("kernel cache", _cache),
         _attempt(f"--device {spec}", partial(_usable, spec), DeviceError),
     ]
@@ -79,10 +84,16 @@ def _host_compiler() -> str:
     return compiler.version
 
 
-def _vendor(spec: str) -> str:
-    if vendor := vendor_for(open_device(spec)):
-        return vendor.label
-    raise DeviceError("Optional. Install a build of PyTorch for this GPU to be timed beside it.")
+def _title(provider: Provider) -> str:
+    return "vendor baseline" if provider.origin.is_baseline else f"provider {provider.name}"
+
+
+def _provider(provider: Provider, spec: str) -> str:
+    device = open_device(spec)
+    if reason := why_unusable(provider, device):
+        raise DeviceError(f"Optional. {reason}")
+    versions = provider.versions(device)
+    return ", ".join(f"{name} {version}" for name, version in versions.items()) or "available"
 
 
 def _cache() -> str:

@@ -6,7 +6,8 @@ from collections.abc import Iterable, Sequence
 from cktune.errors import InputError
 from cktune.model.arch import DeviceModel, architecture, architectures
 from cktune.model.problems import AnyProblem
-from cktune.model.records import VENDOR, Environment, Measurement, Record, Stage, Status, now
+from cktune.model.records import Environment, Measurement, Record, Stage, Status, now
+from cktune.providers.registry import origin_of
 from cktune.version import __version__
 from cktune.workloads.measurements import Timing
 
@@ -31,7 +32,7 @@ def device_of(
 def records_of(
     timings: Sequence[Timing], device: DeviceModel, earlier: Iterable[Record]
 ) -> list[Record]:
-    """A kernel's repeated rows are its samples. The kernel `vendor` is the vendor library.
+    """A kernel's repeated rows are its samples. An id says whether it is a library's.
 
     Files often come a batch of kernels at a time, so an earlier import's other kernels are kept.
     """
@@ -50,8 +51,9 @@ def records_of(
             samples.setdefault(row.kernel, []).append(row.time_us)
         measured = {name: _measurement(name, times) for name, times in samples.items()}
         measured = known.get((problem, method), {}) | measured
-        vendor = (measured.pop(VENDOR),) if VENDOR in measured else ()
-        own = tuple(sorted(measured.values(), key=Measurement.sort_key))
+        ordered = sorted(measured.values(), key=Measurement.sort_key)
+        vendor = tuple(m for m in ordered if origin_of(m.kernel).is_library)
+        own = tuple(m for m in ordered if not origin_of(m.kernel).is_library)
         environment, item = Environment(device, "", "", None, __version__), rows[0].item
         head = item.name, item.count, problem, environment, timestamp
         records.append(Record(*head, own, vendor, bool(vendor), method))
@@ -60,4 +62,12 @@ def records_of(
 
 def _measurement(kernel: str, times: list[float]) -> Measurement:
     samples, time = tuple(times) if len(times) > 1 else (), statistics.median(times)
-    return Measurement(kernel, Status.OK, stage=Stage.FINAL, samples_us=samples, time_us=time)
+    origin = origin_of(kernel)
+    return Measurement(
+        kernel,
+        Status.OK,
+        stage=Stage.FINAL,
+        samples_us=samples,
+        time_us=time,
+        provider=origin.provider if origin.is_library else None,
+    )

@@ -13,7 +13,7 @@ from cktune.dispatch.ranking import Ranking
 from cktune.errors import InputError, NotComparableError
 from cktune.model.arch import DeviceModel
 from cktune.model.problems import AnyProblem
-from cktune.model.records import METHOD, OWN_METHODS, VENDOR, Record
+from cktune.model.records import METHOD, OWN_METHODS, Record
 from cktune.tuning.records import is_record_file, read_records, record_files, records_beside
 from cktune.tuning.saved_workloads import is_saved_workload
 
@@ -122,6 +122,7 @@ def restrict(ranking: Ranking, library: set[str], problems: Iterable[AnyProblem]
     """These entries keep only the library's kernels. One that has none is left to the model."""
     for problem in ranking.entries.keys() & problems:
         entry = ranking.entries.pop(problem)
-        kept = {name: t for name, t in entry.times_us.items() if name in library or name == VENDOR}
-        if kept.keys() - {VENDOR} or next(iter(entry.times_us)) == VENDOR:
+        dropped = entry.without_libraries.keys() - library
+        kept = {name: time for name, time in entry.times_us.items() if name not in dropped}
+        if entry.without_libraries.keys() & library or entry.leading_library:
             ranking.entries[problem] = replace(entry, times_us=kept)

@@ -1,4 +1,4 @@
-"""From kernels to candidates: compiling them for a device, and pairing code with plans."""
+"""From candidates to contenders: compiling them for a device, and building their programs."""
 
 from collections.abc import Iterable
 from itertools import chain, starmap
@@ -6,9 +6,10 @@ from typing import Protocol
 
 from cktune.compile.compilers import compiler_for
 from cktune.errors import CompileError, DeviceError
-from cktune.kernels.kernel import Kernel
+from cktune.kernels.candidate import Candidate
 from cktune.measure.compiler_pool import Compiled, CompilerLostError, Outcome, compile_all
-from cktune.measure.messages import Candidate
+from cktune.measure.messages import Contender
+from cktune.model.origin import OWN_KERNELS
 from cktune.model.problems import AnyProblem
 from cktune.model.records import Environment, Measurement, Status
 from cktune.model.source import Source
@@ -29,12 +30,12 @@ class Programs:
         self._compiler = compiler_for(device.target).version
         self._compiled: Compiled = {}
 
-    def compile(self, pairs: Iterable[tuple[Kernel, AnyProblem]]) -> None:
+    def compile(self, pairs: Iterable[tuple[Candidate, AnyProblem]]) -> None:
         """Each kernel for the problem that it is to run, and the checks that those need."""
         pairs = list(pairs)
         problems = dict.fromkeys(problem for _, problem in pairs)
         checks = [checks_source(problem, self._device.target) for problem in problems]
-        sources = dict.fromkeys(chain(checks, starmap(self._source, pairs)))
+        sources = dict.fromkeys(chain(checks, filter(None, starmap(self._source, pairs))))
         self._compiled |= compile_all(list(sources), self._progress.compiling)
         for source in checks:
             if isinstance(error := self._compiled[source], CompileError):
@@ -43,32 +44,38 @@ class Programs:
                     "`cktune doctor` says what is needed."
                 )
 
-    def candidate(
-        self, kernel: Kernel, problem: AnyProblem, offset: int = 0
-    ) -> Candidate | Measurement:
+    def contender(
+        self, kernel: Candidate, problem: AnyProblem, offset: int = 0
+    ) -> Contender | Measurement:
         """Or why there is none. `offset` is how many elements the operands are misaligned by."""
         if reason := kernel.why_not(problem):
-            return Measurement(kernel.id, Status.UNSUPPORTED, reason)
-        return candidate_of(kernel, self._compiled[self._source(kernel, problem)], problem, offset)
+            return _absent(kernel, Status.UNSUPPORTED, reason)
+        source = self._source(kernel, problem)
+        return contender_of(kernel, self._compiled[source] if source else None, problem, offset)
 
-    def _source(self, kernel: Kernel, problem: AnyProblem) -> Source:
+    def _source(self, kernel: Candidate, problem: AnyProblem) -> Source | None:
         """It may depend on anything in the problem. Equal sources are compiled only once."""
-        return kernel.source(problem).retargeted(self._device.target)
+        source = kernel.source(problem)
+        return source and source.retargeted(self._device.target)
 
 
-def candidate_of(
-    kernel: Kernel, code: Outcome, problem: AnyProblem, offset: int = 0
-) -> Candidate | Measurement:
+def contender_of(
+    kernel: Candidate, code: Outcome | None, problem: AnyProblem, offset: int = 0
+) -> Contender | Measurement:
     if reason := kernel.why_not(problem):
-        return Measurement(kernel.id, Status.UNSUPPORTED, reason)
+        return _absent(kernel, Status.UNSUPPORTED, reason)
     if isinstance(code, CompileError):
         excused = isinstance(code, CompilerLostError)
-        return Measurement(kernel.id, Status.COMPILE_ERROR, str(code), excused=excused)
+        return _absent(kernel, Status.COMPILE_ERROR, str(code), excused)
     alignments = problem._alignments(offset)
-    if (plan := kernel.plan(problem, alignments)).alignment > min(alignments):
-        reason = f"it needs operands aligned to {plan.alignment} bytes"
-        return Measurement(kernel.id, Status.UNSUPPORTED, reason)
-    return Candidate(kernel.id, (code, plan), kernel._is_users)
+    if reason := kernel.why_not_here(problem, None, alignments):
+        return _absent(kernel, Status.UNSUPPORTED, reason)
+    return Contender.of(kernel, problem, alignments, code)
+
+
+def _absent(kernel: Candidate, status: Status, reason: str, excused: bool = False) -> Measurement:
+    provider = None if kernel.origin == OWN_KERNELS else kernel.origin.provider
+    return Measurement(kernel.id, status, reason, excused=excused, provider=provider)
 
 
 def environment_of(device: Device) -> Environment:

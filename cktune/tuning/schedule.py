@@ -71,7 +71,7 @@ class Schedule:
         self.job_count = len(workload)
         """It grows as quick jobs leave searches to be taken further."""
         self._without_winner = {item.problem for item in workload} - {
-            problem for problem, record in self.previous.items() if record.best
+            problem for problem, record in self.previous.items() if record.is_served
         }
         self._is_wide = False
         self._began: dict[AnyProblem, float] = {}
@@ -81,7 +81,10 @@ class Schedule:
     def is_finished(self, item: NamedProblem) -> bool:
         record = self.previous.get(item.problem)
         return bool(
-            record and record.best and record.search and record.search.satisfies(self._patience)
+            record
+            and record.is_served
+            and record.search
+            and record.search.satisfies(self._patience)
         )
 
     def shares(self, items: Sequence[NamedProblem]) -> list[float]:

@@ -14,9 +14,11 @@ from cktune.kernels.key import DependentLaunch
 from cktune.kernels.patterns import neighbours
 from cktune.kernels.sets import KernelSet
 from cktune.model.arch import DeviceModel
+from cktune.model.origin import OWN_KERNELS
 from cktune.model.problem_base import Variant
 from cktune.model.problems import AnyProblem
 from cktune.model.records import BACK_TO_BACK, Measurement, Status
+from cktune.providers.registry import chosen
 from cktune.tuning.candidates import KernelChoice
 
 _TOP_PREDICTIONS = 10
@@ -39,21 +41,31 @@ def guiding_model(path: Path | None, ranking: Ranking) -> Model:
 class SearchSpace:
     """The legal space is too large to list. With kernel sets, it is only their kernels."""
 
-    def __init__(self, sets: tuple[str, ...], device: DeviceModel, model: Model) -> None:
-        self._choice, self._device, self._model = KernelChoice(device.arch, sets), device, model
-        _ = self._choice.loaded_sets  # A bad set is refused before any work.
+    def __init__(
+        self,
+        sets: tuple[str, ...],
+        device: DeviceModel,
+        model: Model,
+        providers: tuple[str, ...] = (),
+    ) -> None:
+        self.choice = KernelChoice(device.arch, sets, providers=providers)
+        self._device, self._model = device, model
+        self._origins = {provider.origin for provider in chosen(providers)}
+        _ = self.choice.loaded_sets  # A bad set is refused before any work.
+        self._is_listed = bool(sets) or OWN_KERNELS not in self._origins
         self._kernels: dict[str, Kernel] = {}
         self._starts: dict[Variant, Library] = {}
         self._late_twins: dict[str, str] = {}
         self.around = lru_cache(256)(self._around)
 
     def kernel(self, name: str) -> Kernel | None:
-        found = self._kernels.get(name) or self._choice.selector.find(name)
+        found = self._kernels.get(name) or self.choice.selector.find(name)
         return found if isinstance(found, Kernel) else None
 
     def start(self, variant: Variant) -> Library:
         if variant not in self._starts:
-            kernels = self._without_early_twins(self._first_kernels(variant))
+            wanted = [k for k in self._first_kernels(variant) if k.origin in self._origins]
+            kernels = self._without_early_twins(wanted)
             self._starts[variant] = self.library(variant, kernels)
         return self._starts[variant]
 
@@ -70,8 +82,8 @@ class SearchSpace:
         return found
 
     def _around(self, variant: Variant, name: str) -> Library:
-        kernel = None if self._choice.sets else self.kernel(name)
-        keys = neighbours(kernel.key) if kernel and not kernel._is_users else []
+        kernel = None if self._is_listed else self.kernel(name)
+        keys = neighbours(kernel.key) if kernel and not kernel.origin.is_user_code else []
         return self.library(variant, self._without_early_twins(list(map(Kernel, keys))))
 
     def _without_early_twins(self, kernels: list[Kernel]) -> list[Kernel]:
@@ -84,7 +96,7 @@ class SearchSpace:
         for kernel in kernels:
             if kernel.key.fields["dependent_launch"] is DependentLaunch.EARLY:
                 late = Kernel(kernel.key.replace(dependent_launch=DependentLaunch.LATE))
-                if late.id in listed or not self._choice.sets:
+                if late.id in listed or not self.choice.sets:
                     self._late_twins[kernel.id] = late.id
                     kept.append(late)
                     continue
@@ -105,7 +117,7 @@ class SearchSpace:
     def refusals(self, problem: AnyProblem) -> list[Measurement]:
         """For a problem that nothing runs: why the first few do not."""
         kernels = [self._kernels[name] for name in self.start(problem.variant).ids[:3]]
-        if self._choice.sets and not kernels:
+        if self.choice.sets and not kernels:
             return [
                 Measurement("", Status.UNSUPPORTED, "these sets have none of its type and layout")
             ]
@@ -113,13 +125,13 @@ class SearchSpace:
 
     def digest(self, variant: Variant) -> str:
         """A finished search is taken up again when this changes."""
-        if not self._choice.sets:
+        if not self._is_listed:
             return "all"
         return hashlib.sha256(" ".join(sorted(self.start(variant).ids)).encode()).hexdigest()[:16]
 
     def _first_kernels(self, variant: Variant) -> list[Kernel]:
-        if self._choice.sets:
-            kernels = self._choice.computing(variant)
+        if self.choice.sets:
+            kernels = self.choice.computing(variant)
         else:
             sets = map(KernelSet.load, _STARTING_SETS)
             kernels = [Kernel(key) for s in sets for key in s.narrowed(self._device.arch, variant)]

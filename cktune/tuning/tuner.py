@@ -3,15 +3,16 @@
 import math
 import time
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from cktune.dispatch.heuristic import Model
 from cktune.errors import CompileError, DeviceError
+from cktune.kernels.candidate import Candidate
 from cktune.kernels.kernel import Kernel
-from cktune.measure.compiler_pool import CompilerPool
-from cktune.measure.messages import Candidate, Options
+from cktune.measure.compiler_pool import CompilerPool, Outcome
+from cktune.measure.messages import Contender, Options
 from cktune.measure.spacer import spacer_source
 from cktune.measure.staged_timing import StagedTiming
 from cktune.measure.supervisor import Supervisor
@@ -19,21 +20,26 @@ from cktune.model.arch import Backend
 from cktune.model.problems import AnyProblem
 from cktune.model.records import METHOD, Measurement, Record, SearchState, Status
 from cktune.model.workload import NamedProblem
-from cktune.providers.vendor import vendor_version
+from cktune.providers.provider import Provider
+from cktune.providers.registry import provider_of
 from cktune.runtime.device import Device
 from cktune.tuning.bench import record_of
 from cktune.tuning.compile_queue import CompileQueue
 from cktune.tuning.planner import QUICK_KERNELS, Planner
-from cktune.tuning.programs import candidate_of, environment_of
+from cktune.tuning.programs import contender_of, environment_of
 from cktune.tuning.search import Search
 from cktune.tuning.space import SearchSpace
 from cktune.tuning.timings import Timings
 from cktune.verify.checks import checks_source
 
 _CHECKPOINT_SECONDS = 10.0
+_SEARCH_SHARE = 0.25
+"""The most of a job's time that one library may spend searching beyond its own list."""
 
-CandidateOrResult = Candidate | Measurement
+ContenderOrResult = Contender | Measurement
 """A kernel ready to run, or why it is not."""
+_Listed = dict[Candidate, Future[Outcome] | None]
+"""Candidates, each with the compilation of its source if it has one."""
 
 
 class Upcoming(NamedTuple):
@@ -64,7 +70,7 @@ class _JobState(NamedTuple):
     job: Job
     search: Search
     staged: StagedTiming
-    screened: dict[str, CandidateOrResult]
+    screened: dict[str, ContenderOrResult]
 
 
 class Tuner:
@@ -76,15 +82,18 @@ class Tuner:
         options: Options,
         pool: CompilerPool | None = None,
         checkpoint: Callable[[Record], None] = lambda _: None,
+        providers: tuple[str, ...] = (),
     ) -> None:
         """One machine's tuners share a pool. `checkpoint` is given a long search's state."""
-        self._checkpoint, self._vendor = (
-            checkpoint,
-            vendor_version(device) if options.vendor else "",
-        )
+        self._checkpoint = checkpoint
+        self._versions = {
+            provider.name: f"{provider.name} {provider.installed_version(device)}".strip()
+            for provider in options.providers
+            if device.backend in provider.backends
+        }
         self.label, self._device, self._options = device.spec, device, options
         self.hardware = frozenset({device.spec})
-        self._space = SearchSpace(sets, device.model, model)
+        self._space = SearchSpace(sets, device.model, model, providers)
         self._supervisor = Supervisor(device, options)
         self._compile_queue = CompileQueue(
             pool or CompilerPool(), overlaps=device.backend is not Backend.CPU
@@ -110,19 +119,25 @@ class Tuner:
     def tune(self, job: Job) -> Record:
         """`job.previous` itself, where that search was finished and none of it is stale."""
         deadline, problem, previous = time.monotonic() + job.seconds, job.item.problem, job.previous
+        providers = [p for p in self._options.providers if p.name in self._versions]
+        in_bulk = [provider for provider in providers if provider.origin.screened_in_bulk]
+        if job.quick:  # Those take a second or more, and wait for the full search.
+            providers = [provider for provider in providers if provider not in in_bulk]
+        versions = [self._versions[provider.name] for provider in providers]
         state = SearchState(
             self._space.digest(problem.variant),
-            self._vendor,
+            "; ".join(versions),
             self._options.timeout,
             patience=job.patience,
         )
-        stored = previous.search if previous and previous.best else None
+        stored = previous.search if previous and self._is_solved(previous) else None
         stored = stored if stored and stored.space == state.space else None
         complete = bool(stored and stored.satisfies(job.patience))
         if stored and complete:
             state = state._replace(patience=stored.patience)
         fresh, stale = self._split_fresh_and_stale(previous, problem)
-        if previous and stored and complete and not stale and self._vendor in ("", stored.vendor):
+        has_providers = stored and set(versions) <= set(stored.vendor.split("; "))
+        if previous and complete and has_providers and not stale:
             return previous
         search = self._planner.search(problem, job.history)
         search.patience = job.patience or search.patience
@@ -133,11 +148,14 @@ class Tuner:
         wanted = job.incumbent, *stale, *(() if complete else opening)
         firsts = [name for name in wanted if name and name not in fresh]
         kernels = [k for k in self._kernels(dict.fromkeys(firsts)) if k.supports(problem)]
-        if not (kernels or fresh or self._planner.has_candidates(problem)):
+        has_kernels = bool(kernels or fresh or self._planner.has_candidates(problem))
+        if not (has_kernels or (providers and self._options.providers_suffice)):
             return record_of(job.item, environment_of(self._device), self._space.refusals(problem))
         self._compile_queue.request(kernels, problem)
         search.reserve(kernel.id for kernel in kernels)
+        listed = self._request_listed(job, providers)
         staged = self._open(problem)
+        staged.discover(providers, _SEARCH_SHARE * (deadline - time.monotonic()))
         job_state = _JobState(
             job, search, staged, {name: candidate for name, (_, candidate) in fresh.items()}
         )
@@ -152,10 +170,11 @@ class Tuner:
             return replace(made, search=state._replace(partial=partial, stalled=stalled))
 
         only_first = complete or job.quick
-        finished = self._explore(
+        finished = not has_kernels or self._explore(
             job_state, deadline, only_first, lambda: self._checkpoint(record(True))
         )
-        if job.quick and not self._is_exhausted(search, problem):
+        finished &= self._screen_listed(job_state, listed, deadline)
+        if job.quick and (in_bulk or not self._is_exhausted(search, problem)):
             finished, deadline = False, time.monotonic()  # It gets the smallest final.
         self._decide(job_state, deadline - time.monotonic())
         return record(partial=not finished)
@@ -165,17 +184,53 @@ class Tuner:
         self._supervisor.abandon()
         self._compile_queue.pool.close()
 
+    def _is_solved(self, record: Record) -> bool:
+        return record.is_served if self._options.providers_suffice else bool(record.best)
+
+    def _request_listed(self, job: Job, providers: Sequence[Provider]) -> _Listed:
+        """Starts to compile the candidates that are outside the search, behind its own."""
+        problem, choice = job.item.problem, self._space.choice
+        listed = {c.id: c for p in providers for c in p.candidates(problem, choice.target)}
+        incumbent = choice.selector.find(job.incumbent) if job.incumbent else None
+        if incumbent and not provider_of(incumbent.id).in_kernel_sets:
+            listed = {incumbent.id: incumbent} | listed
+        requested: _Listed = {}
+        for candidate in (each for each in listed.values() if each.supports(problem)):
+            source = candidate.source(problem)
+            pool = self._compile_queue.pool
+            requested[candidate] = pool.submit(source, urgent=False) if source else None
+        return requested
+
+    def _screen_listed(self, state: _JobState, listed: _Listed, deadline: float) -> bool:
+        """Returns whether it got to the end before the deadline."""
+        problem = state.job.item.problem
+        for candidate, compiling in listed.items():
+            if compiling and compiling.cancelled():  # The search gave up its pool at the deadline.
+                return False
+            if candidate.id != state.job.incumbent and state.screened:
+                seconds = deadline - time.monotonic() - state.staged.seconds_to_decide()
+                if compiling and seconds < math.inf:
+                    wait([compiling], max(seconds, 0))
+                    if not compiling.done():
+                        return False
+            contender = contender_of(candidate, compiling.result() if compiling else None, problem)
+            state.screened[candidate.id] = contender
+            state.staged.screen(contender)
+        return True
+
     def _kernels(self, names: Iterable[str]) -> list[Kernel]:
         return list(filter(None, map(self._space.kernel, names)))
 
     def _split_fresh_and_stale(
         self, previous: Record | None, problem: AnyProblem
-    ) -> tuple[dict[str, tuple[Measurement, CandidateOrResult]], list[str]]:
+    ) -> tuple[dict[str, tuple[Measurement, ContenderOrResult]], list[str]]:
         """The measurements that still hold, and the kernels whose code, plan or driver is new."""
         if previous is None:
             return {}, []
         measured = {
-            m.kernel: m for m in previous.measurements if m.status is not Status.UNSUPPORTED
+            m.kernel: m
+            for m in previous.measurements
+            if m.status is not Status.UNSUPPORTED and provider_of(m.kernel).in_kernel_sets
         }
         if (previous.environment.driver, previous.method) != (self._device.driver, METHOD):
             return {}, list(measured)
@@ -186,7 +241,7 @@ class Tuner:
             kernel: self._compile_queue.pool.submit(kernel.source(problem)) for kernel in kernels
         }
         for kernel, code in codes.items():
-            candidate = candidate_of(kernel, code.result(), problem)
+            candidate = contender_of(kernel, code.result(), problem)
             stored = measured[kernel.id]
             retried = other_timeout if stored.status is Status.TIMEOUT else stored.excused
             if candidate.digest == stored.digest and not retried:
@@ -254,7 +309,7 @@ class Tuner:
             if wanted > 0 and len(queue) <= queue.width // 2 and wants_more():
                 queue.request(self._kernels(search.propose(wanted, queue.compiled)), problem)
             for kernel, code in queue.take(max(seconds_left(), 0)):
-                candidate = screened[kernel.id] = candidate_of(kernel, code, problem)
+                candidate = screened[kernel.id] = contender_of(kernel, code, problem)
                 search.tell(kernel.id, staged.screen(candidate))
                 if time.monotonic() - saved > _CHECKPOINT_SECONDS:
                     save()
@@ -268,7 +323,7 @@ class Tuner:
     def _decide(self, state: _JobState, seconds: float) -> None:
         """The host only waits during a final, so the next problems are planned beside it."""
         job = state.job
-        candidates = [each for each in state.screened.values() if isinstance(each, Candidate)]
+        candidates = [each for each in state.screened.values() if isinstance(each, Contender)]
         planning: list[Future[None]] = []
         with ThreadPoolExecutor(1) as helper:
 

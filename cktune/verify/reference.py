@@ -6,7 +6,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import numpy.typing as npt
 
-from cktune.model.bounds import Bound, limits
+from cktune.model.accuracy import Accuracy
+from cktune.model.bounds import Bound, limits, step_error
 from cktune.model.fusion import Fusion, Spread
 from cktune.model.matrix import Matrix, Tensor
 from cktune.model.problems import AnyProblem
@@ -18,7 +19,6 @@ from cktune.verify.validation import Mismatch, Validation
 
 SLAB_BYTES = 1 << 30
 _EXPECTED_BYTES = 8  # A value and its bound.
-_FP32_OPERATION = 2.0**-23
 _INDEX_MASK = (1 << 40) - 1
 
 
@@ -26,18 +26,23 @@ class Reference:
     """What the result must be for given inputs. A large one is made in slabs, each time."""
 
     def __init__(
-        self, checks: Checks, inputs: Sequence[int], bound: Bound, tolerance: float | None = None
+        self,
+        checks: Checks,
+        inputs: Sequence[int],
+        bound: Bound,
+        tolerance: float | None = None,
+        accuracy: Accuracy = Accuracy.FULL,
     ) -> None:
         """`inputs` are the operands' addresses by slot, with the result's old values in its own.
 
-        A `tolerance` replaces the bound.
+        A `tolerance` replaces the bound. `accuracy` says how a formula may be computed.
         """
         self._checks = checks
         problem = self._problem = checks.problem
         self._plan = problem.operation.reference(problem)
         self._c = c = problem.result.tensor
         self._bound, self._final = (
-            bound.around_formula(problem) if problem.fusion else (bound, bound)
+            bound.around_formula(problem, accuracy) if problem.fusion else (bound, bound)
         )
         if tolerance is not None:
             self._final = Bound(0.0, tolerance, tolerance)
@@ -47,7 +52,8 @@ class Reference:
         self._expected = GpuBuffer(expected_bytes(problem), checks.device)
         self._addresses = list(inputs)
         self._addresses[EXPECTED.slot] = self._expected.address
-        self._held: tuple[Slab, float] | None = None
+        self._accuracy = accuracy
+        self._held: Slab | None = None
         self._compute(self._slabs[0])
 
     def checksum(self) -> int:
@@ -55,36 +61,33 @@ class Reference:
         self._compute(self._slabs[0])
         return self._checks.checksum(self._expected)
 
-    def compare(self, c: int, slack: float = 1.0) -> Validation:
-        """With slack, a formula may also have been computed step by step in C's type."""
+    def compare(self, c: int) -> Validation:
         matrix, (wrong, severest, worst) = self._c, (0, -1, None)
-        stepwise = self._problem.fusion and slack > 1
-        unit = max(_FP32_OPERATION, 4 * self._final.relative / slack if stepwise else 0.0)
         for slab in self._slabs:
-            self._compute(slab, unit)
+            self._compute(slab)
             first_line, lines = (
                 slab.first_batch * matrix.rows + slab.first_row,
                 slab.batches * slab.rows,
             )
             addresses = [self._element(c, first_line, 0), self._expected.address]
-            scalars = lines, matrix.columns, matrix.ld, self._largest, float(slack)
+            scalars = lines, matrix.columns, matrix.ld, self._largest
             count, rank = self._checks.tally("compare", lines * matrix.columns, addresses, *scalars)
             wrong += count
             if count and rank >> 40 > severest:
                 severest, worst = rank >> 40, self._mismatch(c, first_line, ~rank & _INDEX_MASK)
         return Validation(math.prod(matrix.shape), wrong, worst)
 
-    def _compute(self, slab: Slab, unit: float = _FP32_OPERATION) -> None:
-        if (slab, unit) == self._held:
+    def _compute(self, slab: Slab) -> None:
+        if slab == self._held:
             return
         steps = list(self._plan.steps(slab, self._bound))
         if fusion := self._problem.fusion:
-            steps.append(self._formula_step(fusion, slab, unit))
+            steps.append(self._formula_step(fusion, slab))
         for step in steps:
             self._checks.run(step.entry, step.work, self._addresses, *step.arguments)
-        self._held = slab, unit
+        self._held = slab
 
-    def _formula_step(self, fusion: Fusion, slab: Slab, unit: float) -> ReferenceStep:
+    def _formula_step(self, fusion: Fusion, slab: Slab) -> ReferenceStep:
         c, tensors = self._c, []
         for name, spread in zip(fusion.tensors, fusion.spreads, strict=True):
             indexing = (0, 0, 0) if spread is Spread.FULL else self._plan.broadcast_indexing(spread)
@@ -98,7 +101,7 @@ class Reference:
             count,
             c.columns,
             c.ld,
-            unit,
+            step_error(self._problem, self._accuracy),
             self._largest,
             self._final,
         )

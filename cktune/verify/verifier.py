@@ -1,10 +1,13 @@
 """Deciding whether a kernel is right on a problem."""
 
+import math
 from collections.abc import Sequence
 from functools import cached_property
 
 from cktune.errors import InputError
+from cktune.model.accuracy import Accuracy
 from cktune.model.arch import architecture
+from cktune.model.bounds import Bound
 from cktune.model.operands import Role
 from cktune.model.plan import Slot
 from cktune.model.problems import AnyProblem
@@ -16,18 +19,18 @@ from cktune.verify.guarded import Guarded, OperandCopies
 from cktune.verify.reference import Reference, expected_bytes
 from cktune.verify.validation import Validation
 
-# Vendor libraries may add split-K partial sums in C's own type. Their check only has to show that
-# the baseline computes the product at all.
-_VENDOR_SLACK = 64
-
 
 class KernelUnderTest:
-    """A kernel or a vendor library's call, with a guarded workspace of its own."""
+    """A kernel or a library's call, with a guarded workspace of its own."""
 
     def __init__(
-        self, checks: Checks, launch: BoundLaunch, workspace_bytes: int, is_vendor: bool
+        self,
+        checks: Checks,
+        launch: BoundLaunch,
+        workspace_bytes: int,
+        accuracy: Accuracy = Accuracy.FULL,
     ) -> None:
-        self._launch, self._stream, self.is_vendor = launch, checks.stream, is_vendor
+        self._launch, self._stream, self.accuracy = launch, checks.stream, accuracy
         self.workspace = Guarded(checks, workspace_bytes) if workspace_bytes else None
         self._workspace_address = self.workspace.address if self.workspace else 0
         self.repacks = launch.repacks if isinstance(launch, Executable) else ()
@@ -43,23 +46,34 @@ class KernelUnderTest:
         addresses[Slot.WORKSPACE] = self._workspace_address
         self._launch(addresses, self._stream)
 
-    def deliver(self, c: int) -> None:
-        """Fetches the last result, from a library that keeps it in memory of its own."""
-        if isinstance(self._launch, Executable) and self._launch.deliver:
-            self._launch.deliver(c, self._stream)
-
 
 class InputSet:
-    """One kind of input, and the reference for it."""
+    """One kind of input, and its reference with the bounds of each accuracy."""
 
     def __init__(self, checks: Checks, integers: bool) -> None:
+        self._checks, self._integers = checks, integers
         self._name = "small integers" if integers else "random values"
-        operands = self.operands = OperandCopies(checks, integers)
+        self.operands = OperandCopies(checks, integers)
         problem, arch = checks.problem, architecture(checks.device.model.arch)
-        plan = problem.operation.reference(problem)
-        bound = plan.bound_for_small_integers(arch) if integers else plan.bound_for_random_data()
-        self._reference = Reference(checks, operands.reference_inputs(), bound)
-        self._checksum = self._reference.checksum()
+        self._plan = plan = problem.operation.reference(problem)
+        self._bound = (
+            plan.bound_for_small_integers(arch) if integers else plan.bound_for_random_data()
+        )
+        self._references: dict[tuple[Bound, Accuracy], Reference] = {}
+        self._checksums: dict[Reference, int] = {}
+        self.reference(Accuracy.FULL)
+
+    def reference(self, accuracy: Accuracy) -> Reference:
+        """Accuracies that come to the same bounds share one."""
+        problem = self._checks.problem
+        largest_sum = self._plan.largest_whole_sum() if self._integers else math.inf
+        bound = self._bound.allowing(accuracy, problem, self._integers, largest_sum)
+        key = bound, accuracy if problem.fusion else Accuracy.FULL
+        if key not in self._references:
+            inputs = self.operands.reference_inputs()
+            reference = Reference(self._checks, inputs, bound, accuracy=accuracy)
+            self._references[key], self._checksums[reference] = reference, reference.checksum()
+        return self._references[key]
 
     def run(self, kernel: KernelUnderTest, repeats: int) -> str | None:
         if kernel.workspace:
@@ -76,11 +90,11 @@ class InputSet:
         return None
 
     def intact(self) -> bool:
-        return not self.operands.misuse(0) and self._reference.checksum() == self._checksum
+        unchanged = all(each.checksum() == checksum for each, checksum in self._checksums.items())
+        return unchanged and not self.operands.misuse(0)
 
     def inspect(self, kernel: KernelUnderTest, operands: OperandCopies, copy: int) -> str | None:
         """Judges a finished launch on any operands that hold this set's values."""
-        kernel.deliver(operands.result.at(copy))
         if fault := operands.misuse(copy):
             return fault
         if kernel.workspace and kernel.workspace.overrun():
@@ -89,8 +103,7 @@ class InputSet:
 
     def compare(self, kernel: KernelUnderTest, operands: OperandCopies, copy: int) -> str | None:
         """Judges only the values in C, which is quicker."""
-        slack = _VENDOR_SLACK if kernel.is_vendor else 1
-        verdict = self._reference.compare(operands.result.at(copy), slack)
+        verdict = self.reference(kernel.accuracy).compare(operands.result.at(copy))
         return None if verdict else str(verdict)
 
 
@@ -114,8 +127,7 @@ class Verifier:
 
     def fault(self, kernel: KernelUnderTest, repeats: int = 1) -> str | None:
         """After a fault anything here may be damaged, so it must not judge another kernel."""
-        exact_fault = None if kernel.is_vendor else self.integers.run(kernel, repeats)
-        return exact_fault or self.random.run(kernel, repeats)
+        return self.integers.run(kernel, repeats) or self.random.run(kernel, repeats)
 
 
 def operand_bytes(problem: AnyProblem) -> int:
@@ -126,8 +138,8 @@ def operand_bytes(problem: AnyProblem) -> int:
     )
 
 
-def verification_bytes(problem: AnyProblem) -> int:
-    return 2 * (operand_bytes(problem) + expected_bytes(problem))
+def verification_bytes(problem: AnyProblem, accuracies: int = 1) -> int:
+    return 2 * (operand_bytes(problem) + accuracies * expected_bytes(problem))
 
 
 def validate_operands(

@@ -35,14 +35,14 @@ CKTUNE_INLINE void fill(Element* data, i64 lines, i64 length, i64 ld, i64 seed, 
 // top 24 bits of its error over its bound, then its index counted down from 2^40. A sum beyond
 // C's `largest` number may overflow. NaN is right only where the reference is NaN too.
 CKTUNE_KERNEL compare(const C* c, const Expected* expected, u64* tally, i64 lines, i64 n, i64 ldc,
-                      float largest, float slack) {
+                      float largest) {
   const auto clamp = [=](double x) { return x > largest ? largest : x < -largest ? -largest : x; };
   u64 wrong = 0, worst = 0;
   for_each_element(lines, n, [&](i64 index, i64 line, i64 column) {
     const auto found = decode(c[line * ldc + column]);
     const auto [value, bound] = expected[index];
     const float error = magnitude(clamp(found) - clamp(value));
-    if (error <= slack * bound) return;
+    if (error <= bound) return;
     if (value != value && found != found) return;
     if (kFeedsFormula && bound > 0x1.fffffep127f) return;
     const u64 severity = bit_cast<u32>(magnitude(bound > 0 ? error / bound : error)) >> 8;

@@ -10,7 +10,7 @@ import pytest
 from cktune import Dispatcher, Problem, Ranking
 from cktune.compile import cache
 from cktune.dispatch import dispatcher as dispatcher_module
-from cktune.dispatch.ranking import RankingEntry
+from cktune.dispatch.ranking_entry import RankingEntry
 from cktune.dispatch.selection import Selector
 from cktune.model.arch import Backend, DeviceModel
 from cktune.model.records import IMPORTED, METHOD, VENDOR

@@ -58,7 +58,7 @@ def test_the_vendor_is_dispatched_unless_ours_beat_it(path, vendor_us, exact, wi
 
 def test_without_the_vendor_library_the_next_entry_runs(path, monkeypatch):
     merge_into(path, record(vendor_us=1.0))
-    monkeypatch.setattr("cktune.providers.vendor.vendor_for", lambda device: None)
+    monkeypatch.setattr("cktune.providers.default_call._libraries", lambda device: [])
     assert Dispatcher.from_ranking(path).select_kernel(PROBLEM).id == KERNEL.id
 
 
@@ -90,7 +90,7 @@ def test_another_architecture_is_refused(path):
     ("damage", "message"),
     [
         (lambda text: text[:-20], "not a valid ranking"),
-        (lambda text: text.replace('"version": 1', '"version": 2'), "Upgrade cktune"),
+        (lambda text: text.replace('"version": 1', '"version": 99'), "Upgrade cktune"),
         (lambda text: text.replace('"m": 20', '"m": "x"'), "whole number"),
         (lambda text: json.dumps({"mine": 1}), "not a cktune-ranking"),
     ],

@@ -11,13 +11,15 @@ from cktune.gate.baseline import BaselineEntry
 from cktune.gate.stopping_rule import gather
 from cktune.gate.timed import judge
 from cktune.gate.verdicts import Outcome, Verdict
-from cktune.measure.messages import Setup, Timings
+from cktune.measure.messages import Contender, Setup, Timings
 from cktune.measure.worker import WorkerLostError
 from cktune.model.plan import LaunchPlan
 from cktune.model.records import Clocks, Status
 from cktune.model.source import CodeObject
 from cktune.model.workload import NamedProblem
+from cktune.runtime.program import CompiledProgram
 
+KERNEL = Contender("k", CompiledProgram(CodeObject(b""), LaunchPlan(())))
 QUIET = SimpleNamespace(measuring=lambda *_: None)
 
 
@@ -31,7 +33,7 @@ class Machine:
 
     def load(self, problem):
         self.problem = problem
-        return Setup(5, 0, None, None, False)
+        return Setup(5, 0, None)
 
     def close(self):
         self.processes += 1
@@ -57,12 +59,10 @@ class Machine:
 
 def check(machine, problems=1):
     entries = [
-        BaselineEntry(
-            NamedProblem(f"p{m}", Problem(m, 8, 8)), "k", CodeObject(b""), LaunchPlan(()), (100,)
-        )
+        BaselineEntry(NamedProblem(f"p{m}", Problem(m, 8, 8)), KERNEL, (100,))
         for m in range(1, problems + 1)
     ]
-    today = {entry.item.problem: entry.candidate for entry in entries}
+    today = {entry.item.problem: entry.contender for entry in entries}
     return Outcome("", "sm90", tuple(judge(machine, entries, today, 0.03, QUIET)), 0.03)
 
 

@@ -35,8 +35,7 @@ def test_rotation_carries_on_across_samples_and_contenders():
     checks = Checks(device, Problem(8, 8, 8, "fp32"), 0)
     rotating = RotatingOperands(OperandCopies(checks, integers=False, copies=7))
     first, second = (
-        KernelUnderTest(checks, lambda addresses, _: seen.append(addresses[0]), 0, False)
-        for _ in range(2)
+        KernelUnderTest(checks, lambda addresses, _: seen.append(addresses[0]), 0) for _ in range(2)
     )
     time_samples(device, 0, [(first, rotating, 3), (second, rotating, 2)] * 3)
     assert seen == [rotating.operands.addresses(launch % 7)[0] for launch in range(15)]

@@ -2,20 +2,26 @@
 
 import random
 from itertools import product
+from types import SimpleNamespace
 
 import pytest
 
 from cktune import Problem
-from cktune.dispatch.ranking import RankingEntry
-from cktune.measure.messages import Candidate, Setup, Timings
+from cktune.dispatch.ranking_entry import RankingEntry
+from cktune.measure.messages import Contender, Listing, Setup, Timings
 from cktune.measure.staged_timing import StagedTiming
 from cktune.measure.worker import WorkerLostError
 from cktune.model.arch import DeviceModel, Roofline
 from cktune.model.records import Clocks, Environment, Measurement, Status
 from cktune.model.workload import NamedProblem
+from cktune.providers.registry import provider_named, provider_of
 from cktune.tuning.bench import record_of
 
 PROBLEM = Problem(64, 64, 64)
+
+
+def contender(name):
+    return Contender(name, SimpleNamespace(digest=None), provider_of(name).origin)
 
 
 class Script:
@@ -40,6 +46,17 @@ class Script:
     def remove_candidate(self, candidate):
         return None
 
+    def discover(self, provider):
+        listed = [name for name in self.true_us if provider.owns(name) and "+" not in name]
+        return Listing(provider.name, {}, list(map(contender, listed)))
+
+    def variants(self, provider, kernel_id):
+        """An id's variant has a plus sign after it."""
+        return [contender(name) for name in self.true_us if name == f"{kernel_id}+"]
+
+    def replace_damaged_test_data(self):
+        return None
+
     def _sample(self, candidate, launches):
         time = (
             self.true_us[candidate.id]
@@ -59,8 +76,8 @@ class Script:
 
 
 def race(script):
-    staged = StagedTiming(script, Problem(8, 8, 8), Setup(5, 0, None, None, False), lambda: None)
-    staged.race([Candidate(name) for name in script.true_us])
+    staged = StagedTiming(script, Problem(8, 8, 8), Setup(5, 0, None), lambda: None)
+    staged.race([contender(name) for name in script.true_us])
     return sorted(staged.measurements, key=Measurement.sort_key)
 
 
@@ -102,8 +119,8 @@ def test_among_500_equal_kernels_the_incumbent_stays_but_yields_to_a_faster_one(
     def kept_incumbent(seed, **others):
         script = Script({f"k{i}": 100 for i in range(500)} | others, noise=0.05)
         script.random.seed(seed)
-        staged = StagedTiming(script, Problem(8, 8, 8), Setup(5, 0, None, None, False))
-        candidates = [Candidate(name) for name in script.true_us]
+        staged = StagedTiming(script, Problem(8, 8, 8), Setup(5, 0, None))
+        candidates = [contender(name) for name in script.true_us]
         for candidate in candidates:
             staged.screen(candidate)
         staged.decide(candidates, incumbent="k250")
@@ -113,16 +130,53 @@ def test_among_500_equal_kernels_the_incumbent_stays_but_yields_to_a_faster_one(
     assert kept_incumbent(0, faster=88) is None
 
 
-def test_the_baseline_is_the_vendors_best_but_the_ranking_holds_its_default_call():
-    theirs = {f"vendor:{i}": 20 + i for i in range(16)} | {"vendor": 12, "vendor:9": 8}
-    staged = StagedTiming(Script(theirs | {"own": 10}), PROBLEM, Setup(1, 0, None, "v", True, 16))
-    staged.race([Candidate("own")])
+def record_beside_libraries(script):
+    staged = StagedTiming(script, PROBLEM, Setup(1, 0, None))
+    staged.discover([provider_named("vendor"), provider_named("cublaslt")])
+    staged.race([contender("own")])
     environment = Environment(DeviceModel("H100", "sm90", 132), "", "", None, "")
-    record = record_of(NamedProblem("p", PROBLEM), environment, staged.measurements, staged)
+    return record_of(NamedProblem("p", PROBLEM), environment, staged.measurements, staged)
+
+
+def test_the_speed_up_is_over_the_best_library_kernel_and_the_ranking_holds_everyone():
+    theirs = {f"cublaslt:{i}": 20 + i for i in range(16)} | {"vendor": 12, "cublaslt:9": 8}
+    record = record_beside_libraries(Script(theirs | {"own": 10}))
     assert [m.kernel for m in record.measurements] == ["own"]
     assert record.speedup(record.best) == 0.8
     assert record.beside_the_default_call().speedup(record.best) == 1.2
-    assert RankingEntry.of(record).times_us == {"own": 10, "vendor": 12}
+    ranked = [("cublaslt:9", 8), ("own", 10), ("vendor", 12)]
+    assert list(RankingEntry.of(record).times_us.items()) == ranked
+
+
+def test_a_bulk_screening_climbs_from_its_fastest_and_verifies_only_the_best():
+    times = {f"cublaslt:{i}": 20 + i for i in range(300)} | {"cublaslt:0+": 9, "cublaslt:0++": 7}
+    script, verified = Script(times | {"cublaslt:5": 1, "own": 10}), set()
+
+    def verify(candidate):
+        verified.add(candidate.id)
+        return "it is wrong" if candidate.id == "cublaslt:5" else None
+
+    script.verify = verify
+    record = record_beside_libraries(script)
+    assert list(RankingEntry.of(record).times_us) == ["cublaslt:0++", "own"]
+    assert (record.proven_faulty, len(verified)) == ({"cublaslt:5"}, 8)
+
+
+def test_a_library_finalist_that_fails_its_long_run_gives_way_to_the_next():
+    script = Script({"cublaslt:1": 5, "cublaslt:2": 6, "own": 10})
+    script.soak = lambda candidate, seconds=1: "a race" if candidate.id == "cublaslt:1" else None
+    assert list(RankingEntry.of(record_beside_libraries(script)).times_us) == ["cublaslt:2", "own"]
+
+
+def test_the_copy_into_c_counts_in_the_ranking_and_not_in_the_speed_up():
+    script = Script({"vendor": 8, "own": 10})
+    screen = script.screen
+    script.screen = lambda c, hopeless_us: screen(c, hopeless_us)._replace(
+        copy_us=3 if c.id == "vendor" else 0
+    )
+    record = record_beside_libraries(script)
+    assert record.speedup(record.best) == 0.8
+    assert list(RankingEntry.of(record).times_us.items()) == [("own", 10), ("vendor", 8)]
 
 
 @pytest.mark.parametrize(
@@ -147,10 +201,8 @@ def test_only_a_quiet_device_gets_fewer_rounds_and_only_a_light_load_less_warm_u
         return time(schedule, expected_seconds)._replace(clocks=clocks)
 
     script.time = time_with_clocks
-    staged = StagedTiming(
-        script, Problem(8, 8, 8), Setup(5, 0, Roofline(peak_flops, 1), None, False)
-    )
-    staged.race([Candidate(name) for name in script.true_us])
+    staged = StagedTiming(script, Problem(8, 8, 8), Setup(5, 0, Roofline(peak_flops, 1)))
+    staged.race([contender(name) for name in script.true_us])
     rounds = {m.stage: len(m.samples_us) for m in staged.measurements}
     assert (rounds["heat"], rounds["final"]) == (heat, final)
     assert (stage_us[-1] > 200_000) == warms_up_fully

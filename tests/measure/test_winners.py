@@ -7,12 +7,13 @@ import pytest
 
 from cktune import Dispatcher, Problem, Ranking
 from cktune.compile import cache
-from cktune.dispatch.ranking import RankingEntry
-from cktune.measure.messages import Candidate, Options
+from cktune.dispatch.ranking_entry import RankingEntry
+from cktune.measure.messages import Contender, Options
 from cktune.measure.supervisor import Supervisor
 from cktune.measure.worker import WorkerLostError
 from cktune.measure.worker_session import WorkerSession
 from cktune.model.arch import DeviceModel
+from cktune.model.plan import ALIGNED
 from cktune.model.records import METHOD, Environment, Measurement, Record, Stage, Status
 from cktune.runtime.cpu import CpuDevice
 from cktune.tuning.records import read_records
@@ -149,10 +150,8 @@ def test_a_killed_compiler_does_not_remove_the_winner(capsys, monkeypatch, tmp_p
 def test_the_long_run_has_no_spacer_between_its_launches():
     session, spacers, kernel = WorkerSession("cpu"), [], Faulty(1)
     session._spacer = SimpleNamespace(enqueue=lambda: spacers.append(1))
-    session.load(PROBLEM, Options(vendor=False))
-    session.add_candidate(
-        Candidate(kernel.id, (cache.compiled(kernel.source()), kernel.plan(PROBLEM)))
-    )
+    session.load(PROBLEM, Options())
+    session.add_candidate(Contender.of(kernel, PROBLEM, ALIGNED, cache.compiled(kernel.source())))
     assert (session.soak(kernel.id, 20, 60.0), len(spacers)) == (None, 0)
     assert (session.recheck(kernel.id, 3), len(spacers)) == (None, 3)
 

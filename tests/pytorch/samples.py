@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 
 from cktune import Problem, Ranking
-from cktune.dispatch.ranking import RankingEntry
+from cktune.dispatch.ranking_entry import RankingEntry
 from cktune.runtime.discovery import open_device
 from tests.support import cpu_kernel
 

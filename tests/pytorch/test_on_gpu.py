@@ -6,7 +6,7 @@ import pytest
 import cktune
 from cktune import Dispatcher, Kernel, KernelKeyBuilder, Problem, Ranking
 from cktune.compile import cache
-from cktune.dispatch.ranking import RankingEntry
+from cktune.dispatch.ranking_entry import RankingEntry
 from cktune.model.records import METHOD
 from cktune.runtime import cuda_capture
 from cktune.runtime.discovery import open_device

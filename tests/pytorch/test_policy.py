@@ -6,7 +6,8 @@ from types import SimpleNamespace
 import pytest
 
 from cktune import ConvProblem, Dispatcher, Problem
-from cktune.dispatch.ranking import Ranking, RankingEntry
+from cktune.dispatch.ranking import Ranking
+from cktune.dispatch.ranking_entry import RankingEntry
 from cktune.model.arch import Backend, Roofline
 from cktune.model.records import IMPORTED, METHOD
 from cktune.runtime.cpu import CpuDevice

@@ -11,11 +11,11 @@ import typer
 from cktune import Kernel, KernelKey, KernelSet, Ranking, Registry
 from cktune.cli.app import app
 from cktune.gate.baseline import Baseline
-from cktune.measure.messages import Candidate
 from cktune.model.plan import LaunchPlan
 from cktune.model.problems import read_problem
 from cktune.model.source import CodeObject
 from cktune.runtime.discovery import open_device
+from cktune.runtime.program import CompiledProgram
 from cktune.tuning.records import read_records
 from tests.support import RELEASED, cli
 
@@ -130,7 +130,7 @@ PLANS = json_lines(RELEASED / "plans.jsonl.gz")
 
 
 def digest_of(plan):
-    return Candidate("", (CodeObject(b""), plan)).digest
+    return CompiledProgram(CodeObject(b""), plan).digest
 
 
 def test_a_stored_plan_opens_whole_and_keeps_its_digest():

@@ -8,7 +8,7 @@ import pytest
 from rich.console import Console
 
 from cktune import Ranking
-from cktune.dispatch.ranking import RankingEntry
+from cktune.dispatch.ranking_entry import RankingEntry
 from cktune.model.records import IMPORTED, METHOD, VENDOR, Stage
 from cktune.report import results, tables
 from cktune.tuning.records import RecordWriter, read_records, records_beside

@@ -9,8 +9,8 @@ import pytest
 
 from cktune import Dispatcher, Kernel, KernelSet, Problem, Ranking
 from cktune.compile import cache
-from cktune.measure.messages import Candidate
 from cktune.runtime.discovery import open_device
+from cktune.runtime.program import CompiledProgram
 from cktune.tuning import schedule, search, tuner
 from cktune.tuning.compile_queue import CompileQueue
 from cktune.tuning.records import read_records
@@ -151,7 +151,7 @@ def test_each_split_of_k_is_measured_and_the_dispatcher_launches_what_was_timed(
             64 * slices,
             True,
         )
-        timed[kernel.id] = Candidate(kernel.id, (cache.compiled(kernel.source()), plan)).digest
+        timed[kernel.id] = CompiledProgram(cache.compiled(kernel.source()), plan).digest
     assert {m.kernel: m.digest for m in record.measurements} == timed
     dispatcher = Dispatcher.from_ranking(tmp_path / "r.json")
     assert dispatcher.select_kernel(problem).id == record.best.kernel

@@ -22,7 +22,7 @@ def faults(problem, *kernels):
             device, cache.compiled(kernel.source()), kernel.plan(problem)
         )
         yield verifier.fault(
-            KernelUnderTest(verifier.checks, executable, executable.workspace_bytes, False)
+            KernelUnderTest(verifier.checks, executable, executable.workspace_bytes)
         )
 
 

@@ -1,21 +1,15 @@
 """The device's references for convolutions and formulas: they accept NumPy, and nothing else."""
 
 import random
-import weakref
 from functools import partial
 
 import numpy as np
 import pytest
 
 from cktune import ConvProblem, Dispatcher, ElementwiseProblem, Kernel, KernelKeyBuilder, Problem
-from cktune.measure import worker_session
-from cktune.measure.messages import Candidate, Options
 from cktune.model.operators import FUNCTIONS
 from cktune.model.plan import ALIGNED
-from cktune.model.records import VENDOR
 from cktune.model.types import DIRECTIONS
-from cktune.providers.torch import eager
-from cktune.providers.torch.eager import Eager
 from cktune.runtime.discovery import open_device
 from cktune.verify.checks import Checks
 from cktune.verify.verifier import KernelUnderTest, Verifier
@@ -65,13 +59,13 @@ def verdict(problem, computed=None, repeats=1):
     """On `problem`, of the dispatcher's kernel for `computed`."""
     device, computed = open_device("cpu"), computed or problem
     kernel = Dispatcher(device="cpu").select_kernel(computed)
-    return judged(problem, kernel._executable(computed, device, ALIGNED), repeats=repeats)
+    return judged(problem, kernel.executable(computed, device, ALIGNED), repeats=repeats)
 
 
-def judged(problem, executable, is_vendor=False, repeats=1):
+def judged(problem, executable, repeats=1):
     verifier = Verifier(Checks(open_device("cpu"), problem, 0))
     return verifier.fault(
-        KernelUnderTest(verifier.checks, executable, executable.workspace_bytes, is_vendor), repeats
+        KernelUnderTest(verifier.checks, executable, executable.workspace_bytes), repeats
     )
 
 
@@ -84,68 +78,7 @@ def test_a_split_weight_gradient_is_right_in_fifty_launches_over_junk():
     problem = ConvProblem(4, 8, 8, (12, 12), 3, pad=1, direction="bwd_weight", dtype="fp32")
     kernel = Kernel(KernelKeyBuilder().dtype("fp32").direction("bwd_weight").split_k(8).build(CPU))
     assert (
-        judged(problem, kernel._executable(problem, open_device("cpu"), ALIGNED), repeats=50)
-        is None
+        judged(problem, kernel.executable(problem, open_device("cpu"), ALIGNED), repeats=50) is None
     )
     shifted = ConvProblem(**vars(problem) | {"pad": (0, 1), "pad_right": (2, 1)})
     assert "small integers" in verdict(problem, shifted)
-
-
-BASELINES = [
-    *(
-        ConvProblem(
-            2,
-            3,
-            5,
-            (9, 8),
-            3,
-            g=2,
-            stride=2,
-            pad=(1, 0),
-            pad_right=(0, 2),
-            direction=way,
-            dtype="fp32",
-        )
-        for way in DIRECTIONS
-    ),
-    ConvProblem(2, 3, 5, 11, 2, dtype="fp32", layout="NCW", epilogue="acc * d0 + bias - col0"),
-    ConvProblem(2, 3, 5, (4, 5, 6), 2, dtype="bf16", epilogue="gelu(acc + bias)"),
-    *(Problem(33, 20, 9, "fp32", batch=2, beta=1, epilogue=formula) for formula in EVERY_FUNCTION),
-    Problem(64, 64, 64, "bf16", epilogue="gelu(acc + bias)"),
-    Problem(64, 64, 64, "bf16", epilogue="fast_gelu(acc + bias)"),
-    Problem(33, 20, 9, "fp32", epilogue="relu(acc + bias)"),
-    *(
-        ConvProblem(2, 3, 5, 11, 3, stride=2, pad=(1,), pad_right=(2,), direction=way, dtype="fp32")
-        for way in DIRECTIONS
-    ),
-    ElementwiseProblem("gelu(a)", 4096),
-]
-
-
-@pytest.mark.parametrize("problem", BASELINES, ids=lambda problem: str(problem)[:60])
-def test_pytorchs_baseline_computes_the_problem(problem):
-    baseline = Eager(pytest.importorskip("torch"), open_device("cpu"), problem)
-    executable = baseline.bind(problem, ALIGNED)
-    assert judged(problem, executable, is_vendor=True) is None
-    executable.deliver = None
-    assert "elements wrong" in judged(problem, executable, is_vendor=True)
-
-
-def test_every_timed_launch_of_the_baseline_computes_once_and_frees_its_result(monkeypatch):
-    """A GPU replays a capture, so a search or a warm-up inside one would count in every round."""
-    torch, results, compute = pytest.importorskip("torch"), [], eager._Program.__call__
-
-    def counted(*arguments):
-        results.append(weakref.ref(result := compute(*arguments)))
-        return result
-
-    monkeypatch.setattr(eager._Program, "__call__", counted)
-    monkeypatch.setattr(worker_session, "vendor_for", partial(Eager, torch))
-    monkeypatch.setattr(eager, "_MOST_RESULTS", 2)
-    worker = worker_session.WorkerSession("cpu")
-    worker.load(ConvProblem(1, 8, 8, (32, 32), 3, dtype="fp32", epilogue="relu(acc)"), Options())
-    worker.add_candidate(Candidate(VENDOR))
-    settled = len(results)
-    worker.time([(VENDOR, 20)])
-    assert (settled > 3, len(results) - settled) == (True, 20)
-    assert sum(result() is not None for result in results) == 3

@@ -1,12 +1,13 @@
 """Which of a ranking's entries a bundle serves, grouped into shapes."""
 
+import statistics
 import warnings
 from dataclasses import dataclass, replace
 from typing import Any
 
-from cktune.dispatch.ranking import Ranking, RankingEntry
+from cktune.dispatch.ranking import Ranking
+from cktune.dispatch.ranking_entry import RankingEntry
 from cktune.errors import InputError
-from cktune.model.records import VENDOR
 from cktune.ops.gemm.problem import Problem
 from cktune.report.escaping import printable
 
@@ -56,10 +57,10 @@ def served_shapes(ranking: Ranking) -> dict[ServedShape, list[Problem]]:
         warnings.warn(f"Leaving out {_named(entries)}: {reason}.", stacklevel=1)
     if not served:
         raise InputError("The ranking has no entry that a bundle serves. Run `cktune tune` first.")
-    if slower := [entry for entry in served if next(iter(entry.times_us), None) == VENDOR]:
+    if slower := [entry for entry in served if entry.leading_library]:
         warnings.warn(
-            f"The vendor library was the fastest on {_named(slower)}. A bundle does not call it, "
-            "and runs the next kernel.",
+            f"A vendor library was the fastest on {_named(slower)}. A bundle calls no library, "
+            f"and runs the next kernel{_cost(slower)}.",
             stacklevel=1,
         )
     shapes: dict[ServedShape, list[Problem]] = {}
@@ -67,6 +68,20 @@ def served_shapes(ranking: Ranking) -> dict[ServedShape, list[Problem]]:
         assert isinstance(entry.problem, Problem)
         shapes.setdefault(ServedShape.of(entry.problem), []).append(entry.problem)
     return shapes
+
+
+def _cost(entries: list[RankingEntry]) -> str:
+    """What doing without the libraries costs on these entries, where they have both times."""
+    ratios = []
+    for entry in entries:
+        library_us = next(iter(entry.times_us.values()))
+        kernel_us = next(iter(entry.without_libraries.values()), 0.0)
+        if library_us and kernel_us:
+            ratios.append(kernel_us / library_us)
+    if not ratios:
+        return ""
+    mean, worst = statistics.geometric_mean(ratios), max(ratios)
+    return f", which takes {mean:.2f} times as long there ({worst:.2f} at worst)"
 
 
 def listed(names: list[str]) -> str:

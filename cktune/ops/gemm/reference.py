@@ -1,5 +1,6 @@
 """The reference of a GEMM. Its kernel is native/verify/gemm.h."""
 
+import math
 from collections.abc import Mapping, Sequence
 
 from cktune.errors import InputError
@@ -49,3 +50,9 @@ class GemmReference(ReferencePlan):
 
     def bound_for_small_integers(self, arch: Architecture) -> Bound:
         return Bound.for_small_integers(self.problem, arch, self.problem.alpha, self.problem.beta)
+
+    def largest_whole_sum(self) -> float:
+        alpha, beta = self.problem.alpha, self.problem.beta
+        if self.problem.scales or not (alpha.is_integer() and beta.is_integer()):
+            return math.inf
+        return max(1, abs(alpha)) * super().largest_whole_sum() + 2 * abs(beta)

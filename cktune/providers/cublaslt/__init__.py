@@ -1,1 +1,1 @@
-"""Where candidates come from."""
+"""NVIDIA's cuBLASLt, called directly, so that each of its algorithms can be ranked."""

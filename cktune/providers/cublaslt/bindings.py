@@ -1,34 +1,73 @@
-"""cuBLASLt, called directly, so that each of its heuristic's candidates can be timed."""
+"""The part of cuBLASLt's C interface that cktune uses. Names and sizes are those of cublasLt.h."""
 
 import ctypes
 import weakref
-from collections.abc import Sequence
-from ctypes import byref, c_float, c_int, c_int64, c_size_t, c_uint32, c_uint64, c_void_p
-from functools import cache, partial
+from ctypes import byref, c_float, c_int, c_int32, c_size_t, c_uint16, c_uint32, c_uint64, c_void_p
+from enum import IntEnum
+from functools import cache
 from typing import Any
 
 from cktune.errors import DeviceError
-from cktune.model.matrix import Matrix
-from cktune.model.plan import Alignments, Slot
-from cktune.model.types import DataType, Scale
-from cktune.ops.gemm.problem import Problem
-from cktune.runtime.executable import Executable
 
-CANDIDATES = 16
-_WORKSPACE_BYTES = 128 << 20
+DATA_TYPES = {"fp32": 0, "fp16": 2, "int8": 3, "int32": 10, "bf16": 14, "fp8": 28, "bf8": 29}
+COMPUTE_32F, COMPUTE_32I, COMPUTE_32F_FAST_TF32 = 68, 72, 77
+SCALE_OUTER_VEC_32F = 3
 
-# From cublasLt.h and library_types.h.
-_TYPES = {"fp32": 0, "fp16": 2, "int8": 3, "int32": 10, "bf16": 14, "fp8": 28, "bf8": 29}
-_COMPUTE_FP32, _COMPUTE_INT32, _COMPUTE_TF32 = 68, 72, 77
-_TRANSPOSE_A, _TRANSPOSE_B, _A_SCALE, _B_SCALE, _A_SCALE_MODE, _B_SCALE_MODE = 3, 4, 17, 18, 31, 32
-_OUTER_VECTOR = 3
-_BATCH_COUNT, _BATCH_STRIDE = 5, 6
-_MOST_WORKSPACE, _A_ALIGNMENT = 1, 5  # Those of B, C and D follow.
+CONFIG_TYPES = c_int32, c_uint32, c_int32, *[c_uint32] * 4, c_uint16, c_uint16
+"""The type of each cublasLtMatmulAlgoConfigAttributes_t, by its number."""
 
 
-class _Candidate(ctypes.Structure):
+class MatmulDesc(IntEnum):
+    TRANSA = 3
+    TRANSB = 4
+    EPILOGUE = 7
+    BIAS_POINTER = 8
+    A_SCALE_POINTER = 17
+    B_SCALE_POINTER = 18
+    BIAS_DATA_TYPE = 26
+    A_SCALE_MODE = 31
+    B_SCALE_MODE = 32
+
+
+class MatrixLayout(IntEnum):
+    BATCH_COUNT = 5
+    STRIDED_BATCH_OFFSET = 6
+
+
+class MatmulPref(IntEnum):
+    MAX_WORKSPACE_BYTES = 1
+    MIN_ALIGNMENT_A_BYTES = 5
+    MIN_ALIGNMENT_B_BYTES = 6
+    MIN_ALIGNMENT_C_BYTES = 7
+    MIN_ALIGNMENT_D_BYTES = 8
+
+
+class AlgoCap(IntEnum):
+    SPLITK_SUPPORT = 0
+    CTA_SWIZZLING_SUPPORT = 2
+    TILE_IDS = 6
+    CUSTOM_OPTION_MAX = 7
+    STAGES_IDS = 13
+    MIN_ALIGNMENT_A_BYTES = 16
+    MIN_ALIGNMENT_B_BYTES = 17
+    MIN_ALIGNMENT_C_BYTES = 18
+    MIN_ALIGNMENT_D_BYTES = 19
+
+
+class Epilogue(IntEnum):
+    """A bias combines with either activation. GELU is the tanh approximation."""
+
+    RELU = 2
+    BIAS = 4
+    GELU = 32
+
+
+MatmulAlgo = c_uint64 * 8
+
+
+class HeuristicResult(ctypes.Structure):
     _fields_ = (
-        ("algorithm", c_uint64 * 8),
+        ("algo", MatmulAlgo),
         ("workspace_bytes", c_size_t),
         ("status", c_int),
         ("waves", c_float),
@@ -36,120 +75,52 @@ class _Candidate(ctypes.Structure):
     )
 
 
-@cache
-def library() -> ctypes.CDLL | None:
-    """The one that PyTorch has loaded, or else any that is installed."""
-    from cuda import pathfinder
+class Library:
+    def __init__(self, path: str) -> None:
+        self._functions = ctypes.CDLL(path)
+        self._functions.cublasLtGetVersion.restype = c_size_t
+        self._handles: dict[int, Descriptor] = {}
 
-    try:
-        return ctypes.CDLL(pathfinder.load_nvidia_dynamic_lib("cublasLt").abs_path)
-    except (RuntimeError, OSError):
-        return None
+    @property
+    def version(self) -> str:
+        number = self._functions.cublasLtGetVersion()
+        return f"{number // 10000}.{number // 100 % 100}.{number % 100}"
+
+    def status(self, name: str, *arguments: Any) -> int:
+        return int(getattr(self._functions, f"cublasLt{name}")(*arguments))
+
+    def call(self, name: str, *arguments: Any) -> None:
+        if status := self.status(name, *arguments):
+            raise DeviceError(f"cublasLt{name} failed with status {status}")
+
+    def handle(self, device_index: int) -> "Descriptor":
+        """It belongs to the device that is current, which the index only names."""
+        if device_index not in self._handles:
+            self._handles.setdefault(device_index, Descriptor(self, ""))
+        return self._handles[device_index]
 
 
-def _call(name: str, *arguments: Any) -> None:
-    if status := getattr(library(), f"cublasLt{name}")(*arguments):
-        raise DeviceError(f"cublasLt{name} failed with status {status}")
-
-
-class _Object:
+class Descriptor:
     """One of the library's opaque objects."""
 
-    def __init__(self, kind: str, *arguments: Any) -> None:
-        self._kind, self._as_parameter_ = kind, c_void_p()
-        _call(f"{kind}Create", byref(self._as_parameter_), *arguments)
-        weakref.finalize(self, _call, f"{kind}Destroy", self._as_parameter_).atexit = False
+    def __init__(self, library: Library, kind: str, *arguments: Any) -> None:
+        self._library, self._kind, self._as_parameter_ = library, kind, c_void_p()
+        library.call(f"{kind}Create", byref(self._as_parameter_), *arguments)
+        weakref.finalize(self, library.status, f"{kind}Destroy", self._as_parameter_).atexit = False
 
     def set(self, attribute: int, value: Any) -> None:
         size = c_size_t(ctypes.sizeof(value))
-        _call(f"{self._kind}SetAttribute", self, attribute, byref(value), size)
+        self._library.call(f"{self._kind}SetAttribute", self, attribute, byref(value), size)
 
 
 @cache
-def _handle(device_index: int) -> _Object:
-    """It belongs to the device that is current, which the index only names."""
-    return _Object("")
+def load(path: str | None) -> Library | None:
+    """With no path, the one that PyTorch has loaded, or else any that is installed."""
+    try:
+        if path is None:
+            from cuda import pathfinder
 
-
-class Matmul:
-    """The library is column-major, so it is asked for C's transpose: its A is our B.
-
-    Its fast fp8 accumulation, which drops the sums in fp32, stays off.
-    """
-
-    def __init__(self, problem: Problem) -> None:
-        a, b, c = problem.matrices
-        total = problem.dtype.accumulator
-        compute = {DataType.INT8: _COMPUTE_INT32, DataType.TF32: _COMPUTE_TF32}
-        self._operation = _Object(
-            "MatmulDesc", compute.get(problem.dtype, _COMPUTE_FP32), _TYPES[total]
-        )
-        self._operation.set(_TRANSPOSE_A, c_int(not b.row_major))
-        self._operation.set(_TRANSPOSE_B, c_int(not a.row_major))
-        self._layouts = [_layout(matrix, problem.batch) for matrix in (b, a, c, c)]
-        scalars = problem.alpha, problem.beta
-        self._scalars = [c_int(int(x)) if total is DataType.INT32 else c_float(x) for x in scalars]
-        self._scaled = problem.scale is not Scale.NONE
-        if problem.scale is Scale.ROW:
-            self._operation.set(_A_SCALE_MODE, c_int(_OUTER_VECTOR))
-            self._operation.set(_B_SCALE_MODE, c_int(_OUTER_VECTOR))
-
-    def candidates(self, device_index: int, alignments: Alignments) -> list[Executable]:
-        """In the heuristic's order. There are none for a problem that it cannot run."""
-        preference, (a, b, c) = _Object("MatmulPreference"), alignments
-        preference.set(_MOST_WORKSPACE, c_uint64(_WORKSPACE_BYTES))
-        for attribute, alignment in enumerate((b, a, c, c), start=_A_ALIGNMENT):
-            preference.set(attribute, c_uint32(alignment))
-        if self._scaled:  # The heuristic only looks at whether there are any.
-            self._point_to_scales(256, 256)
-        handle, found, count = _handle(device_index), (_Candidate * CANDIDATES)(), c_int()
-        question = handle, self._operation, *self._layouts, preference, CANDIDATES
-        try:
-            _call("MatmulAlgoGetHeuristic", *question, found, byref(count))
-        except DeviceError:
-            return []
-        return [
-            Executable([partial(self._run, handle, each)], each.workspace_bytes, min(alignments))
-            for each in found[: count.value]
-            if not each.status
-        ]
-
-    def _point_to_scales(self, of_a: int, of_b: int) -> None:
-        self._operation.set(_A_SCALE, c_void_p(of_b))
-        self._operation.set(_B_SCALE, c_void_p(of_a))
-
-    def _run(
-        self, handle: _Object, candidate: _Candidate, addresses: Sequence[int], stream: int
-    ) -> None:
-        if self._scaled:
-            self._point_to_scales(addresses[Slot.A_SCALE], addresses[Slot.B_SCALE])
-        a, b, c, workspace = map(c_void_p, addresses[:4])
-        (alpha, beta), (b_layout, a_layout, c_layout, _) = self._scalars, self._layouts
-        _call(
-            "Matmul",
-            handle,
-            self._operation,
-            byref(alpha),
-            b,
-            b_layout,
-            a,
-            a_layout,
-            byref(beta),
-            c,
-            c_layout,
-            c,
-            c_layout,
-            byref(candidate),
-            workspace,
-            c_size_t(candidate.workspace_bytes),
-            c_void_p(stream),
-        )
-
-
-def _layout(matrix: Matrix, batch: int) -> _Object:
-    sides = c_uint64(matrix.inner), c_uint64(matrix.outer), c_int64(matrix.ld)
-    layout = _Object("MatrixLayout", _TYPES[matrix.dtype], *sides)
-    if batch > 1:
-        layout.set(_BATCH_COUNT, c_int(batch))
-        layout.set(_BATCH_STRIDE, c_int64(matrix.batch_step))
-    return layout
+            path = pathfinder.load_nvidia_dynamic_lib("cublasLt").abs_path
+        return Library(str(path))
+    except (ImportError, RuntimeError, OSError):
+        return None

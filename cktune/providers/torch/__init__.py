@@ -1,1 +1,1 @@
-"""Where candidates come from."""
+"""PyTorch's own calls, on views of the same memory."""

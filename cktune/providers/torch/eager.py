@@ -1,87 +1,26 @@
-"""The baseline of convolutions and formulas: the calls that a PyTorch program would make.
-
-PyTorch allocates their results itself. A copy into C is no part of its work, so that is made only
-for the check, and this baseline is timed but never dispatched.
-"""
+"""Convolutions and formulas as the calls that a PyTorch program would make."""
 
 import operator
-from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from functools import lru_cache, partial
 from typing import Any
 
-from cktune.model.arch import Backend
 from cktune.model.formula import FormulaCall, Term
 from cktune.model.fusion import ACCUMULATOR, Spread
 from cktune.model.matrix import Form, Matrix, Tensor, dense
 from cktune.model.operators import Operator
-from cktune.model.plan import Alignments, Slot, ceil_div
+from cktune.model.plan import Slot
 from cktune.model.problems import AnyProblem
-from cktune.model.types import DataType, Direction
-from cktune.ops.conv import CONV
+from cktune.model.types import Direction
 from cktune.ops.conv.problem import ConvProblem
-from cktune.ops.elementwise import ELEMENTWISE
-from cktune.ops.gemm import GEMM
 from cktune.ops.gemm.problem import Problem
-from cktune.runtime.device import Device
-from cktune.runtime.executable import Executable
-from cktune.runtime.torch_memory import TorchMemory, matrix_form
+from cktune.runtime.torch_memory import matrix_form
 
 _BIASED = FormulaCall(Operator.ADD, (ACCUMULATOR, "bias"))
-_MOST_RESULTS = 256
 
 
-class Eager:
-    def __init__(self, torch: Any, device: Device, problem: AnyProblem) -> None:
-        self._torch, self._memory = torch, TorchMemory(torch, device)
-        self._cache_bytes = device.reported_cache_bytes
-        self.label = f"PyTorch {torch.__version__}"
-        if isinstance(problem, ConvProblem):
-            library = "MIOpen" if device.backend is Backend.HIP else "cuDNN"
-            self.label = f"{library} ({self.label})"
-        if problem.fusion and not _fused_activation(problem):
-            self.label += ", unfused"
-
-    def equivalent(self, problem: AnyProblem) -> AnyProblem | None:
-        types = set(problem.variant[:3])
-        able = len(types) == 1 and types < {DataType.FP16, DataType.BF16, DataType.FP32}
-        return problem if able and problem.op in (GEMM, CONV, ELEMENTWISE) else None
-
-    def bind(self, problem: AnyProblem, alignments: Alignments) -> Executable:
-        torch, memory = self._torch, self._memory
-        torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, False
-        views = {
-            x.slot: memory.viewer(x.tensor, _form(problem, x.tensor)) for x in problem.operands
-        }
-        compute = _Program(torch, memory.device, problem)
-        # Results are held for a while, so that they go round cold memory as C's copies do.
-        held = min(ceil_div(3 * self._cache_bytes, problem.bytes_moved), _MOST_RESULTS)
-        results: deque[Any] = deque()
-
-        def call(addresses: Sequence[int], stream: int) -> None:
-            tensors = {slot: view(addresses[slot]) for slot, view in views.items()}
-            if len(results) > held:
-                results.popleft()
-            with memory.on_stream(stream):
-                results.append(compute(tensors))
-
-        def deliver(c: int, stream: int) -> None:
-            with memory.on_stream(stream):
-                views[Slot.C](c).copy_(results[-1])
-
-        executable = Executable([call])
-        executable.deliver, executable.warm_up_launches = deliver, 2 * held + 2
-        return executable
-
-    def alternatives(self, problem: AnyProblem, alignments: Alignments) -> list[Executable]:
-        return []
-
-    def warm_up(self, stream: int) -> None:
-        """It is never dispatched."""
-
-
-def _form(problem: AnyProblem, matrix: Matrix) -> Form:
-    """One in which it broadcasts against C."""
+def broadcast_form(problem: AnyProblem, matrix: Matrix) -> Form:
+    """The shape and strides in which it broadcasts against C."""
     if not isinstance(matrix, Tensor):
         return matrix_form(matrix, problem.product.batch)
     shape, spread = matrix.forms[0][0], Spread.of(matrix.name)
@@ -100,7 +39,7 @@ def _with_height(line: ConvProblem) -> ConvProblem:
     return ConvProblem(**fields)
 
 
-def _fused_activation(problem: AnyProblem) -> Operator | None:
+def fused_activation(problem: AnyProblem) -> Operator | None:
     """One that PyTorch can have the vendor's GEMM apply."""
     if not isinstance(problem, Problem) or (problem.batch, problem.alpha, problem.beta) != (
         1,
@@ -113,7 +52,9 @@ def _fused_activation(problem: AnyProblem) -> Operator | None:
     return next((each for each in able if root == FormulaCall(each, (_BIASED,))), None)
 
 
-class _Program:
+class EagerProgram:
+    """Called with the operands by slot, it returns a result that PyTorch allocates."""
+
     def __init__(self, torch: Any, device: Any, problem: AnyProblem) -> None:
         self._torch, self._device, self._problem = torch, device, problem
         self._functions = _functions(torch)
@@ -126,7 +67,7 @@ class _Program:
         problem, fusion = self._problem, self._problem.fusion
         a, b, c = tensors[Slot.A], tensors.get(Slot.B), tensors[Slot.C]
         inputs = {name: tensors[slot] for name, slot in self._formula_slots.items()}
-        if activation := _fused_activation(problem):
+        if activation := fused_activation(problem):
             tanh_gelu = activation is Operator.FAST_GELU
             return self._torch._addmm_activation(inputs["bias"].flatten(), a, b, use_gelu=tanh_gelu)
         known: dict[Term, Any] = dict(inputs.items())
@@ -197,7 +138,7 @@ class _Program:
                 1
             ]
         if c.shape not in self._shapes_only:
-            self._shapes_only[c.shape] = padded(c)
+            self._shapes_only[c.shape] = torch.empty_like(padded(c))
         x = self._shapes_only[c.shape]
         dx = aten.convolution_backward(a, x, b, None, *options, [True, False, False])[0]
         for axis, (size, before) in enumerate(zip(problem.input, excess[-2::-2], strict=True), 2):

@@ -54,7 +54,7 @@ def launch_from_python(path, cases):
 
     def pick(problem, offset):
         alignments = slot_alignments(dict(enumerate(addresses_of(problem, offset)[:3])))
-        return selector.select(problem, ranking, alignments, vendor=False).kernel, alignments
+        return selector.select(problem, ranking, alignments, libraries=False).kernel, alignments
 
     for document, offset in cases:
         problem = Problem.from_json(document)

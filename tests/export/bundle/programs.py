@@ -9,7 +9,8 @@ from rich.console import Console
 
 from cktune import Problem, Registry
 from cktune.dispatch.heuristic import Library, Model
-from cktune.dispatch.ranking import Ranking, RankingEntry
+from cktune.dispatch.ranking import Ranking
+from cktune.dispatch.ranking_entry import RankingEntry
 from cktune.dispatch.terms import Machine, Traits
 from cktune.export.bundle.builder import export_bundle
 from cktune.model.records import METHOD

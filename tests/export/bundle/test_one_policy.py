@@ -3,7 +3,7 @@
 import pytest
 
 from cktune import Dispatcher, Problem
-from cktune.dispatch.ranking import RankingEntry
+from cktune.dispatch.ranking_entry import RankingEntry
 from cktune.model.records import METHOD, VENDOR
 from cktune.runtime.discovery import open_device
 from tests.export.bundle.probe_requests import request

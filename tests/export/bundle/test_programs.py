@@ -10,7 +10,8 @@ import pytest
 
 from cktune import Dispatcher, Kernel, KernelKeyBuilder, Problem, Registry, host
 from cktune.compile import cache
-from cktune.dispatch.ranking import Ranking, RankingEntry
+from cktune.dispatch.ranking import Ranking
+from cktune.dispatch.ranking_entry import RankingEntry
 from cktune.export.bundle.shapes import ServedShape
 from cktune.model.arch import DeviceModel, architecture
 from cktune.model.records import METHOD

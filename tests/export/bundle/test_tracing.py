@@ -7,7 +7,8 @@ import random
 import pytest
 
 from cktune import InputError, Kernel, KernelKeyBuilder, Problem, Registry
-from cktune.dispatch.ranking import Ranking, RankingEntry, shipped_ranking
+from cktune.dispatch.ranking import Ranking, shipped_ranking
+from cktune.dispatch.ranking_entry import RankingEntry
 from cktune.dispatch.selection import Selector
 from cktune.export.bundle.choices import Chooser
 from cktune.export.bundle.contents import _check_known
@@ -93,7 +94,9 @@ def test_a_shape_gets_the_shipped_heuristics_picks_and_its_order():
     )
     shape, selector = ServedShape.of(problem), Selector(None, "sm90")
     choices = Chooser(ranking, Registry(), 200).choices(shape, [problem])
-    picks = {selector.select(shape.at(m), ranking, vendor=False).kernel.id for m in range(1, 201)}
+    picks = {
+        selector.select(shape.at(m), ranking, libraries=False).kernel.id for m in range(1, 201)
+    }
     assert picks <= {kernel.id for kernel in choices.plans}
     assert choices.measured[problem][0] == ranking.incumbent(problem)
     shipped, analytic = (tier for tier in choices.tiers if tier.source in ("model", "analytic"))
@@ -151,5 +154,6 @@ def test_entries_that_a_bundle_does_not_serve_are_named():
         assert served_shapes(Ranking(device, entries)) == {ServedShape.of(plain): [plain]}
     assert r"Leaving out a\x1bconvolution: a bundle serves only GEMMs" in str(caught[0].message)
     assert "vendor library was the fastest on plain" in str(caught[1].message)
+    assert "takes 2.00 times as long" in str(caught[1].message)
     with pytest.raises(InputError, match="no entry that a bundle serves"):
         served_shapes(Ranking(device))

@@ -1,0 +1,122 @@
+"""PyTorch's calls as executables, which take addresses and a stream."""
+
+import os
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache, partial
+from typing import Any
+
+from cktune.model.arch import Backend
+from cktune.model.matrix import dense
+from cktune.model.plan import Slot, ceil_div
+from cktune.model.problems import AnyProblem
+from cktune.ops.conv import CONV
+from cktune.ops.gemm.problem import Problem
+from cktune.providers.torch.convolution_search import BestOfSearches
+from cktune.providers.torch.eager import EagerProgram, broadcast_form
+from cktune.runtime.device import Device
+from cktune.runtime.executable import Executable
+from cktune.runtime.fork_safety import lock_delaying_fork
+from cktune.runtime.torch_memory import TorchMemory, matrix_form
+
+_MOST_RESULTS = 256
+
+_in_cpu_call = lock_delaying_fork()  # A child must not inherit a lock that a kernel holds.
+
+
+def blas_call(torch: Any, device: Device, problem: Problem) -> Executable:
+    """One call, with PyTorch's own defaults, that writes C itself."""
+    memory, guard = TorchMemory(torch, device), _fork_guard(torch, device)
+    alpha, beta = problem.alpha, problem.beta
+    view_a, view_b, view_c = (
+        memory.viewer(matrix, matrix_form(matrix, problem.batch)) for matrix in problem.matrices
+    )
+    biases = [memory.viewer(bias, dense((problem.n,))) for bias in problem.d_tensors]
+    bias_slot = problem.operand("bias").slot if biases else 0
+    plain, scaled = (torch.mm, torch.addmm) if problem.batch == 1 else (torch.bmm, torch.baddbmm)
+
+    def call(addresses: Sequence[int], stream: int) -> None:
+        a, b, c = view_a(addresses[0]), view_b(addresses[1]), view_c(addresses[2])
+        with guard, memory.on_stream(stream):
+            if biases:
+                scaled(biases[0](addresses[bias_slot]), a, b, alpha=alpha, out=c)
+            elif alpha == 1 and beta == 0:
+                plain(a, b, out=c)
+            else:
+                scaled(c, a, b, beta=beta, alpha=alpha, out=c)
+
+    def make_handles(stream: int) -> None:
+        """The library's handle cannot be made during a graph capture."""
+        with memory.on_stream(stream):
+            square = torch.zeros(64, 64, dtype=torch.float16, device=memory.device)
+            torch.mm(square, square)
+            torch.addmm(square[0], square, square)  # With a bias it is another library.
+
+    executable = Executable([call])
+    if device.backend is not Backend.CPU:
+        executable.warm_up = make_handles
+    executable.warm_up_launches = 1
+    return executable
+
+
+def eager_call(torch: Any, device: Device, problem: AnyProblem) -> Executable:
+    """The calls that a PyTorch program would make, and then a copy of their result into C."""
+    memory, guard = TorchMemory(torch, device), _fork_guard(torch, device)
+    views = {
+        operand.slot: memory.viewer(operand.tensor, broadcast_form(problem, operand.tensor))
+        for operand in problem.operands
+    }
+    compute: Callable[..., Any] = EagerProgram(torch, memory.device, problem)
+    if problem.op == CONV and device.backend is not Backend.CPU:
+        compute = BestOfSearches(torch, device, problem, compute)
+    # Results are held for a while, so that they go round cold memory as C's copies do.
+    held = min(ceil_div(3 * device.reported_cache_bytes, problem.bytes_moved), _MOST_RESULTS)
+    results: deque[Any] = deque()
+
+    def tensors_at(addresses: Sequence[int]) -> dict[int, Any]:
+        return {slot: view(addresses[slot]) for slot, view in views.items()}
+
+    def call(addresses: Sequence[int], stream: int) -> None:
+        tensors = tensors_at(addresses)
+        with guard, memory.on_stream(stream), torch.autocast(memory.device.type, enabled=False):
+            tensors[Slot.C].copy_(compute(tensors))
+
+    def call_without_copy(addresses: Sequence[int], stream: int) -> None:
+        if len(results) > held:
+            results.popleft()
+        with memory.on_stream(stream):
+            results.append(compute(tensors_at(addresses)))
+
+    def warm_up(stream: int) -> None:
+        """Searching for an algorithm and making constants cannot be captured in a graph."""
+        with memory.on_stream(stream):
+            scratch = {
+                operand.slot: torch.zeros(
+                    operand.tensor.span_bytes, dtype=torch.uint8, device=memory.device
+                )
+                for operand in problem.operands
+            }
+            slots = range(max(scratch) + 1)
+            addresses = [scratch[slot].data_ptr() if slot in scratch else 0 for slot in slots]
+            call(addresses, stream)
+
+    executable, without_copy = Executable([call]), Executable([call_without_copy])
+    if device.backend is not Backend.CPU:
+        executable.warm_up = warm_up
+    executable.without_copy = without_copy
+    executable.warm_up_launches, without_copy.warm_up_launches = 1, 2 * held + 2
+    return executable
+
+
+def _fork_guard(torch: Any, device: Device) -> AbstractContextManager[Any]:
+    if device.backend is not Backend.CPU:
+        return nullcontext()
+    _use_one_thread_after_forks(torch)
+    return _in_cpu_call
+
+
+@cache
+def _use_one_thread_after_forks(torch: Any) -> None:
+    """GNU OpenMP's threads do not survive a fork, and a child would wait for them for ever."""
+    os.register_at_fork(after_in_child=partial(torch.set_num_threads, 1))

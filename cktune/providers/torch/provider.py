@@ -1,0 +1,113 @@
+"""The `torch` provider. Its one kernel is the default call, `vendor`."""
+
+from __future__ import annotations
+
+import importlib.util
+from typing import TYPE_CHECKING
+
+from cktune import host
+from cktune.errors import DeviceError
+from cktune.kernels.candidate import Candidate
+from cktune.model.accuracy import Accuracy
+from cktune.model.arch import Backend
+from cktune.model.origin import Origin
+from cktune.model.plan import Alignments
+from cktune.model.problems import AnyProblem
+from cktune.model.records import VENDOR
+from cktune.model.types import DataType
+from cktune.ops.conv import CONV
+from cktune.ops.elementwise import ELEMENTWISE
+from cktune.ops.gemm import GEMM
+from cktune.ops.gemm.problem import Problem
+from cktune.providers.library_call import LibraryCall, library_accuracy
+from cktune.providers.provider import Provider, Versions
+from cktune.runtime.device import Device
+
+if TYPE_CHECKING:
+    from cktune.runtime.executable import Executable
+
+_TYPES = DataType.FP16, DataType.BF16, DataType.FP32
+_OPERATIONS = GEMM, CONV, ELEMENTWISE
+_LIBRARIES = {
+    (Backend.CUDA, GEMM): "cuBLAS",
+    (Backend.CUDA, CONV): "cuDNN",
+    (Backend.HIP, GEMM): "hipBLASLt",
+    (Backend.HIP, CONV): "MIOpen",
+}
+
+
+class PyTorch(Provider):
+    origin = Origin("torch", is_library=True)
+    has_default_call = True
+
+    def why_unavailable(self, device: Device) -> str | None:
+        if importlib.util.find_spec("torch") is None:
+            return "Install PyTorch, in a build for this device."
+        try:
+            import torch
+        except (ImportError, OSError) as error:
+            return f"PyTorch does not load ({error}). Install it again."
+        if device.backend is Backend.CPU:
+            return None
+        same_maker = bool(torch.version.hip) == (device.backend is Backend.HIP)
+        if not (same_maker and torch.cuda.is_available()):
+            return f"PyTorch {torch.__version__} cannot use this GPU. Install a build for it."
+        try:
+            host.check_one_hip_runtime()
+        except DeviceError as error:
+            return str(error)
+        return None
+
+    def installed_version(self, device: Device) -> str:
+        import importlib.metadata
+
+        try:
+            return importlib.metadata.version("torch")
+        except importlib.metadata.PackageNotFoundError:
+            return ""
+
+    def versions(self, device: Device) -> Versions:
+        """On a GPU they include the lines that TunableOp checks a file against."""
+        import torch
+
+        validators = () if device.backend is Backend.CPU else torch.cuda.tunable.get_validators()
+        return {"torch": str(torch.__version__), **dict(validators)}
+
+    def resolve(self, kernel_id: str, arch: str) -> None:
+        """Its one kernel is `vendor`."""
+
+    def default_call(self, problem: AnyProblem, device: Device) -> Candidate | None:
+        variant = problem.variant
+        is_uniform = variant.dtype is variant.b_dtype is variant.out_dtype
+        if not (is_uniform and variant.dtype in _TYPES and problem.op in _OPERATIONS):
+            return None
+        call = _Call(VENDOR, device.model.arch, self.origin)
+        call.name = _label(problem, device)
+        return call
+
+
+class _Call(LibraryCall):
+    def accuracy(self, problem: AnyProblem) -> Accuracy:
+        return library_accuracy(problem)
+
+    def executable(self, problem: AnyProblem, device: Device, alignments: Alignments) -> Executable:
+        import torch
+
+        from cktune.providers.torch.calls import blas_call, eager_call
+
+        if isinstance(problem, Problem) and problem.is_one_blas_call:
+            return blas_call(torch, device, problem)
+        return eager_call(torch, device, problem)
+
+
+def _label(problem: AnyProblem, device: Device) -> str:
+    import torch
+
+    from cktune.providers.torch.eager import fused_activation
+
+    label = f"PyTorch {torch.__version__}"
+    if library := _LIBRARIES.get((device.backend, problem.op)):
+        label = f"{library} ({label})"
+    if problem.fusion and not (problem.is_one_blas_call or fused_activation(problem)):
+        label += ", unfused"
+    return label
