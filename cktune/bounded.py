@@ -14,7 +14,7 @@ class BoundedCache(OrderedDict[Key, Value]):
     and runs no Python code. Dropping a value only removes this reference to it.
     """
 
-    def __init__(self, limit: int) -> None:
+    def __init__(self, limit: int = 256) -> None:
         super().__init__()
         self._limit = limit
 

@@ -62,7 +62,7 @@ class Library:
 
     @cached_property
     def _direct_keys(self) -> dict[int, KernelKey]:
-        """By their places: those of the families that estimate their own times."""
+        """By index, the kernels of the families that estimate their own times."""
         direct = (family for family in families() if not family.is_tiled_product)
         marks = [f"_{pipeline}_" for family in direct for pipeline in family.pipelines]
         keys: dict[int, KernelKey] = {}
@@ -73,11 +73,9 @@ class Library:
                     keys |= {} if space_of(key).violation(key) else {place: key}
         return keys
 
-    def terms(
-        self, problem: AnyProblem, units: int | None = None, name: str = LATEST_TERMS
-    ) -> tuple[Array, Array]:
+    def terms(self, problem: AnyProblem, name: str = LATEST_TERMS) -> tuple[Array, Array]:
         """Analytic log times, and a row of terms for each kernel."""
-        machine = self.machine._replace(units=units) if units else self.machine
+        machine = self.machine
         estimate = TERMS[name].estimate
         times, terms = estimate(Sizes.of(problem), Traits(*self.traits), machine, problem.reuse)
         for place, key in self._direct_keys.items():
@@ -154,23 +152,20 @@ class Model:
         """What was learned from GEMMs says too little about other kinds of problem."""
         return bool(self.correction) and any(each.op == problem.op for each in self.libraries)
 
-    def log_times(self, problem: AnyProblem, library: Library, units: int | None = None) -> Array:
+    def log_times(self, problem: AnyProblem, library: Library) -> Array:
         """Good for ordering one problem's kernels, and only rough as times."""
-        times, terms = library.terms(problem, units, self.terms)
+        times, terms = library.terms(problem, self.terms)
         if self.correction is None or not self.corrects(problem):
             return times
         return times + self.correction(terms, _offsets(self.correction, library))
 
-    def ranked(self, problem: AnyProblem, units: int | None = None) -> Iterator[tuple[str, float]]:
-        """Ids, best first, each with its predicted time over the best's. Some may not fit.
-
-        `units` are the compute units of the device, if it is not the one that was measured.
-        """
+    def ranked(self, problem: AnyProblem) -> Iterator[tuple[str, float]]:
+        """Ids, best first, each with its predicted time over the best's. Some may not fit."""
         library, rename = self.library_for(problem.variant)
         if library is None:
             return
         # Rounded, so that another machine's last digit seldom reorders equals.
-        times = np.round(self.log_times(problem, library, units), 9)
+        times = np.round(self.log_times(problem, library), 9)
         order = np.argsort(times, kind="stable")
         for index in order:
             yield library.ids[index].replace(*rename, 1), math.exp(times[index] - times[order[0]])

@@ -1,4 +1,4 @@
-"""What a ranking's entries say about GEMMs that are near them, but were not tuned."""
+"""What a ranking's entries say about problems that are near them, but were not tuned."""
 
 import math
 from collections.abc import Hashable, Iterable
@@ -16,7 +16,6 @@ from cktune.model.problem_base import Variant
 from cktune.model.problems import AnyProblem
 from cktune.model.records import IMPORTED, TILE_ENGINE
 from cktune.model.types import DataType
-from cktune.ops.gemm.problem import Problem
 from cktune.providers.registry import origin_of
 
 if TYPE_CHECKING:
@@ -45,11 +44,11 @@ class _Ratios(NamedTuple):
 
 
 class NearbyEntries:
-    """An index of one ranking's GEMM entries. Each part is built at its first use."""
+    """An index of one ranking's entries. Each part is built at its first use."""
 
     def __init__(self, entries: Iterable["RankingEntry"], arch: str) -> None:
         self._arch = arch
-        self._entries = [(e.problem, e) for e in entries if isinstance(e.problem, Problem)]
+        self._entries = [(e.problem, e) for e in entries if e.problem.interpolation_key]
 
     def winners(self, variant: Variant) -> tuple[str, ...]:
         """The ids of cktune's best kernel on each entry with these types and this layout."""
@@ -64,7 +63,7 @@ class NearbyEntries:
 
         It is the geometric mean over the nearest entries, weighted by inverse squared distance.
         """
-        if not isinstance(problem, Problem) or not (known := self._ratios.get(_kind_of(problem))):
+        if not (known := self._ratios.get(_kind_of(problem))):
             return None
         squared_distances = np.sum((known.positions - _position_of(problem)) ** 2, axis=1)
         nearest = np.argsort(squared_distances, kind="stable")[:_NEIGHBOURS]
@@ -75,13 +74,13 @@ class NearbyEntries:
         return math.exp(np.average(known.log_ratios[nearest], weights=weights))
 
     @cached_property
-    def _winners(self) -> list[tuple[Problem, str]]:
+    def _winners(self) -> list[tuple[AnyProblem, str]]:
         """A user's kernel is left out, since it is verified only on the problems that it ran."""
         found = []
         for problem, entry in self._entries:
             if winner := next(filter(self._is_cktunes, entry.times_us), None):
                 found.append((problem, winner))
-        return sorted(found, key=lambda pair: (pair[0].m, str(pair[0])))
+        return sorted(found, key=lambda pair: (pair[0].product.m, str(pair[0])))
 
     @cached_property
     def _winners_by_variant(self) -> dict[Variant, tuple[str, ...]]:
@@ -94,7 +93,7 @@ class NearbyEntries:
     def _sizes_by_layer(self) -> dict[Hashable, list[TunedSize]]:
         sizes: dict[Hashable, list[TunedSize]] = {}
         for problem, winner in self._winners:
-            sizes.setdefault(layer_of(problem), []).append(TunedSize(problem.m, winner))
+            sizes.setdefault(layer_of(problem), []).append(TunedSize(problem.product.m, winner))
         return sizes
 
     @cached_property
@@ -120,10 +119,11 @@ class NearbyEntries:
 
 
 def layer_of(problem: AnyProblem) -> Hashable:
-    """Equal for GEMMs that differ only in M, scalars and strides, as one layer's calls do."""
-    if not isinstance(problem, Problem):
+    """Equal for problems that differ only in M, scalars and strides, as one layer's calls do."""
+    if (key := problem.interpolation_key) is None:
         return problem
-    return problem.variant, problem.n, problem.k, problem.batch, problem.scale, problem.epilogue
+    _, n, k, batch = problem.product
+    return problem.variant, key, n, k, batch
 
 
 def winner_above(sizes: Iterable[TunedSize], m: int) -> str | None:
@@ -143,17 +143,17 @@ def _measured_ratio(entry: "RankingEntry") -> float:
     return min(ratio, _RATIO_OF_A_TIE) if library_leads else ratio
 
 
-def _kind_of(problem: Problem) -> Hashable:
+def _kind_of(problem: AnyProblem) -> Hashable:
     """Entries say something only about their own kind. fp16 and bf16 run equally fast.
 
     Libraries are several times slower on rows that are not aligned for vector loads.
     """
-    types = problem.dtype, problem.b_dtype, problem.out_dtype
-    like_types = tuple(DataType.BF16 if each is DataType.FP16 else each for each in types)
-    is_aligned = all(each.ld * each.dtype.size % _VECTOR_BYTES == 0 for each in problem.matrices)
-    return like_types, problem.layout, problem.scale, problem.epilogue, is_aligned
+    variant = tuple(DataType.BF16 if each is DataType.FP16 else each for each in problem.variant)
+    matrices = problem.product_matrices or ()
+    is_aligned = all(each.ld * each.dtype.size % _VECTOR_BYTES == 0 for each in matrices)
+    return variant, problem.interpolation_key, is_aligned
 
 
-def _position_of(problem: Problem) -> list[float]:
-    layer_sizes = problem.n, problem.k, problem.batch
-    return [math.log2(problem.m), *(2 * math.log2(size) for size in layer_sizes)]
+def _position_of(problem: AnyProblem) -> list[float]:
+    m, *layer_sizes = problem.product
+    return [math.log2(m), *(2 * math.log2(size) for size in layer_sizes)]

@@ -192,15 +192,18 @@ class Preference:
     ) -> Iterator[Offer]:
         """The library's time is predicted as a multiple of the best runnable kernel's."""
         library = None
+        waits_for_winner = _is_just_below_an_untimed_entry(problem, ranking)
         for offer in offers:
             if library is None and self.can_run(offer.name, problem):
                 library = self._library_offer(offer, problem, ranking)
-            if library and (library.time or 0) <= (offer.time or 0):
+            if library and not waits_for_winner and (library.time or 0) <= (offer.time or 0):
                 yield library
                 yield offer
                 yield from offers
                 return
             yield offer
+            if offer.source == NEARBY:
+                waits_for_winner = False
         if library:
             yield library
 
@@ -213,6 +216,16 @@ class Preference:
         if shipped and (ratio := shipped.nearby.library_ratio(problem)):
             return Offer(NEARBY, VENDOR, ratio * tuned_time, shipped=True)
         return Offer(NEARBY, VENDOR, ASSUMED_LIBRARY_RATIO * best_time, shipped=True)
+
+
+def _is_just_below_an_untimed_entry(problem: AnyProblem, ranking: Ranking | None) -> bool:
+    """There a mere assumption about the library must not displace the winner that was measured."""
+    if ranking is None:
+        return False
+    rows = problem.product.m
+    is_just_below = any(rows <= size.m <= 2 * rows for size in ranking.nearby.tuned_sizes(problem))
+    ratio = ranking.nearby.library_ratio(problem) or ASSUMED_LIBRARY_RATIO
+    return is_just_below and math.isclose(ratio, ASSUMED_LIBRARY_RATIO)
 
 
 @cache

@@ -5,6 +5,7 @@ from __future__ import annotations
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
+from cktune.bounded import BoundedCache
 from cktune.compile import cache
 from cktune.errors import InputError
 from cktune.kernels.candidate import Candidate
@@ -35,7 +36,7 @@ class Kernel(Candidate):
         self._family: Generator[Any, Any] = User() if self._is_users else check_legal(key).family
         self.key, self.id, self.arch = key, key.id, key.arch
         self.name, self.variant = name or f"{key.signature.op}_{key.id}", key.variant
-        self._code: dict[Source, CodeObject] = {}
+        self._code: BoundedCache[Source, CodeObject] = BoundedCache()  # Sizes may be compiled in.
 
     def computes(self, problem: AnyProblem) -> bool:
         """Whether the types and the layout agree, whatever the sizes."""

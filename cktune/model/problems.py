@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from cktune.errors import InputError
@@ -81,6 +81,14 @@ class AnyProblem(ABC):
     @property
     def fusion(self) -> Fusion | None:
         """The formula that gives the result's elements. Its tensors are operands, by name."""
+        return None
+
+    @property
+    def interpolation_key(self) -> Hashable | None:
+        """What two problems of one variant must share, for the times of one to predict the other's.
+
+        None where the sizes of `product` say too little, and each problem stands alone.
+        """
         return None
 
     @property

@@ -69,7 +69,7 @@ class LoadedKernels:
         if isinstance(kernel, Kernel) and not kernel.origin.is_user_code:
             self._builds.setdefault(kernel.id, {})[kernel.source(problem)] = loaded
 
-    def choose(self, problem: Problem, built_for: LayerProblem) -> tuple[Loaded | None, str]:
+    def choose(self, problem: LayerProblem, built_for: LayerProblem) -> tuple[Loaded | None, str]:
         """The first in the order of preference that is loaded, and the source of that choice.
 
         Where PyTorch's own call comes first, it returns None and the reason. `built_for` is the

@@ -14,7 +14,7 @@ from enum import IntEnum
 import torch
 from torch import Tensor
 
-from cktune.ops.gemm.problem import Problem
+from cktune.dispatch.nearby import layer_of
 from cktune.torch.loading import Choice, Choices, Loaded, Timing
 from cktune.torch.products import LayerProblem, stored_type
 from cktune.torch.racing import LEAST_SPEEDUP, CpuRace, race_on_gpu
@@ -150,7 +150,7 @@ def pays_outside_a_graph(timing: Timing, host_us: float) -> bool:
     return saves_enough and timing.kernel_us >= _KERNEL_TO_HOST_RATIO * host_us
 
 
-def _why_no_gain_outside_graphs(problem: Problem, at_larger: Choice) -> str | None:
+def _why_no_gain_outside_graphs(problem: LayerProblem, at_larger: Choice) -> str | None:
     """Whichever kernel is chosen for the problem, the time at the larger size is its bound."""
     if at_larger.loaded is None:
         return f"at the next larger size, {at_larger.reason}"
@@ -176,10 +176,7 @@ def scaled(timing: Timing, problem: LayerProblem, loaded: Loaded) -> Timing:
 
 def _race_key(problem: LayerProblem) -> Hashable:
     """Nearby values of M share a race, or a service with many lengths would race for ever."""
-    if not isinstance(problem, Problem):
-        return problem
-    step = round(_CPU_RACES_PER_DOUBLING * math.log2(problem.m))
-    return problem.n, problem.k, problem.variant, problem.epilogue, step
+    return layer_of(problem), round(_CPU_RACES_PER_DOUBLING * math.log2(problem.product.m))
 
 
 def worth_serving(

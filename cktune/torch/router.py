@@ -35,7 +35,7 @@ _REASONS = {
     "analytic": "the analytic model's choice among the loaded kernels",
 }
 
-Screen = Callable[[Problem, Choice], str | None]
+Screen = Callable[[LayerProblem, Choice], str | None]
 """Given the choice at the next larger prepared size, a reason to leave a problem to PyTorch."""
 
 
@@ -197,11 +197,10 @@ class Router:
             return Choice(None, f"no ranking is loaded on {place}")
         if choice := choices.get(problem):
             return _with_fused_bias(choice, built_for) if built_for else choice
-        if not isinstance(problem, Problem):
-            return _UNPREPARED
+        rows = problem.product.m
         prepared = self._by_layer[place].get(layer_of(problem), [])
-        larger = next((other for other in prepared if other.product.m >= problem.m), None)
-        if larger is None or prepared[0].product.m > _FARTHEST_BELOW * problem.m:
+        larger = next((other for other in prepared if other.product.m >= rows), None)
+        if larger is None or prepared[0].product.m > _FARTHEST_BELOW * rows:
             return _UNPREPARED
         if reason := self._screen(problem, choices[larger]):
             return Choice(None, reason)
@@ -227,7 +226,7 @@ def _with_fused_bias(choice: Choice, biased: LayerProblem) -> Choice:
 
 
 def _between_sizes(
-    problem: Problem, built_for: LayerProblem, larger: LayerProblem, at_larger: Choice
+    problem: LayerProblem, built_for: LayerProblem, larger: LayerProblem, at_larger: Choice
 ) -> Choice:
     """The choice among the loaded kernels, given the next larger prepared size of the layer."""
     if (others := at_larger.others) is None:
@@ -240,7 +239,7 @@ def _between_sizes(
     timed = at_larger.loaded
     is_bounded = timed is not None and _has_strides_of(problem, larger)
     if timed and loaded.kernel.id != timed.kernel.id:
-        favourite = winner_above(others.ranking.nearby.tuned_sizes(problem), problem.m)
+        favourite = winner_above(others.ranking.nearby.tuned_sizes(problem), problem.product.m)
         was_available = others.build_for(timed.kernel.id, built_for) is not None
         was_outranked = origin == "model" and favourite == timed.kernel.id and was_available
         is_bounded = is_bounded and was_outranked
@@ -248,9 +247,12 @@ def _between_sizes(
     return Choice(loaded, reason, timing=at_larger.timing if is_bounded else None)
 
 
-def _has_strides_of(problem: Problem, other: LayerProblem) -> bool:
-    """Apart from A's, which follows M where A is column-major."""
-    return isinstance(other, Problem) and replace(other, m=problem.m, lda=problem.lda) == problem
+def _has_strides_of(problem: LayerProblem, other: LayerProblem) -> bool:
+    """Apart from A's leading dimension, which follows M where A is column-major."""
+    ours, theirs = problem.product_matrices, other.product_matrices
+    if ours is None or theirs is None:
+        return False
+    return (ours[0].batch, ours[1]) == (theirs[0].batch, theirs[1])
 
 
 def tensor_key(tensor: Tensor) -> tuple[Any, ...]:

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from cktune import Dispatcher, Problem, Ranking
+from cktune import Dispatcher, KernelKeyBuilder, Problem, Ranking
 from cktune.compile import cache
 from cktune.dispatch import dispatcher as dispatcher_module
 from cktune.dispatch.ranking_entry import RankingEntry
@@ -58,6 +58,53 @@ def test_between_tuned_sizes_the_library_runs_where_it_won_nearby(times, method,
         selection = dispatcher.explain(layer(40))
         assert_computes(dispatcher.run, layer(40))
     assert (selection.kernel.id == VENDOR) == takes_library
+
+
+def test_an_untimed_library_stays_behind_the_winner_only_just_below_its_size():
+    poor = KernelKeyBuilder().tile(128, 128, 64).persistent(True).stream_k(True).build("sm90").id
+    entry = RankingEntry("layer", Problem(16, 512, 2048), METHOD, {poor: 1.0})
+    ranking, preference = Ranking(H100, [entry]), Selector(None, "sm90").preference
+    for m, expected in ((8, poor), (7, VENDOR)):
+        names = (offer.name for offer in preference.offers(Problem(m, 512, 2048), ranking))
+        assert next(name for name in names if name in (poor, VENDOR)) == expected
+
+
+@pytest.mark.gpu("sm90")
+def test_an_untuned_dispatcher_runs_the_predicted_library_in_a_graph():
+    torch = pytest.importorskip("torch", reason="the library is called through PyTorch")
+    if not torch.cuda.is_available():
+        pytest.skip("this PyTorch was built without GPU support")
+    x, w = (torch.randn(rows, 14336, dtype=torch.half, device="cuda") for rows in (3000, 4096))
+    y, problem, dispatcher = x.new_zeros(3000, 4096), Problem.from_ab(x, w.T), Dispatcher()
+    assert dispatcher.select_kernel(problem).id == VENDOR
+    dispatcher.prepare(problem, stream := torch.cuda.Stream())
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=stream):
+        dispatcher.launch(x, w.T, y, problem)
+    graph.replay()
+    assert dispatcher.validate(x, w.T, y, problem)
+
+
+@pytest.mark.gpu("any")
+def test_a_graph_replays_after_its_problem_was_forgotten(monkeypatch):
+    torch = pytest.importorskip("torch", reason="captures with PyTorch")
+    if not torch.cuda.is_available():
+        pytest.skip("this PyTorch was built without GPU support")
+    monkeypatch.setattr(dispatcher_module, "_MOST_PROBLEMS", 2)
+    key = KernelKeyBuilder().tile(128, 128, 64).split_k(16).build(open_device().model.arch)
+    dispatcher, problem = Dispatcher(), Problem(64, 128, 2048)
+    dispatcher.set_heuristic(lambda problem: [key.id])
+    x, w = (torch.randn(rows, 2048, dtype=torch.half, device="cuda") for rows in (64, 128))
+    y = x.new_zeros(64, 128)
+    dispatcher.prepare(problem, stream := torch.cuda.Stream())
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=stream):
+        dispatcher.launch(x, w.T, y, problem)
+    for m in range(1, 6):
+        dispatcher.prepare(other := Problem(m, 128, 2048))
+        dispatcher.launch(x[:m], w.T, y[:m], other)
+    gc.collect()
+    y.zero_()
+    graph.replay()
+    assert dispatcher.validate(x, w.T, y, problem)
 
 
 def test_with_no_ranking_the_shipped_one_predicts_where_the_library_wins():

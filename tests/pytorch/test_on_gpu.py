@@ -140,13 +140,13 @@ def test_inductor_with_dynamic_shapes(layers, kernel, mode):
     compiled = torch.compile(
         lambda x: patched(x.abs()).relu(), mode=mode, dynamic=True, fullgraph=True
     )
-    for m in (16, 16, 16, 12, 12, 12, 50, 50, 50):
+    for m in (16, 16, 16, 12, 12, 12, 300, 300, 300):
         x = whole(m, K, **HALF)
         assert torch.equal(compiled(x), plain(x.abs()).relu())
     assert {problem.m: used for problem, used in taken(patched)} == {
         16: kernel,
         12: kernel,
-        50: None,
+        300: None,
     }
 
 

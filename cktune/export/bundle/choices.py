@@ -38,11 +38,9 @@ class Chooser:
 
     def choices(self, shape: ServedShape, tuned: Sequence[Problem]) -> Choices:
         shipped = self._shipped.problems if self._shipped else []
-        alike = [p for p in shipped if isinstance(p, Problem) and ServedShape.of(p) == shape]
-        guarded = [
-            p for p in self._ranking.faulty if isinstance(p, Problem) and ServedShape.of(p) == shape
-        ]
-        measured = list(dict.fromkeys([*tuned, *alike, *guarded]))
+        listed = [*shipped, *self._ranking.faulty]
+        alike = [p for p in listed if isinstance(p, Problem) and ServedShape.of(p) == shape]
+        measured = list(dict.fromkeys([*tuned, *alike]))
         plans = self._needed(shape, tuned, measured)
         ids = {kernel.id for kernel in plans}
         orders = {

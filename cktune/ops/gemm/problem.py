@@ -1,7 +1,7 @@
 """A GEMM problem."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -211,6 +211,10 @@ class Problem(AnyProblem):
     @property
     def reads_result(self) -> bool:
         return self.beta != 0
+
+    @property
+    def interpolation_key(self) -> Hashable:
+        return self.scale, self.epilogue
 
     @property
     def is_one_blas_call(self) -> bool:

@@ -79,6 +79,15 @@ def test_scalars_misaligned_operands_and_threads_give_right_products(ask, cpu_bu
     assert ask(cpu_bundle, [*requests, request("race", DEEP)]) == [*["ok"] * 9, "0 wrong"]
 
 
+def test_a_problem_that_was_forgotten_still_runs(ask, cpu_bundle):
+    """A dispatcher remembers 65,536 problems, and each alpha makes a new one."""
+    words = request("select", ServedShape.of(SQUARE).at(1, 12345.0))
+    others = [words.replace("12345.0", str(alpha)) for alpha in range(2, 66_000)]
+    check = request("check", SQUARE)
+    first, *picks, last = ask(cpu_bundle, [check, *others, check])
+    assert (first, last, len(set(picks))) == ("ok", "ok", 1)
+
+
 def test_a_child_forked_while_other_threads_are_in_calls_gives_right_products(ask, cpu_bundle):
     assert ask(cpu_bundle, [request("fork", DEEP)]) == ["ok"]
 
