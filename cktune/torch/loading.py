@@ -134,8 +134,8 @@ def load(
     biased = {each for each in wanted if _needs_bias_variant(each, biased_sizes)}
     biased -= {replace(each, epilogue="") for each in wanted if each.epilogue}
     return {
-        place: _choices(ranking, wanted, biased, _open(ranking, place))
-        for place in _places(ranking, device, occupied)
+        torch_device: _choices(ranking, wanted, biased, _open(ranking, torch_device))
+        for torch_device in _devices_to_load_on(ranking, device, occupied)
     }
 
 
@@ -158,7 +158,7 @@ def _asked_for(problems: AnyProblem | Iterable[AnyProblem]) -> list[AnyProblem]:
     return [each.checked() for each in asked]
 
 
-def _places(
+def _devices_to_load_on(
     ranking: Ranking, device: str | torch.device | None, occupied: Sequence[torch.device]
 ) -> list[torch.device]:
     backend = architecture(ranking.device.arch).backend
@@ -178,15 +178,17 @@ def _places(
         raise DeviceError(
             f"The ranking is for {ranking.device}, but PyTorch {torch.__version__} has no such GPU."
         )
-    if device is None and (found := [place for place in occupied if place.type == kind]):
+    if device is None and (
+        found := [torch_device for torch_device in occupied if torch_device.type == kind]
+    ):
         return list(dict.fromkeys(found))
     return [torch.device(kind, torch.cuda.current_device() if named.index is None else named.index)]
 
 
-def _open(ranking: Ranking, place: torch.device) -> Device:
-    if place.type == "cpu":
+def _open(ranking: Ranking, torch_device: torch.device) -> Device:
+    if torch_device.type == "cpu":
         return device_for(ranking.device.arch)
-    device = open_device(f"{architecture(ranking.device.arch).backend}:{place.index}")
+    device = open_device(f"{architecture(ranking.device.arch).backend}:{torch_device.index}")
     if device.backend is Backend.HIP:
         host.check_one_hip_runtime()
     return device

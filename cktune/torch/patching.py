@@ -44,10 +44,10 @@ def patch(
     able = [layer for layer in layers if not layer.why_not_patchable()]
     ranking = read_ranking(ranking)
     choices = load_for(model, able, ranking, problems, device)
-    places = _places_of(model) if device is None else list(choices)
+    torch_devices = _devices_of(model) if device is None else list(choices)
     if obstacles := _obstacles(layers):
         warnings.warn(obstacles, stacklevel=2)
-    mistake = _why_idle(able, choices, places) if able or not layers else None
+    mistake = _why_idle(able, choices, torch_devices) if able or not layers else None
     if mistake := mistake or _unusable(able, ranking):
         warnings.warn(mistake, stacklevel=2)
     attach(able, adapters_for(able, policy_for(able, choices, always)))
@@ -92,7 +92,7 @@ def load_for(
         ranking,
         problems,
         device,
-        _places_of(model),
+        _devices_of(model),
         biased_sizes,
         takes_convolution=lambda problem: can_use(layers, problem),
     )
@@ -136,7 +136,7 @@ def can_use(layers: Sequence[Layer], problem: AnyProblem) -> bool:
     )
 
 
-def _places_of(model: nn.Module) -> list[torch.device]:
+def _devices_of(model: nn.Module) -> list[torch.device]:
     return [parameter.device for parameter in model.parameters()]
 
 
@@ -151,15 +151,18 @@ def _obstacles(layers: Sequence[Layer]) -> str | None:
     )
 
 
-def _why_idle(layers: Sequence[Layer], choices: Choices, places: list[torch.device]) -> str | None:
+def _why_idle(
+    layers: Sequence[Layer], choices: Choices, torch_devices: list[torch.device]
+) -> str | None:
     """The likely mistakes that would leave every call to PyTorch."""
     if not layers:
         return "The model has no nn.Linear, Conv1D or convolution layer to patch."
-    place, problems = next(iter(choices.items()))
-    if place not in places:
+    torch_device, problems = next(iter(choices.items()))
+    if torch_device not in torch_devices:
+        models_device = torch_devices[0] if torch_devices else "no device"
         return (
-            f"The ranking's kernels are on {place} and the model is on "
-            f"{places[0] if places else 'no device'}. They serve it only once it is there."
+            f"The ranking's kernels are on {torch_device} and the model is on {models_device}. "
+            "They serve it only once it is there."
         )
     fitting = [
         (problem, layer.module.weight)
@@ -169,11 +172,11 @@ def _why_idle(layers: Sequence[Layer], choices: Choices, places: list[torch.devi
     ]
     if not fitting:
         return "The ranking has no problem of these layers' sizes. Capture the model and tune it."
-    if any(_has_type_of(problem, weight, place) for problem, weight in fitting):
+    if any(_has_type_of(problem, weight, torch_device) for problem, weight in fitting):
         return None
     ranked = ", ".join(sorted({str(problem.dtype) for problem, _ in fitting}))
     stored = ", ".join(sorted({str(weight.dtype) for _, weight in fitting}))
-    if stored == str(torch.float32) and place.type != "cpu":
+    if stored == str(torch.float32) and torch_device.type != "cpu":
         stored += " with tf32 allowed" if allows_tf32() else " with tf32 not allowed"
     return (
         f"The ranking's problems of these layers' sizes are {ranked}, and the layers are {stored}. "
@@ -181,10 +184,10 @@ def _why_idle(layers: Sequence[Layer], choices: Choices, places: list[torch.devi
     )
 
 
-def _has_type_of(problem: LayerProblem, weight: Tensor, place: torch.device) -> bool:
+def _has_type_of(problem: LayerProblem, weight: Tensor, torch_device: torch.device) -> bool:
     if stored_type(problem) is not weight.dtype:
         return False
-    if weight.dtype is not torch.float32 or problem.op != GEMM or place.type == "cpu":
+    if weight.dtype is not torch.float32 or problem.op != GEMM or torch_device.type == "cpu":
         return True
     return (problem.dtype is DataType.TF32) == allows_tf32()
 

@@ -66,8 +66,8 @@ class ServableModes:
     compiled_with_graphs: tuple[CompiledInput, ...]
 
 
-def is_gpu(place: torch.device) -> bool:
-    return bool(place.type != "cpu")
+def is_gpu(torch_device: torch.device) -> bool:
+    return bool(torch_device.type != "cpu")
 
 
 def is_capturing(x: Tensor) -> bool:
@@ -95,7 +95,7 @@ class Policy:
         return any(race.kernel_wins is None for race in self._races.values())
 
     def decide(
-        self, route: Route, place: torch.device, *, autocast: bool, autograd: Autograd
+        self, route: Route, torch_device: torch.device, *, autocast: bool, autograd: Autograd
     ) -> Decision:
         if route.product is None or route.loaded is None:
             return Decision(route.tally)
@@ -105,7 +105,7 @@ class Policy:
             return router_by_number(self.router).tally(problem, None, reason)
 
         backward_us = BACKWARD_PASS_US if autograd else 0.0
-        if not is_gpu(place):
+        if not is_gpu(torch_device):
             if autograd is Autograd.HOOKED:  # A recomputation must save what the first pass did.
                 return Decision(declined("it is under saved-tensor hooks, as in checkpointing"))
             key = _race_key(problem), route.loaded.kernel.id, autocast, autograd
@@ -130,16 +130,16 @@ class Policy:
         eager = captured = False
         compiled: list[CompiledInput] = []
         graphed: list[CompiledInput] = []
-        for place, choices in self.choices.items():
+        for torch_device, choices in self.choices.items():
             for problem, choice in choices.items():
                 if choice.loaded is None or not is_layers(problem):
                     continue
                 if (timing := choice.timing) is None:
-                    eager = eager or not is_gpu(place)
+                    eager = eager or not is_gpu(torch_device)
                 elif timing.kernel_us < timing.pytorch_us:
                     captured = True
                     eager = eager or pays_outside_a_graph(timing, DIRECT_CALL_US)
-                    graphed.append((problem.product.m, stored_type(problem), place.type))
+                    graphed.append((problem.product.m, stored_type(problem), torch_device.type))
                     if pays_outside_a_graph(timing, OPERATOR_CALL_US):
                         compiled.append(graphed[-1])
         return ServableModes(eager, captured, tuple(compiled), tuple(graphed))
@@ -186,13 +186,13 @@ def worth_serving(
 ) -> Choices:
     """The choices, with PyTorch in place of each kernel that loses to it or cannot be raced."""
 
-    def judged(problem: LayerProblem, choice: Choice, place: torch.device) -> Choice:
+    def judged(problem: LayerProblem, choice: Choice, torch_device: torch.device) -> Choice:
         if choice.loaded is None or choice.timing:
             return choice
-        if not is_gpu(place):  # A layer's first calls are its race.
+        if not is_gpu(torch_device):  # A layer's first calls are its race.
             return choice if is_forward(problem) else Choice(None, "only forward passes are raced")
         is_used = is_forward(problem) or is_backward(problem)
-        timing = race_on_gpu(problem, choice, place) if is_used else None
+        timing = race_on_gpu(problem, choice, torch_device) if is_used else None
         if timing is None:
             return Choice(None, "the kernel could not be timed against PyTorch")
         if timing.pytorch_us < LEAST_SPEEDUP * timing.kernel_us:
@@ -200,6 +200,8 @@ def worth_serving(
         return replace(choice, timing=timing)
 
     return {
-        place: {problem: judged(problem, choice, place) for problem, choice in own.items()}
-        for place, own in choices.items()
+        torch_device: {
+            problem: judged(problem, choice, torch_device) for problem, choice in own.items()
+        }
+        for torch_device, own in choices.items()
     }

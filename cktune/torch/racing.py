@@ -27,31 +27,31 @@ _CPU_PAIRS = 9
 _MOST_CPU_LOSSES = 1
 
 
-def race_on_gpu(problem: LayerProblem, choice: Choice, place: torch.device) -> Timing | None:
+def race_on_gpu(problem: LayerProblem, choice: Choice, torch_device: torch.device) -> Timing | None:
     """Times both on random operands. None if there is no room for them, or the kernel declines."""
     router = Router()
-    router.add({place: {problem: choice}})
+    router.add({torch_device: {problem: choice}})
     try:
-        with torch.no_grad(), torch.autocast(place.type, enabled=False):
-            kernel, pytorch = _calls(problem, router, place)
+        with torch.no_grad(), torch.autocast(torch_device.type, enabled=False):
+            kernel, pytorch = _calls(problem, router, torch_device)
             pytorch()  # The first call loads a library, and may search for an algorithm.
             if kernel() is None:
                 return None
-            kernel_us, pytorch_us = gpu_microseconds([kernel, pytorch], place)
+            kernel_us, pytorch_us = gpu_microseconds([kernel, pytorch], torch_device)
     except torch.OutOfMemoryError:
         return None
     return Timing(problem, kernel_us, pytorch_us)
 
 
 def _calls(
-    problem: LayerProblem, router: Router, place: torch.device
+    problem: LayerProblem, router: Router, torch_device: torch.device
 ) -> tuple[Callable[[], Tensor | None], Callable[[], Tensor]]:
-    generator = torch.Generator(place)  # The program's own random numbers stay as they were.
+    generator = torch.Generator(torch_device)  # The program's own random numbers stay as they were.
 
     def random(matrix: Matrix) -> Tensor:
         dtype = stored_type(problem)
         size = matrix.span_bytes // dtype.itemsize
-        return torch.randn(size, dtype=dtype, device=place, generator=generator)
+        return torch.randn(size, dtype=dtype, device=torch_device, generator=generator)
 
     left, right, _ = problem.matrices
     bias = random(problem.d_tensors[0]) if problem.epilogue else None
@@ -68,12 +68,14 @@ def _calls(
     return partial(router.linear, a, b.mT, bias), partial(torch.nn.functional.linear, a, b.mT, bias)
 
 
-def gpu_microseconds(calls: Sequence[Callable[[], object]], place: torch.device) -> list[float]:
+def gpu_microseconds(
+    calls: Sequence[Callable[[], object]], torch_device: torch.device
+) -> list[float]:
     """Each call's median time on the GPU, with a cold L2 cache and without the host's time."""
-    cache_bytes = torch.cuda.get_device_properties(place).L2_cache_size
-    evictor = torch.empty(2 * cache_bytes, dtype=torch.uint8, device=place)
+    cache_bytes = torch.cuda.get_device_properties(torch_device).L2_cache_size
+    evictor = torch.empty(2 * cache_bytes, dtype=torch.uint8, device=torch_device)
     events: list[list[tuple[torch.cuda.Event, torch.cuda.Event]]] = [[] for _ in calls]
-    with torch.cuda.device(place):
+    with torch.cuda.device(torch_device):
         for _ in range(_GPU_ROUNDS):
             for call, own in zip(calls, events, strict=True):
                 start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))

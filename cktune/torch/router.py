@@ -89,12 +89,12 @@ class Router:
 
     def add(self, choices: Choices) -> None:
         with self._lock:
-            for place, theirs in choices.items():
-                self._choices.setdefault(place, {}).update(theirs)
+            for torch_device, theirs in choices.items():
+                self._choices.setdefault(torch_device, {}).update(theirs)
                 by_layer: dict[Hashable, list[LayerProblem]] = {}
-                for problem in sorted(self._choices[place], key=lambda each: each.product.m):
+                for problem in sorted(self._choices[torch_device], key=lambda each: each.product.m):
                     by_layer.setdefault(layer_of(problem), []).append(problem)
-                self._by_layer[place] = by_layer
+                self._by_layer[torch_device] = by_layer
             self._routes.clear()
 
     def calls(self) -> list[Calls]:
@@ -180,25 +180,30 @@ class Router:
             self._routes[key] = route
             return route
 
-    def _by_plain_product(self, product: Product, place: torch.device) -> tuple[Product, Choice]:
+    def _by_plain_product(
+        self, product: Product, torch_device: torch.device
+    ) -> tuple[Product, Choice]:
         """For a call with a bias, of which only the product without it may have been prepared."""
         plain = product.with_epilogue("")
         if products.must_fuse_bias(plain.problem):
-            choice = self._choose(plain.problem, place, built_for=product.problem)
+            choice = self._choose(plain.problem, torch_device, built_for=product.problem)
             return (plain if choice is _UNPREPARED else product), choice
-        choice = self._choose(plain.problem, place)
+        choice = self._choose(plain.problem, torch_device)
         return plain, replace(choice, timing=None)  # The bias takes a second, untimed pass.
 
     def _choose(
-        self, problem: LayerProblem, place: torch.device, built_for: LayerProblem | None = None
+        self,
+        problem: LayerProblem,
+        torch_device: torch.device,
+        built_for: LayerProblem | None = None,
     ) -> Choice:
         """`built_for` is the problem with a bias, where the kernel must have that fused in."""
-        if (choices := self._choices.get(place)) is None:
-            return Choice(None, f"no ranking is loaded on {place}")
+        if (choices := self._choices.get(torch_device)) is None:
+            return Choice(None, f"no ranking is loaded on {torch_device}")
         if choice := choices.get(problem):
             return _with_fused_bias(choice, built_for) if built_for else choice
         rows = problem.product.m
-        prepared = self._by_layer[place].get(layer_of(problem), [])
+        prepared = self._by_layer[torch_device].get(layer_of(problem), [])
         larger = next((other for other in prepared if other.product.m >= rows), None)
         if larger is None or prepared[0].product.m > _FARTHEST_BELOW * rows:
             return _UNPREPARED

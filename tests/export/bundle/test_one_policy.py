@@ -55,7 +55,7 @@ def test_pytorch_takes_what_the_dispatcher_takes(ranking, monkeypatch):
 def test_a_bundle_takes_what_a_dispatcher_with_no_library_takes(
     ranking, ask, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("cktune.providers.vendor.vendor_for", lambda device: None)
+    monkeypatch.setattr("cktune.providers.default_call._libraries", lambda device: [])
     expected = dispatched(ranking)
     assert {SMALL.id, PLAIN.id, SPLIT.id} == set(expected)
     bundle = export(ranking, tmp_path / "bundle")

@@ -51,7 +51,7 @@ def test_the_example_verifies_its_products_on_the_cpu(example, cpu_bundle):
 def test_it_picks_what_python_picks_for_any_m(ask, cpu_bundle, cpu_ranking, monkeypatch):
     sizes = [*range(1, 200), *(random.Random(i).randint(1, 1 << i) for i in range(8, 28))]
     problems = [ServedShape.of(p).at(m, 1, m % 2) for p in cpu_ranking.problems for m in sizes]
-    monkeypatch.setattr("cktune.providers.vendor.vendor_for", lambda device: None)
+    monkeypatch.setattr("cktune.providers.default_call._libraries", lambda device: [])
     dispatcher = Dispatcher.from_ranking(cpu_bundle.with_suffix(".json"), device="cpu")
     expected = [dispatcher.select_kernel(problem).id for problem in problems]
     assert len(set(expected)) == 3
