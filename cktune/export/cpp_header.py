@@ -44,14 +44,16 @@ def as_header(ranking: Ranking) -> str:
     """CK's problem has only sizes, so it matches only entries with plain storage and scalars."""
     model = ranking.model or Model()
     exact: dict[Variant, list[str]] = {}
+    variants = {*model.libraries, *(problem.variant for problem in ranking.entries)}
+    gemms = {variant for variant in variants if variant.op == GEMM}
     for problem, entry in ranking.entries.items():
         (m, n, k, _), variant = problem.product, problem.variant
-        if problem.op == GEMM and problem == gemm_of(variant, m, n, k):
+        if variant in gemms and problem == gemm_of(variant, m, n, k):
             ids = _braced(map(cpp_string, entry.without_libraries))
             exact.setdefault(variant, []).append(f"\n    {{{m}, {n}, {k}, {ids}}}")
     # C++ takes the first match, so sort by default types for B and C, then by most entries.
     operations = sorted(
-        {*exact, *(each for each in model.libraries if each.op == GEMM)},
+        {*exact, *gemms.intersection(model.libraries)},
         key=lambda o: (o[1:3] != (o.dtype, o.dtype.default_output), -len(exact.get(o, ())), o),
     )
     if not operations:

@@ -85,10 +85,10 @@ class Space(NamedTuple):
             if name in self.knobs and fields[name] not in (legal := self.choices(name, fields)):
                 return f"{kernels} have {name} {' or '.join(legal)}, not {fields[name]}"
         # No knob is a label: a field that would change nothing is refused.
-        for name, default in defaults.items():
-            if fields[name] != default and name not in self.knobs:
-                return f"{kernels} have only {name} {default}"
-        for name, value in fields.items():
+        for name, value in stated.items():
+            if name not in self.knobs and value != defaults.get(name, value):
+                return f"{kernels} have only {name} {defaults[name]}"
+        for name, value in stated.items():
             if name == "split_k" and value < 1:
                 return "split_k must be at least 1"
             if (type(value) is Shape and min(value) < 1) or (type(value) is int and value < 0):

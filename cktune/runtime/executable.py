@@ -2,8 +2,6 @@
 
 import threading
 from collections.abc import Callable, Sequence
-from functools import reduce
-from operator import itemgetter, or_
 from typing import Self
 
 from cktune.errors import NoKernelError
@@ -74,11 +72,9 @@ class PreparedCall:
         )
         self.order = OperandOrder(problem)
         self._specs = problem.operands
-        self._vectorised_slots = [int(spec.slot) for spec in self._specs if spec.vectorised]
-        # With the workspace's null address twice, the getter always gives a tuple.
-        self._vectorised = itemgetter(*self._vectorised_slots, _WORKSPACE, _WORKSPACE)
         self._reader = OperandReader(problem, device)
         self._usual = choose(ALIGNED)
+        self._reader.expect_alignment(self._usual.alignment)
         self._misaligned: dict[Alignments, Executable] = {}
         self._is_plain = not (self._usual.workspace_bytes or self._usual.repacks)
 
@@ -91,14 +87,11 @@ class PreparedCall:
     def launch(self, operands: Sequence[Operand], stream: Stream) -> None:
         """`operands` are in the problem's order, which `order` gives."""
         handle = stream_handle(stream, self._device, operands)
-        addresses = self._reader.addresses(operands, handle)
-        executable = self._usual
-        is_aligned = not reduce(or_, self._vectorised(addresses)) % executable.alignment
+        addresses, is_aligned = self._reader.read(operands, handle)
         if is_aligned and self._is_plain:  # The usual case, in as few Python calls as it can take.
-            executable.launch(addresses, handle)
+            self._usual.launch(addresses, handle)
             return
-        if not is_aligned:
-            executable = self._executable_for(addresses)
+        executable = self._usual if is_aligned else self._misaligned_executable(addresses)
         if executable.repacks:
             self._use_repacked(executable, operands, addresses, handle)
         self._enqueue(executable, addresses, handle)
@@ -106,8 +99,8 @@ class PreparedCall:
     def run(self, operands: Sequence[Operand], stream: Stream) -> float:
         """Waits, and returns the milliseconds. Repacking and allocating are not timed."""
         handle = stream_handle(stream, self._device, operands)
-        addresses = self._reader.addresses(operands, handle)
-        executable = self._executable_for(addresses)
+        addresses, is_aligned = self._reader.read(operands, handle)
+        executable = self._usual if is_aligned else self._misaligned_executable(addresses)
         if executable.repacks:
             self._use_repacked(executable, operands, addresses, handle)
         if executable.workspace_bytes:
@@ -124,10 +117,10 @@ class PreparedCall:
         given = list(zip(self._specs, operands, strict=True))
         use_repacked(self._device, executable.repacks, given, addresses, stream)
 
-    def _executable_for(self, addresses: Sequence[int]) -> Executable:
-        alignments = slot_alignments({slot: addresses[slot] for slot in self._vectorised_slots})
-        if min(alignments) >= self._usual.alignment:
-            return self._usual
+    def _misaligned_executable(self, addresses: Sequence[int]) -> Executable:
+        alignments = slot_alignments(
+            {x.slot: addresses[x.slot] for x in self._specs if x.vectorised}
+        )
         if alignments not in self._misaligned:
             executable = self._choose(alignments)
             if executable.alignment > min(alignments):

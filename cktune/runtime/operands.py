@@ -60,9 +60,17 @@ class OperandReader:
         self._inputs = [each for each in self._checkers if each is not self._result]
         self._nulls = [0] * problem.slot_count
 
-    def addresses(self, operands: Sequence[Operand], stream: int) -> list[int]:
-        """By slot, with a null workspace. `operands` are in the order of the problem's."""
-        addresses = self._nulls.copy()
+    def expect_alignment(self, alignment: int) -> None:
+        """Sets what `read` holds the vectorised operands' addresses to, in bytes."""
+        for checker, spec in zip(self._checkers, self._problem.operands, strict=True):
+            checker.alignment = max(checker.element_bytes, alignment if spec.vectorised else 1)
+
+    def read(self, operands: Sequence[Operand], stream: int) -> tuple[list[int], bool]:
+        """The addresses by slot, with a null workspace, and whether they are aligned as expected.
+
+        `operands` are in the order of the problem's.
+        """
+        addresses, is_aligned = self._nulls.copy(), True
         try:
             for checker in self._checkers:
                 # Every launch comes here, so the usual case makes no further Python call.
@@ -79,19 +87,20 @@ class OperandReader:
                     address = operand.data_ptr()
                 else:
                     address = checker.inspect(operand, stream)
-                if address <= 0 or address % checker.element_bytes:
-                    name = checker.matrix.name
-                    raise InputError(f"{name}'s address {address:#x} is null or misaligned.")
+                if address <= 0 or address % checker.alignment:
+                    checker.check_address(address)
+                    is_aligned = False
                 addresses[checker.slot] = address
         except InputError as error:
             raise InputError(f"The operands do not fit {self._problem}: {error}") from None
-        start = addresses[self._result.slot]
-        end = start + self._result.span
+        result = self._result
+        start = addresses[result.slot]
+        end = start + result.span
         for checker in self._inputs:
             address = addresses[checker.slot]
             if address < end and start < address + checker.span:
                 self._refuse_overlap(checker.matrix, start - address)
-        return addresses
+        return addresses, is_aligned
 
     def _refuse_overlap(self, source: Matrix, distance: int) -> None:
         """Column slices of one wider matrix interleave without sharing an element."""
@@ -110,13 +119,17 @@ class _OperandChecker:
     def __init__(self, problem: AnyProblem, place: int, spec: OperandSpec, device: Device) -> None:
         matrix = self.matrix = spec.tensor
         self.place, self.slot, self.span = place, int(spec.slot), matrix.span_bytes
-        self.element_bytes = matrix.bytes_of(1)
+        self.element_bytes = self.alignment = matrix.bytes_of(1)
         self.last_tensor: tuple[Any, Any, Any, Any, Any] = (None, None, None, None, None)
         """The traits of the last PyTorch tensor that passed. Its like need no second look."""
         self._device, self._written = device, spec.role.is_written
         self._broadcasts_to = problem.result.tensor if spec.broadcasts else None
         self._declared_transposed = matrix.name in problem.transposed
         self._type_name = architecture(device.model.arch).array_name(matrix.dtype)
+
+    def check_address(self, address: int) -> None:
+        if address <= 0 or address % self.element_bytes:
+            raise InputError(f"{self.matrix.name}'s address {address:#x} is null or misaligned.")
 
     def inspect(self, operand: Operand, stream: int) -> int:
         """Its address, if it fits."""

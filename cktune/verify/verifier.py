@@ -160,11 +160,12 @@ def validate_operands(
             f"a copy of {result.tensor.name} from before the run."
         )
     handle, reader = stream_handle(stream, device, operands), OperandReader(problem, device)
-    inputs = addresses = reader.addresses(operands, handle)
+    addresses, _ = reader.read(operands, handle)
+    inputs = addresses
     if old_result is not None:
         before = list(operands)
         before[problem.operands.index(result)] = old_result
-        inputs = reader.addresses(before, handle)
+        inputs, _ = reader.read(before, handle)
     bound = problem.operation.reference(problem).bound_for_any_data()
     stated = None if tolerance is None else float(tolerance)
     reference = Reference(Checks(device, problem, handle), inputs, bound, stated)

@@ -17,7 +17,8 @@ def test_the_self_test_passes_on_the_emulator(capsys, monkeypatch):
     assert (done.code, done.json["passed"], {row["name"] for row in done.json["results"]}) == (
         0,
         True,
-        {"multistage", "tile", "tile convolution", "patch convolution", "elementwise"},
+        {"multistage", "tile", "elementwise"}
+        | {f"{family} convolution" for family in ("multistage", "tile", "patch")},
     )
 
 
@@ -29,7 +30,7 @@ def test_every_family_of_an_architecture_is_tried():
         "multistage": 16,
         "tile": 16,
         "elementwise": 1,
-        **{f"{family} convolution": 3 for family in ("hopper", "tile", "patch")},
+        **{f"{family} convolution": 3 for family in ("hopper", "multistage", "tile", "patch")},
     }
 
 
