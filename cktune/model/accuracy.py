@@ -1,4 +1,4 @@
-"""The accuracy that a kernel declares. verify/bounds.py turns it into an error bound."""
+"""The accuracy that a kernel declares. model/bounds.py turns it into an error bound."""
 
 from collections.abc import Iterable
 from enum import Flag, auto
