@@ -15,7 +15,6 @@ from cktune import GpuBuffer, Kernel, KernelKeyBuilder
 from cktune.cli.app import main
 from cktune.model.arch import architecture
 from cktune.runtime.discovery import resolve_arch
-from cktune.verify.verifier import KernelUnderTest
 
 ROOT = Path(__file__).parent.parent
 RELEASED = ROOT / "tests/released/files"
@@ -129,7 +128,3 @@ def python(*arguments, **environment):
         env={**os.environ, "PYTHONPATH": str(ROOT), **environment},
     )
     return Outcome(done.returncode, done.stdout, done.stderr)
-
-
-def under_test(checks, executable):
-    return KernelUnderTest(checks, executable, executable.workspace_bytes, False)

@@ -34,6 +34,9 @@ _MOST_DECISIONS = 1024  # For each layer. A service keeps meeting new sequence l
 class Adapter(ABC):
     """Runs one patched layer. It does not hold the layer, so the layer's copies can share it."""
 
+    problem_type: type[LayerProblem]
+    """What its layers compute. `_in_forward` and `_in_backward` are given no other problems."""
+
     def __init__(self, layer: nn.Module, policy: Policy) -> None:
         self.policy = policy
         self._decisions = BoundedCache[tuple[Any, ...], Decision](_MOST_DECISIONS)
@@ -49,12 +52,20 @@ class Adapter(ABC):
         return self
 
     @classmethod
-    @abstractmethod
     def runs_forward(cls, layer: nn.Module, problem: LayerProblem) -> bool:
         """Whether the layer's forward pass can produce the problem, for some input and type."""
+        return isinstance(problem, cls.problem_type) and cls._in_forward(layer, problem)
 
     @classmethod
     def runs_backward(cls, layer: nn.Module, problem: LayerProblem) -> bool:
+        return isinstance(problem, cls.problem_type) and cls._in_backward(layer, problem)
+
+    @classmethod
+    @abstractmethod
+    def _in_forward(cls, layer: nn.Module, problem: Any) -> bool: ...
+
+    @classmethod
+    def _in_backward(cls, layer: nn.Module, problem: Any) -> bool:
         return False
 
     @abstractmethod
@@ -165,22 +176,24 @@ def _as_cast(tensor: Tensor) -> Tensor:
 class LinearAdapter(Adapter):
     """For `nn.Linear`."""
 
+    problem_type = Problem
+
     @classmethod
     def sizes(cls, layer: nn.Module) -> tuple[int, int]:
         """The layer's N and K."""
         return layer.out_features, layer.in_features
 
     @classmethod
-    def runs_forward(cls, layer: nn.Module, problem: LayerProblem) -> bool:
-        if not isinstance(problem, Problem) or problem.batch > 1:
+    def _in_forward(cls, layer: nn.Module, problem: Problem) -> bool:
+        if problem.batch > 1:
             return False
         if (problem.n, problem.k) != cls.sizes(layer) or (problem.epilogue and layer.bias is None):
             return False
         return problem.layout.b_row_major == cls._is_stored_k_by_n(layer)
 
     @classmethod
-    def runs_backward(cls, layer: nn.Module, problem: LayerProblem) -> bool:
-        if not isinstance(problem, Problem) or problem.batch > 1 or problem.epilogue:
+    def _in_backward(cls, layer: nn.Module, problem: Problem) -> bool:
+        if problem.batch > 1 or problem.epilogue:
             return False
         n, k = cls.sizes(layer)
         if problem.n not in (n, k):
@@ -259,11 +272,12 @@ class TransposedLinearAdapter(LinearAdapter):
 class ConvolutionAdapter(Adapter):
     """For `nn.Conv1d`, `2d` and `3d`. In compiled code Inductor runs them, and picks layouts."""
 
+    problem_type = ConvProblem
+
     @classmethod
-    def runs_forward(cls, layer: nn.Module, problem: LayerProblem) -> bool:
+    def _in_forward(cls, layer: nn.Module, problem: ConvProblem) -> bool:
         return (
-            isinstance(problem, ConvProblem)
-            and problem.g == layer.groups
+            problem.g == layer.groups
             and problem.g * problem.c == layer.in_channels
             and problem.g * problem.k == layer.out_channels
             and problem.filter == tuple(layer.kernel_size)

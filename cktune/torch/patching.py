@@ -12,7 +12,6 @@ from cktune.dispatch.ranking import Ranking
 from cktune.errors import InputError
 from cktune.model.problems import AnyProblem
 from cktune.model.types import DataType
-from cktune.ops.gemm import GEMM
 from cktune.torch.adapters import Adapter, ConvolutionAdapter, LinearAdapter
 from cktune.torch.layers import Layer, layers_of
 from cktune.torch.loading import Choices, RankingSource, load, read_ranking
@@ -187,7 +186,8 @@ def _why_idle(
 def _has_type_of(problem: LayerProblem, weight: Tensor, torch_device: torch.device) -> bool:
     if stored_type(problem) is not weight.dtype:
         return False
-    if weight.dtype is not torch.float32 or problem.op != GEMM or torch_device.type == "cpu":
+    may_round = DataType.TF32 in problem.operation.dtypes
+    if weight.dtype is not torch.float32 or not may_round or torch_device.type == "cpu":
         return True
     return (problem.dtype is DataType.TF32) == allows_tf32()
 

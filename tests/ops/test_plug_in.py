@@ -19,9 +19,9 @@ from cktune.runtime import repacking
 from cktune.runtime.discovery import open_device
 from cktune.verify.checks import Checks
 from cktune.verify.guarded import OperandCopies
-from cktune.verify.verifier import Verifier
+from cktune.verify.verifier import KernelUnderTest, Verifier
 from cktune.workloads.reader import read_workloads
-from tests.support import CPU, cli, under_test
+from tests.support import CPU, cli
 
 MODULE = "tests.ops.embedding_bag"
 WORKLOAD = "bag,bags=24,lookups=2000,rows=4096,width=64,dtype=fp32"
@@ -195,10 +195,10 @@ def test_a_constant_needs_an_owner(bag, dispatcher):
 def test_repacking_is_outside_the_timing_and_its_copies_rotate(bag, kernels, repacks):
     problem, device, tables = bag.BagProblem(4, 9, 50), open_device("cpu"), []
     checks = Checks(device, problem, 0)
-    executable = kernels[0]._executable(problem, device, problem._alignments(0))
+    executable = kernels[0].executable(problem, device, problem._alignments(0))
     executable._launches.append(lambda addresses, _: tables.append((addresses[0], len(repacks))))
     rotating = RotatingOperands(OperandCopies(checks, integers=False, copies=3))
-    time_samples(device, 0, [(under_test(checks, executable), rotating, 3)] * 2)
+    time_samples(device, 0, [(KernelUnderTest(checks, executable, 0), rotating, 3)] * 2)
     originals = {rotating.operands.addresses(copy)[0] for copy in range(3)}
     assert len({address for address, _ in tables} - originals) == 3
     assert [done for _, done in tables] == [1] * 6
@@ -207,10 +207,10 @@ def test_repacking_is_outside_the_timing_and_its_copies_rotate(bag, kernels, rep
 def test_a_repack_that_overruns_is_a_fault(bag, kernels):
     problem, device = bag.BagProblem(4, 9, 50), open_device("cpu")
     verifier = Verifier(Checks(device, problem, 0))
-    executable = kernels[0]._executable(problem, device, problem._alignments(0))
+    executable = kernels[0].executable(problem, device, problem._alignments(0))
     (repack,) = executable.repacks
     executable.repacks = [repack._replace(plan=replace(repack.plan, size=repack.plan.size - 4))]
-    fault = verifier.fault(under_test(verifier.checks, executable))
+    fault = verifier.fault(KernelUnderTest(verifier.checks, executable, 0))
     assert fault == "it wrote outside its repacked copy of table"
 
 

@@ -37,22 +37,19 @@ class ServedShape:
         return "M" + str(self.smallest).removeprefix("1")
 
 
-def why_left_out(entry: RankingEntry) -> str | None:
-    """The one rule for what a bundle serves."""
-    if not isinstance(entry.problem, Problem):
-        return "a bundle serves only GEMMs"
-    if entry.problem.epilogue:
-        return "a bundle serves no fused epilogue"
-    return None
-
-
 def served_shapes(ranking: Ranking) -> dict[ServedShape, list[Problem]]:
     """The tuned problems of each shape. It warns about the entries that are left out."""
     served: list[RankingEntry] = []
     left_out: dict[str, list[RankingEntry]] = {}
-    for entry in ranking.entries.values():
-        reason = why_left_out(entry)
-        (left_out.setdefault(reason, []) if reason else served).append(entry)
+    shapes: dict[ServedShape, list[Problem]] = {}
+    for problem, entry in ranking.entries.items():
+        if not isinstance(problem, Problem):
+            left_out.setdefault("a bundle serves only GEMMs", []).append(entry)
+        elif problem.epilogue:
+            left_out.setdefault("a bundle serves no fused epilogue", []).append(entry)
+        else:
+            served.append(entry)
+            shapes.setdefault(ServedShape.of(problem), []).append(problem)
     for reason, entries in left_out.items():
         warnings.warn(f"Leaving out {_named(entries)}: {reason}.", stacklevel=1)
     if not served:
@@ -63,10 +60,6 @@ def served_shapes(ranking: Ranking) -> dict[ServedShape, list[Problem]]:
             f"and runs the next kernel{_cost(slower)}.",
             stacklevel=1,
         )
-    shapes: dict[ServedShape, list[Problem]] = {}
-    for entry in served:
-        assert isinstance(entry.problem, Problem)
-        shapes.setdefault(ServedShape.of(entry.problem), []).append(entry.problem)
     return shapes
 
 
