@@ -15,7 +15,7 @@ EPILOGUE = "select(acc > 0, acc, bias) + relu(acc) * d0"
 
 def assert_non_finite_values_stay_put(run, problem, arch=support.CPU, rounds=1):
     """Each operand in turn gets a NaN, and then infinities. The result must be NumPy's."""
-    targets = ["a", "b", *(tensor.name for tensor in problem.d_tensors)]
+    targets = ["a", "b", *case_of(problem)[3]]
     if problem.reads_result:
         targets.append("c")
     generator = random.Random(0)
