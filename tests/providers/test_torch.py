@@ -1,19 +1,22 @@
 """PyTorch's own call as a candidate, on the CPU."""
 
 import weakref
+from contextlib import nullcontext
+from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
 from cktune import ConvProblem, Dispatcher, ElementwiseProblem, Problem, Ranking
 from cktune.measure.messages import Options
 from cktune.measure.worker_session import WorkerSession
-from cktune.model.plan import ALIGNED
+from cktune.model.arch import Backend
 from cktune.model.types import DIRECTIONS
 from cktune.providers.registry import provider_named, resolve
 from cktune.providers.torch import calls
+from cktune.providers.torch.convolution_search import BestOfSearches
 from cktune.runtime.discovery import open_device
-from cktune.verify.checks import Checks
-from cktune.verify.verifier import KernelUnderTest, Verifier
+from tests.providers.proof import fault_of
 from tests.support import CPU, assert_computes, cli, cpu_kernel
 from tests.tensors import case_of
 from tests.verify.test_other_problems import EVERY_FUNCTION
@@ -56,11 +59,7 @@ BASELINES = [
 
 @pytest.mark.parametrize("problem", BASELINES, ids=lambda problem: str(problem)[:60])
 def test_it_passes_both_passes_within_the_accuracy_that_it_declares(problem):
-    device, call = open_device("cpu"), resolve("vendor", CPU)
-    checks = Checks(device, problem, 0)
-    executable = call.executable(problem, device, ALIGNED)
-    kernel = KernelUnderTest(checks, executable, 0, call.accuracy(problem))
-    assert Verifier(checks).fault(kernel) is None
+    assert fault_of(resolve("vendor", CPU), problem, open_device("cpu")) is None
 
 
 def test_every_timed_launch_computes_once_frees_its_result_and_copies_nothing(monkeypatch):
@@ -116,3 +115,27 @@ def test_a_library_that_is_named_must_be_there_and_one_that_is_left_out_is_not_t
     ):
         done = cli(capsys, *command, *flags)
         assert (done.code, words in " ".join(done.err.split())) == (code, True), done.err
+
+
+def test_of_several_searches_the_fastest_is_kept_and_the_callers_flags_come_back(monkeypatch):
+    cudnn, seen = torch.backends.cudnn, []
+    gpu = SimpleNamespace(backend=Backend.CUDA, index=0)
+    problem, before = ConvProblem(1, 8, 8, (8, 8), 3), (cudnn.benchmark, cudnn.allow_tf32)
+
+    def compute(tensors):
+        seen.append((cudnn.benchmark, cudnn.allow_tf32, cudnn.deterministic))
+
+    monkeypatch.setattr(torch.cuda, "device", nullcontext)
+    monkeypatch.setattr(
+        BestOfSearches, "_time_ms", lambda *_: 0.06 if cudnn.deterministic else 0.08
+    )
+    search = BestOfSearches(torch, gpu, problem, compute)
+    search({})
+    assert len(set(seen)) == 3
+    search({})
+    assert seen[3:] == [(True, False, True)] * 2
+    assert (cudnn.benchmark, cudnn.allow_tf32) == before
+
+    seen.clear()
+    BestOfSearches(torch, gpu, replace(problem, dtype="fp32"), compute)({})
+    assert not any(allow_tf32 for _, allow_tf32, _ in seen)

@@ -145,12 +145,13 @@ class _Call(LibraryCall):
         misaligned = NoKernelError(f"it cannot take an operand aligned to {least} bytes")
         if least < _VECTOR_BYTES and problem.fusion:  # The library cannot be told of the bias's.
             raise misaligned
+        # The heuristic's own copy may hold more than the attributes that an id spells.
+        offered = matmul.heuristic(alignments)
+        result = next((r for r in offered if algorithm in (None, matmul.algorithm_of(r))), None)
+        if result:
+            return matmul.executable(result, least)
         if algorithm is None or least < _VECTOR_BYTES:
-            offered = matmul.heuristic(alignments)
-            results = [r for r in offered if algorithm in (None, matmul.algorithm_of(r))]
-            if not results:
-                raise misaligned
-            return matmul.executable(results[0], least)
+            raise misaligned
         if (result := matmul.check(algorithm)) is None:
             raise NoKernelError("this cuBLASLt refuses the algorithm for the problem")
         needed = max(_VECTOR_BYTES, matmul.alignment(result))
