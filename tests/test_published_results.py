@@ -4,7 +4,6 @@ import statistics
 
 from cktune.dispatch.ranking import Ranking, merge_into, shipped_ranking
 from cktune.kernels.key import KernelKey
-from cktune.model.records import VENDOR
 from cktune.tuning.fitting import efficiency
 from cktune.tuning.merging import gather_records
 from cktune.tuning.records import read_records, records_beside
@@ -36,7 +35,7 @@ def test_the_shipped_entries_are_published_ones_and_their_ids_parse():
     assert shipped
     for entry in shipped:
         assert entry in published
-        for name in entry.times_us.keys() - {VENDOR}:
+        for name in entry.without_libraries:
             assert KernelKey.parse(name, "sm90").id == name
 
 

@@ -72,7 +72,7 @@ def _find(name: str, arch: str | None, sets: list[str] | None) -> Kernel:
     from cktune.kernels.kernel import Kernel
     from cktune.kernels.key import KernelKey
     from cktune.kernels.reflection import parse_instance
-    from cktune.kernels.user.key import USER_PREFIX
+    from cktune.providers.registry import origin_of
     from cktune.runtime.discovery import resolve_arch
     from cktune.tuning.candidates import bare_id
 
@@ -82,7 +82,8 @@ def _find(name: str, arch: str | None, sets: list[str] | None) -> Kernel:
             raise InputError(f"That instance string is for {key.arch}, not {arch}.")
         return Kernel(key)
     archs = [resolve_arch(arch)] if arch else [resolve_arch(None), options.CK_ARCH, *served_archs()]
-    if bare_id(name).startswith(USER_PREFIX):
+    origin = origin_of(bare_id(name))
+    if origin.is_user_code or origin.is_library:
         served = [one.archs for one in kernel_choice(archs[0], sets, None, None).loaded_sets]
         first = next((a for a in archs if all(a in own for own in served)), archs[0])
         return kernel_choice(first, sets, None, None).named_kernel(name)

@@ -31,9 +31,9 @@ class Kernel(Candidate):
     """The kernel of a key, which must be legal. Nothing is compiled until it runs."""
 
     def __init__(self, key: KernelKey, name: str | None = None) -> None:
-        self._is_users = isinstance(key, UserKey)
-        self.origin = USERS_KERNELS if self._is_users else OWN_KERNELS
-        self._family: Generator[Any, Any] = User() if self._is_users else check_legal(key).family
+        is_users = isinstance(key, UserKey)
+        self.origin = USERS_KERNELS if is_users else OWN_KERNELS
+        self._family: Generator[Any, Any] = User() if is_users else check_legal(key).family
         self.key, self.id, self.arch = key, key.id, key.arch
         self.name, self.variant = name or f"{key.signature.op}_{key.id}", key.variant
         self._code: BoundedCache[Source, CodeObject] = BoundedCache()  # Sizes may be compiled in.

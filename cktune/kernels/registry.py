@@ -57,7 +57,7 @@ class Registry:
         if not isinstance(kernel, Kernel):
             raise InputError(f"register_kernel takes a Kernel, not {kernel!r}. Use Kernel(key).")
         if priority is None:
-            priority = Priority.HIGH if kernel._is_users else Priority.NORMAL
+            priority = Priority.HIGH if kernel.origin.is_user_code else Priority.NORMAL
         with self._lock:
             present = self._entries.get((kernel.arch, kernel.id))
             if present and present[1] >= priority:
@@ -167,5 +167,5 @@ def _first_fit_order(entry: tuple[Kernel, Priority]) -> tuple[int, int, int, int
     """Within a family, plain kernels with large tiles come first: they suit the most work."""
     kernel, priority = entry
     tile = kernel.key.algorithm.tile
-    family = -1 if kernel._is_users else families().index(kernel._family)
+    family = -1 if kernel.origin.is_user_code else families().index(kernel._family)
     return -priority, family, kernel.key.signature.split_k, -tile.m * tile.n, kernel.arch, kernel.id

@@ -18,7 +18,7 @@ def rows(record: Record) -> list[dict[str, Any]]:
     A problem with no candidate at all still gets a row, with no kernel.
     """
     measurements = record.measurements
-    if not (measurements or record.vendor):
+    if not (measurements or record.best_library):
         reason = unserved(record.problem, record.environment.device.arch)
         measurements = (Measurement("", Status.UNSUPPORTED, reason),)
     return [_row(record, measurement) for measurement in measurements]

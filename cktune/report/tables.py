@@ -196,7 +196,7 @@ def faults(record: Record) -> list[str]:
         for m in record.library_results
         if m.reason
     ]
-    if not (record.best or record.failures or record.vendor):
+    if not (record.is_served or record.failures):
         reason = results.rows(record)[0]["reason"]
         lines.append(f"No kernel can run {record.name} ({record.problem}): {reason}.")
     return lines

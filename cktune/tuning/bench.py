@@ -8,12 +8,13 @@ from cktune.dispatch.ranking import Ranking
 from cktune.measure.messages import Contender, Options
 from cktune.measure.staged_timing import StagedTiming
 from cktune.measure.supervisor import Supervisor
+from cktune.model.problems import AnyProblem
 from cktune.model.records import METHOD, Environment, Measurement, Record, now
 from cktune.model.workload import NamedProblem
 from cktune.providers.registry import origin_of
 from cktune.runtime.device import Device
 from cktune.tuning.candidates import CandidateSource
-from cktune.tuning.programs import Programs, Progress, environment_of
+from cktune.tuning.programs import Programs, Progress, environment_of, has_reference
 
 
 class Run:
@@ -37,19 +38,25 @@ class Run:
         self._runnable = {
             p: [k for k in kernels if k.supports(p)] for p, kernels in self._offered.items()
         }
-        self._lists_more = bool(options.providers and options.providers_suffice)
         self._done, self._total = 0, sum(map(len, self._runnable.values()))
 
     def records(self) -> Generator[Record, None, None]:
         """Each as soon as it is finished, so that the caller can save it before the next begins."""
         served = [
-            problem for problem, kernels in self._runnable.items() if kernels or self._lists_more
+            problem
+            for problem, kernels in self._runnable.items()
+            if kernels or self._asks_providers(problem)
         ]
         with closing(Supervisor(self._device, self._options)) as supervisor:
             supervisor.check_room(served)
             self._programs.compile((k, p) for p in served for k in self._runnable[p])
             for item in self._workload:
                 yield self._measure(supervisor, item)
+
+    def _asks_providers(self, problem: AnyProblem) -> bool:
+        """Whether it is run even with no other candidate."""
+        options = self._options
+        return bool(options.providers) and options.providers_suffice and has_reference(problem)
 
     def _measure(self, supervisor: Supervisor, item: NamedProblem) -> Record:
         def step(count: int = 1) -> None:
@@ -62,7 +69,7 @@ class Run:
         absent = [entry for entry in entries if isinstance(entry, Measurement)]
         step(len(self._runnable[problem]) - len(candidates))
         environment = environment_of(self._device)
-        if not (candidates or self._lists_more):
+        if not (candidates or self._asks_providers(problem)):
             return record_of(item, environment, absent)
         staged = StagedTiming(supervisor, problem, supervisor.load(problem), step)
         if not self._options.timed:

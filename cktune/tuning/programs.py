@@ -5,7 +5,7 @@ from itertools import chain, starmap
 from typing import Protocol
 
 from cktune.compile.compilers import compiler_for
-from cktune.errors import CompileError, DeviceError
+from cktune.errors import CompileError, DeviceError, InputError
 from cktune.kernels.candidate import Candidate
 from cktune.measure.compiler_pool import Compiled, CompilerLostError, Outcome, compile_all
 from cktune.measure.messages import Contender
@@ -76,6 +76,15 @@ def contender_of(
 def _absent(kernel: Candidate, status: Status, reason: str, excused: bool = False) -> Measurement:
     provider = None if kernel.origin == OWN_KERNELS else kernel.origin.provider
     return Measurement(kernel.id, status, reason, excused=excused, provider=provider)
+
+
+def has_reference(problem: AnyProblem) -> bool:
+    """Without one no kernel can be verified, so no library is asked for any."""
+    try:
+        problem.operation.reference(problem).constants()
+    except InputError:
+        return False
+    return True
 
 
 def environment_of(device: Device) -> Environment:

@@ -26,7 +26,7 @@ from cktune.runtime.device import Device
 from cktune.tuning.bench import record_of
 from cktune.tuning.compile_queue import CompileQueue
 from cktune.tuning.planner import QUICK_KERNELS, Planner
-from cktune.tuning.programs import contender_of, environment_of
+from cktune.tuning.programs import contender_of, environment_of, has_reference
 from cktune.tuning.search import Search
 from cktune.tuning.space import SearchSpace
 from cktune.tuning.timings import Timings
@@ -149,7 +149,8 @@ class Tuner:
         firsts = [name for name in wanted if name and name not in fresh]
         kernels = [k for k in self._kernels(dict.fromkeys(firsts)) if k.supports(problem)]
         has_kernels = bool(kernels or fresh or self._planner.has_candidates(problem))
-        if not (has_kernels or (providers and self._options.providers_suffice)):
+        asks_providers = providers and self._options.providers_suffice and has_reference(problem)
+        if not (has_kernels or asks_providers):
             return record_of(job.item, environment_of(self._device), self._space.refusals(problem))
         self._compile_queue.request(kernels, problem)
         search.reserve(kernel.id for kernel in kernels)

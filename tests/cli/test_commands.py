@@ -1,4 +1,5 @@
 import zipfile
+from importlib.util import find_spec
 
 import pytest
 
@@ -16,12 +17,9 @@ BENCH = "bench", "40x50x60", "--dtype", "fp32", "--device", "cpu"
 def test_bench_then_select_then_dispatch(capsys, tmp_path):
     ranking, problem = tmp_path / "ranking.json", Problem(40, 50, 60, "fp32")
     done = cli(capsys, *BENCH, "-o", ranking, "--json")
-    rows = done.json["results"]
-    assert (done.code, done.json["device"]["arch"], "NumPy" in done.json["vendor"]) == (
-        0,
-        CPU,
-        True,
-    )
+    *rows, baseline = done.json["results"]
+    assert (done.code, done.json["device"]["arch"], baseline["kernel"]) == (0, CPU, "vendor")
+    assert baseline["provider"] == ("torch" if find_spec("torch") else "numpy")
     assert all(
         row["status"] == "ok" and row["time_us"] > 0 and row["vendor_time_us"] > 0 for row in rows
     )
@@ -39,7 +37,7 @@ def test_bench_then_select_then_dispatch(capsys, tmp_path):
     assert (exact["kernel"], exact["source"], other["source"]) == (winner, "exact", "analytic")
     assert_computes(Dispatcher.from_ranking(ranking).run, problem)
     again = cli(capsys, *BENCH, "--ranking", ranking, "--json")
-    assert [row["kernel"] for row in again.json["results"]] == [rows[0]["kernel"]]
+    assert [row["kernel"] for row in again.json["results"]] == [rows[0]["kernel"], "vendor"]
 
 
 def test_a_narrower_run_cannot_displace_a_faster_winner(capsys, monkeypatch, tmp_path):
@@ -53,7 +51,7 @@ def test_a_narrower_run_cannot_displace_a_faster_winner(capsys, monkeypatch, tmp
 def test_the_table_has_its_figures_and_keeps_names_as_text(capsys, tmp_path):
     (tmp_path / "w.csv").write_text("name,m,n,k,dtype\n[/bold]:smile:,40,50,60,fp32\n")
     done = cli(capsys, "bench", tmp_path / "w.csv", "--device", "cpu", "--kernel", KERNEL.id)
-    for text in ("[/bold]:smile:", "Time µs", "TFLOP/s", "GB/s", "Roof", "Vendor", "NumPy", "fp32"):
+    for text in ("[/bold]:smile:", "Time µs", "TFLOP/s", "GB/s", "Roof", "Vendor", "Winner"):
         assert text in done.out
 
 

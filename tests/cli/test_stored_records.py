@@ -105,7 +105,7 @@ def test_compare_does_not_pass_on_part_of_a_run(tmp_path, capsys):
 
 
 def test_a_record_from_a_later_release_is_refused(tmp_path):
-    (tmp_path / "a.jsonl").write_bytes(line(record(), version=2))
+    (tmp_path / "a.jsonl").write_bytes(line(record(), version=99))
     with pytest.raises(InputError, match="Upgrade cktune"):
         list(read_records(tmp_path))
 

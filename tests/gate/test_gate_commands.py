@@ -134,7 +134,10 @@ def test_an_unlike_device_and_a_stored_kernel_that_cannot_load_exit_4(baseline, 
     done = check(capsys, baseline)
     assert (done.code, "999 compute units" in done.err) == (4, True)
     assert cli(capsys, "gate", "record", "8x8x8", "--device=cpu", "-o", baseline).code == 4
-    foreign = [replace(entry, code=CodeObject(b"\x7fELF for another")) for entry in stored.entries]
+    foreign = []
+    for entry in stored.entries:
+        program = replace(entry.compiled, code=CodeObject(b"\x7fELF for another"))
+        foreign.append(replace(entry, contender=replace(entry.contender, program=program)))
     replace(stored, entries=tuple(foreign)).save(baseline)
     done = check(capsys, baseline)
     assert (done.code, "Cannot load" in done.err) == (4, True)
@@ -144,7 +147,7 @@ def test_an_unlike_device_and_a_stored_kernel_that_cannot_load_exit_4(baseline, 
     ("damage", "cause"),
     [
         (lambda text: text[: len(text) // 2], "not a valid baseline"),
-        (lambda text: text.replace('"version": 1', '"version": 2'), "Upgrade cktune"),
+        (lambda text: text.replace('"version": 1', '"version": 99'), "Upgrade cktune"),
         (lambda text: text.replace('"value": 24', '"value": 23'), "entry of 'other' is damaged"),
         (lambda text: text.replace('"m": 24', '"m": 23'), "entry of 'other' is damaged"),
         (lambda text: text[:-99] + text[-99:].swapcase(), "the code of"),

@@ -2,6 +2,7 @@
 
 import ctypes
 import json
+import math
 import os
 import time
 
@@ -9,6 +10,7 @@ import numpy as np
 import pytest
 
 from cktune import Dispatcher, Problem, Ranking
+from cktune.kernels.candidate import Candidate
 from cktune.model.origin import Origin
 from cktune.providers import registry
 from cktune.providers.library_call import LibraryCall
@@ -147,3 +149,59 @@ def test_it_is_listed_verified_tuned_and_gated_by_name(capsys, tmp_path):
     assert done.json["results"][0]["kernel"] == "toy:1"
     done = cli(capsys, "gate", "check", tmp_path / "baseline.json", "--threshold=200%", "--json")
     assert (done.code, done.json["results"][0]["kernel"]) == (0, "toy:1")
+
+
+class CompiledLibrary(Provider):
+    """A library of source, which is worth compiling only if it is named or the budget is long."""
+
+    origin = Origin("headers", is_library=True)
+
+    def joins(self, named, budget_seconds=math.nan):
+        return self.name in named or (not named and budget_seconds >= 3600)
+
+    def resolve(self, kernel_id, arch):
+        return Instance(kernel_id, arch)
+
+    def candidates(self, problem, target):
+        return [Instance(name, target.arch) for name in ("headers:sound", "headers:broken")]
+
+
+class Instance(Candidate):
+    origin = CompiledLibrary.origin
+
+    def __init__(self, kernel_id, arch):
+        self.id, self.name, self.arch = kernel_id, kernel_id, arch
+        self._kernel = Faulty(2, before="nonsense" if kernel_id == "headers:broken" else "")
+
+    def why_not(self, problem):
+        return self._kernel.why_not(problem)
+
+    def source(self, problem=None):
+        return self._kernel.source(problem)
+
+    def build(self, problem, alignments, code):
+        return self._kernel.build(problem, alignments, code)
+
+
+def test_a_library_of_source_is_compiled_by_the_pool_and_gated_with_its_code(capsys, tmp_path):
+    registry.register(library := CompiledLibrary())
+    try:
+        assert (library in registry.chosen((), 600), library in registry.chosen((), 7200)) == (0, 1)
+        ranking, baseline = tmp_path / "r.json", tmp_path / "baseline.json"
+        for command in ("tune", "bench"):
+            options = "--device=cpu", "--provider=headers", "-o", ranking, "--json"
+            rows = cli(capsys, command, WORKLOAD, *options).json["results"]
+            assert [(row["provider"], row["status"]) for row in rows] == [
+                ("headers", "ok"),
+                ("headers", "compile_error"),
+            ]
+        dispatcher = Dispatcher.from_ranking(ranking)
+        assert dispatcher.select_kernel(PROBLEM).id == "headers:sound"
+        assert_computes(dispatcher.run, PROBLEM)
+        cli(
+            capsys, "gate", "record", WORKLOAD, "--ranking", ranking, "-o", baseline, "--device=cpu"
+        )
+        assert json.loads(baseline.read_text())["code"]
+        assert cli(capsys, "gate", "check", baseline, "--threshold=200%").code == 0
+    finally:
+        registry.providers().remove(library)

@@ -113,7 +113,8 @@ def test_the_summary_of_a_run_counts_ties_as_ties():
     assert (" tie " in text, "2.27x" in text, "no clear difference" in text) == (True, False, True)
     assert "geometric mean 2.000x (range 1.600x to 2.500x)" in summary(WIN)
     document = results.document(WIN.environment.device, [NOISY, WIN, LOSS])
-    assert [row["vendor_result"] for row in document["results"]] == ["tie", "win", "loss"]
+    outcomes = [row["vendor_result"] for row in document["results"]]
+    assert outcomes == ["tie", "win", "loss", None, None, None]  # The library's own rows are last.
 
 
 @pytest.mark.parametrize("other", [IMPORTED, "an-older-method"])
@@ -204,3 +205,15 @@ def test_a_search_that_was_killed_before_its_final_is_listed(capsys, tmp_path):
     checkpoint = replace(record("killed", 9, 1, None, None), measurements=(screened,))
     page = markdown(capsys, store(tmp_path / "r.json", WIN, checkpoint))
     assert "its run stopped before the final timing" in page
+
+
+def test_another_librarys_win_is_saved_time_and_no_speed_up_of_ours(capsys, tmp_path):
+    (baseline,) = WIN.vendor  # The default call takes 100, and our kernel 50.
+    samples = tuple(sample / 4 for sample in baseline.samples_us)
+    faster = replace(baseline, kernel="cublaslt:x", provider="cublaslt", samples_us=samples)
+    store(tmp_path / "r.json", replace(WIN, vendor=(baseline, replace(faster, time_us=25))))
+    document = cli(capsys, "report", tmp_path / "r.json", "--json").json
+    (row,) = document["results"]
+    assert (row["winner"], row["provider"], row["kernel"]) == ("cublaslt:x", "cublaslt", "mine")
+    assert document["saved_us"] == 0.75 * document["vendor_time_us"]
+    assert document["vendor_ratio_geomean"] == pytest.approx(2)

@@ -17,10 +17,10 @@ from cktune.export.cpp_header import model_header
 from cktune.files import NATIVE
 from cktune.kernels.kernel import Kernel
 from cktune.kernels.registry import Registry
-from cktune.kernels.user.key import USER_PREFIX
 from cktune.measure.compiler_pool import compile_all
 from cktune.model.arch import Backend, architecture
 from cktune.model.source import CodeObject, Source
+from cktune.providers.registry import origin_of
 from cktune.report.progress import ProgressDisplay
 from cktune.version import __version__
 
@@ -106,7 +106,7 @@ def _warn_of_gaps(
         if not ids:
             unserved.append(str(each.shape))
     if absent:
-        users = any(name.startswith(USER_PREFIX) for name in absent)
+        users = any(origin_of(name).is_user_code for name in absent)
         hint = " Name the sets of your own kernels with --set." if users else ""
         warnings.warn(
             f"The bundle lacks the ranking's winner {listed(list(absent))}, and runs the next "
