@@ -84,9 +84,9 @@ class Sweep(StagedTiming):
 
 
 def representative(problem: AnyProblem) -> AnyProblem:
-    """fp16 and bf16 share a heuristic, and channels first adds the same passes to every kernel."""
+    """fp16 and bf16 share a heuristic."""
     if isinstance(problem, ConvProblem) and problem.dtype.size == 2:
-        return replace(problem.with_channels_last(), dtype=DataType.FP16)
+        return replace(problem, dtype=DataType.FP16)
     if isinstance(problem, Problem) and problem.dtype is problem.out_dtype is DataType.FP16:
         bf16 = DataType.BF16
         return replace(problem, dtype=bf16, b_dtype=bf16, out_dtype=bf16)

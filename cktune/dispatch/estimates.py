@@ -273,10 +273,13 @@ class Terms(NamedTuple):
     estimate: Callable[..., Estimate]
     traits: int
     """How many of a kernel's traits it reads. Only those are stored."""
+    models_convolutions: bool = False
+    """Whether the terms of convolution_terms.py follow. They are zero for other problems."""
 
 
 TERMS: Mapping[str, Terms] = {
     "waves-1": Terms(waves_1, _WAVES_1_TRAITS),
     "waves-2": Terms(waves_2, len(Traits._fields)),
+    "waves-3": Terms(waves_2, len(Traits._fields), models_convolutions=True),
 }
-LATEST_TERMS = "waves-2"
+LATEST_TERMS = "waves-3"

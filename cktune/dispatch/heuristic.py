@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import numpy.typing as npt
 
+from cktune.dispatch.convolution_terms import EXTRA_TERMS, estimate_convolution
 from cktune.dispatch.estimates import LATEST_TERMS, TERMS
 from cktune.dispatch.terms import Machine, Sizes, Traits
 from cktune.errors import InputError
@@ -20,6 +21,7 @@ from cktune.model.problem_base import Variant
 from cktune.model.problems import AnyProblem
 from cktune.model.records import OWN_METHODS
 from cktune.model.types import DataType, Direction, Layout
+from cktune.ops.conv.problem import ConvProblem
 from cktune.ops.gemm.problem import Problem
 
 Array = npt.NDArray[np.float64]
@@ -75,13 +77,20 @@ class Library:
 
     def terms(self, problem: AnyProblem, name: str = LATEST_TERMS) -> tuple[Array, Array]:
         """Analytic log times, and a row of terms for each kernel."""
-        machine = self.machine
-        estimate = TERMS[name].estimate
-        times, terms = estimate(Sizes.of(problem), Traits(*self.traits), machine, problem.reuse)
+        machine, chosen, traits = self.machine, TERMS[name], Traits(*self.traits)
+        direct_us = np.zeros(len(self.ids))
         for place, key in self._direct_keys.items():
             if key.signature.op == problem.op:
                 rates = machine.unit_flops_per_us, machine.bytes_per_us
-                times[place] = math.log(space_of(key).family.microseconds(key, problem, *rates))
+                direct_us[place] = space_of(key).family.microseconds(key, problem, *rates)
+        estimate = chosen.estimate
+        if chosen.models_convolutions and isinstance(problem, ConvProblem):
+            times, terms = estimate_convolution(problem, traits, direct_us, machine, estimate)
+        else:
+            times, terms = estimate(Sizes.of(problem), traits, machine, problem.reuse)
+            np.log(direct_us, out=times, where=direct_us > 0)
+            if chosen.models_convolutions:
+                terms += [0] * EXTRA_TERMS
         return times, np.array(np.broadcast_arrays(*terms)).T
 
     def words(self, vocabulary: Sequence[str]) -> Array:

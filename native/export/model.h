@@ -28,7 +28,8 @@ struct Correction {
       Numbers values = layers[0].biases;
       for (std::size_t i = 0; i < terms.size(); ++i)
         layers[0].add(i, std::clamp(terms[i], lowest[i], highest[i]), values);
-      for (int word : words) layers[0].add(terms.size() + word, 1, values);
+      // Any further terms are for convolutions, and are zero here.
+      for (int word : words) layers[0].add(lowest.size() + word, 1, values);
       for (std::size_t depth = 1; depth < layers.size(); ++depth) {
         Numbers sums = layers[depth].biases;
         for (std::size_t i = 0; i < values.size(); ++i)
