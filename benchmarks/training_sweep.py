@@ -46,6 +46,7 @@ from cktune.workloads.reader import read_workloads
 
 _TRAINING_SET = Path(__file__).with_name("training.toml")
 _PLAUSIBLE = 1.5  # As a logarithm of the predicted time over the best's.
+_SHORT_K = 24
 _NEAR, _LONE_LAUNCH_US = 1.6, 6.0
 _SAMPLE_US, _MOST_LAUNCHES = 200.0, 16
 
@@ -96,7 +97,15 @@ def representative(problem: AnyProblem) -> AnyProblem:
 def promising(
     kernels: Sequence[Kernel], problem: AnyProblem, device: DeviceModel, count: int
 ) -> list[Kernel]:
-    """The analytic model's top picks, and a third at random, where it may be wrong."""
+    """The analytic model's top picks, and a third at random, where it may be wrong.
+
+    It knows too little of the outer family, so all those join where K is short.
+    """
+    outer = [kernel for kernel in kernels if kernel.key.algorithm.pipeline == "outer"]
+    if outer and len(outer) < len(kernels):
+        others = [kernel for kernel in kernels if kernel not in outer]
+        joining = outer if problem.product.k <= _SHORT_K else []
+        return joining + promising(others, problem, device, count)
     machine = Machine.of(device.arch, problem.dtype, device.compute_units)
     traits = {kernel.id: _traits(kernel.key) for kernel in kernels}
     times = Model().log_times(problem, Library.of(machine, traits, device.arch))

@@ -12,6 +12,7 @@ from cktune.kernels.family import Family, Fields, Knob
 from cktune.kernels.hopper.family import Hopper
 from cktune.kernels.key import KernelKey, Shape, default_fields, key_fields
 from cktune.kernels.multistage.family import Multistage
+from cktune.kernels.outer import Outer
 from cktune.kernels.patch.family import Patch
 from cktune.kernels.tile.family import Tile
 from cktune.model.arch import architecture, architectures
@@ -21,6 +22,7 @@ _BUILT_IN: tuple[Family[Any, Any], ...] = (
     Hopper(),
     Tile(),
     Multistage(),
+    Outer(),
     Cpu(),
     Patch(),
     Elementwise(),

@@ -65,8 +65,13 @@ class Operand {
     } else if (low_bits_ == 0) {
       copy_units<16, kThreads>(tile, region);
     } else {
-      copy_words(tile, region);
-      if (sizeof(Element) < 4 && low_bits_ % 4 && k + kDepth < depth) prefetch(k + kDepth, depth);
+      const bool skewed = sizeof(Element) < 4 && low_bits_ % 4;
+      if (skewed && region.line_bytes == kLineBytes) {
+        copy_skewed(tile, region);
+      } else {
+        copy_words(tile, region);
+      }
+      if (skewed && k + kDepth < depth) prefetch(k + kDepth, depth);
     }
   }
 
@@ -147,8 +152,30 @@ class Operand {
     }
   }
 
-  // For lines that are not aligned to 16 bytes. It is a loop over batches, so that it costs the
-  // main path few registers. As few threads lie along a line as its length needs.
+  // For whole lines that start inside a word. They pass through registers, a batch at a time.
+  CKTUNE_INLINE void copy_skewed(Tile tile, const Region& region) const {
+    constexpr int kAlong = kLineBytes / 16, kUnits = kLines * kAlong;
+    constexpr int kBatch = smaller(4, ceil_div(kUnits, kThreads));
+    CKTUNE_NO_UNROLL
+    for (u32 first = thread_index(); first < kUnits; first += kBatch * kThreads) {
+      SkewedVector vectors[kBatch];
+      CKTUNE_UNROLL
+      for (int i = 0; i < kBatch; ++i) {
+        const u32 line = (first + i * kThreads) / kAlong,
+                  byte = (first + i * kThreads) % kAlong * 16;
+        if (line < region.lines) vectors[i].load(region.start + line * pitch_ + byte);
+      }
+      CKTUNE_UNROLL
+      for (int i = 0; i < kBatch; ++i) {
+        const u32 line = (first + i * kThreads) / kAlong,
+                  byte = (first + i * kThreads) % kAlong * 16;
+        store_shared(place(tile, line, byte), vectors[i].joined());
+      }
+    }
+  }
+
+  // For other lines that are not aligned to 16 bytes. It is a loop over batches, so that it costs
+  // the main path few registers. As few threads lie along a line as its length needs.
   CKTUNE_INLINE void copy_words(Tile tile, const Region& region) const {
     constexpr int kMostAlong = smaller(kLineBytes / 4, kThreads);
     constexpr int kBatch = smaller(8, ceil_div(kLines * kMostAlong, kThreads));

@@ -29,6 +29,7 @@ SIDE = 16
 _FLAT = Axis(1, 1, 1, 1, 0, 0)
 _TALLEST_PATCH = 64  # The loop over its rows is unrolled.
 _OTHER_REGISTERS = 48
+_RESIDENT, _RESIDENT_FOR_ELEMENTS = 4, 8
 _SHARED_BYTES_PER_CLOCK = 128
 
 
@@ -215,7 +216,9 @@ class Geometry:
     def resident(self) -> int:
         assert self.arch.unit
         limits = self.arch.unit.resident_blocks(self.waves, self.work.registers, self.shared_bytes)
-        return max(1, min(4, *limits.values()))
+        # Loads of single elements are not asynchronous, so only other blocks hide their latency.
+        most = _RESIDENT if self.vectors_in else _RESIDENT_FOR_ELEMENTS
+        return max(1, min(most, *limits.values()))
 
     @property
     def workers(self) -> int:
