@@ -80,8 +80,11 @@ def list_kernels(
             row.update(supported=reason is None, reason=reason)
     if as_json:
         return show_json({"arch": target, "kernels": rows})
-    for row in rows:
-        print(row["id"] if problem is None else f"{row['id']}  {row['reason'] or 'can run it'}")
+    lines = (
+        row["id"] if problem is None else f"{row['id']}  {row['reason'] or 'can run it'}"
+        for row in rows
+    )
+    print("".join(f"{line}\n" for line in lines), end="")
     return note(f"{len(rows)} {kind} kernels for {target}.")
 
 

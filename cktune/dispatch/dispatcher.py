@@ -161,7 +161,10 @@ class Dispatcher:
         scales: Scales = None,
     ) -> None:
         """As `call`, with the operands by position."""
-        call = self._call(problem)
+        # This is the hottest path, and the first lines of `_call` cost less here than a call does.
+        call = self._calls.get((problem, problem.transposed))
+        if call is None or self._revision != self._registry._revision:
+            call = self._call(problem)
         if scales is None and call.order.is_abc:
             call.launch((a, b, c), stream)
         else:

@@ -71,13 +71,18 @@ class Space(NamedTuple):
         if self._general_violation(fields):
             return None
         key = self.key_of(fields)
-        return None if self.family.violation(key) else key
+        if self.family.violation(key):
+            return None
+        object.__setattr__(key, "known_legal", True)
+        return key
 
     def violation_in(self, fields: Fields) -> str | None:
         """The rule that a key with these fields would break."""
         return self._general_violation(fields) or self.family.violation(self.key_of(fields))
 
     def violation(self, key: KernelKey) -> str | None:
+        if key.known_legal:
+            return None
         return self._general_violation(key.fields) or self.family.violation(key)
 
     def _general_violation(self, stated: Fields) -> str | None:

@@ -199,6 +199,8 @@ class KernelKey(Generic[_Algorithm]):
     signature: KernelSignature
     algorithm: _Algorithm
     arch: str
+    known_legal = False
+    """Set on a key that a pattern expanded to, which spares thousands a second check."""
 
     @staticmethod
     def from_fields(fields: Mapping[str, Any], arch: str) -> "KernelKey[Any]":
