@@ -83,7 +83,7 @@ def test_an_idle_timer_that_fires_as_a_job_begins_leaves_its_tuner_open(monkeypa
     timers, card = [], Card("a")
     monkeypatch.setattr(threading, "Timer", LateTimer)
     monkeypatch.setattr(remote, "_IDLE_SECONDS", 0)
-    monkeypatch.setattr(remote, "Tuner", lambda *_: card)
+    monkeypatch.setattr(remote, "Tuner", lambda *_, **keywords: card)
     settings = remote.Settings("cpu", (), None, None)
     for _ in range(2):
         remote._tune(settings, Job(NamedProblem("one", Problem(8, 8, 8))))

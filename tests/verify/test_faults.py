@@ -48,7 +48,9 @@ def test_a_fault_is_caught(fault, message):
 
 def test_damage_does_not_spread_to_the_next_kernel(capsys, monkeypatch):
     use_kernels(monkeypatch, Faulty(2, after="b[5] = 9, c[-1] = 0"), Faulty())
-    done = cli(capsys, "verify", "30x40x50,dtype=fp32", "--device=cpu", "--json")
+    done = cli(
+        capsys, "verify", "30x40x50,dtype=fp32", "--device=cpu", "--provider=cktune", "--json"
+    )
     assert [row["status"] for row in done.json["results"]] == ["ok", "wrong"]
 
 
@@ -86,6 +88,7 @@ def test_a_kernel_that_skips_the_remainder_of_k_is_never_ranked(capsys, monkeypa
         "bf16",
         "--device",
         "cpu",
+        "--no-vendor",
         "-o",
         ranking,
         "--json",
@@ -110,7 +113,7 @@ def test_a_kernel_that_skips_the_remainder_of_k_is_never_ranked(capsys, monkeypa
 def test_the_worst_index_is_named_in_every_output_mode(capsys, monkeypatch, each, index):
     use_kernels(monkeypatch, Faulty(each=each))
     for command in ("bench", "verify"):
-        arguments = command, "40x40x40", "--dtype", "fp32", "--device", "cpu"
+        arguments = command, "40x40x40", "--dtype", "fp32", "--device=cpu", "--provider=cktune"
         plain, structured = cli(capsys, *arguments), cli(capsys, *arguments, "--json")
         (row,) = structured.json["results"]
         assert (plain.code, structured.code, row["status"], row["time_us"]) == (1, 1, "wrong", None)
@@ -120,7 +123,7 @@ def test_the_worst_index_is_named_in_every_output_mode(capsys, monkeypatch, each
 
 def test_a_kernel_that_does_nothing_after_a_right_one_gets_no_time(capsys, monkeypatch):
     use_kernels(monkeypatch, Faulty(1), Faulty(2, before="return"))
-    arguments = "32x32x32", "--dtype", "fp32", "--device", "cpu", "--json"
+    arguments = "32x32x32", "--dtype", "fp32", "--device=cpu", "--provider=cktune", "--json"
     right, idle = cli(capsys, "bench", *arguments).json["results"]
     assert (right["status"], right["time_us"] > 0) == ("ok", True)
     assert (idle["status"], idle["time_us"], idle["tflops"]) == ("wrong", None, None)
@@ -130,14 +133,14 @@ def test_a_kernel_that_does_nothing_after_a_right_one_gets_no_time(capsys, monke
 @pytest.mark.parametrize("good_launches", [5, 2000])
 def test_a_kernel_that_goes_wrong_while_it_is_timed_is_caught(capsys, monkeypatch, good_launches):
     use_kernels(monkeypatch, Faulty(before=f"if (launches > {good_launches}) return"))
-    (row,) = cli(capsys, "bench", "8x8x8", "--dtype", "fp32", "--device", "cpu", "--json").json[
-        "results"
-    ]
+    (row,) = cli(
+        capsys, "bench", "8x8x8", "--dtype", "fp32", "--device=cpu", "--provider=cktune", "--json"
+    ).json["results"]
     assert (row["status"], "after repeated launches" in row["reason"]) == ("wrong", True)
 
 
 def test_c_is_restored_between_timed_launches(capsys, monkeypatch, tmp_path):
     use_kernels(monkeypatch, Faulty(each="if (magnitude(c[i * ldc + j]) > 2) abort()"))
     (tmp_path / "w.csv").write_text("m,n,k,dtype,beta\n130,70,64,fp32,1\n")
-    done = cli(capsys, "bench", tmp_path / "w.csv", "--device", "cpu", "--json")
+    done = cli(capsys, "bench", tmp_path / "w.csv", "--device=cpu", "--provider=cktune", "--json")
     assert [(row["status"], row["stage"]) for row in done.json["results"]] == [("ok", "final")]

@@ -12,6 +12,7 @@ from cktune.model.matrix import Form, Matrix
 from cktune.runtime.device import Device
 
 _VIEWS_KEPT = 4096
+_FIRST_ADDRESS, _ADDRESS_SPACE = 64, 1 << 60
 
 
 class TorchMemory:
@@ -31,23 +32,28 @@ class TorchMemory:
 
     def viewer(self, matrix: Matrix, form: Form) -> Callable[[int], Any]:
         """Views own no memory, and building one costs more than a small GEMM."""
+        dtype = getattr(self.torch, matrix.dtype.array_name)
+        if self._on_host:
+            return self._host_viewer(dtype, form)
 
         def view(address: int) -> Any:
+            size = matrix.span_bytes
+            interface = {"shape": (size,), "typestr": "|u1", "data": (address, False), "version": 2}
+            memory = SimpleNamespace(__cuda_array_interface__=interface)
             with self.torch.inference_mode(False):  # It is kept, and may next be used outside.
-                typed = self._bytes(address, matrix.span_bytes).view(
-                    getattr(self.torch, matrix.dtype.array_name)
-                )
-                return typed.as_strided(*form)
+                untyped = self.torch.as_tensor(memory, device=self.device)
+                return untyped.view(dtype).as_strided(*form)
 
         return lru_cache(_VIEWS_KEPT)(view)
 
-    def _bytes(self, address: int, size: int) -> Any:
-        if self._on_host:
-            memory = (ctypes.c_char * size).from_address(address)
-            return self.torch.frombuffer(memory, dtype=self.torch.uint8)
-        interface = {"shape": (size,), "typestr": "|u1", "data": (address, False), "version": 2}
-        return self.torch.as_tensor(
-            SimpleNamespace(__cuda_array_interface__=interface), device=self.device
+    def _host_viewer(self, dtype: Any, form: Form) -> Callable[[int], Any]:
+        """On a CPU making a view is timed too, so it is a single call, into all of memory."""
+        memory = (ctypes.c_char * _ADDRESS_SPACE).from_address(_FIRST_ADDRESS)
+        with self.torch.inference_mode(False):
+            everything = self.torch.frombuffer(memory, dtype=dtype)
+        (shape, strides), size = form, dtype.itemsize
+        return lambda address: everything.as_strided(
+            shape, strides, (address - _FIRST_ADDRESS) // size
         )
 
 
