@@ -96,6 +96,7 @@ def test_the_libraries_winners_are_ranked_dispatched_captured_and_gated(capsys, 
     print(benched.err, recorded.out, recorded.err, checked.out, checked.err, sep="\n")
     assert {row["status"] for row in benched.json["results"]} == {"ok"}
     assert (benched.code, recorded.code, checked.code) == (0, 0, 0)
+    assert "failed to list" not in benched.err
 
     dispatcher, stream = Dispatcher.from_ranking(ranking), torch.cuda.Stream()
     assert dispatcher.select_kernel(gemm).id.startswith("cublaslt:")
