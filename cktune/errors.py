@@ -29,6 +29,10 @@ class CompileError(CktuneError, RuntimeError):
     """A kernel did not compile, or compiled to code known to be slow."""
 
 
+class KernelRaisedError(CktuneError, RuntimeError):
+    """A Python kernel raised an exception, which is this one's cause."""
+
+
 class DeviceError(CktuneError, RuntimeError):
     """A device, driver or compiler is missing or has failed."""
 

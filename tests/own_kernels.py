@@ -1,6 +1,7 @@
 """Kernel sets over small source files, as a user would write them."""
 
 import json
+import textwrap
 
 from cktune import DeviceError
 from cktune.compile.toolchains import toolchain_for
@@ -40,8 +41,21 @@ def write_set(folder, text=None, file="mine.cpp", **fields):
         "layout": "rcr",
         "arguments": ["long(m)", "n", "k", "a", "b", "c"],
     }
-    lines = [f"{name} = {_toml(v)}" for name, v in (table | fields).items() if v is not None]
-    path = (folder / file).with_suffix(".toml")
+    return _write_table((folder / file).with_suffix(".toml"), table | fields)
+
+
+def write_python_set(folder, body="torch.mm(a, b, out=c)", top="", **fields):
+    """Writes mine.py and its set. `top` runs on import, and the body starts on line 4."""
+    parameters = ", ".join(["a", "b", "c", *fields.get("constants", ()), "**named"])
+    body = textwrap.indent(textwrap.dedent(body).strip(), "    ")
+    text = f"import os, time, torch\n{top}\ndef product({parameters}):\n{body}\n"
+    (folder / "mine.py").write_text(text)
+    table = {"python": "mine.py:product", "dtype": "fp32", "layout": "rcr"}
+    return _write_table(folder / "mine.toml", table | fields)
+
+
+def _write_table(path, table):
+    lines = [f"{name} = {_toml(v)}" for name, v in table.items() if v is not None]
     path.write_text("\n".join(["[[kernels]]", *lines, ""]))
     return path
 

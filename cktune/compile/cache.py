@@ -26,6 +26,10 @@ def cache_folder() -> Path:
 
 
 def compiler_of(source: Source) -> Compiler:
+    if source.is_python:
+        from cktune.compile.python_files import SyntaxCheck
+
+        return SyntaxCheck()
     if source.user_flags is None:
         return compiler_for(source.arch)
     from cktune.compile.toolchains import toolchain_for

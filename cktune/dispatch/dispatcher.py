@@ -348,9 +348,11 @@ class Dispatcher:
                     executable = self._bind(kernel, problem, ALIGNED)
                 except (CompileError, DeviceError):
                     return None  # It cannot run either, and a launch raises this same error.
-                self._vetoes[key] = why_not_verified(
-                    executable, problem, device, kernel.accuracy(problem)
-                )
+                except NoKernelError as refusal:
+                    self._vetoes[key] = str(refusal)
+                else:
+                    accuracy = kernel.accuracy(problem)
+                    self._vetoes[key] = why_not_verified(executable, problem, device, accuracy)
                 if reason := self._vetoes[key]:
                     self._warn(f"{kernel.id} is not used for {problem}: {reason}.")
             return self._vetoes[key]

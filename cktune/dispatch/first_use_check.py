@@ -4,7 +4,7 @@ Nothing else shows that it is right there. Its constraints may omit a limit, and
 have been edited since it was ranked.
 """
 
-from cktune.errors import InputError
+from cktune.errors import CompileError, InputError, KernelRaisedError
 from cktune.model.accuracy import Accuracy
 from cktune.model.problems import AnyProblem
 from cktune.runtime.device import Device
@@ -28,4 +28,8 @@ def why_not_verified(
         fault = Verifier(checks).fault(kernel)
     except InputError as error:
         return f"it cannot be verified: {str(error).removesuffix('.')}"
+    except CompileError as error:
+        return f"it does not compile: {error}"
+    except KernelRaisedError as error:
+        return f"it failed: {error}"
     return fault and f"it is wrong {fault}"

@@ -1,6 +1,7 @@
 """Baseline files. A timed one holds machine code, so it needs nothing of the build it is from.
 
-A library's kernel is held by its id, beside the version of the library.
+A library's kernel is held by its id, beside the version of the library. A Python kernel is held
+as the text of its file, which loading a baseline does not run.
 """
 
 import base64
@@ -26,8 +27,10 @@ from cktune.model.problems import AnyProblem, read_problem
 from cktune.model.records import Environment, read_versions
 from cktune.model.source import MATRIX_INSTRUCTIONS, CodeObject
 from cktune.model.workload import NamedProblem
+from cktune.ops.gemm.problem import Problem
 from cktune.providers.registry import origin_of, resolve
-from cktune.runtime.program import CompiledProgram
+from cktune.runtime.program import CompiledProgram, Program
+from cktune.runtime.python_program import PythonProgram
 from cktune.tuning.candidates import KernelChoice
 
 FORMAT, _VERSION = "cktune-baseline", 2
@@ -57,9 +60,15 @@ class BaselineEntry:
 
     @property
     def compiled(self) -> CompiledProgram | None:
-        """Its machine code and plan, unless it is called by its id."""
+        """Its machine code and plan, if it has them."""
         program = self.contender.program
         return program if isinstance(program, CompiledProgram) else None
+
+    @property
+    def code(self) -> CodeObject | None:
+        """Its machine code or Python text, unless it is called by its id."""
+        program = self.contender.program
+        return program.code if isinstance(program, CompiledProgram | PythonProgram) else None
 
     @property
     def time_us(self) -> float:
@@ -133,8 +142,8 @@ class Baseline:
 
     def save(self, path: Path) -> None:
         choice, entries = _portable(self.choice), self.entries
-        compiled = [entry.compiled.code for entry in entries if entry.compiled]
-        is_version_1 = len(compiled) == len(entries) and not choice.providers
+        compiled = [entry.code for entry in entries if entry.code]
+        is_version_1 = all(entry.compiled for entry in entries) and not choice.providers
         is_version_1 &= not any(map(provider_prefix, self.footprints))
         chosen_by = {"sets": choice.sets, "kernels": choice.ids, "ranking": choice.ranking}
         head: dict[str, Any] = {
@@ -245,6 +254,8 @@ def _read_gated(document: Mapping[str, Any]) -> dict[str, Any]:
 def _seal(stored: Mapping[str, Any]) -> str:
     """A plan with one changed digit could still run, and be timed on the wrong work."""
     vital = [stored[name] for name in ("problem", "code", "symbol", "plan")]
+    if "python" in stored:
+        vital.append(stored["python"])
     return hashlib.sha256(json.dumps(vital, sort_keys=True).encode()).hexdigest()[:16]
 
 
@@ -256,11 +267,15 @@ def _written(entry: BaselineEntry) -> dict[str, Any]:
         "problem": item.problem.to_json(),
         "kernel": entry.kernel,
         "samples_us": entry.samples_us,
-        "code": compiled and compiled.code.digest,
+        "code": entry.code and entry.code.digest,
         "symbol": compiled and compiled.code.symbol,
         "plan": compiled and compiled.plan.to_json(),
         "ranked": entry.ranked,
     }
+    if isinstance(program := entry.contender.program, PythonProgram):
+        stored["python"] = program.to_json() | {"path": portable_path(str(program.path))}
+    if seconds := entry.contender.compile_seconds:
+        stored["compile_seconds"] = seconds
     if accuracy := entry.contender.accuracy:
         stored["accuracy"] = accuracy.to_json()
     return stored | {"seal": _seal(stored)}
@@ -274,7 +289,9 @@ def _read_entry(stored: Mapping[str, Any], code: Mapping[str, str], arch: str) -
     kernel = str(stored["kernel"])
     if stored["code"] is not None:
         accuracy = Accuracy.from_json(stored.get("accuracy", ()))
-        contender = Contender(kernel, _read_program(stored, code), origin_of(kernel), accuracy)
+        program = _read_program(stored, code, item.problem)
+        seconds = float(stored.get("compile_seconds", 0))
+        contender = Contender(kernel, program, origin_of(kernel), accuracy, compile_seconds=seconds)
     elif (candidate := resolve(kernel, arch)) and not candidate.source(item.problem):
         contender = Contender.of(candidate, item.problem, ALIGNED)
     else:
@@ -282,7 +299,9 @@ def _read_entry(stored: Mapping[str, Any], code: Mapping[str, str], arch: str) -
     return BaselineEntry(item, contender, samples, bool(stored["ranked"]))
 
 
-def _read_program(stored: Mapping[str, Any], code: Mapping[str, str]) -> CompiledProgram:
+def _read_program(
+    stored: Mapping[str, Any], code: Mapping[str, str], problem: AnyProblem
+) -> Program:
     try:
         binary = zlib.decompress(base64.b64decode(code[stored["code"]], validate=True))
     except (zlib.error, ValueError, KeyError):
@@ -291,6 +310,8 @@ def _read_program(stored: Mapping[str, Any], code: Mapping[str, str]) -> Compile
         raise InputError(
             f"the code of {stored['name']!r} is damaged. Restore the file, or record it again."
         )
+    if "python" in stored and isinstance(problem, Problem):
+        return PythonProgram.from_json(stored["python"], machine_code, problem)
     return CompiledProgram(machine_code, LaunchPlan.from_json(stored["plan"]))
 
 

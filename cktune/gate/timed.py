@@ -18,6 +18,7 @@ from cktune.gate.verdicts import Finding, Outcome, Verdict
 from cktune.kernels.candidate import Candidate
 from cktune.kernels.kernel import Kernel
 from cktune.kernels.user.key import UserKey
+from cktune.kernels.user.source_recipe import SourceRecipe
 from cktune.measure.messages import Contender, Options
 from cktune.measure.paired_timing import OLD, CandidateFailedError, PairedTiming
 from cktune.measure.supervisor import Supervisor
@@ -28,6 +29,7 @@ from cktune.model.workload import NamedProblem
 from cktune.providers.provider import Provider
 from cktune.providers.registry import provider_named, provider_of
 from cktune.runtime.device import Device
+from cktune.runtime.python_program import PythonProgram
 from cktune.tuning.bench import Run
 from cktune.tuning.candidates import CandidateSource, KernelChoice
 from cktune.tuning.programs import Programs, Progress, environment_of
@@ -54,7 +56,7 @@ class TimedGate:
                 self._progress.measuring(item.name, done, len(workload))
                 entry = _first_entry(supervisor, item, candidates[item.problem])
                 entries.append(replace(entry, ranked=choice.ranks(item.problem)))
-            called = dict.fromkeys(provider_of(e.kernel) for e in entries if not e.compiled)
+            called = dict.fromkeys(provider_of(e.kernel) for e in entries if not e.code)
             versions = {provider.name: supervisor.versions(provider) for provider in called}
         chosen = {kernel.id: kernel for kernel in kernels.values() if isinstance(kernel, Kernel)}
         return Baseline(
@@ -89,6 +91,7 @@ class TimedGate:
                 )
         timed = [kernel for kernel in kernels.values() if isinstance(kernel, Kernel)]
         notes = _check_libraries(baseline, timed)
+        _check_imports(entries)
         with closing(Supervisor(self._device, self._options)) as supervisor:
             _check_versions(baseline, supervisor)
             today = self._candidates(supervisor, kernels)
@@ -213,7 +216,8 @@ def _broken_kernels(races: Sequence[Record]) -> frozenset[str]:
 
 
 def _shared_libraries(kernels: Iterable[Kernel]) -> dict[str, str]:
-    flags = {kernel.key.recipe.flags for kernel in kernels if isinstance(kernel.key, UserKey)}
+    recipes = (kernel.key.recipe for kernel in kernels if isinstance(kernel.key, UserKey))
+    flags = {recipe.flags for recipe in recipes if isinstance(recipe, SourceRecipe)}
     digests = (pair for each in sorted(flags) for pair in library_digests(each).items())
     return {name: digest for name, digest in digests if is_shared(name)}
 
@@ -233,6 +237,22 @@ def _check_libraries(baseline: Baseline, kernels: Sequence[Kernel]) -> list[str]
                 "Link it statically, so that a baseline holds its code, and record again."
             )
     return []
+
+
+def _check_imports(entries: Sequence[BaselineEntry]) -> None:
+    """A baseline holds a Python kernel's own file, which imports today's modules."""
+    from cktune.compile.python_files import dependencies_of
+
+    programs = (entry.contender.program for entry in entries)
+    files = {(p.code, p.path): p for p in programs if isinstance(p, PythonProgram)}
+    for program in files.values():
+        today = dependencies_of(program.code.binary.decode(), program.path.parent)
+        for name, then in program.dependencies.items():
+            if today.get(name) != then:
+                raise NotComparableError(
+                    f"{name} has changed or is missing, and the baseline's {program.path.name} "
+                    "would import today's too. Record again."
+                )
 
 
 def _absent(reason: str) -> Measurement:

@@ -32,6 +32,8 @@ class Candidate(ABC):
     name: str
     arch: str
     origin: Origin
+    compile_seconds = 0.0
+    """How much longer its first launch may take, where that runs a JIT compiler."""
 
     @abstractmethod
     def why_not(self, problem: AnyProblem) -> str | None:

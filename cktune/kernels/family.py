@@ -5,11 +5,13 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from cktune.kernels.key import KernelAlgorithm, KernelKey
+from cktune.model.accuracy import Accuracy
 from cktune.model.arch import Architecture
 from cktune.model.operation_registry import operation_named
 from cktune.model.plan import Alignments, LaunchPlan
 from cktune.model.problems import AnyProblem
-from cktune.model.source import Source
+from cktune.model.source import CodeObject, Source
+from cktune.runtime.program import CompiledProgram, Program
 
 A = TypeVar("A", bound=KernelAlgorithm)
 P = TypeVar("P", bound=AnyProblem)
@@ -54,6 +56,10 @@ class Generator(ABC, Generic[A, P]):
     """Turns a legal key into code and launches. Users' kernels need no more than this."""
 
     name: str
+    accuracy = Accuracy.FULL
+    compile_seconds = 0.0
+    needs_python = False
+    """Whether its kernels are more than machine code and a plan, so that no bundle holds them."""
 
     def why_not(self, key: KernelKey[A], problem: P) -> str | None:
         """Why a legal key cannot run a valid problem of its own variant."""
@@ -70,6 +76,9 @@ class Generator(ABC, Generic[A, P]):
     @abstractmethod
     def plan(self, key: KernelKey[A], problem: P, alignments: Alignments) -> LaunchPlan:
         """A family that cannot adapt to the alignments states what it needs in the plan."""
+
+    def program(self, problem: P, code: CodeObject, plan: LaunchPlan) -> Program:
+        return CompiledProgram(code, plan)
 
     def nominal_problems(self, key: KernelKey[A]) -> Sequence[AnyProblem]:
         """The first that has a plan gives the block size and shared memory that reports show."""

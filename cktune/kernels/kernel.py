@@ -12,15 +12,19 @@ from cktune.kernels.candidate import Candidate
 from cktune.kernels.family import Generator
 from cktune.kernels.key import KernelKey
 from cktune.kernels.patterns import check_legal
-from cktune.kernels.user.family import User
 from cktune.kernels.user.key import UserKey
+from cktune.kernels.user.python_family import PythonFunction
+from cktune.kernels.user.python_recipe import PythonRecipe
+from cktune.kernels.user.source_family import SourceFunction
+from cktune.kernels.user.source_recipe import SourceRecipe
+from cktune.model.accuracy import Accuracy
 from cktune.model.operands import Role
 from cktune.model.origin import OWN_KERNELS, USERS_KERNELS
 from cktune.model.plan import ALIGNED, Alignments, Launch, LaunchPlan
 from cktune.model.problems import AnyProblem
 from cktune.model.source import CodeObject, Source
 from cktune.runtime.device import Device
-from cktune.runtime.program import CompiledProgram
+from cktune.runtime.program import Program
 
 # NumPy comes with these, and listing kernels should not wait for it.
 if TYPE_CHECKING:
@@ -31,9 +35,9 @@ class Kernel(Candidate):
     """The kernel of a key, which must be legal. Nothing is compiled until it runs."""
 
     def __init__(self, key: KernelKey, name: str | None = None) -> None:
-        is_users = isinstance(key, UserKey)
-        self.origin = USERS_KERNELS if is_users else OWN_KERNELS
-        self._family: Generator[Any, Any] = User() if is_users else check_legal(key).family
+        self.origin = USERS_KERNELS if isinstance(key, UserKey) else OWN_KERNELS
+        self._family = _generator_of(key)
+        self.compile_seconds = self._family.compile_seconds
         self.key, self.id, self.arch = key, key.id, key.arch
         self.name, self.variant = name or f"{key.signature.op}_{key.id}", key.variant
         self._code: BoundedCache[Source, CodeObject] = BoundedCache()  # Sizes may be compiled in.
@@ -59,6 +63,9 @@ class Kernel(Candidate):
             return f"it needs operands aligned to {needed} bytes, and one is aligned to {least}"
         return None
 
+    def accuracy(self, problem: AnyProblem) -> Accuracy:
+        return self._family.accuracy
+
     def source(self, problem: AnyProblem | None = None) -> Source:
         """A problem's epilogue is compiled in, and in some families its sizes."""
         return self._family.source(self.key, problem)
@@ -81,15 +88,26 @@ class Kernel(Candidate):
         return self._main_launch(last)
 
     def _main_launch(self, problem: AnyProblem) -> Launch:
-        return max(self.plan(problem).launches, key=lambda launch: launch.shared_bytes)
+        """A plan with no launches, as a Python function's, gives one that uses nothing."""
+        launches = self.plan(problem).launches or (Launch("", 0, 0, ()),)
+        return max(launches, key=lambda launch: launch.shared_bytes)
 
     def build(
         self, problem: AnyProblem, alignments: Alignments, code: CodeObject | None
-    ) -> CompiledProgram:
+    ) -> Program:
         assert code
-        return CompiledProgram(code, self.plan(problem, alignments))
+        return self._family.program(problem, code, self.plan(problem, alignments))
 
     def executable(self, problem: AnyProblem, device: Device, alignments: Alignments) -> Executable:
         if (source := self.source(problem).retargeted(device.target)) not in self._code:
             self._code[source] = cache.compiled(source)
         return self.build(problem, alignments, self._code[source]).load(device)
+
+
+def _generator_of(key: KernelKey) -> Generator[Any, Any]:
+    match key:
+        case UserKey(recipe=PythonRecipe() as function):
+            return PythonFunction(key, function)
+        case UserKey(recipe=SourceRecipe() as source):
+            return SourceFunction(key, source)
+    return check_legal(key).family

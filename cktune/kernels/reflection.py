@@ -10,7 +10,6 @@ from cktune.kernels.common import spell_instance
 from cktune.kernels.families import space_of
 from cktune.kernels.kernel import Kernel
 from cktune.kernels.key import KernelKey, read_field
-from cktune.kernels.user.family import entry_of
 from cktune.kernels.user.key import UserKey
 from cktune.model.arch import SIMDS, architecture
 from cktune.model.plan import ceil_div
@@ -85,7 +84,7 @@ def describe_code(kernel: Kernel, code: CodeObject) -> Description:
         occupancy = Occupancy(
             blocks, blocks * waves / SIMDS, tuple(name for name in limits if limits[name] == blocks)
         )
-    instance = entry_of(kernel.key) if isinstance(kernel.key, UserKey) else read_instance(code)
+    instance = kernel.key.entry if isinstance(kernel.key, UserKey) else read_instance(code)
     version = cache.compiler_of(kernel.source()).version
     return Description(
         kernel, instance, version, launch.block_size, shared_bytes, resources, occupancy

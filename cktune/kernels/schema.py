@@ -11,8 +11,7 @@ from cktune.errors import InputError
 from cktune.files import check_format
 from cktune.kernels.kernel import Kernel
 from cktune.kernels.key import KernelKey, KernelSignature
-from cktune.kernels.user.key import UserKey, keys_of
-from cktune.kernels.user.recipe import Recipe
+from cktune.kernels.user.key import UserKey, keys_of, read_recipe
 from cktune.model.types import GEMM_LAYOUTS
 from cktune.ops.conv import CONV
 
@@ -69,7 +68,7 @@ def _read_key(stored: dict[str, Any]) -> KernelKey:
     identifier, arch = stored["identifier"], stored["gfx_arch"]
     if "recipe" not in stored["cktune"]:
         return KernelKey.parse(identifier, arch)
-    keys = keys_of(Recipe.read(stored["cktune"]["recipe"], Path()), arch)
+    keys = keys_of(read_recipe(stored["cktune"]["recipe"], Path()), arch)
     if [key.id for key in keys] != [identifier]:
         raise InputError(f"the recipe of {identifier} contradicts that id.")
     return keys[0]

@@ -19,7 +19,7 @@ from cktune.kernels import tile_engine
 from cktune.kernels.builders import Algorithm, Signature, pattern_of
 from cktune.kernels.key import KernelKey
 from cktune.kernels.patterns import ANY, Pattern, expand, legal_keys, op_of, read_alternatives
-from cktune.kernels.user.key import keys_of
+from cktune.kernels.user.key import keys_of, read_recipe
 from cktune.kernels.user.recipe import Recipe
 from cktune.model.arch import Backend, architecture, architectures
 from cktune.model.operation_registry import DEFAULT_OP, operation_named
@@ -71,8 +71,13 @@ class KernelSet:
         **fields: Any,
     ) -> Self:
         """The user's own kernel. The fields are those of a TOML table that has a `source`."""
-        recipe = Recipe.read({"source": source, **fields}, Path())
-        self._declare(recipe, arch or recipe.backend)
+        recipe = read_recipe({"source": source, **fields}, Path())
+        self._declare(recipe, arch or recipe.default_arch)
+        return self
+
+    def add_python(self, python: str, arch: str | Sequence[str] = ANY, **fields: Any) -> Self:
+        """The user's function, as in `mine.py:product`, with the fields of its TOML table."""
+        self._declare(read_recipe({"python": python, **fields}, Path()), arch)
         return self
 
     def _declare(
@@ -202,9 +207,9 @@ def _read_toml(path: Path) -> KernelSet:
         for table in tables:
             fields = shared | _normalised(table)
             arch = _tidied(fields.pop("arch", None))
-            if {"source", "entry"} & set(fields):
-                recipe = Recipe.read(fields, path.parent)
-                kernel_set._declare(recipe, arch or recipe.backend)
+            if {"source", "entry", "python"} & set(fields):
+                recipe = read_recipe(fields, path.parent)
+                kernel_set._declare(recipe, arch or recipe.default_arch)
             else:
                 pattern = {name: read_alternatives(name, _tidied(v)) for name, v in fields.items()}
                 kernel_set._declare(pattern, ANY if arch is None else arch)

@@ -38,6 +38,7 @@ class Contender:
     origin: Origin = OWN_KERNELS
     accuracy: Accuracy = Accuracy.FULL
     stand_in: AnyProblem | None = None
+    compile_seconds: float = 0.0
 
     @classmethod
     def of(
@@ -50,7 +51,8 @@ class Contender:
         stand_in = candidate.stand_in(problem)
         computed = stand_in or problem
         program = candidate.build(computed, alignments, code)
-        return cls(candidate.id, program, candidate.origin, candidate.accuracy(computed), stand_in)
+        accuracy, seconds = candidate.accuracy(computed), candidate.compile_seconds
+        return cls(candidate.id, program, candidate.origin, accuracy, stand_in, seconds)
 
     @property
     def digest(self) -> str | None:

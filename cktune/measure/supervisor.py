@@ -106,11 +106,16 @@ class Supervisor:
         for candidate in candidates:
             if candidate.id not in self._added:
                 self._add(candidate)
-        return self._call(method, *arguments, timeout=(limit or self._allowance) + 20 * seconds)
+        try:
+            return self._call(method, *arguments, timeout=(limit or self._allowance) + 20 * seconds)
+        except CompileError as error:  # A JIT compiler may run again in any launch.
+            self.close()
+            raise WorkerLostError(Status.COMPILE_ERROR, str(error)) from None
 
     def _add(self, candidate: Contender) -> None:
+        timeout = self._allowance + candidate.compile_seconds
         try:
-            self._call("add_candidate", candidate, timeout=self._allowance)
+            self._call("add_candidate", candidate, timeout=timeout)
         except NoKernelError as error:
             raise LoadError(Status.UNSUPPORTED, str(error)) from None
         except CompileError as error:

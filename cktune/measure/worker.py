@@ -14,7 +14,7 @@ from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import Any
 
-from cktune.errors import CktuneError, DeviceError
+from cktune.errors import CktuneError, DeviceError, KernelRaisedError
 from cktune.model.records import Status
 
 # Idle BLAS threads otherwise spin for tens of milliseconds, into the next contender's sample.
@@ -69,7 +69,8 @@ class Worker:
             raise self._lose(Status.CRASHED, cause, from_outside) from None
         for message in warned:
             warnings.warn(message, stacklevel=1)
-        if isinstance(error, DeviceError):  # A fault leaves a GPU's context unusable.
+        # A fault leaves a GPU's context unusable, and may be what a Python kernel raised.
+        if isinstance(error, DeviceError | KernelRaisedError):
             raise self._lose(Status.CRASHED, str(error))
         if error:
             raise error

@@ -23,7 +23,13 @@ from cktune.runtime.discovery import open_device
 from cktune.runtime.executable import Executable
 from cktune.verify.checks import Checks
 from cktune.verify.guarded import Guarded, OperandCopies
-from cktune.verify.verifier import KernelUnderTest, Verifier, operand_bytes, verification_bytes
+from cktune.verify.verifier import (
+    InputSet,
+    KernelUnderTest,
+    Verifier,
+    operand_bytes,
+    verification_bytes,
+)
 
 _RECHECK_LAUNCHES = 50
 _SCREEN_SHARE = 0.25
@@ -174,7 +180,23 @@ class WorkerSession:
 
     def verify(self, name: str) -> str | None:
         kernel, data, _ = self._candidates[name]
-        return data.verifier.fault(kernel, self._options.conditions.repeats)
+        fault = data.verifier.fault(kernel, self._options.conditions.repeats)
+        if not fault and kernel.may_escape_capture:
+            return self._replay_fault(kernel, data.verifier.random)
+        return fault
+
+    def _replay_fault(self, kernel: KernelUnderTest, inputs: InputSet) -> str | None:
+        """Times are taken from graphs, so work that a graph omits would seem to be free."""
+        graph = self._device.capture(self._stream, partial(kernel.launch, inputs.operands, 0))
+        self._device.synchronize(0)  # What escaped to the default stream must end before the reset.
+        inputs.operands.reset_output(0)
+        graph.launch(self._stream)
+        fault = inputs.inspect(kernel, inputs.operands, 0)
+        graph.destroy()
+        return fault and (
+            "it cannot be captured in a graph, which holds only the work on the current stream: "
+            f"in a replay, {fault}"
+        )
 
     def check_test_data(self) -> str | None:
         intact = all(data.intact() for data in self._problem_data.values())

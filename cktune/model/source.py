@@ -25,10 +25,12 @@ class Source:
     """Set when the text includes a user's file, which takes the vendor's offline compiler."""
     emulated_text: str | None = None
     """Set where the emulator needs other text."""
+    is_python: bool = False
+    """The text is a user's Python file."""
 
     def retargeted(self, target: str) -> "Source":
         emulated = self.emulated_text if target.startswith("emu:") else None
-        return Source(emulated or self.text, target, self.user_flags)
+        return Source(emulated or self.text, target, self.user_flags, is_python=self.is_python)
 
     @classmethod
     def assemble(

@@ -46,6 +46,8 @@ def _operands(variant: Variant, arch: Architecture) -> dict[str, str]:
 
 
 def _resources(described: Description) -> dict[str, str]:
+    if described.kernel._family.needs_python:  # What it launches is known only once it runs.
+        return {"Compiler": described.compiler}
     memory = f"{described.shared_bytes:,} bytes"
     if not (described.resources and described.occupancy):
         return {"Compiler": described.compiler, "Scratch memory": f"{memory} for each thread"}
@@ -69,10 +71,11 @@ def brief(described: Description) -> str:
     split = f", K in {key.signature.split_k} slices" if key.signature.split_k > 1 else ""
     used = f", {resources.registers} registers, {resources.spills} spilled" if resources else ""
     how = f"{key.algorithm.tile} tile, {key.algorithm.pipeline} pipeline"
+    if not described.kernel._family.needs_python:
+        used += f", {described.shared_bytes / 1024:.3g} KiB shared"
     return (
         f"{key.signature.dtype} {key.signature.layout} {_operation(key.variant)} for {key.arch}: "
-        f"{described.instance if described.kernel.origin.is_user_code else how}{split}{used}, "
-        f"{described.shared_bytes / 1024:.3g} KiB shared"
+        f"{described.instance if described.kernel.origin.is_user_code else how}{split}{used}"
     )
 
 

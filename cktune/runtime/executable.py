@@ -34,6 +34,8 @@ class Executable:
         the same call without the copy, as the library's own users make it."""
         self.warm_up_launches = 0
         """How many launches must precede capture or timing, since they autotune or allocate."""
+        self.may_escape_capture = False
+        """Whether it may do work on the host or on another stream, which a graph would omit."""
         self._arguments_in_use = freed_in_child(threading.Lock())
 
     @classmethod

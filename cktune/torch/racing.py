@@ -11,8 +11,8 @@ from torch import Tensor
 
 from cktune.model.matrix import Matrix
 from cktune.ops.conv.problem import ConvProblem
-from cktune.providers.torch.memory import matrix_form
 from cktune.runtime.fork_safety import freed_in_child
+from cktune.runtime.torch_memory import matrix_form
 from cktune.torch.loading import Choice, Timing
 from cktune.torch.products import Geometry, LayerProblem, stored_type
 from cktune.torch.router import Router

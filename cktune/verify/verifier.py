@@ -34,6 +34,7 @@ class KernelUnderTest:
         self.workspace = Guarded(checks, workspace_bytes) if workspace_bytes else None
         self._workspace_address = self.workspace.address if self.workspace else 0
         self.repacks = launch.repacks if isinstance(launch, Executable) else ()
+        self.may_escape_capture = isinstance(launch, Executable) and launch.may_escape_capture
 
     def make_ready(self, operands: OperandCopies) -> None:
         """Before timed launches. Verifying has already judged the kernel's repacking."""

@@ -49,7 +49,7 @@ def export_bundle(
         progress._show("plan", f"Planning {len(served)} shape(s)", done, len(served), "")
         shapes.append(chooser.choices(shape, tuned))
     codes = _compiled({kernel: None for each in shapes for kernel in each.plans}, progress)
-    _warn_of_gaps(ranking, shapes, codes)
+    _warn_of_gaps(ranking, registry, shapes, codes)
     is_cpu = arch.backend is Backend.CPU
     pool = cache.compiled(Source.assemble("host/pool.cpp", arch.name)) if is_cpu else None
 
@@ -89,7 +89,7 @@ def _compiled(kernels: Iterable[Kernel], progress: ProgressDisplay) -> dict[Kern
 
 
 def _warn_of_gaps(
-    ranking: Ranking, shapes: Sequence[Choices], codes: dict[Kernel, CodeObject]
+    ranking: Ranking, registry: Registry, shapes: Sequence[Choices], codes: dict[Kernel, CodeObject]
 ) -> None:
     for variables, limit in _LIMITS.items():
         limited = (
@@ -105,7 +105,13 @@ def _warn_of_gaps(
         absent |= {name: None for name in winners if name not in ids}
         if not ids:
             unserved.append(str(each.shape))
-    if absent:
+    if in_python := [k.id for k in registry if k.id in absent and k._family.needs_python]:
+        warnings.warn(
+            f"A bundle cannot call Python, so it leaves out the ranking's winner "
+            f"{listed(in_python)}, and runs the next kernel.",
+            stacklevel=1,
+        )
+    if absent := {name: None for name in absent if name not in in_python}:
         users = any(origin_of(name).is_user_code for name in absent)
         hint = " Name the sets of your own kernels with --set." if users else ""
         warnings.warn(

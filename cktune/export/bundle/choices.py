@@ -83,5 +83,6 @@ class Chooser:
 
     def _offered(self, problem: Problem) -> Iterator[Kernel]:
         for offer in self._selector.preference.offers(problem, self._ranking):
-            if isinstance(kernel := self._selector.find(offer.name), Kernel):
+            kernel = self._selector.find(offer.name)
+            if isinstance(kernel, Kernel) and not kernel._family.needs_python:
                 yield kernel

@@ -1,1 +1,1 @@
-"""Kernels from the user's own HIP, CUDA or host source."""
+"""The user's own kernels: HIP, CUDA or host source, and Python functions."""

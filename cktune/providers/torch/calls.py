@@ -15,10 +15,10 @@ from cktune.ops.conv import CONV
 from cktune.ops.gemm.problem import Problem
 from cktune.providers.torch.convolution_search import BestOfSearches
 from cktune.providers.torch.eager import EagerProgram, broadcast_form
-from cktune.providers.torch.memory import TorchMemory, matrix_form
 from cktune.runtime.device import Device
 from cktune.runtime.executable import Executable
 from cktune.runtime.fork_safety import lock_delaying_fork
+from cktune.runtime.torch_memory import TorchMemory, matrix_form
 
 _MOST_RESULTS = 256
 
@@ -79,7 +79,7 @@ def eager_call(torch: Any, device: Device, problem: AnyProblem) -> Executable:
 
     def call(addresses: Sequence[int], stream: int) -> None:
         tensors = tensors_at(addresses)
-        with guard, memory.on_stream(stream), torch.autocast(memory.device.type, enabled=False):
+        with guard, memory.on_stream(stream), memory.without_autocast():
             tensors[Slot.C].copy_(compute(tensors))
 
     def call_without_copy(addresses: Sequence[int], stream: int) -> None:

@@ -14,7 +14,7 @@ from cktune.model.problems import AnyProblem
 from cktune.model.types import Direction
 from cktune.ops.conv.problem import ConvProblem
 from cktune.ops.gemm.problem import Problem
-from cktune.providers.torch.memory import matrix_form
+from cktune.runtime.torch_memory import matrix_form
 
 _BIASED = FormulaCall(Operator.ADD, (ACCUMULATOR, "bias"))
 

@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import importlib.util
 from typing import TYPE_CHECKING
 
-from cktune import host
-from cktune.errors import DeviceError
 from cktune.kernels.candidate import Candidate
 from cktune.model.accuracy import Accuracy
 from cktune.model.arch import Backend
@@ -22,6 +19,7 @@ from cktune.ops.gemm.problem import Problem
 from cktune.providers.library_call import LibraryCall, library_accuracy
 from cktune.providers.provider import Provider, Versions
 from cktune.runtime.device import Device
+from cktune.runtime.torch_memory import why_torch_cannot_use
 
 if TYPE_CHECKING:
     from cktune.runtime.executable import Executable
@@ -41,22 +39,7 @@ class PyTorch(Provider):
     has_default_call = True
 
     def why_unavailable(self, device: Device) -> str | None:
-        if importlib.util.find_spec("torch") is None:
-            return "Install PyTorch, in a build for this device."
-        try:
-            import torch
-        except (ImportError, OSError) as error:
-            return f"PyTorch does not load ({error}). Install it again."
-        if device.backend is Backend.CPU:
-            return None
-        same_maker = bool(torch.version.hip) == (device.backend is Backend.HIP)
-        if not (same_maker and torch.cuda.is_available()):
-            return f"PyTorch {torch.__version__} cannot use this GPU. Install a build for it."
-        try:
-            host.check_one_hip_runtime()
-        except DeviceError as error:
-            return str(error)
-        return None
+        return why_torch_cannot_use(device)
 
     def installed_version(self, device: Device) -> str:
         import importlib.metadata

@@ -1,13 +1,16 @@
 """cktune's addresses and streams, as PyTorch's tensors and streams."""
 
 import ctypes
+import importlib.util
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import lru_cache
 from types import SimpleNamespace
 from typing import Any
 
-from cktune.model.arch import Backend
+from cktune import host
+from cktune.errors import DeviceError
+from cktune.model.arch import Backend, architecture
 from cktune.model.matrix import Form, Matrix
 from cktune.runtime.device import Device
 
@@ -15,10 +18,39 @@ _VIEWS_KEPT = 4096
 _FIRST_ADDRESS, _ADDRESS_SPACE = 64, 1 << 60
 
 
+def why_torch_cannot_use(device: Device) -> str | None:
+    """With the fix. This imports PyTorch."""
+    if importlib.util.find_spec("torch") is None:
+        return "Install PyTorch, in a build for this device."
+    try:
+        import torch
+    except (ImportError, OSError) as error:
+        return f"PyTorch does not load ({error}). Install it again."
+    if device.backend is Backend.CPU:
+        return None
+    same_maker = bool(torch.version.hip) == (device.backend is Backend.HIP)
+    if not (same_maker and torch.cuda.is_available()):
+        return f"PyTorch {torch.__version__} cannot use this GPU. Install a build for it."
+    try:
+        host.check_one_hip_runtime()
+    except DeviceError as error:
+        return str(error)
+    return None
+
+
 class TorchMemory:
     def __init__(self, torch: Any, device: Device) -> None:
         self.torch, self._on_host = torch, device.backend is Backend.CPU
         self.device = torch.device("cpu") if self._on_host else torch.device("cuda", device.index)
+        self._arch = architecture(device.model.arch)
+
+    def on_device(self) -> AbstractContextManager[Any]:
+        return nullcontext() if self._on_host else self.torch.cuda.device(self.device)
+
+    def without_autocast(self) -> AbstractContextManager[Any]:
+        kind = self.device.type
+        is_on = self.torch.is_autocast_enabled(kind)
+        return self.torch.autocast(kind, enabled=False) if is_on else nullcontext()
 
     def on_stream(self, handle: int) -> AbstractContextManager[Any]:
         torch = self.torch
@@ -32,7 +64,7 @@ class TorchMemory:
 
     def viewer(self, matrix: Matrix, form: Form) -> Callable[[int], Any]:
         """Views own no memory, and building one costs more than a small GEMM."""
-        dtype = getattr(self.torch, matrix.dtype.array_name)
+        dtype = getattr(self.torch, self._arch.array_name(matrix.dtype))
         if self._on_host:
             return self._host_viewer(dtype, form)
 

@@ -1,4 +1,4 @@
-"""Source and launch plans for users' kernels. See native/user/."""
+"""Source and launch plans for users' CUDA, HIP and C++ kernels. See native/user/."""
 
 import math
 import re
@@ -10,7 +10,7 @@ from cktune.errors import InputError
 from cktune.kernels.family import Generator
 from cktune.kernels.key import KernelAlgorithm, KernelKey
 from cktune.kernels.user.key import UserKey, spelled
-from cktune.kernels.user.recipe import SCALAR_FORMATS, ScalarArgument
+from cktune.kernels.user.source_recipe import SCALAR_FORMATS, ScalarArgument, SourceRecipe
 from cktune.model.arch import Backend, architecture
 from cktune.model.expressions import Expression
 from cktune.model.plan import (
@@ -32,11 +32,16 @@ _MOST_THREADS = 1024
 _PARAMETER_TESTS = {"fp16": "kHalf<{}>", "fp32": "kReal<{}, 4>", "fp64": "kReal<{}, 8>"}
 
 
-class User(Generator[KernelAlgorithm, Problem]):
+class SourceFunction(Generator[KernelAlgorithm, Problem]):
+    """The generator of one key."""
+
     name = "user"
 
+    def __init__(self, key: UserKey, recipe: SourceRecipe) -> None:
+        self._key, self._recipe = key, recipe
+
     def why_not(self, key: KernelKey, problem: Problem) -> str | None:
-        recipe, values = _own(key).recipe, _values(key, problem)
+        recipe, values = self._recipe, self._key.variables(problem)
         plain = Problem(problem.m, problem.n, problem.k, layout=problem.layout)
         for name in ("batch", "alpha", "beta", "lda", "ldb", "ldc"):
             if name not in recipe.mentioned and values[name] != (only := getattr(plain, name)):
@@ -44,27 +49,19 @@ class User(Generator[KernelAlgorithm, Problem]):
         if problem.scales or problem.epilogue or problem.broadcast is not Broadcast.NONE:
             return "a user's kernel is given no scales, no epilogue and no broadcast operand"
         try:
-            if broken := next((rule for rule in recipe.constraints if not rule(values)), None):
-                return f"it needs {broken.text}"
+            if reason := self._key.broken_constraint(problem):
+                return reason
             self.plan(key, problem, ALIGNED)
         except InputError as error:
             return str(error)
         return None
 
     def traits(self, key: KernelKey) -> Mapping[str, str]:
-        own = _own(key)
-        constants = ", ".join(f"{name} = {spelled(value)}" for name, value in own.constants)
-        return {
-            "Source": str(own.recipe.source),
-            "Entry": entry_of(own),
-            "Constants": constants or "none",
-            "Constraints": "; ".join(rule.text for rule in own.recipe.constraints) or "none",
-        }
+        return self._key.traits
 
     def source(self, key: KernelKey, problem: Problem | None) -> Source:
         """The user's file, unedited, between its constants and checks of the recipe against it."""
-        own = _own(key)
-        recipe, entry = own.recipe, entry_of(own)
+        own, recipe, entry = self._key, self._recipe, self._key.entry
         # A macro would also replace the template parameter of the same name.
         macros = [(n, v) for n, v in own.constants if n not in re.findall(r"\w+", recipe.entry)]
         lines = [
@@ -87,7 +84,7 @@ class User(Generator[KernelAlgorithm, Problem]):
         return Source("\n".join([*lines, ""]), key.arch, recipe.flags)
 
     def plan(self, key: KernelKey, problem: Problem, alignments: Alignments) -> LaunchPlan:
-        recipe, values, arch = _own(key).recipe, _values(key, problem), architecture(key.arch)
+        recipe, values, arch = self._recipe, self._key.variables(problem), architecture(key.arch)
         grid, block = _dimensions(recipe.grid, values), _dimensions(recipe.block, values)
         if not all(0 < size <= most for size, most in zip(grid, _MOST_BLOCKS, strict=True)):
             raise InputError(f"its grid would be {'x'.join(map(str, grid))}")
@@ -107,22 +104,6 @@ class User(Generator[KernelAlgorithm, Problem]):
     def nominal_problems(self, key: KernelKey) -> list[Problem]:
         """A user's kernel states no tile, and gets the largest small cube that it can launch."""
         return [gemm_of(key.variant, side, side, side) for side in (1024, 256, 64, 32, 16, 8, 1)]
-
-
-def entry_of(key: UserKey) -> str:
-    """The function, with the constants' values as its template arguments."""
-    values = {name: spelled(value) for name, value in key.constants}
-    return re.sub(r"\w+", lambda word: values.get(word[0], word[0]), key.recipe.entry)
-
-
-def _own(key: KernelKey) -> UserKey:
-    assert isinstance(key, UserKey)
-    return key
-
-
-def _values(key: KernelKey, problem: Problem) -> dict[str, Any]:
-    strides = {f"stride_{matrix.name.lower()}": matrix.strides[0] for matrix in problem.matrices}
-    return vars(problem) | strides | dict(_own(key).constants)
 
 
 def _whole(expression: Expression, values: Mapping[str, Any]) -> int:
