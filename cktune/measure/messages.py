@@ -5,11 +5,10 @@ from typing import NamedTuple, Self
 
 from cktune.kernels.candidate import Candidate
 from cktune.model.accuracy import Accuracy
-from cktune.model.arch import Roofline
+from cktune.model.arch import Clocks, Roofline
 from cktune.model.origin import OWN_KERNELS, Origin
 from cktune.model.plan import Alignments
 from cktune.model.problems import AnyProblem
-from cktune.model.records import Clocks
 from cktune.model.source import CodeObject
 from cktune.model.workload import Conditions
 from cktune.providers.provider import Provider, Versions

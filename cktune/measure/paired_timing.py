@@ -10,8 +10,9 @@ from cktune.measure.messages import Contender, Setup
 from cktune.measure.rotation import launches_per_sample
 from cktune.measure.supervisor import LoadError, Supervisor
 from cktune.measure.worker import WorkerLostError
+from cktune.model.arch import Clocks
 from cktune.model.problems import AnyProblem
-from cktune.model.records import Clocks, Status
+from cktune.model.records import Status
 
 OLD, NEW = 0, 1
 _WARM_UP_SECONDS = 0.02

@@ -26,9 +26,10 @@ from cktune.measure.rounds import (
 )
 from cktune.measure.supervisor import SOAK_LAUNCHES, SOAK_SECONDS, LoadError, Supervisor
 from cktune.measure.worker import WorkerLostError
+from cktune.model.arch import Clocks
 from cktune.model.origin import OWN_KERNELS
 from cktune.model.problems import AnyProblem
-from cktune.model.records import Clocks, Measurement, Stage, Status
+from cktune.model.records import Measurement, Stage, Status
 from cktune.model.statistics import brief, median_interval, paired_times
 from cktune.providers.provider import Provider, Versions
 

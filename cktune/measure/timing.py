@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from cktune.measure.spacer import Spacer
-from cktune.model.records import Clocks
+from cktune.model.arch import Clocks
 from cktune.runtime.device import Device, Graph
 from cktune.verify.guarded import OperandCopies
 from cktune.verify.verifier import KernelUnderTest

@@ -134,6 +134,13 @@ class DeviceModel:
         return f"{self.name} ({self.arch}, {self.compute_units} compute units)"
 
 
+@dataclass(frozen=True)
+class Clocks:
+    core_mhz: int
+    memory_mhz: int
+    throttled: bool
+
+
 class Roofline(NamedTuple):
     flops_per_second: float
     bytes_per_second: float

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Self
 from cktune.errors import InputError
 from cktune.files import check_format
 from cktune.model.accuracy import Accuracy
-from cktune.model.arch import DeviceModel, Roofline, architecture
+from cktune.model.arch import Clocks, DeviceModel, Roofline, architecture
 from cktune.model.origin import USERS_KERNELS
 from cktune.model.problems import AnyProblem, read_problem
 from cktune.model.statistics import median_interval
@@ -48,13 +48,6 @@ class Stage(Choice):
 
 
 _ORDER = {member: place for place, member in enumerate([*Status, *Stage, None])}
-
-
-@dataclass(frozen=True)
-class Clocks:
-    core_mhz: int
-    memory_mhz: int
-    throttled: bool
 
 
 @dataclass(frozen=True)

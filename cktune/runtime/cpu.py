@@ -14,9 +14,8 @@ from typing import Any
 from cktune import host
 from cktune.compile import cache
 from cktune.errors import DeviceError, InputError
-from cktune.model.arch import Backend, DeviceModel, Roofline, architecture
+from cktune.model.arch import Backend, Clocks, DeviceModel, Roofline, architecture
 from cktune.model.plan import Launch, Pointer, int64
-from cktune.model.records import Clocks
 from cktune.model.source import CodeObject, Source
 from cktune.model.types import DataType
 from cktune.runtime.arguments import ArgumentBlock

@@ -9,9 +9,8 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 from cuda.bindings import driver as cu
 
 from cktune.errors import DeviceError, InputError
-from cktune.model.arch import Backend, DeviceModel, Roofline, architectures
+from cktune.model.arch import Backend, Clocks, DeviceModel, Roofline, architectures
 from cktune.model.plan import Launch, TensorMap
-from cktune.model.records import Clocks
 from cktune.model.source import CodeObject
 from cktune.model.types import DataType
 from cktune.runtime import cuda_capture, nvml

@@ -4,9 +4,8 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
-from cktune.model.arch import Backend, DeviceModel, Roofline
+from cktune.model.arch import Backend, Clocks, DeviceModel, Roofline
 from cktune.model.plan import Launch
-from cktune.model.records import Clocks
 from cktune.model.source import CodeObject
 from cktune.model.types import DataType
 from cktune.runtime.stream_capture import StreamCapture

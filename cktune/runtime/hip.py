@@ -10,9 +10,8 @@ from hip import hip
 
 from cktune import host
 from cktune.errors import DeviceError, InputError
-from cktune.model.arch import Backend, DeviceModel, Roofline, architectures
+from cktune.model.arch import Backend, Clocks, DeviceModel, Roofline, architectures
 from cktune.model.plan import Launch
-from cktune.model.records import Clocks
 from cktune.model.source import CodeObject
 from cktune.model.types import DataType
 from cktune.runtime.arguments import ArgumentBlock

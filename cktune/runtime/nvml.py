@@ -3,7 +3,7 @@
 from functools import cache
 from typing import Any
 
-from cktune.model.records import Clocks
+from cktune.model.arch import Clocks
 
 # nvmlClocksEventReason: power cap, hardware slowdown, software and hardware thermal, power brake.
 _THROTTLING = 0x04 | 0x08 | 0x20 | 0x40 | 0x80

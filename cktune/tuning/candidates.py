@@ -13,7 +13,6 @@ from cktune.errors import InputError
 from cktune.kernels.candidate import Candidate
 from cktune.kernels.kernel import Kernel
 from cktune.kernels.key import DependentLaunch, KernelKey
-from cktune.kernels.registry import Registry
 from cktune.kernels.sets import KernelSet, distinct
 from cktune.model.operation_registry import default_op_for, operation_names
 from cktune.model.origin import provider_prefix
@@ -98,6 +97,7 @@ class KernelChoice:
     @cached_property
     def selector(self) -> Selector:
         from cktune.dispatch.selection import Selector
+        from cktune.kernels.registry import Registry
 
         registry = Registry()
         if self.sets:

@@ -13,8 +13,9 @@ from cktune.gate.timed import judge
 from cktune.gate.verdicts import Outcome, Verdict
 from cktune.measure.messages import Contender, Setup, Timings
 from cktune.measure.worker import WorkerLostError
+from cktune.model.arch import Clocks
 from cktune.model.plan import LaunchPlan
-from cktune.model.records import Clocks, Status
+from cktune.model.records import Status
 from cktune.model.source import CodeObject
 from cktune.model.workload import NamedProblem
 from cktune.runtime.program import CompiledProgram

@@ -11,8 +11,8 @@ from cktune.dispatch.ranking_entry import RankingEntry
 from cktune.measure.messages import Contender, Listing, Setup, Timings
 from cktune.measure.staged_timing import StagedTiming
 from cktune.measure.worker import WorkerLostError
-from cktune.model.arch import DeviceModel, Roofline
-from cktune.model.records import Clocks, Environment, Measurement, Status
+from cktune.model.arch import Clocks, DeviceModel, Roofline
+from cktune.model.records import Environment, Measurement, Status
 from cktune.model.workload import NamedProblem
 from cktune.providers.registry import provider_named, provider_of
 from cktune.tuning.bench import record_of
