@@ -1,4 +1,4 @@
-from cktune.cli.app import main
+from cktune.cli.app import run_as_program
 
 if __name__ == "__main__":
-    main()
+    run_as_program()

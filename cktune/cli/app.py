@@ -1,5 +1,6 @@
 """The command line. Commands import what they need when they run, so that it starts quickly."""
 
+import gc
 import sys
 import warnings
 from collections.abc import Callable, Sequence
@@ -25,6 +26,8 @@ from cktune.version import __version__
 def _examples(*commands: str) -> str:
     return "\n\n".join(["Examples:", *(f"cktune {command}" for command in commands)])
 
+
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
 app = typer.Typer(
     name="cktune",
@@ -113,6 +116,15 @@ def _root(
     ] = False,
 ) -> None:
     """Holds the options that come before a command."""
+
+
+def run_as_program() -> None:
+    """Imports make many objects and no garbage. Python 3.11 would search them every 700."""
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    try:
+        main()
+    finally:
+        gc.freeze()  # Nor need it search them all as the process ends.
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
