@@ -94,6 +94,12 @@ def representative(problem: AnyProblem) -> AnyProblem:
     return problem
 
 
+def with_channels_first(problem: AnyProblem) -> AnyProblem:
+    return (
+        replace(problem, layout="channels_first") if isinstance(problem, ConvProblem) else problem
+    )
+
+
 def promising(
     kernels: Sequence[Kernel], problem: AnyProblem, device: DeviceModel, count: int
 ) -> list[Kernel]:
@@ -122,11 +128,14 @@ def main(
     seconds: Annotated[float, typer.Option(help="Start no problem after so long.")] = 3600,
     verify: bool = False,
     vendor: bool = False,
+    channels_first: Annotated[bool, typer.Option(help="Change the convolutions' layout.")] = False,
     spec: Annotated[str, typer.Option("--device")] = "auto",
 ) -> None:
     deadline = time.monotonic() + seconds
     device = open_device(spec)
     workload = [NamedProblem(w.name, representative(w.problem)) for w in read_workloads(workloads)]
+    if channels_first:
+        workload = [NamedProblem(w.name, with_channels_first(w.problem)) for w in workload]
     choice = KernelChoice(device.model.arch, (str(kernels),))
     candidates_for, providers = choice.candidate_source(), choice.other_providers(libraries=vendor)
     writer = RecordWriter(records)
