@@ -16,11 +16,12 @@ def providers() -> list[Provider]:
     """Of those that have a default call for a problem, the first supplies `vendor`."""
     from cktune.providers.cublaslt.provider import CublasLt
     from cktune.providers.default_call import Vendor
+    from cktune.providers.hipblaslt.provider import HipblasLt
     from cktune.providers.kernel_sets import OwnKernels, UsersKernels
     from cktune.providers.numpy_blas import NumPy
     from cktune.providers.torch.provider import PyTorch
 
-    return [OwnKernels(), UsersKernels(), Vendor(), PyTorch(), CublasLt(), NumPy()]
+    return [OwnKernels(), UsersKernels(), Vendor(), PyTorch(), CublasLt(), HipblasLt(), NumPy()]
 
 
 def register(provider: Provider) -> None:

@@ -16,6 +16,11 @@ _PER_THREAD_STREAM = 2
 _SEMAPHORE_BYTES = 64  # A sem_t takes 32.
 
 
+def stream_owner(stream: int) -> int | threading.Thread:
+    """A key that is equal only for launches that run in turn."""
+    return threading.current_thread() if stream == _PER_THREAD_STREAM else stream
+
+
 class Workspaces:
     """One for each stream, since a stream runs its kernels in turn.
 
@@ -30,7 +35,7 @@ class Workspaces:
 
     def reserve(self, size: int, stream: int) -> int:
         """The address of at least `size` bytes, for the next launch on the stream."""
-        owner = threading.current_thread() if stream == _PER_THREAD_STREAM else stream
+        owner = stream_owner(stream)
         if capture := self._device.capture_in_progress(stream):
             # Another dispatcher has another lock, so its launches may come between our passes.
             return _reserve_for_graph(self._device, capture, (id(self), owner), size)
