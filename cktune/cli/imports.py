@@ -18,8 +18,8 @@ from cktune.files import replace_file
 from cktune.outputs import FileKind, check_outputs
 
 if TYPE_CHECKING:
-    from cktune.workloads.measurements import Reading, Timing
     from cktune.workloads.scan import Scan
+    from cktune.workloads.timings import Reading, Timing
 
 _SKIPPED_SHOWN = 20
 _COLOURS = {"error": "red", "unsupported": "yellow"}
@@ -85,6 +85,9 @@ def import_files(
         )
     if scans:
         return _import_workloads(scans, output, as_json)
+    from cktune.tuning.imports import keep_one_device
+
+    keep_one_device(readings.values(), arch, compute_units)
     timings = [timing for reading in readings.values() for timing in reading.timings]
     folder = _store(timings, output, records, arch, device_name, compute_units) if timings else None
     _show_times(readings, timings, folder, as_json)

@@ -7,7 +7,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from cktune.cli import options
+from cktune.cli import options, tuning_files
 from cktune.cli.console import console, note, show_json
 from cktune.cli.paths import check_ranking_outputs, kernel_files
 from cktune.cli.running import kernel_choice
@@ -119,7 +119,11 @@ def export(
     ],
     form: Annotated[
         str | None,
-        Option("--format", metavar="F", help="csv, header or bundle; by default by its ending."),
+        Option(
+            "--format",
+            metavar="F",
+            help="csv, header, bundle, tunableop, hipblaslt or aiter; by default by its ending.",
+        ),
     ] = None,
     set_names: options.SetNames = None,
     every_m: Annotated[
@@ -131,9 +135,13 @@ def export(
             help=f"A bundle has the pick for each M up to this ({_EVERY_M}), and a sample above.",
         ),
     ] = None,
+    records: Annotated[
+        Path | None,
+        Option(metavar="DIR", help="With the version lines; by default those beside the ranking."),
+    ] = None,
     as_json: options.Json = False,
 ) -> None:
-    """Write a ranking as CSV, a header for Composable Kernel, or a bundle for a C++ program."""
+    """Write a ranking as CSV, a C++ header or bundle, or for TunableOp, hipBLASLt or AITER."""
     from cktune.dispatch.ranking import Ranking
     from cktune.export.cpp_header import as_header
     from cktune.export.csv_table import as_csv
@@ -142,13 +150,17 @@ def export(
     writers = {"csv": as_csv, "header": as_header}
     if not (chosen := (form or _ENDINGS.get(output.suffix.lower(), "")).lower()):
         raise InputError(f"The ending of {output} does not say the format. Pass --format.")
+    if records and chosen not in tuning_files.FORMATS:
+        raise InputError(f"--records applies only to --format {', '.join(tuning_files.FORMATS)}.")
     if chosen == "bundle":
         return _export_bundle(path, output, set_names, every_m or _EVERY_M, as_json)
-    if chosen not in writers:
-        raise unknown_name("--format", chosen, [*writers, "bundle"])
+    if chosen not in (*writers, *tuning_files.FORMATS):
+        raise unknown_name("--format", chosen, [*writers, "bundle", *tuning_files.FORMATS])
     if set_names or every_m:
         raise InputError("--set and --every-m apply only to --format bundle.")
     check_outputs([(output, FileKind.EXPORT)], [path])
+    if chosen in tuning_files.FORMATS:
+        return tuning_files.export(path, records, chosen, output, as_json)
     ranking = Ranking.load(path)
     replace_file(output, data := writers[chosen](ranking).encode())
     if chosen == "header" and ranking.methods != {TILE_ENGINE}:

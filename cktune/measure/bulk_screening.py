@@ -13,7 +13,8 @@ from cktune.model.records import Measurement
 from cktune.providers.provider import Provider
 
 SEARCH_SECONDS = 1.0
-"""For one problem. Every listed kernel is timed however long that takes, and variants until now."""
+"""For one problem. Variants are timed until then, and listed kernels for as long as is allowed."""
+_ALWAYS_TIMED = 32  # A library lists its best guesses first.
 _MOST_EXPANDED = 6
 _HOPELESS, _LONE_LAUNCH_US = 1.3, 20.0
 _MOST_CRASHES = 3  # Each costs a new worker, which takes seconds to load the library again.
@@ -26,11 +27,16 @@ class BulkScreening:
         self._times_us: dict[str, float] = {}
         self._timed: dict[str, Contender] = {}
         self.failures: list[tuple[Contender, Measurement]] = []
+        self.left_listed_untimed = False
 
     def run(self, listed: Sequence[Contender], seconds: float) -> list[Contender]:
         """Those that ran, the fastest first. None of them has been verified."""
-        deadline = time.monotonic() + min(seconds, SEARCH_SECONDS)
-        for contender in listed:
+        began = time.monotonic()
+        deadline = began + min(seconds, SEARCH_SECONDS)
+        for place, contender in enumerate(listed):
+            if place >= _ALWAYS_TIMED and time.monotonic() > began + seconds:
+                self.left_listed_untimed = True
+                break
             self._time(contender)
         expanded: set[str] = set()
         while len(expanded) < _MOST_EXPANDED and self._may_go_on(deadline):

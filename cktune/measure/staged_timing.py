@@ -32,6 +32,7 @@ from cktune.model.problems import AnyProblem
 from cktune.model.records import Measurement, Stage, Status
 from cktune.model.statistics import brief, median_interval, paired_times
 from cktune.providers.provider import Provider, Versions
+from cktune.providers.registry import provider_of
 
 FINALISTS = 4
 _HEAT_SIZE = 16
@@ -65,6 +66,8 @@ class StagedTiming:
         self._after_heat = NoiseEstimate()
         self.listings: dict[str, Listing] = {}
         """By provider, of those that were asked and are available."""
+        self.left_listed_untimed = False
+        """Whether time ran out before a library's whole list was screened."""
         self.clocks: Clocks | None = None
         self.kept_incumbent: str | None = None
         """The id of the ranking's current winner, if no finalist clearly beat it."""
@@ -80,7 +83,12 @@ class StagedTiming:
 
     @property
     def versions(self) -> dict[str, Versions]:
-        return {name: found.versions for name, found in self.listings.items() if found.versions}
+        """Of each provider that was asked, and of one whose kernel has an id that needs them."""
+        found = {name: listing.versions for name, listing in self.listings.items()}
+        for provider in map(provider_of, self._library_stages):
+            if not provider.origin.ids_outlive_upgrades and provider.name not in found:
+                found[provider.name] = self._supervisor.versions(provider)
+        return {name: lines for name, lines in found.items() if lines}
 
     @property
     def has_stand_in(self) -> bool:
@@ -105,7 +113,7 @@ class StagedTiming:
     def discover(self, providers: Sequence[Provider], seconds: float = math.inf) -> None:
         """Screens the kernels that these providers list on the device. They join `decide`.
 
-        A provider's search beyond its list takes at most `seconds`.
+        The tail of a long list, and a search beyond the list, end after `seconds`.
         """
         for provider in providers:
             listed = self._list(provider)
@@ -113,6 +121,7 @@ class StagedTiming:
             if listed and provider.origin.screened_in_bulk:
                 screening = BulkScreening(self._supervisor, provider)
                 listed, wanted = screening.run(listed, seconds), _LIBRARY_HEAT_SIZE
+                self.left_listed_untimed |= screening.left_listed_untimed
                 for candidate, failure in screening.failures:
                     self._store(candidate, failure)
             # Each failure costs new test data, so a list of wrong kernels is given up on.

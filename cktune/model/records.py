@@ -95,6 +95,8 @@ class Measurement:
     """What it declared, and so was held to."""
     copy_us: float = 0.0
     """What a dispatcher adds to its time, where the library's result must be copied into C."""
+    imported_rows: tuple[str, ...] = ()
+    """The rows of another tuner's file that it came from, where an export must give those back."""
 
     @property
     def is_baseline(self) -> bool:
@@ -309,4 +311,5 @@ def _read_measurement(fields: dict[str, Any]) -> Measurement:
         provider and str(provider),
         Accuracy.from_json(accuracy) if accuracy else Accuracy.FULL,
         copy_us,
+        tuple(map(str, get("imported_rows", ()))),
     )

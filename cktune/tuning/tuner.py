@@ -34,7 +34,7 @@ from cktune.verify.checks import checks_source
 
 _CHECKPOINT_SECONDS = 10.0
 _SEARCH_SHARE = 0.25
-"""The most of a job's time that one library may spend searching beyond its own list."""
+"""The share of a job's time that a library may spend on a long list, or on searching beyond it."""
 
 ContenderOrResult = Contender | Measurement
 """A kernel ready to run, or why it is not."""
@@ -123,7 +123,7 @@ class Tuner:
         in_bulk = [provider for provider in providers if provider.origin.screened_in_bulk]
         if job.quick:  # Those take a second or more, and wait for the full search.
             providers = [provider for provider in providers if provider not in in_bulk]
-        versions = [self._versions[provider.name] for provider in providers]
+        versions = [self._version_of(provider) for provider in providers]
         state = SearchState(
             self._space.digest(problem.variant),
             "; ".join(versions),
@@ -175,6 +175,7 @@ class Tuner:
             job_state, deadline, only_first, lambda: self._checkpoint(record(True))
         )
         finished &= self._screen_listed(job_state, listed, deadline)
+        finished &= not staged.left_listed_untimed
         if job.quick and (in_bulk or not self._is_exhausted(search, problem)):
             finished, deadline = False, time.monotonic()  # It gets the smallest final.
         self._decide(job_state, deadline - time.monotonic())
@@ -184,6 +185,12 @@ class Tuner:
         """Safe while another thread tunes, whose job then fails."""
         self._supervisor.abandon()
         self._compile_queue.pool.close()
+
+    def _version_of(self, provider: Provider) -> str:
+        """Where an upgrade makes a provider's ids stale, only its loaded library can be trusted."""
+        if provider.origin.ids_outlive_upgrades:
+            return self._versions[provider.name]
+        return " ".join([provider.name, *self._supervisor.versions(provider).values()])
 
     def _is_solved(self, record: Record) -> bool:
         return record.is_served if self._options.providers_suffice else bool(record.best)

@@ -1,20 +1,21 @@
-"""Times measured elsewhere: tile_engine's result CSV, or a table of problem, kernel and time."""
+"""Times measured elsewhere: by tile_engine, TunableOp, AITER or ckProfiler, or in a plain table."""
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from pathlib import Path
 
 from cktune.errors import InputError
 from cktune.model.cells import Fields, UnsupportedError
 from cktune.model.records import IMPORTED, TILE_ENGINE
 from cktune.model.workload import NamedProblem
-from cktune.workloads.formats import aiter, tables
+from cktune.ops.gemm.reading import Gemm
+from cktune.workloads.formats import aiter, ckprofiler_output, logs, tables, tunableop_results
 from cktune.workloads.formats.rows import Header
 from cktune.workloads.problems import named_problem
-from cktune.workloads.readings import Kind, NoiseError, Skip
+from cktune.workloads.readings import NoiseError
 from cktune.workloads.scan import Defaults
 from cktune.workloads.source import Source, is_comment
+from cktune.workloads.timings import Reading, Timing, positive_time
 
 _MICROSECONDS = {
     f"{quantity}{opening}{unit}{closing}": scale
@@ -50,61 +51,79 @@ _COLUMNS = ("kernel", *_MICROSECONDS, *_TILE_ENGINE_FIELDS, *_TILE_ENGINE_OTHERS
 _OTHER_OPERATION = re.compile(r"multi_(ab)?d|grouped|batched|quant|(^|_)mx_")
 
 
-class Timing(NamedTuple):
-    line: int
-    item: NamedProblem
-    kernel: str
-    time_us: float
-    method: str
-    device: str | None
-
-
-class Skipped(NamedTuple):
-    line: int
-    kind: Kind
-    reason: str
-
-
-@dataclass
-class Reading:
-    timings: list[Timing] = field(default_factory=list)
-    skipped: list[Skipped] = field(default_factory=list)
-
-
 def holds_measurements(source: Source) -> bool:
-    """Whether its table names kernels. Any other file is a workload."""
-    header = next(filter(None, map(Header.find, source.head.splitlines())), None)
+    """Whether it is of use only for its times. Any other file is a workload, unless the command
+    asks for times."""
+    if header := _first_header(source):
+        return _names_kernels(header)
+    has_calls = any(map(logs.recognise, source.head.splitlines()))
+    return ckprofiler_output.is_output(source.head) and not has_calls
+
+
+def _first_header(source: Source) -> Header | None:
+    return next(filter(None, map(Header.find, source.head.splitlines())), None)
+
+
+def _names_kernels(header: Header | None) -> bool:
     return header is not None and ("kernel" in header.names or _is_tile_engine(header))
 
 
 def read_measurements(source: Source, defaults: Defaults) -> Reading:
     """Every row is a timing, or is skipped with its reason."""
+    if not _names_kernels(_first_header(source)):
+        if tunableop_results.is_results(source.head):
+            return tunableop_results.read(source.lines())
+        if ckprofiler_output.is_output(source.head):
+            return ckprofiler_output.read(source.lines())
+    return _read_table(source, defaults)
+
+
+def _read_table(source: Source, defaults: Defaults) -> Reading:
     lines, reading = enumerate(source.lines(), start=1), Reading()
     header = next(filter(None, (Header.find(line) for _, line in lines)), Header((), "", False))
-    units = [name for name in header.names if name in _MICROSECONDS]
+    is_aiter = _is_aiter(header)
+    units = ["us"] if is_aiter else [name for name in header.names if name in _MICROSECONDS]
     is_tile_engine = _is_tile_engine(header)
-    if len(units) != 1 or not (is_tile_engine or "kernel" in header.names):
+    if len(units) != 1 or not (is_aiter or is_tile_engine or "kernel" in header.names):
         raise InputError(
             "it needs a kernel column, and one of times that names its unit, such as time_us. "
             "To import it as a workload, name a .csv file with -o."
         )
-    if not (is_tile_engine or "dtype" in header.names or defaults.dtype):
+    if not (is_aiter or is_tile_engine or "dtype" in header.names or defaults.dtype):
         raise InputError("it states no data type. Add a dtype column, or pass --dtype.")
     unknown = [name for name in tables.unknown_columns(header.names) if name not in _COLUMNS]
     header.check_names(unknown, source.name)
-    rows = list(_rows(header, lines, reading.skipped))
+    rows = list(_rows(header, lines, reading))
     _check_commas([cells.get(units[0], "") for _, cells in rows])
     for line, cells in rows:
         try:
-            time_us = _time(cells.pop(units[0], "")) * _MICROSECONDS[units[0]]
-            item, kernel = (_tile_engine if is_tile_engine else _plain)(cells, defaults)
+            if is_aiter:
+                timing = _aiter(line, cells, header, defaults, Path(source.name).name)
+            else:
+                time_us = positive_time(cells.pop(units[0], "")) * _MICROSECONDS[units[0]]
+                item, kernel = (_tile_engine if is_tile_engine else _plain)(cells, defaults)
+                method = TILE_ENGINE if is_tile_engine else IMPORTED
+                timing = Timing(line, item, kernel, time_us, method, cells.get("device_name"))
         except InputError as error:
-            reading.skipped.append(Skipped(line, *Skip.of(error)))
+            reading.skip(line, error)
         else:
-            method, device = TILE_ENGINE if is_tile_engine else IMPORTED, cells.get("device_name")
-            reading.timings.append(Timing(line, item, kernel, time_us, method, device))
+            reading.timings.append(timing)
     reading.skipped.sort()
     return reading
+
+
+def _is_aiter(header: Header) -> bool:
+    names = {*header.names}
+    return "us" in names and not names.isdisjoint(("kernelname", "solidx"))
+
+
+def _aiter(line: int, cells: Fields, header: Header, defaults: Defaults, file: str) -> Timing:
+    time_us = positive_time(cells.get("us", ""))
+    call, *_ = tables.read(cells, header.names, defaults.layout, file)
+    if isinstance(call.reading, Gemm) and call.reading.b_preshuffled:
+        raise UnsupportedError("its time is that of a preshuffled B.")
+    item, kernel = named_problem(defaults.typed(call)), aiter.kernel_of(cells)
+    return Timing(line, item, kernel, time_us, IMPORTED, cells.get("gfx"), cells.optional("cu_num"))
 
 
 def _is_tile_engine(header: Header) -> bool:
@@ -112,7 +131,7 @@ def _is_tile_engine(header: Header) -> bool:
 
 
 def _rows(
-    header: Header, lines: Iterator[tuple[int, str]], skipped: list[Skipped]
+    header: Header, lines: Iterator[tuple[int, str]], reading: Reading
 ) -> Iterator[tuple[int, Fields]]:
     for number, line in lines:
         try:
@@ -121,7 +140,7 @@ def _rows(
         except NoiseError:
             continue
         except InputError as error:
-            skipped.append(Skipped(number, *Skip.of(error)))
+            reading.skip(number, error)
 
 
 def _item(cells: Fields, defaults: Defaults) -> NamedProblem:
@@ -136,16 +155,6 @@ def _check_commas(times: list[str]) -> None:
     commas = [cell for cell in times if re.fullmatch(r"\d+,\d+", cell)]
     if commas and all(re.fullmatch(r"[1-9]\d{0,2},\d{3}", cell) for cell in commas):
         raise InputError(f"the time {commas[0]} is ambiguous. Write it with a point, or no comma.")
-
-
-def _time(cell: str) -> float:
-    number = cell.replace(",", ".")
-    if (
-        not re.fullmatch(r"\+?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", number)
-        or not 0 < float(number) < 1e12
-    ):
-        raise InputError(f"the time is {cell!r}, and must be a number above zero.")
-    return float(number)
 
 
 def _plain(cells: Fields, defaults: Defaults) -> tuple[NamedProblem, str]:

@@ -383,6 +383,10 @@ Status hipModuleLaunchKernel(Handle handle, unsigned blocks, unsigned blocks_y, 
   });
 }
 
+Status hipLaunchHostFunc(Handle stream, void (*function)(void*), void* data) {
+  return call([&] { return enqueue(stream, [=] { function(data); }); });
+}
+
 Status hipStreamCreateWithFlags(Handle* handle, unsigned flags) {
   return call([&] { return flags > 1 ? kInvalidValue : add(streams, handle, {current_device}); });
 }

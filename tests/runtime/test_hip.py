@@ -19,6 +19,7 @@ from cktune.model.source import Source
 from cktune.runtime.discovery import gpu_present, resolve_arch
 from cktune.verify.checks import checks_source
 from tests.amd import INSTALL_ROCM, ROCM, amd_compilers, unavailable
+from tests.providers import hipblaslt_stand_in
 from tests.support import ROOT, python
 
 # Only its signature and its LDS matter: padding falls after `small` and after `scale`.
@@ -182,6 +183,33 @@ assert Dispatcher.from_ranking(sys.argv[1], device="hip:0").run(*buffers, proble
 np.testing.assert_array_equal(buffers[2].copy_to_host(np.empty_like(c)), product(problem, a, b, c))
 """
 
+# On gfx942 fp8 is FNUZ. The stand-in ends the process if a handle is made during a capture, and
+# refuses a handle that two streams share.
+_HIPBLASLT = """
+import sys
+import numpy as np
+from cktune import Dispatcher, GpuBuffer, Problem, Ranking
+from cktune.dispatch.ranking_entry import RankingEntry
+from cktune.model.records import METHOD
+from cktune.runtime.discovery import open_device
+from tests.providers.hipblaslt_stand_in import SPLIT, VERSIONS
+from tests.support import operands, product, scales_for
+device, problem = open_device("hip:1"), Problem(5, 9, 40, "fp8", scale="row")
+entry = RankingEntry("fp8", problem, METHOD, {SPLIT: 1.0}, versions={"hipblaslt": VERSIONS})
+dispatcher = Dispatcher.from_ranking(Ranking(device.model, [entry]), device="hip:1")
+assert dispatcher.select_kernel(problem).id == SPLIT
+(a, b, c), scales = operands(problem, arch="gfx942"), scales_for(problem)
+expected = product(problem, a, b, c, scales).astype(c.dtype)
+*inputs, scale_a, scale_b = (GpuBuffer.from_host(x, device) for x in (a, b.T, *scales))
+
+for is_captured in (False, False, True):
+    stream, out = device.create_stream(), GpuBuffer.from_host(c, device)
+    launch = lambda: dispatcher.launch(*inputs, out, problem, stream, scales=(scale_a, scale_b))
+    device.capture(stream, launch).launch(stream) if is_captured else launch()
+    np.testing.assert_array_equal(out.copy_to_host(np.empty_like(c), stream), expected)
+assert "torch" not in sys.modules
+"""
+
 _RAGGED = (70, 45, 83)
 _SHAPE = "x".join(map(str, _RAGGED))
 
@@ -278,6 +306,25 @@ def test_a_device_that_is_not_the_current_one(stand_in, script):
 @pytest.mark.usefixtures("_echo")
 def test_each_graph_has_a_workspace_of_its_own_for_as_long_as_it_lives(stand_in):
     done = python("-c", _PRELUDE + _GRAPH_WORKSPACES, **stand_in)
+    assert done.code == 0, done.err
+
+
+def test_hipblaslt_runs_on_each_stream_and_in_a_graph_or_says_how_to_get_it(
+    stand_in, stand_in_folder
+):
+    def advice():
+        command = "list", "--provider=hipblaslt", "--problem", _SHAPE, "--arch=gfx942"
+        done = python("-m", "cktune", *command, **stand_in)
+        assert done.code == 3, done.err
+        return " ".join(done.err.split())
+
+    if "PYTHONPATH" in stand_in:  # Version 7 has no bindings for it.
+        assert "'hip-python[libraries]>=10'" in advice()
+        return
+    assert "Install ROCm's hipblaslt package" in advice()
+    hipblaslt_stand_in.build(stand_in_folder, on_hip_runtime=True)
+    done = python("-c", _HIPBLASLT, **stand_in)
+    (stand_in_folder / "lib/libhipblaslt.so").unlink()
     assert done.code == 0, done.err
 
 

@@ -4,7 +4,6 @@ import ctypes
 import os
 import threading
 from collections.abc import Hashable
-from functools import cache
 from typing import Any
 
 from hip import hipblaslt
@@ -63,9 +62,19 @@ class Library:
             return checked(hipblaslt.hipblasLtCreate)
 
 
-@cache
+_loaded: dict[Device, Library | str] = {}
+_loading = freed_in_child(threading.Lock())
+
+
 def load(device: Device) -> Library | str:
     """The library, or else why it cannot be used and what to do."""
+    with _loading:
+        if device not in _loaded:
+            _loaded[device] = _start(device)
+        return _loaded[device]
+
+
+def _start(device: Device) -> Library | str:
     try:
         return Library(device)
     except DeviceError as error:

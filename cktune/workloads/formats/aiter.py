@@ -2,8 +2,11 @@
 as the others, so often only the name of the file or of a kernel tells which it is."""
 
 import re
+from typing import NamedTuple, Self
 
+from cktune.errors import InputError
 from cktune.model.cells import BLOCK_SCALED, FOUR_BIT, Fields, UnsupportedError, duration
+from cktune.model.records import VENDOR
 from cktune.ops.gemm.reading import Gemm
 from cktune.workloads.readings import Prior
 
@@ -22,6 +25,28 @@ _BLOCK_SCALED = re.compile(r"block_?scale|mxscale|mxfp\d|fp4|f4gemm|per_?1x\d")
 _WIDTHS = re.compile(r"(?<![a-z0-9])(a\d\d?w\d\d?|w\d\d?a\d\d?)(?!\d)")
 _INT4 = re.compile(r"(?<![a-z0-9])u?int4(?!\d)")
 _EIGHT_BIT = re.compile(r"(?<![a-z0-9])(fp8|f8|int8|i8)(?!\d)")
+_SOLUTION_ID = re.compile(r"aiter:(\w+):(-?[0-9]{1,18}):(-?[0-9]{1,18}):([^,\"]*)")
+
+
+class Solution(NamedTuple):
+    """A kernel as the table of 16-bit GEMMs names it: libtype, solidx, splitK and kernelName."""
+
+    library: str
+    number: int
+    split_k: int = 0
+    name: str = ""
+
+    @property
+    def id(self) -> str:
+        """A hipBLASLt index stays AITER's, since the table does not say which build it is from."""
+        return VENDOR if self.library == "torch" else ":".join(["aiter", *map(str, self)])
+
+    @classmethod
+    def parse(cls, kernel_id: str) -> Self | None:
+        if kernel_id == VENDOR:
+            return cls("torch", 0)
+        match = _SOLUTION_ID.fullmatch(kernel_id)
+        return cls(match[1], int(match[2]), int(match[3]), match[4]) if match else None
 
 
 def is_a8w8(names: str) -> bool:
@@ -71,3 +96,19 @@ def result(row: Fields) -> Prior | None:
         split = 2**split if is_logarithm and 0 <= split < 32 else max(1, split)
     arch, kernel = row.get("gfx"), row.get("kernelname")
     return Prior(arch, row.optional("cu_num"), kernel, split, duration(row["us"]))
+
+
+def kernel_of(row: Fields) -> str:
+    """The id of a tuned row's kernel. One of CK's goes by its own name."""
+    name = row.get("kernelname", "")
+    if "solidx" in row and "libtype" in row:
+        numbers = row.whole("solidx"), row.whole("split_k", 0)
+        kernel = Solution(row["libtype"].lower(), *numbers, name).id
+        if not (Solution.parse(kernel) and kernel.isprintable()):
+            raise InputError("libtype or kernelName holds a character that no name of AITER's has.")
+        return kernel
+    if not (name and name.isprintable()):
+        raise InputError("kernelName is empty, or holds a control character.")
+    prior = result(row)
+    slices = prior.split_k if prior else None
+    return f"{name}_splitk{slices}" if slices and slices > 1 else name

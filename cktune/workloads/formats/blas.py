@@ -1,13 +1,14 @@
-"""The one place where a column-major GEMM becomes a row-major one.
+"""The one place where a column-major GEMM becomes a row-major one, and back.
 
 Column-major D = A B is the same memory as row-major D' = B' A'. So our M is their n, our A is
 their B, and everything that belongs to an operand moves with it.
 """
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from cktune.errors import InputError
 from cktune.model.cells import UnsupportedError
+from cktune.ops.gemm.problem import Problem
 from cktune.ops.gemm.reading import Gemm
 
 
@@ -17,6 +18,32 @@ class Operand(NamedTuple):
     ld: int = 0
     """One that is too small is raised, as the libraries' benchmark programs do."""
     batch_stride: int | None = None
+
+
+class ColumnMajor(NamedTuple):
+    """A problem's sizes as a BLAS call has them."""
+
+    trans_a: str
+    trans_b: str
+    m: int
+    n: int
+    k: int
+    lda: int
+    ldb: int
+    ldc: int
+
+    @classmethod
+    def of(cls, problem: Problem) -> Self:
+        return cls(
+            trans_a="N" if problem.layout.b_row_major else "T",
+            trans_b="N" if problem.layout.a_row_major else "T",
+            m=problem.n,
+            n=problem.m,
+            k=problem.k,
+            lda=problem.ldb,
+            ldb=problem.lda,
+            ldc=problem.ldc,
+        )
 
 
 def from_column_major(

@@ -15,6 +15,7 @@ _SIGNATURE = re.compile(
     r"(_ld_(?P<lda>\d+)_(?P<ldb>\d+)_(?P<ldc>\d+))?(_rw_(?P<rowwise>[01]))?(_bias_(?P<bias>\w+))?"
 )
 _TYPE_NAME = re.compile(r"float\d_e\dm\d[a-z]*(?:_x2)?|[^_]+")
+_BLAS_PARAMS = re.compile("BLAS_PARAMS", re.IGNORECASE)
 _BLAS_PARAMETER = re.compile(r"\b(alpha|beta|stride_[abc]|activation_type): *([-+.\w]+)")
 _FACTS: dict[str, dict[str, Any]] = {
     "gemm": {},
@@ -24,17 +25,23 @@ _FACTS: dict[str, dict[str, Any]] = {
 }
 
 
+def cells_of(line: str) -> list[str]:
+    """Without the BLAS parameters that may follow them."""
+    row = _BLAS_PARAMS.split(line, maxsplit=1)[0]
+    return split(row.replace('"', "") if row.count('"') % 2 else row, next(delimiters_in(row)))
+
+
 def read(line: str) -> list[WorkloadCall]:
-    row = re.split("BLAS_PARAMS", line, maxsplit=1, flags=re.IGNORECASE)[0]
-    cells = split(row.replace('"', "") if row.count('"') % 2 else row, next(delimiters_in(row)))
-    operation, signature, kernel, time = [*cells, "", "", "", ""][:4]
+    operation, signature, kernel, time = [*cells_of(line), "", "", "", ""][:4]
     named, sized = _OPERATION.fullmatch(operation.lower()), _SIGNATURE.fullmatch(signature.lower())
     if named and named[1] not in _FACTS:
         raise UnsupportedError(GROUPED if "group" in named[1] else "the operation is not a GEMM.")
     if not (named and sized and named[3] == sized["transposes"]):
         raise InputError("an operation and its signature, such as tn_64_32_16, were expected.")
     fields = Fields({name: value for name, value in sized.groupdict().items() if value})
-    tail = Fields(_BLAS_PARAMETER.findall(line[len(row) :].lower()))
+    tail = Fields(
+        _BLAS_PARAMETER.findall("".join(_BLAS_PARAMS.split(line, maxsplit=1)[1:]).lower())
+    )
     facts = _FACTS[named[1]] | {
         name: tail.real(name, 0) if name in tail else None for name in ("alpha", "beta")
     }

@@ -1,0 +1,1 @@
+"""A ranking as the tuning file of another stack: PyTorch's TunableOp, hipBLASLt or AITER."""
