@@ -92,6 +92,8 @@ def test_doctor_gives_its_build_or_how_to_get_it(provider, capsys, monkeypatch):
     def finding():
         return " ".join(cli(capsys, "doctor", "--device=cpu").out.split())
 
+    assert provider.why_unavailable(open_device("cpu")) is None
+    monkeypatch.undo()  # `doctor` also finds hiprtc by ROCM_PATH, once for the whole process.
     assert "version 100201, revision 5b515cf1bc" in finding()
     monkeypatch.setitem(sys.modules, "cktune.providers.hipblaslt.library", None)
     assert "'hip-python[libraries]>=10'" in finding()
@@ -131,7 +133,7 @@ def test_the_fastest_right_solution_is_ranked_dispatched_gated_exported_and_goes
     # The new build has the same indices, each for another kernel.
     monkeypatch.setenv("STAND_IN_REVISION", "dabb6df2b9")
     selection = Dispatcher.from_ranking(ranking).explain(problem)
-    assert not selection.kernel.id.startswith("hipblaslt:")
+    assert selection.kernel is None  # cktune has no fp8 kernel for a CPU.
     assert "another version of hipblaslt" in dict(selection.skipped)[FASTEST]
     assert cli(capsys, "gate", "check", baseline, *options).code == 4
     fastest_now = WRONG

@@ -187,6 +187,7 @@ np.testing.assert_array_equal(buffers[2].copy_to_host(np.empty_like(c)), product
 # refuses a handle that two streams share.
 _HIPBLASLT = """
 import sys
+from pathlib import Path
 import numpy as np
 from cktune import Dispatcher, GpuBuffer, Problem, Ranking
 from cktune.dispatch.ranking_entry import RankingEntry
@@ -196,7 +197,8 @@ from tests.providers.hipblaslt_stand_in import SPLIT, VERSIONS
 from tests.support import operands, product, scales_for
 device, problem = open_device("hip:1"), Problem(5, 9, 40, "fp8", scale="row")
 entry = RankingEntry("fp8", problem, METHOD, {SPLIT: 1.0}, versions={"hipblaslt": VERSIONS})
-dispatcher = Dispatcher.from_ranking(Ranking(device.model, [entry]), device="hip:1")
+Path(sys.argv[1]).write_text(Ranking(device.model, [entry]).text())
+dispatcher = Dispatcher.from_ranking(sys.argv[1], device="hip:1")
 assert dispatcher.select_kernel(problem).id == SPLIT
 (a, b, c), scales = operands(problem, arch="gfx942"), scales_for(problem)
 expected = product(problem, a, b, c, scales).astype(c.dtype)
@@ -210,6 +212,7 @@ for is_captured in (False, False, True):
 assert "torch" not in sys.modules
 """
 
+_TIMED_ARCH = "gfx90a"  # Timing rotates through three caches: 24 MB here, and 768 MB on gfx942.
 _RAGGED = (70, 45, 83)
 _SHAPE = "x".join(map(str, _RAGGED))
 
@@ -273,11 +276,11 @@ def _echo(stand_in_folder):
 @pytest.fixture(scope="module")
 def kernel(stand_in_folder):
     """A tile kernel, with twins for it and for the kernels that verify and time it."""
-    amd_compilers("gfx942")
-    kernel = Kernel(fp16_rcr(64, 64, 32, "gfx942"))
-    helpers = checks_source(Problem(*_RAGGED), "gfx942"), spacer_source("gfx942")
+    amd_compilers(_TIMED_ARCH)
+    kernel = Kernel(fp16_rcr(64, 64, 32, _TIMED_ARCH))
+    helpers = checks_source(Problem(*_RAGGED), _TIMED_ARCH), spacer_source(_TIMED_ARCH)
     for source in (kernel.source(), *helpers):
-        twin = cache.compiled(dataclasses.replace(source, arch="emu:gfx942"))
+        twin = cache.compiled(dataclasses.replace(source, arch=f"emu:{_TIMED_ARCH}"))
         _add_twin(stand_in_folder, source, twin)
     return kernel
 
@@ -287,10 +290,10 @@ def _bench(*arguments, device="hip:0", **environment):
 
 
 def test_bench_ranks_a_kernel_that_the_dispatcher_then_runs(stand_in, kernel, tmp_path):
-    ranking = tmp_path / "ranking.json"
+    ranking, stand_in = tmp_path / "ranking.json", stand_in | {"STAND_IN_ARCH": _TIMED_ARCH}
     done = _bench("--kernel", kernel.id, "--no-vendor", "-o", ranking, "--json", **stand_in)
     assert done.code == 0, done.err + done.out
-    assert done.json["device"]["arch"] == "gfx942"
+    assert done.json["device"]["arch"] == _TIMED_ARCH
     assert [(row["kernel"], row["status"]) for row in done.json["results"]] == [(kernel.id, "ok")]
     done = python("-c", _DISPATCH, ranking, _SHAPE, **stand_in)
     assert done.code == 0, done.err
@@ -310,7 +313,7 @@ def test_each_graph_has_a_workspace_of_its_own_for_as_long_as_it_lives(stand_in)
 
 
 def test_hipblaslt_runs_on_each_stream_and_in_a_graph_or_says_how_to_get_it(
-    stand_in, stand_in_folder
+    stand_in, stand_in_folder, tmp_path
 ):
     def advice():
         command = "list", "--provider=hipblaslt", "--problem", _SHAPE, "--arch=gfx942"
@@ -323,7 +326,7 @@ def test_hipblaslt_runs_on_each_stream_and_in_a_graph_or_says_how_to_get_it(
         return
     assert "Install ROCm's hipblaslt package" in advice()
     hipblaslt_stand_in.build(stand_in_folder, on_hip_runtime=True)
-    done = python("-c", _HIPBLASLT, **stand_in)
+    done = python("-c", _HIPBLASLT, tmp_path / "ranking.json", **stand_in)
     (stand_in_folder / "lib/libhipblaslt.so").unlink()
     assert done.code == 0, done.err
 
