@@ -5,10 +5,11 @@ import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from cktune.dispatch.ranking_entry import finalists_of
 from cktune.errors import InputError, NotComparableError
 from cktune.gate.verdicts import Finding, Outcome, Verdict
 from cktune.model.problems import AnyProblem
-from cktune.model.records import Record, Status
+from cktune.model.records import VENDOR, Measurement, Record, Status
 from cktune.model.statistics import median_interval
 
 # The least that two runs of one kernel are allowed to differ by, which no one run's samples show.
@@ -22,10 +23,10 @@ Run = Mapping[AnyProblem, Record]
 
 def compare(old: Run, new: Run, threshold: float) -> Outcome:
     _check_comparable(old, new)
-    pairs = [(record, new.get(problem)) for problem, record in old.items() if _time(record)]
+    pairs = [(record, new.get(problem)) for problem, record in old.items() if is_timed(record)]
     if not pairs:
         raise InputError("The first run holds no timings.")
-    findings = [_measure(a, b, _RISK / len(pairs)) for a, b in pairs]
+    findings = [_measure_worst(a, b, _RISK / len(pairs)) for a, b in pairs]
     drifts = [finding.drift for finding in findings if finding.drift]
     # Real changes scatter the ratios too. The control has none, but has noise that ratios lose.
     spreads = _scatter([f.ratio for f in findings if f.ratio]), math.sqrt(2) * _scatter(drifts)
@@ -35,7 +36,7 @@ def compare(old: Run, new: Run, threshold: float) -> Outcome:
     findings += [
         Finding(record.name, Verdict.WRONG, problem, m.reason, kernel=m.kernel)
         for problem, record in new.items()
-        if problem not in old or not _time(old[problem])
+        if problem not in old or not is_timed(old[problem])
         for m in record.failures[:1]
         if m.status is Status.WRONG
     ]
@@ -44,6 +45,11 @@ def compare(old: Run, new: Run, threshold: float) -> Outcome:
         notes.append(
             f"{bare} problem(s) lack times of the same vendor library in both runs, and so have "
             f"no control and a margin of {_UNCONTROLLED_MARGIN:.0%}."
+        )
+    if unmatched := sum(bool(b and _leading_library(a) and not b.vendor) for a, b in pairs):
+        notes.append(
+            f"A library was the fastest on {unmatched} problem(s) in the first run, and the "
+            "second has no library's time there."
         )
     if drift and abs(drift - 1) > threshold:
         notes.append(f"The vendor library took {drift:.2f} times as long, which is divided out.")
@@ -71,6 +77,36 @@ def _check_comparable(old: Run, new: Run) -> None:
 
 def _time(record: Record) -> float | None:
     return record.best.time_us if record.best else None
+
+
+def is_timed(record: Record) -> bool:
+    return bool(_time(record) or _leading_library(record))
+
+
+def _leading_library(record: Record) -> Measurement | None:
+    """The kernel that a dispatcher would run, if that is a library's."""
+    winner = next(iter(finalists_of(record)), None)
+    return winner if winner in record.vendor else None
+
+
+def _as_dispatched(record: Record) -> Record:
+    """With the winner as its best kernel, whoever wrote that."""
+    winner = _leading_library(record)
+    return replace(record, measurements=(winner, *record.measurements)) if winner else record
+
+
+def _measure_worst(old: Record, new: Record | None, risk: float) -> Finding:
+    """Judges our best kernel, and the winner too if both runs had libraries."""
+    only_libraries_ran = new and not new.measurements
+    if only_libraries_ran or not _time(old):
+        return _measure(_as_dispatched(old), new and _as_dispatched(new), risk)
+    own = _measure(old, new, risk)
+    if not (own.ratio and new and old.vendor and new.vendor):
+        return own
+    winner = _measure(_as_dispatched(old), _as_dispatched(new), risk)
+    # Where the default call wins both, its ratio is 1 by construction, and says nothing.
+    is_control = winner.kernel == winner.baseline_kernel == VENDOR
+    return winner if not is_control and (winner.ratio or 0) > own.ratio else own
 
 
 def _measure(old: Record, new: Record | None, risk: float) -> Finding:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from cktune.dispatch.ranking import Ranking
 from cktune.dispatch.ranking_entry import RankingEntry
 from cktune.errors import InputError
 from cktune.gate import baseline
+from cktune.gate.compare import is_timed
 from cktune.model.arch import DeviceModel
 from cktune.model.problems import AnyProblem, read_problem
 from cktune.model.records import VENDOR, Environment, Measurement, Record, Stage, Status
@@ -21,7 +23,7 @@ from cktune.tuning.records import read_records, records_beside
 def read_run(path: Path) -> dict[AnyProblem, Record]:
     """A folder or file of records, a ranking, a baseline, or the output of `bench --json`."""
     records = sorted(_records(path), key=lambda record: record.timestamp)
-    if not any(record.failures or (record.best and record.best.time_us) for record in records):
+    if not any(record.failures or is_timed(record) for record in records):
         raise InputError(f"{path} holds no timings.")
     if len(devices := {str(record.environment.device) for record in records}) > 1:
         raise InputError(f"{path} mixes {' and '.join(sorted(devices))}. Name one device's file.")
@@ -48,7 +50,7 @@ def _of_baseline(stored: baseline.Baseline) -> Iterator[Record]:
             entry.kernel, Status.OK, stage=Stage.FINAL, samples_us=samples, time_us=entry.time_us
         )
         head = item.name, item.count, item.problem, stored.environment, stored.timestamp
-        yield Record(*head, (timed,), method=stored.method)
+        yield _with(Record(*head, (), method=stored.method), [timed])
 
 
 def _of_ranking(path: Path) -> Iterator[Record]:
@@ -68,22 +70,26 @@ def _of_ranking(path: Path) -> Iterator[Record]:
 def _of_results(document: dict[str, Any]) -> Iterator[Record]:
     rows: dict[AnyProblem, list[dict[str, Any]]] = {}
     for row in document["results"]:
-        if origin_of(str(row["kernel"] or "")).is_library:
-            continue
         fields = {name: value for name, value in row["problem"].items() if name != "count"}
         rows.setdefault(read_problem(fields), []).append(row)
     device = DeviceModel(**document["device"])
-    for problem, (best, *others) in rows.items():
+    winners = {(row["name"], row["kernel"]) for row in document.get("winners", ())}
+    for problem, listed in rows.items():
+        first = listed[0]
         measurements = [
             _timed(str(row["kernel"]), row["time_us"])
             if row["time_us"]
             else Measurement(str(row["kernel"] or ""), Status(row["status"]), str(row["reason"]))
-            for row in (best, *others)
+            for row in listed
+            if not origin_of(str(row["kernel"] or "")).is_library
+            or (row["kernel"] != VENDOR and (row["name"], row["kernel"]) in winners)
         ]
-        if control_us := best.get("vendor_default_time_us") or best["vendor_time_us"]:
+        if control_us := first.get("vendor_default_time_us") or first["vendor_time_us"]:
             measurements.append(_timed(VENDOR, control_us))
         vendor, method = document["vendor"], document["method"]
-        yield _bare(str(best["name"]), problem, device, vendor, method, measurements)
+        record = _bare(str(first["name"]), problem, device, vendor, method, measurements)
+        # A default call that did not win may have run a stand-in, which cannot be dispatched.
+        yield replace(record, vendor_is_exact=(first["name"], VENDOR) in winners)
 
 
 def _timed(kernel: str, time_us: float) -> Measurement:
@@ -100,7 +106,16 @@ def _bare(
     method: str | None,
     measurements: list[Measurement],
 ) -> Record:
-    own = tuple(m for m in measurements if not origin_of(m.kernel).is_library)
-    theirs = tuple(m for m in measurements if origin_of(m.kernel).is_library)
     environment = Environment(device, "", "", vendor, "")
-    return Record(name, 1, problem, environment, "", own, theirs, method=method)
+    return _with(Record(name, 1, problem, environment, "", (), method=method), measurements)
+
+
+def _with(record: Record, measurements: list[Measurement]) -> Record:
+    """Sorts these into the record's own kernels and its libraries', all of which can be run."""
+    own, libraries = [], []
+    for measurement in measurements:
+        if (origin := origin_of(measurement.kernel)).is_library:
+            libraries.append(replace(measurement, provider=origin.provider))
+        else:
+            own.append(measurement)
+    return replace(record, measurements=tuple(own), vendor=tuple(libraries), vendor_is_exact=True)

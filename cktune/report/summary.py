@@ -47,6 +47,8 @@ def headline(savings: Savings) -> str:
         claim = _time_saved(savings, savings.total)
     elif savings.compared:
         claim = _mean_speedup(savings.speedups)
+    elif any(line.vendor_serves and not line.kernel for line in savings.lines):
+        return "No kernel of cktune's was timed beside a library, so there is no saving to show"
     else:
         return "The vendor library was not timed, so there is no saving to show"
     counted = sum(bool(line.vendor_us) for line in savings.lines)
