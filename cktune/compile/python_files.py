@@ -3,11 +3,12 @@
 import ast
 import hashlib
 import importlib.metadata
+import importlib.util
 import platform
 import sys
 from collections.abc import Mapping
 from functools import cache
-from importlib.machinery import PathFinder
+from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 
 from cktune.errors import CompileError
@@ -31,16 +32,21 @@ class SyntaxCheck:
 def dependencies_of(text: str, folder: Path) -> dict[str, str]:
     """For PyTorch and each module that the text imports, a string that changes when it does.
 
-    That is an installed package's version, or else the SHA-256 of the module's files, whose own
-    imports then count too. Modules that are not found, and the standard library, are left out.
+    That is an installed package's version. For any other module, an editable install too, it is the
+    SHA-256 of its files, whose own imports then count as well. The standard library is left out.
     """
     found: dict[str, str] = {}
     pending = _imported_names(text) | {"torch"}
     while pending:
         name = pending.pop()
-        if distributions := _distributions().get(name):
+        if (spec := _find(name, folder)) is None:
+            continue
+        # Even where PyTorch is built in place, it has too many files to read.
+        distributions = _distributions().get(name)
+        if distributions and (name == "torch" or _is_in_site_packages(spec)):
             found[name] = " ".join(sorted(set(map(importlib.metadata.version, distributions))))
-        elif contents := [path.read_bytes() for path in _files_of(name, folder)]:
+        else:
+            contents = [path.read_bytes() for path in _files_of(spec)]
             found[name] = hashlib.sha256(b"\0".join(contents)).hexdigest()
             pending.update(*map(_imported_names, contents))
         pending -= found.keys()
@@ -52,13 +58,24 @@ def _distributions() -> Mapping[str, list[str]]:
     return importlib.metadata.packages_distributions()
 
 
-def _files_of(module: str, folder: Path) -> list[Path]:
-    spec = PathFinder.find_spec(module, [*sys.path, str(folder)])
-    if spec is None:
-        return []
-    if packages := spec.submodule_search_locations:
-        return sorted(path for package in packages for path in Path(package).rglob("*.py"))
-    return [Path(str(spec.origin))]
+def _find(module: str, folder: Path) -> ModuleSpec | None:
+    """Finding a top-level module does not import it."""
+    try:
+        spec = importlib.util.find_spec(module)
+    except ValueError:  # It was made in memory, as `__main__` may be.
+        return None
+    return spec or PathFinder.find_spec(module, [str(folder)])
+
+
+def _is_in_site_packages(spec: ModuleSpec) -> bool:
+    places = spec.submodule_search_locations or [str(spec.origin)]
+    return all({"site-packages", "dist-packages"} & set(Path(place).parts) for place in places)
+
+
+def _files_of(spec: ModuleSpec) -> list[Path]:
+    packages = spec.submodule_search_locations
+    paths = [path for package in packages or () for path in Path(package).rglob("*.py")]
+    return sorted(filter(Path.is_file, paths if packages else [Path(str(spec.origin))]))
 
 
 def _imported_names(text: str | bytes) -> set[str]:

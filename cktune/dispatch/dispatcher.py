@@ -60,10 +60,11 @@ class Dispatcher:
         self._strategy = SelectionStrategy.HEURISTIC  # With none set, the shipped one.
         self._heuristic: Heuristic | None = None
         self._lock = freed_in_child(threading.RLock())
-        self._executables = BoundedCache[tuple[str, AnyProblem, Alignments], Executable](
+        # By kernel and not by id, since a set that is registered again may have been edited.
+        self._executables = BoundedCache[tuple[Candidate, AnyProblem, Alignments], Executable](
             _MOST_PROBLEMS
         )
-        self._vetoes = BoundedCache[tuple[str, AnyProblem], str | None](_MOST_PROBLEMS)
+        self._vetoes = BoundedCache[tuple[Candidate, AnyProblem], str | None](_MOST_PROBLEMS)
         self._warnings_left = _MOST_WARNINGS
         self._forget_choices()
         _dispatchers.add(self)
@@ -340,7 +341,7 @@ class Dispatcher:
     def _veto(self, kernel: Candidate, problem: AnyProblem) -> str | None:
         """Verifies a user's kernel, once for each problem."""
         with self._lock:
-            if (key := (kernel.id, problem)) not in self._vetoes:
+            if (key := (kernel, problem)) not in self._vetoes:
                 if (device := self._reachable_device) is None:
                     return None
                 try:
@@ -348,11 +349,8 @@ class Dispatcher:
                     executable = self._bind(kernel, problem, ALIGNED)
                 except (CompileError, DeviceError):
                     return None  # It cannot run either, and a launch raises this same error.
-                except NoKernelError as refusal:
-                    self._vetoes[key] = str(refusal)
-                else:
-                    accuracy = kernel.accuracy(problem)
-                    self._vetoes[key] = why_not_verified(executable, problem, device, accuracy)
+                accuracy = kernel.accuracy(problem)
+                self._vetoes[key] = why_not_verified(executable, problem, device, accuracy)
                 if reason := self._vetoes[key]:
                     self._warn(f"{kernel.id} is not used for {problem}: {reason}.")
             return self._vetoes[key]
@@ -365,7 +363,7 @@ class Dispatcher:
 
     def _bind(self, kernel: Candidate, problem: AnyProblem, alignments: Alignments) -> Executable:
         with self._lock:
-            if (key := (kernel.id, problem, alignments)) not in self._executables:
+            if (key := (kernel, problem, alignments)) not in self._executables:
                 self._executables[key] = bind(kernel, problem, self._device, alignments)
             return self._executables[key]
 

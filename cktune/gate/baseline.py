@@ -274,8 +274,6 @@ def _written(entry: BaselineEntry) -> dict[str, Any]:
     }
     if isinstance(program := entry.contender.program, PythonProgram):
         stored["python"] = program.to_json() | {"path": portable_path(str(program.path))}
-    if seconds := entry.contender.compile_seconds:
-        stored["compile_seconds"] = seconds
     if accuracy := entry.contender.accuracy:
         stored["accuracy"] = accuracy.to_json()
     return stored | {"seal": _seal(stored)}
@@ -290,7 +288,7 @@ def _read_entry(stored: Mapping[str, Any], code: Mapping[str, str], arch: str) -
     if stored["code"] is not None:
         accuracy = Accuracy.from_json(stored.get("accuracy", ()))
         program = _read_program(stored, code, item.problem)
-        seconds = float(stored.get("compile_seconds", 0))
+        seconds = program.compile_seconds if isinstance(program, PythonProgram) else 0.0
         contender = Contender(kernel, program, origin_of(kernel), accuracy, compile_seconds=seconds)
     elif (candidate := resolve(kernel, arch)) and not candidate.source(item.problem):
         contender = Contender.of(candidate, item.problem, ALIGNED)

@@ -67,6 +67,10 @@ def check_static(gated: GatedSet, progress: Progress) -> Outcome:
             findings.append(Finding(name, Verdict.BROKEN, reason=reason, kernel=name))
     findings += [_new_problem(gated, item) for item in gated.new_problems]
     notes = new_kernels_note(filter(gated.is_new, compiled), "compile")
+    if called := sum(entry.code is None for entry in baseline.entries):
+        notes.append(
+            f"{called} problem(s) run a library's kernel, which only a timed check judges."
+        )
     if kernels and (today := compilers(kernels)) != baseline.compiler:
         notes.append(f"The compiler was {baseline.compiler}, and is now {today}.")
     return Outcome(

@@ -93,7 +93,7 @@ class AnyProblem(ABC):
 
     @property
     def is_one_blas_call(self) -> bool:
-        """Only then can the vendor's library write C itself, and so be dispatched."""
+        """Whether a BLAS call computes it whole, and writes C with no copy."""
         return False
 
     @property

@@ -87,6 +87,7 @@ def _headline(outcome: Outcome, quote: Callable[[str], str]) -> str:
         _verdict(f) for f in sorted(outcome.findings, key=lambda f: -f.verdict.gravity)
     )
     tally = ", ".join(f"{count} {verdict}" for verdict, count in counts.items())
+    tally = tally or "nothing to judge"
     return f"{quote(outcome.title)}: {'passed' if outcome.passed else 'FAILED'} ({tally})"
 
 

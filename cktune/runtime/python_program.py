@@ -14,7 +14,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, Self
 
-from cktune.errors import CompileError, KernelRaisedError, NoKernelError
+from cktune.errors import CompileError, KernelRaisedError
 from cktune.model.accuracy import Accuracy
 from cktune.model.source import CodeObject
 from cktune.ops.gemm.problem import Problem
@@ -40,6 +40,7 @@ class PythonProgram:
     problem: Problem
     alignment: int
     accuracy: Accuracy
+    compile_seconds: float
     dependencies: Mapping[str, str]
     """The version or digest of each module that it imports."""
 
@@ -57,6 +58,7 @@ class PythonProgram:
             "keywords": dict(self.keywords),
             "alignment": self.alignment,
             "accuracy": self.accuracy.to_json(),
+            "compile_seconds": self.compile_seconds,
             "dependencies": dict(self.dependencies),
         }
 
@@ -70,6 +72,7 @@ class PythonProgram:
             problem=problem,
             alignment=int(stored["alignment"]),
             accuracy=Accuracy.from_json(stored["accuracy"]),
+            compile_seconds=float(stored["compile_seconds"]),
             dependencies=dict(stored["dependencies"]),
         )
 
@@ -77,8 +80,6 @@ class PythonProgram:
         """The file is first run by the first launch, which also compiles a JIT's kernels."""
         from cktune.runtime.executable import Executable
 
-        if reason := why_torch_cannot_use(device):
-            raise NoKernelError(f"a Python kernel needs PyTorch. {reason.removesuffix('.')}")
         executable = Executable([_Call(self, device)], alignment=self.alignment)
         executable.warm_up_launches = 1
         executable.may_escape_capture = True
@@ -89,21 +90,27 @@ class _Call:
     """A bound launch that turns addresses into tensors, and exceptions into cktune's errors."""
 
     def __init__(self, program: PythonProgram, device: Device) -> None:
+        self._program, self._device = program, device
+
+    @cached_property
+    def _memory(self) -> TorchMemory:
+        """No PyTorch is like no compiler: a failure, but one that costs no place in a ranking."""
+        if reason := why_torch_cannot_use(self._device):
+            raise CompileError(f"a Python kernel needs PyTorch. {reason.removesuffix('.')}")
         import torch
 
-        self._program, self._device, problem = program, device, program.problem
-        self._memory = memory = TorchMemory(torch, device)
-        self._views = [
-            (
-                each.name,
-                each.slot,
-                memory.viewer(each.tensor, matrix_form(each.tensor, problem.batch)),
-            )
-            for each in problem.operands
-        ]
+        return TorchMemory(torch, self._device)
+
+    @cached_property
+    def _views(self) -> list[tuple[str, int, Callable[[int], Any]]]:
+        problem, views = self._program.problem, []
+        for operand in problem.operands:
+            form = matrix_form(operand.tensor, problem.batch)
+            views.append((operand.name, operand.slot, self._memory.viewer(operand.tensor, form)))
+        return views
 
     def __call__(self, addresses: Sequence[int], stream: int) -> None:
-        function, memory = self._function, self._memory
+        memory, function = self._memory, self._function
         tensors = {name: view(addresses[slot]) for name, slot, view in self._views}
         a, b, c = tensors.pop("a"), tensors.pop("b"), tensors.pop("c")
         is_capturing = self._device.capture_in_progress(stream) is not None

@@ -88,7 +88,8 @@ class KernelChoice:
         if self.ids and self.ranking:
             raise InputError("--kernel and --ranking each choose the kernels. Give only one.")
         for name in self.providers:
-            provider_named(name)
+            if provider_named(name).origin.is_user_code and not self.sets:
+                raise InputError(f"--provider {name} needs your kernel set. Name it with --set.")
 
     @cached_property
     def loaded_sets(self) -> list[KernelSet]:
@@ -171,7 +172,8 @@ class KernelChoice:
     def named_kernel(self, name: str) -> Kernel:
         if not isinstance(kernel := self.named(name), Kernel):
             raise InputError(
-                f"{kernel.id} is a kernel of {kernel.origin.provider}, and has no key."
+                f"{kernel.id} belongs to another library. cktune knows the parameters and code "
+                "only of its own kernels and of yours."
             )
         return kernel
 

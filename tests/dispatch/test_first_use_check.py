@@ -46,6 +46,16 @@ def test_a_winner_that_was_broken_after_it_was_ranked_is_passed_over(capsys, tmp
         assert_computes(dispatcher.run, RAGGED)
 
 
+def test_one_that_is_mended_and_registered_again_is_used(tmp_path):
+    registry = registry_of(write_set(tmp_path, DROPS_THE_TAIL), cpu_kernel())
+    dispatcher = Dispatcher(registry)
+    with pytest.warns(UserWarning, match="is not used for"):
+        dispatcher.prepare(RAGGED)
+    registry.clear()
+    registry.register_set(write_set(tmp_path), CPU)
+    assert_computes(dispatcher.run, RAGGED)
+
+
 def test_it_is_verified_once_for_each_problem(tmp_path):
     log = tmp_path / "calls"
     counted = host_source(f'FILE* log = fopen("{log}", "a"); fputc(0, log); fclose(log)')

@@ -6,13 +6,24 @@ import sys
 import numpy as np
 import pytest
 
-from cktune import Dispatcher, InputError, Kernel, KernelSet, Problem, Ranking, Registry
+from cktune import (
+    CompileError,
+    Dispatcher,
+    InputError,
+    Kernel,
+    KernelSet,
+    Problem,
+    Ranking,
+    Registry,
+)
+from cktune.compile import python_files
 from cktune.gate.baseline import Baseline
 from cktune.measure import supervisor
 from cktune.measure.messages import Contender, Options
 from cktune.measure.worker_session import WorkerSession
 from cktune.model.plan import ALIGNED
 from cktune.model.source import CodeObject
+from cktune.runtime import python_program
 from cktune.runtime.cpu import CpuDevice, _Replay
 from tests.own_kernels import write_python_set
 from tests.support import CPU, ROOT, assert_computes, cli, cpu_kernel
@@ -132,6 +143,30 @@ def test_the_digest_follows_the_modules_that_it_imports_and_not_its_folder(tmp_p
         (folder / "inner_helper.py").write_text(inner)
         digests.append(contender_of(write_python_set(folder, top="import outer_helper")).digest)
     assert digests[0] == digests[1] != digests[2]
+
+
+def test_the_digest_follows_an_edit_to_an_editable_install(tmp_path, monkeypatch):
+    (package := tmp_path / "src/my_project").mkdir(parents=True)
+    monkeypatch.syspath_prepend(package.parent)
+    monkeypatch.setattr(
+        python_files, "_distributions", lambda: {"my_project": ["numpy"], "torch": ["torch"]}
+    )
+    path, digests = write_python_set(tmp_path, top="from my_project import tiles"), set()
+    for tile in 16, 32:
+        (package / "__init__.py").write_text(f"tiles = {tile}")
+        digests.add(contender_of(path).digest)
+    assert len(digests) == 2
+
+
+def test_more_compile_seconds_make_a_timeout_stale(tmp_path):
+    short, long = (contender_of(write_python_set(tmp_path, compile_seconds=s)) for s in (1, 900))
+    assert short.digest != long.digest
+
+
+def test_without_pytorch_it_does_not_compile(tmp_path, monkeypatch):
+    monkeypatch.setattr(python_program, "why_torch_cannot_use", lambda device: "Install PyTorch.")
+    with pytest.raises(CompileError, match="needs PyTorch"):
+        assert_computes(kernel_of(write_python_set(tmp_path)).run, PROBLEM)
 
 
 def test_the_gate_runs_the_baselines_own_text(capsys, tmp_path):

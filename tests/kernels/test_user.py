@@ -215,3 +215,8 @@ def test_every_source_of_a_host_kernel_is_watched(tmp_path):
         assert cache.lookup(kernel.source())
         edited.write_text(edited.read_text() + "\n")
         assert cache.lookup(kernel.source()) is None
+
+
+def test_the_user_provider_needs_a_set(capsys):
+    outcome = cli(capsys, "list", "--provider", "user")
+    assert (outcome.code, "Name it with --set" in outcome.err) == (2, True)

@@ -72,5 +72,6 @@ class PythonFunction(Generator[KernelAlgorithm, Problem]):
             problem=problem,
             alignment=plan.alignment,
             accuracy=recipe.accuracy,
+            compile_seconds=recipe.compile_seconds,
             dependencies=recipe.dependencies,
         )
