@@ -164,3 +164,8 @@ def test_a_ckprofiler_time_that_may_not_be_its_problems_is_left_out(imported, te
     done = imported(text, "--arch=gfx942")
     assert (done.code, done.json["problems"]) == (2, [])
     assert reason in done.json["skipped"][0]["reason"]
+
+
+def test_a_line_that_tunableop_did_not_write_is_reported(imported):
+    done = imported(TUNABLEOP.replace("GemmTunableOp_Half", "Tunable_Half") + "\n,,,\n")
+    assert [(row["line"], row["kind"]) for row in done.json["skipped"]] == [(6, "noise")]

@@ -9,6 +9,7 @@ from cktune.providers.cublaslt.algorithm import Algorithm
 from cktune.providers.hipblaslt import ids
 from cktune.workloads.formats import tunableop
 from cktune.workloads.problems import named_problem
+from cktune.workloads.readings import NoiseError
 from cktune.workloads.source import is_comment
 from cktune.workloads.timings import Reading, Timing, positive_time
 
@@ -56,6 +57,8 @@ def read(lines: Iterable[str]) -> Reading:
             elif found := _ROW.search(line):
                 follows_row = True
                 reading.timings.append(_timing(number, line[found.start() :], validators))
+            elif any(map(str.isalnum, line)):
+                raise NoiseError("it is neither a validator nor the row of a GEMM.")
         except InputError as error:
             reading.skip(number, error)
     return reading
