@@ -36,5 +36,5 @@ class Build(NamedTuple):
         return cls(*(lines.get(name, "") for name in cls._fields)) if lines else None
 
     def __str__(self) -> str:
-        """As PyTorch's TunableOp spells it."""
-        return f"{self.version}-{self.revision}"
+        folder = f" with the kernels in {self.kernel_folder}" if self.kernel_folder else ""
+        return f"{self.version}-{self.revision}{folder}"
