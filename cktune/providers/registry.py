@@ -6,7 +6,7 @@ from functools import cache
 
 from cktune.errors import DeviceError, InputError, unknown_name
 from cktune.kernels.candidate import Candidate
-from cktune.model.origin import Origin
+from cktune.model.origin import Origin, provider_prefix
 from cktune.providers.provider import Provider
 from cktune.runtime.device import Device
 
@@ -45,6 +45,11 @@ def provider_of(kernel_id: str) -> Provider:
 
 def origin_of(kernel_id: str) -> Origin:
     return provider_of(kernel_id).origin
+
+
+def author_of(kernel_id: str) -> str:
+    """Its provider's name. An imported id, such as `rocblas:12`, may name one that is not here."""
+    return provider_prefix(kernel_id) or origin_of(kernel_id).provider
 
 
 def resolve(kernel_id: str, arch: str) -> Candidate | None:

@@ -8,7 +8,7 @@ from cktune.dispatch.selection import unserved
 from cktune.model.arch import DeviceModel
 from cktune.model.records import Measurement, Record, Status
 from cktune.model.statistics import median_interval
-from cktune.providers.registry import origin_of
+from cktune.providers.registry import author_of
 from cktune.report.speedups import Speedup, SpeedupSummary
 
 
@@ -31,7 +31,7 @@ def library_rows(record: Record) -> list[dict[str, Any]]:
 
 
 def provider_name(measurement: Measurement) -> str:
-    return measurement.provider or origin_of(measurement.kernel).provider
+    return measurement.provider or author_of(measurement.kernel)
 
 
 def winner(record: Record) -> Measurement | None:

@@ -13,7 +13,7 @@ from cktune.model.problems import AnyProblem
 from cktune.model.records import METHOD, Measurement, Record, Status
 from cktune.model.workload import NamedProblem, distinctly_named
 from cktune.ops.gemm import GEMM
-from cktune.providers.registry import origin_of
+from cktune.providers.registry import author_of, origin_of
 from cktune.report.speedups import Result, Speedup, SpeedupSummary
 
 NOT_REACHED = "not_reached"
@@ -56,7 +56,7 @@ class Line:
     @property
     def provider(self) -> str | None:
         """The winner's."""
-        return origin_of(self.winner).provider if self.winner else None
+        return author_of(self.winner) if self.winner else None
 
     @property
     def speedup(self) -> Speedup | None:

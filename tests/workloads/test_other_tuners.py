@@ -169,3 +169,9 @@ def test_a_ckprofiler_time_that_may_not_be_its_problems_is_left_out(imported, te
 def test_a_line_that_tunableop_did_not_write_is_reported(imported):
     done = imported(TUNABLEOP.replace("GemmTunableOp_Half", "Tunable_Half") + "\n,,,\n")
     assert [(row["line"], row["kind"]) for row in done.json["skipped"]] == [(6, "noise")]
+
+
+def test_a_report_credits_an_imported_kernel_to_its_library(imported, capsys, tmp_path):
+    imported(TUNABLEOP)
+    rows = cli(capsys, "report", tmp_path / "r.json", "--json").json["results"]
+    assert {row["provider"] for row in rows} == {"hipblaslt", "rocblas"}
