@@ -6,10 +6,11 @@ from cktune import ElementwiseProblem, Problem
 from cktune.dispatch.ranking import merge_into
 from cktune.model.arch import DeviceModel
 from cktune.model.records import METHOD, Environment, Measurement, Record, Stage, Status, now
-from cktune.providers.registry import origin_of
+from cktune.providers.registry import origin_of, provider_named
+from cktune.runtime.discovery import open_device
 from cktune.tuning.records import RecordWriter, records_beside
 from tests.export.consumers import aiter_configs, hipblaslt_overrides, tunableop_results
-from tests.support import cli
+from tests.support import cli, python
 
 MI300X, H100 = DeviceModel("MI300X", "gfx942", 304), DeviceModel("H100", "sm90", 132)
 BUILD = {"version": "100201", "revision": "5b515cf1bc"}
@@ -218,3 +219,37 @@ def test_the_validators_come_from_records_wherever_they_are(tuned, tmp_path):
     assert tunableop_results(tuned.output.read_text(), VALIDATORS)
     assert hipblaslt_overrides(tuned.text("hipblaslt"), BUILD["revision"])
     assert "applies only to" in tuned.export("csv", "--records", tmp_path / "elsewhere").err
+
+
+# A call that found no row would be tuned, and so add one.
+_PYTORCH_READS = """
+import sys
+import torch
+from torch.cuda import tunable
+tunable.enable()
+tunable.set_filename(sys.argv[1] + ".scratch")
+assert tunable.read_file(sys.argv[1])
+loaded = {row[:2] for row in tunable.get_results()}
+ones = lambda *shape: torch.ones(shape, dtype=torch.bfloat16, device="cuda")
+torch.nn.functional.linear(ones(16, 64), ones(32, 64))
+torch.nn.functional.linear(ones(16, 64), ones(32, 64), ones(32))
+torch.bmm(ones(3, 16, 64), ones(3, 64, 32))
+used = {row[:2] for row in tunable.get_results()}
+assert len(loaded) == 3 and used == loaded, (loaded, used)
+"""
+
+
+@pytest.mark.gpu("any")
+def test_the_real_tunableop_loads_the_file_and_finds_its_calls_there(tuned):
+    pytest.importorskip("torch", reason="needs PyTorch")
+    device = open_device()
+    validators = provider_named("torch").versions(device)
+    for problem in (
+        Problem(16, 32, 64, "bf16"),
+        Problem(16, 32, 64, "bf16", epilogue="acc + bias"),
+        Problem(16, 32, 64, "bf16", "rrr", batch=3),
+    ):
+        tuned.add(problem, {"vendor": 5.0}, {}, validators, device.model)
+    tuned.text("tunableop")
+    done = python("-c", _PYTORCH_READS, tuned.output)
+    assert done.code == 0, done.err
