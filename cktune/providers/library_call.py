@@ -12,7 +12,7 @@ from cktune.kernels.common import why_not_scalars
 from cktune.model.accuracy import Accuracy
 from cktune.model.fusion import library_terms
 from cktune.model.origin import Origin
-from cktune.model.plan import Alignments
+from cktune.model.plan import ALIGNED, Alignments
 from cktune.model.problems import AnyProblem
 from cktune.model.source import CodeObject
 from cktune.model.types import DataType
@@ -44,6 +44,22 @@ class LibraryCall(Candidate):
     def executable(
         self, problem: AnyProblem, device: Device, alignments: Alignments
     ) -> Executable: ...
+
+
+class RefusableCall(LibraryCall):
+    """Only the library knows whether it can run. Its `executable` is cheap to make, and raises
+    NoKernelError with the library's refusal."""
+
+    def why_not_here(
+        self, problem: AnyProblem, device: Device | None, alignments: Alignments | None
+    ) -> str | None:
+        if device is None:
+            return None
+        try:
+            self.executable(problem, device, alignments or ALIGNED)
+        except NoKernelError as refusal:
+            return str(refusal)
+        return None
 
 
 @dataclass(frozen=True)

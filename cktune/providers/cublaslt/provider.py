@@ -17,7 +17,7 @@ from cktune.model.records import VENDOR
 from cktune.ops.gemm.problem import Problem
 from cktune.providers.cublaslt import bindings
 from cktune.providers.cublaslt.algorithm import PROVIDER, Algorithm
-from cktune.providers.library_call import LibraryCall, library_accuracy
+from cktune.providers.library_call import RefusableCall, library_accuracy
 from cktune.providers.provider import Provider, Versions
 from cktune.runtime.device import Device
 
@@ -114,7 +114,7 @@ def _why_not_expressible(problem: AnyProblem) -> str | None:
     return why_not_scalars(problem)
 
 
-class _Call(LibraryCall):
+class _Call(RefusableCall):
     def __init__(self, provider: CublasLt, arch: str, algorithm: Algorithm | None) -> None:
         """With no algorithm it is the default call."""
         super().__init__(algorithm.id if algorithm else VENDOR, arch, provider.origin)
@@ -126,17 +126,6 @@ class _Call(LibraryCall):
 
     def why_not(self, problem: AnyProblem) -> str | None:
         return problem.why_invalid() or _why_not_expressible(problem)
-
-    def why_not_here(
-        self, problem: AnyProblem, device: Device | None, alignments: Alignments | None
-    ) -> str | None:
-        if device is None:
-            return None
-        try:
-            self.executable(problem, device, alignments or ALIGNED)
-        except NoKernelError as refusal:
-            return str(refusal)
-        return None
 
     def executable(self, problem: AnyProblem, device: Device, alignments: Alignments) -> Executable:
         if (matmul := self._provider.matmul(problem, device)) is None:

@@ -13,13 +13,13 @@ from cktune.model.accuracy import Accuracy
 from cktune.model.arch import Backend
 from cktune.model.fusion import library_epilogue
 from cktune.model.origin import Origin
-from cktune.model.plan import ALIGNED, Alignments
+from cktune.model.plan import Alignments
 from cktune.model.problems import AnyProblem
 from cktune.model.records import VENDOR
 from cktune.model.types import DataType, Scale
 from cktune.ops.gemm.problem import Problem
 from cktune.providers.hipblaslt.ids import PROVIDER, solution_id, solution_index
-from cktune.providers.library_call import LibraryCall, library_accuracy
+from cktune.providers.library_call import RefusableCall, library_accuracy
 from cktune.providers.provider import Provider, Versions
 from cktune.runtime.device import Device
 
@@ -117,7 +117,7 @@ def _why_not_expressible(problem: AnyProblem) -> str | None:
     return why_not_scalars(problem)
 
 
-class _Call(LibraryCall):
+class _Call(RefusableCall):
     def __init__(self, provider: HipblasLt, arch: str, index: int | None) -> None:
         """With no index it is the default call."""
         super().__init__(VENDOR if index is None else solution_id(index), arch, provider.origin)
@@ -129,17 +129,6 @@ class _Call(LibraryCall):
 
     def why_not(self, problem: AnyProblem) -> str | None:
         return problem.why_invalid() or _why_not_expressible(problem)
-
-    def why_not_here(
-        self, problem: AnyProblem, device: Device | None, alignments: Alignments | None
-    ) -> str | None:
-        if device is None:
-            return None
-        try:
-            self.executable(problem, device, alignments or ALIGNED)
-        except NoKernelError as refusal:
-            return str(refusal)
-        return None
 
     def executable(self, problem: AnyProblem, device: Device, alignments: Alignments) -> Executable:
         """The library would run any index unchecked, so only one that it lists is given to it."""
