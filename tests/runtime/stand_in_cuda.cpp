@@ -42,10 +42,11 @@ struct Module {
 
 // The recipe itself, where the driver would put its encoding.
 struct TensorMap {
-  uint64_t address, sizes[3], stride_bytes[2];
-  uint32_t box[3], element_strides[3];
-  int type, interleave, swizzle, promotion, fill;
-  uint32_t unused[9];
+  uint64_t address, sizes[5], stride_bytes[4];
+  uint16_t box[5];
+  int16_t lower[3], upper[3];
+  uint8_t element_strides[5], rank, type, interleave, swizzle, promotion, fill, im2col;
+  uint8_t unused[14];
 };
 static_assert(sizeof(TensorMap) == 128);
 
@@ -81,6 +82,7 @@ int allocate(void** out, size_t size) {
 int copy(void* to, const void* from, size_t size) { return memcpy(to, from, size), 0; }
 int fill(void* to, unsigned char byte, size_t size) { return memset(to, byte, size), 0; }
 int elapsed(float* out) { return *out = 0.25f, 0; }
+int memory(size_t* available, size_t* total) { return *available = *total = 1ul << 33, 0; }
 int release(void* address) { return free(address), 0; }
 
 int attribute(int* out, int which) {
@@ -149,18 +151,49 @@ int replace_address(TensorMap* map, uint64_t address) {
   return !address || address % 16 ? kInvalidValue : (map->address = address, 0);
 }
 
-int encode(TensorMap* map, int type, unsigned rank, uint64_t address, const uint64_t* sizes,
-           const uint64_t* stride_bytes, const uint32_t* box, const uint32_t* element_strides,
-           int interleave, int swizzle, int promotion, int fill) {
-  if (rank != 3) return kInvalidValue;
-  *map = {0, {}, {}, {}, {}, type, interleave, swizzle, promotion, fill, {}};
+int encode_tensor(TensorMap* map, int type, unsigned rank, uint64_t address, const uint64_t* sizes,
+                  const uint64_t* stride_bytes, const uint32_t* element_strides, int interleave,
+                  int swizzle, int promotion, int fill) {
+  if (rank < 3 || rank > 5) return kInvalidValue;
+  *map = {};
+  map->rank = rank, map->type = type, map->interleave = interleave, map->swizzle = swizzle;
+  map->promotion = promotion, map->fill = fill;
   for (unsigned i = 0; i < rank; ++i) {
-    if (!sizes[i] || sizes[i] > 1ul << 32 || !box[i] || box[i] > 256) return kInvalidValue;
+    if (!sizes[i] || sizes[i] > 1ul << 32) return kInvalidValue;
+    if (!element_strides[i] || element_strides[i] > 8) return kInvalidValue;
     if (i && (stride_bytes[i - 1] % 16 || stride_bytes[i - 1] >> 40)) return kInvalidValue;
-    map->sizes[i] = sizes[i], map->box[i] = box[i], map->element_strides[i] = element_strides[i];
+    map->sizes[i] = sizes[i], map->element_strides[i] = element_strides[i];
     if (i) map->stride_bytes[i - 1] = stride_bytes[i - 1];
   }
   return replace_address(map, address);
+}
+
+int encode(TensorMap* map, int type, unsigned rank, uint64_t address, const uint64_t* sizes,
+           const uint64_t* stride_bytes, const uint32_t* box, const uint32_t* element_strides,
+           int interleave, int swizzle, int promotion, int fill) {
+  if (const int status = encode_tensor(map, type, rank, address, sizes, stride_bytes,
+                                       element_strides, interleave, swizzle, promotion, fill)) {
+    return status;
+  }
+  for (unsigned i = 0; i < rank; ++i) {
+    if (!box[i] || box[i] > 256) return kInvalidValue;
+    map->box[i] = box[i];
+  }
+  return 0;
+}
+
+int encode_im2col(TensorMap* map, int type, unsigned rank, uint64_t address, const uint64_t* sizes,
+                  const uint64_t* stride_bytes, const int* lower, const int* upper,
+                  uint32_t channels, uint32_t pixels, const uint32_t* element_strides,
+                  int interleave, int swizzle, int promotion, int fill) {
+  if (const int status = encode_tensor(map, type, rank, address, sizes, stride_bytes,
+                                       element_strides, interleave, swizzle, promotion, fill)) {
+    return status;
+  }
+  if (!channels || channels > 256 || !pixels || pixels > 1024) return kInvalidValue;
+  map->im2col = 1, map->box[0] = channels, map->box[1] = pixels;
+  for (unsigned i = 0; i + 2 < rank; ++i) map->lower[i] = lower[i], map->upper[i] = upper[i];
+  return 0;
 }
 
 void print(const Config* config, const Function* function, uint64_t** arguments) {
@@ -327,6 +360,7 @@ extern "C" int cuGetProcAddress_v2(const char* name, void** out) {
       {"cuCtxPopCurrent", (void*)pop_context},
       {"cuCtxGetCurrent", (void*)current_context},
       {"cuMemAlloc", (void*)allocate},
+      {"cuMemGetInfo", (void*)memory},
       {"cuMemFree", (void*)release},
       {"cuMemcpyHtoDAsync", (void*)copy},
       {"cuMemcpyDtoHAsync", (void*)copy},
@@ -337,6 +371,7 @@ extern "C" int cuGetProcAddress_v2(const char* name, void** out) {
       {"cuFuncSetAttribute", (void*)set_attribute},
       {"cuModuleLoadData", (void*)load_module},
       {"cuTensorMapEncodeTiled", (void*)encode},
+      {"cuTensorMapEncodeIm2col", (void*)encode_im2col},
       {"cuTensorMapReplaceAddress", (void*)replace_address},
       {"cuModuleGetFunction", (void*)function},
       {"cuLaunchKernelEx", (void*)launch},

@@ -239,6 +239,13 @@ void run(const Function& function, std::vector<char> packed, TwinLaunch launch) 
 extern "C" {
 
 const char* hipGetErrorString(Status) { return "the stand-in refused"; }
+const char* hipGetErrorName(Status status) {
+  static const std::map<Status, const char*> kNames{{kInvalidValue, "hipErrorInvalidValue"},
+                                                    {kInvalidImage, "hipErrorInvalidImage"},
+                                                    {kNotFound, "hipErrorNotFound"},
+                                                    {kLaunchFailure, "hipErrorLaunchFailure"}};
+  return kNames.count(status) ? kNames.at(status) : "hipErrorUnknown";
+}
 Status hipGetLastError() { return std::exchange(last_error, kSuccess); }
 Status hipGetDeviceCount(int* count) { return *count = kDevices, kSuccess; }
 Status hipGetDevice(int* device) { return *device = current_device, kSuccess; }

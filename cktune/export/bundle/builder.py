@@ -70,6 +70,8 @@ def _library_sources() -> dict[str, bytes]:
     root = NATIVE / "export/bundle"
     paths = sorted(path for path in root.rglob("[!.]*") if path.is_file())
     sources = {path.relative_to(root).as_posix(): path.read_bytes() for path in paths}
+    for path in sorted((NATIVE / "launch").glob("*.h")):
+        sources[f"src/launch/{path.name}"] = path.read_bytes()
     return sources | {"src/model.h": model_header().encode()}
 
 

@@ -1,19 +1,19 @@
-// Compiles only if a bundle's own declarations of the CUDA driver agree with NVIDIA's header.
+// Compiles only if the launcher's declarations of the CUDA driver agree with NVIDIA's header.
 #include <type_traits>
 
 #include "cuda_driver.h"
 // These are macros in cuda.h, so ours are named first.
-using AddKernelNode = decltype(cktune::bundle::cuda::Driver::cuGraphAddKernelNode);
-using AddDependencies = decltype(cktune::bundle::cuda::Driver::cuGraphAddDependencies);
-using RemoveDependencies = decltype(cktune::bundle::cuda::Driver::cuGraphRemoveDependencies);
-using GetDependencies = decltype(cktune::bundle::cuda::Driver::cuGraphNodeGetDependencies);
-using GetCaptureInfo = decltype(cktune::bundle::cuda::Driver::cuStreamGetCaptureInfo);
-using SetParams = decltype(cktune::bundle::cuda::Driver::cuGraphExecKernelNodeSetParams);
-using PushCurrent = decltype(cktune::bundle::cuda::Driver::cuCtxPushCurrent);
-using PopCurrent = decltype(cktune::bundle::cuda::Driver::cuCtxPopCurrent);
+using AddKernelNode = decltype(cktune::launch::cuda::Driver::cuGraphAddKernelNode);
+using AddDependencies = decltype(cktune::launch::cuda::Driver::cuGraphAddDependencies);
+using RemoveDependencies = decltype(cktune::launch::cuda::Driver::cuGraphRemoveDependencies);
+using GetDependencies = decltype(cktune::launch::cuda::Driver::cuGraphNodeGetDependencies);
+using GetCaptureInfo = decltype(cktune::launch::cuda::Driver::cuStreamGetCaptureInfo);
+using SetParams = decltype(cktune::launch::cuda::Driver::cuGraphExecKernelNodeSetParams);
+using PushCurrent = decltype(cktune::launch::cuda::Driver::cuCtxPushCurrent);
+using PopCurrent = decltype(cktune::launch::cuda::Driver::cuCtxPopCurrent);
 #include <cuda.h>
 
-using namespace cktune::bundle::cuda;
+using namespace cktune::launch::cuda;
 
 // How a value is passed: its size, whether it is an address, and the size of what that points to.
 template <class Ours, class Theirs>
@@ -34,6 +34,7 @@ constexpr bool alike(Status (*)(Ours...), CUresult (*)(Theirs...)) {
 ALIKE(cuGetProcAddress_v2);
 ALIKE(cuInit);
 ALIKE(cuDriverGetVersion);
+ALIKE(cuGetErrorName);
 ALIKE(cuGetErrorString);
 ALIKE(cuDeviceGetCount);
 ALIKE(cuDeviceGet);
@@ -47,6 +48,7 @@ ALIKE(cuFuncSetAttribute);
 ALIKE(cuOccupancyMaxActiveBlocksPerMultiprocessor);
 ALIKE(cuOccupancyMaxActiveClusters);
 ALIKE(cuTensorMapEncodeTiled);
+ALIKE(cuTensorMapEncodeIm2col);
 ALIKE(cuTensorMapReplaceAddress);
 ALIKE(cuLaunchKernelEx);
 ALIKE(cuStreamIsCapturing);

@@ -160,7 +160,7 @@ def test_the_drivers_interface_is_declared_as_in_cuda_h():
     except importlib.metadata.PackageNotFoundError:
         unavailable("needs cuda.h, which the nvcc extra has")
     header = next(file for file in files if file.name == "cuda.h").locate()
-    includes = f"-I{header.parent}", f"-I{ROOT}/native/export/bundle/src"
+    includes = f"-I{header.parent}", f"-I{ROOT}/native/launch"
     build("c++", *FLAGS, "-fsyntax-only", *includes, HERE / "as_in_cuda_h.cpp")
 
 

@@ -4,15 +4,21 @@
 #include <mutex>
 #include <vector>
 
-#include "cuda_library.h"
+#include "launch/cuda_library.h"
 
 namespace cktune::bundle {
+
+namespace cuda = launch::cuda;
+using launch::Addresses;
+using launch::CudaArguments;
+using launch::CudaLibrary;
+using launch::ReadyLaunch;
 
 // A chain of kernels. It serves every plan with those kernels, whatever its grids and arguments.
 class CudaGraph {
  public:
   CudaGraph(const CudaLibrary& driver, const std::vector<ReadyLaunch>& launches,
-            const Addresses& addresses)
+            Addresses addresses)
       : CudaGraph(driver) {  // It delegates, so the destructor runs if the rest throws.
     const BesideCaptures beside_captures(driver_);
     driver_.check(driver_.cuGraphCreate(&graph_, 0), "cuGraphCreate");
@@ -38,7 +44,7 @@ class CudaGraph {
   }
 
   // Rewriting a node does not affect the launches that are already enqueued.
-  void run(const std::vector<ReadyLaunch>& launches, const Addresses& addresses, void* stream) {
+  void run(const std::vector<ReadyLaunch>& launches, Addresses addresses, void* stream) {
     const std::lock_guard running(lock_);
     for (std::size_t i = 0; i < nodes_.size(); ++i) rewrite(nodes_[i], launches[i], addresses);
     driver_.check(driver_.cuGraphLaunch(executable_, stream), "cuGraphLaunch");
@@ -72,7 +78,7 @@ class CudaGraph {
 
   explicit CudaGraph(const CudaLibrary& driver) : driver_(driver) {}
 
-  static cuda::KernelNode kernel_of(const ReadyLaunch& launch, Arguments& arguments) {
+  static cuda::KernelNode kernel_of(const ReadyLaunch& launch, CudaArguments& arguments) {
     cuda::KernelNode kernel{};
     kernel.function = launch.function;
     std::copy_n(launch.blocks.begin(), 3, kernel.grid);
@@ -82,7 +88,7 @@ class CudaGraph {
     return kernel;
   }
 
-  void append(const ReadyLaunch& launch, const Addresses& addresses) {
+  void append(const ReadyLaunch& launch, Addresses addresses) {
     Node node{launch.function, launch.cluster, launch.dependent};
     CudaArguments arguments(driver_, launch, addresses);
     const cuda::KernelNode kernel = kernel_of(launch, arguments);
@@ -103,7 +109,7 @@ class CudaGraph {
     nodes_.push_back(node);
   }
 
-  void rewrite(Node& node, const ReadyLaunch& launch, const Addresses& addresses) const {
+  void rewrite(Node& node, const ReadyLaunch& launch, Addresses addresses) const {
     CudaArguments arguments(driver_, launch, addresses);
     const char *first = arguments.bytes, *end = first + launch.bytes.size();
     if (node.blocks == launch.blocks && node.threads == launch.threads &&

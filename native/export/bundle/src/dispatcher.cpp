@@ -6,10 +6,8 @@
 #include <shared_mutex>
 #include <unordered_map>
 
-#include "cpu_device.h"
-#include "cuda_device.h"
+#include "devices.h"
 #include "fork_safety.h"
-#include "hip_device.h"
 #include "selection.h"
 
 namespace cktune {
@@ -23,7 +21,19 @@ constexpr std::size_t kWorkspaceAlignment = 256;
 // copies a launch's arguments, so no graph or queued launch depends on it.
 constexpr std::size_t kMostChoices = 1 << 16;
 
+// A, B, C, the workspace, and A's and B's scales.
+using Slots = std::array<std::uintptr_t, 6>;
 using Key = std::array<Integer, 16>;
+
+// The launcher's errors are no part of the public interface.
+template <class Work>
+void with_public_errors(Work work) {
+  try {
+    work();
+  } catch (const launch::DeviceError& error) {
+    throw Error(error.what());
+  }
+}
 
 Key key_of(const Problem& p, Alignment alignment) {
   const auto bits = [](double value) {
@@ -47,7 +57,7 @@ struct KeyHash {
   }
 };
 
-void check_operands(const Addresses& addresses, const Choice& choice, const Problem& problem) {
+void check_operands(const Slots& addresses, const Choice& choice, const Problem& problem) {
   const auto refuse = [&](const std::string& fault) {
     throw Error("The operands do not fit " + describe(problem) + ": " + fault + ".");
   };
@@ -58,7 +68,7 @@ void check_operands(const Addresses& addresses, const Choice& choice, const Prob
   }
   if (addresses[2] == addresses[0] || addresses[2] == addresses[1]) refuse("C is A or B");
   for (int slot = 0; slot < 2; ++slot) {
-    if (overlaps(addresses[slot], choice.extents[slot], addresses[2], choice.extents[2])) {
+    if (launch::overlaps(addresses[slot], choice.extents[slot], addresses[2], choice.extents[2])) {
       refuse(std::string("C overlaps ") + "AB"[slot]);
     }
   }
@@ -92,16 +102,19 @@ class Dispatcher::State {
  public:
   State(const std::string& folder, int index, Launching launching)
       : contents(Reader(folder + "/contents.txt").contents()) {
-    if (contents.backend == "cuda") {
-      device = std::make_unique<CudaDevice>(contents, index, launching);
-    } else if (contents.backend == "hip") {
-      device = std::make_unique<HipDevice>(contents, index);
-    } else {
-      auto* cpu = new CpuDevice(contents, index);
-      device.reset(cpu);
-      cpu->use_thread_pool(load(folder, contents.thread_pools.at(0)));
-    }
-    for (const Code& code : contents.kernels) modules_.push_back(load(folder, code));
+    with_public_errors([&] {
+      if (contents.backend == "cuda" || contents.backend == "hip") {
+        auto gpu = open_gpu(contents, index, launching);
+        for (const Code& code : contents.kernels)
+          modules_.push_back(gpu->load(image_of(folder, code)));
+        device = std::move(gpu);
+      } else {
+        check_cpu(contents, index);
+        void* pool = load_library(folder, contents.thread_pools.at(0));
+        device = std::make_unique<launch::CpuDevice>(pool, usable_cores());
+        for (const Code& code : contents.kernels) modules_.push_back(load_library(folder, code));
+      }
+    });
   }
 
   // Shared, so that it outlives its place among the choices while a call is using it.
@@ -112,10 +125,10 @@ class Dispatcher::State {
       if (const auto known = choices_.find(key); known != choices_.end()) return known->second;
     }
     auto made = std::make_shared<Choice>(Selector(contents, problem, alignment).choose());
-    {
+    with_public_errors([&] {
       const std::lock_guard binding(binding_lock_);
       for (ReadyLaunch& launch : made->launches) device->bind(modules_.at(made->kernel), launch);
-    }
+    });
     const std::lock_guard writing(choices_lock_);
     const auto [place, is_new] = choices_.emplace(key, std::move(made));
     if (is_new) oldest_first_.push_back(key);
@@ -135,15 +148,21 @@ class Dispatcher::State {
   }
 
   const Contents contents;
-  std::unique_ptr<Device> device;
+  std::unique_ptr<launch::Device> device;
 
  private:
   // A loader trusts the sizes in an image, and would read past the end of a truncated one.
-  void* load(const std::string& folder, const Code& code) {
+  static std::string image_of(const std::string& folder, const Code& code) {
     const std::string path = folder + "/" + code.file;
     std::string image = read_file(path);
     if (checksum_of(image) != code.checksum) throw damaged(path);
-    return device->load(path, std::move(image));
+    return image;
+  }
+
+  static void* load_library(const std::string& folder, const Code& code) {
+    image_of(folder, code);  // Only to check it.
+    const std::string path = folder + "/" + code.file;
+    return launch::open_library({path.c_str()}, "Cannot load a kernel of the bundle.");
   }
 
   std::vector<void*> modules_;
@@ -186,9 +205,8 @@ std::size_t Dispatcher::workspace_size(const Problem& problem, Alignment alignme
 void Dispatcher::run(const void* a, const void* b, void* c, const Problem& problem,
                      Workspace workspace, void* stream, Scales scales) const {
   const auto address = [](const void* data) { return reinterpret_cast<std::uintptr_t>(data); };
-  const Addresses addresses{address(a),        address(b),
-                            address(c),        address(workspace.data),
-                            address(scales.a), address(scales.b)};
+  const Slots addresses{address(a),        address(b),       address(c), address(workspace.data),
+                        address(scales.a), address(scales.b)};
   Alignment alignment = Alignment::kFull;
   auto choice = state_->required(problem, alignment);
   check_operands(addresses, *choice, problem);
@@ -196,7 +214,7 @@ void Dispatcher::run(const void* a, const void* b, void* c, const Problem& probl
     choice = state_->required(problem, alignment = Alignment::kElement);
   }
   check_workspace(workspace, *choice, problem, alignment);
-  state_->device->run(choice->launches, addresses, stream);
+  with_public_errors([&] { state_->device->run(choice->launches, addresses.data(), stream); });
 }
 
 }  // namespace cktune

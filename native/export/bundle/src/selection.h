@@ -6,8 +6,8 @@
 #include <utility>
 #include <vector>
 
-#include "launch.h"
-#include "overlap.h"
+#include "extents.h"
+#include "launch_builder.h"
 
 namespace cktune::bundle {
 

@@ -1,9 +1,10 @@
-// The part of the CUDA driver's interface that a bundle uses, so that building needs no toolkit.
+// The part of the CUDA driver's interface that the launcher uses, so that building needs no
+// toolkit.
 #pragma once
 #include <cstddef>
 #include <cstdint>
 
-namespace cktune::bundle::cuda {
+namespace cktune::launch::cuda {
 
 // Functions are asked for as they were in this release, whatever a later one has changed.
 constexpr int kInterfaceVersion = 13000;  // The kernels are compiled by CUDA 13.
@@ -50,6 +51,7 @@ struct Driver {
                                 int* result);
   Status (*cuInit)(unsigned flags);
   Status (*cuDriverGetVersion)(int* version);
+  Status (*cuGetErrorName)(Status status, const char** name);
   Status (*cuGetErrorString)(Status status, const char** text);
   Status (*cuDeviceGetCount)(int* count);
   Status (*cuDeviceGet)(int* device, int index);
@@ -69,6 +71,12 @@ struct Driver {
                                    const std::uint64_t* sizes, const std::uint64_t* stride_bytes,
                                    const std::uint32_t* box, const std::uint32_t* element_strides,
                                    int interleave, int swizzle, int promotion, int fill);
+  Status (*cuTensorMapEncodeIm2col)(void* map, int type, std::uint32_t rank, void* address,
+                                    const std::uint64_t* sizes, const std::uint64_t* stride_bytes,
+                                    const int* lower_corner, const int* upper_corner,
+                                    std::uint32_t channels, std::uint32_t pixels,
+                                    const std::uint32_t* element_strides, int interleave,
+                                    int swizzle, int promotion, int fill);
   Status (*cuTensorMapReplaceAddress)(void* map, void* address);
   Status (*cuLaunchKernelEx)(const LaunchConfig* config, void* function, void** arguments,
                              void** extra);
@@ -93,4 +101,4 @@ struct Driver {
   Status (*cuGraphDestroy)(void* graph);
 };
 
-}  // namespace cktune::bundle::cuda
+}  // namespace cktune::launch::cuda

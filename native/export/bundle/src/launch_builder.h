@@ -1,62 +1,16 @@
 // One launch for one problem: its formulas evaluated, and its arguments laid out but for addresses.
 #pragma once
 #include <algorithm>
-#include <array>
 #include <cstring>
-#include <string>
 #include <vector>
 
 #include "contents.h"
+#include "launch/ready_launch.h"
 
 namespace cktune::bundle {
 
-// A, B, C, the workspace, and A's and B's scales.
-using Addresses = std::array<std::uintptr_t, 6>;
-
-constexpr std::size_t kTensorMapBytes = 128;  // Also its alignment.
-constexpr std::size_t kMostArgumentBytes = 4096, kMostArguments = 256;
-
-struct PlacedPointer {
-  std::size_t place;
-  int slot;
-};
-
-struct PlacedMap {
-  std::size_t place;
-  int slot;
-  Integer element_bytes, swizzle_bytes, offset;
-  bool tf32;
-  std::vector<std::uint64_t> sizes, stride_bytes;
-  std::vector<std::uint32_t> box;
-};
-
-struct ReadyLaunch {
-  std::string entry;
-  std::array<unsigned, 3> blocks, threads;
-  unsigned shared_bytes, cluster;
-  unsigned blocks_per_unit;  // Not zero for a persistent kernel, which strides over its work.
-  bool dependent;            // The kernel itself waits for its predecessor.
-  std::vector<char> bytes;
-  std::vector<std::size_t> starts;
-  std::vector<PlacedPointer> pointers;
-  std::vector<PlacedMap> maps;
-  void* function = nullptr;
-};
-
-// A launch's arguments for one call. Each call has a copy on its stack, so threads need no lock.
-struct Arguments {
-  Arguments(const ReadyLaunch& launch, const Addresses& addresses) {
-    std::copy(launch.bytes.begin(), launch.bytes.end(), bytes);
-    for (const auto& [place, slot] : launch.pointers) {
-      std::memcpy(bytes + place, &addresses[slot], sizeof addresses[slot]);
-    }
-    for (std::size_t i = 0; i < launch.starts.size(); ++i) table[i] = bytes + launch.starts[i];
-  }
-  Arguments(const Arguments&) = delete;
-
-  alignas(kTensorMapBytes) char bytes[kMostArgumentBytes];
-  void* table[kMostArguments];
-};
+using launch::PlacedMap;
+using launch::ReadyLaunch;
 
 class LaunchBuilder {
  public:
@@ -75,9 +29,7 @@ class LaunchBuilder {
     ready.blocks_per_unit = count(launch.blocks_per_unit);
     ready.dependent = values_.integer(launch.dependent);
     for (const Index argument : launch.arguments) add(contents_.arguments.at(argument), ready);
-    if (ready.bytes.size() > kMostArgumentBytes || ready.starts.size() > kMostArguments) {
-      throw Overflow{};
-    }
+    if (!ready.arguments_fit()) throw Overflow{};
     return ready;
   }
 
@@ -87,28 +39,21 @@ class LaunchBuilder {
     return 0 <= value && value <= UINT32_MAX ? unsigned(value) : throw Overflow{};
   }
 
-  // As a compiler lays out a struct: each member is aligned to its size, and the whole to the
-  // largest.
   void add(const std::vector<Member>& members, ReadyLaunch& ready) const {
-    const auto align = [&](std::size_t unit) {
-      ready.bytes.resize((ready.bytes.size() + unit - 1) / unit * unit);
-      return ready.bytes.size();
-    };
     Index largest = 1;
     for (const Member& member : members) largest = std::max(largest, member.bytes);
-    ready.starts.push_back(align(largest));
+    ready.begin_argument(largest);
     for (const Member& member : members) {
-      const std::size_t place = align(member.bytes);
-      ready.bytes.resize(place + member.bytes);
+      const std::size_t place = ready.add_member(member.bytes);
       if (member.kind == Member::Kind::kPointer) {
-        ready.pointers.push_back({place, member.value});
+        ready.pointers.push_back({place, member.value, 0});
       } else if (member.kind == Member::Kind::kTensorMap) {
         ready.maps.push_back(placed(contents_.tensor_maps.at(member.value), place));
       } else {
         write_scalar(member, &ready.bytes[place]);
       }
     }
-    align(largest);
+    ready.end_argument(largest);
   }
 
   void write_scalar(const Member& member, char* to) const {

@@ -5,10 +5,11 @@
 #include "cuda_driver.h"
 #include "device.h"
 
-namespace cktune::bundle {
+namespace cktune::launch {
 
-struct CudaError : Error {
-  CudaError(cuda::Status status, const std::string& message) : Error(message), status(status) {}
+struct CudaError : DeviceError {
+  CudaError(cuda::Status status, const std::string& message)
+      : DeviceError(message), status(status) {}
 
   cuda::Status status;
 };
@@ -16,25 +17,20 @@ struct CudaError : Error {
 class CudaLibrary : public cuda::Driver {
  public:
   CudaLibrary() : Driver{} {
-    const std::string advice = "Install version 580 or later.";
-    void* library = open_library({"libcuda.so.1"}, "The NVIDIA driver is missing. " + advice);
-    find_symbol(library, "cuGetProcAddress_v2", cuGetProcAddress_v2, advice);
-    const auto find = [&](const char* name, auto& function, int version) {
-      void* found = nullptr;
-      int result = 0;
-      if (cuGetProcAddress_v2(name, &found, version, 0, &result) || !found) {
-        throw Error(std::string("The NVIDIA driver lacks ") + name + ". " + advice);
-      }
-      function = reinterpret_cast<std::remove_reference_t<decltype(function)>>(found);
-    };
+    void* library =
+        open_library({"libcuda.so.1"}, std::string("The NVIDIA driver is missing. ") + kAdvice);
+    find_symbol(library, "cuGetProcAddress_v2", cuGetProcAddress_v2, kAdvice);
+#define CKTUNE_FIND_AS_IN(name, version) \
+  name = reinterpret_cast<decltype(name)>(find(#name, version))
+#define CKTUNE_FIND(name) CKTUNE_FIND_AS_IN(name, cuda::kInterfaceVersion)
     // A driver refuses to look anything up for a release later than its own.
     constexpr int kFirstWithLookUp = 12000;
-    find("cuDriverGetVersion", cuDriverGetVersion, kFirstWithLookUp);
+    CKTUNE_FIND_AS_IN(cuDriverGetVersion, kFirstWithLookUp);
     if (int version = 0; cuDriverGetVersion(&version) || version < cuda::kInterfaceVersion) {
-      throw Error("The NVIDIA driver is too old. " + advice);
+      throw DeviceError(std::string("The NVIDIA driver is too old. ") + kAdvice);
     }
-#define CKTUNE_FIND(name) find(#name, name, cuda::kInterfaceVersion)
     CKTUNE_FIND(cuInit);
+    CKTUNE_FIND(cuGetErrorName);
     CKTUNE_FIND(cuGetErrorString);
     CKTUNE_FIND(cuDeviceGetCount);
     CKTUNE_FIND(cuDeviceGet);
@@ -50,6 +46,7 @@ class CudaLibrary : public cuda::Driver {
     CKTUNE_FIND(cuOccupancyMaxActiveBlocksPerMultiprocessor);
     CKTUNE_FIND(cuOccupancyMaxActiveClusters);
     CKTUNE_FIND(cuTensorMapEncodeTiled);
+    CKTUNE_FIND(cuTensorMapEncodeIm2col);
     CKTUNE_FIND(cuTensorMapReplaceAddress);
     CKTUNE_FIND(cuLaunchKernelEx);
     CKTUNE_FIND(cuStreamIsCapturing);
@@ -68,20 +65,36 @@ class CudaLibrary : public cuda::Driver {
     CKTUNE_FIND(cuGraphExecDestroy);
     CKTUNE_FIND(cuGraphDestroy);
 #undef CKTUNE_FIND
+#undef CKTUNE_FIND_AS_IN
   }
 
   void check(cuda::Status status, const char* call) const {
-    if (!status) return;
-    const char* text = nullptr;
+    if (status) fail(status, call);
+  }
+
+ private:
+  static constexpr const char* kAdvice = "Install version 580 or later.";
+
+  void* find(const char* name, int version) const {
+    void* found = nullptr;
+    int result = 0;
+    if (cuGetProcAddress_v2(name, &found, version, 0, &result) || !found) {
+      throw DeviceError(std::string("The NVIDIA driver lacks ") + name + ". " + kAdvice);
+    }
+    return found;
+  }
+
+  [[noreturn]] void fail(cuda::Status status, const char* call) const {
+    const char *name = nullptr, *text = nullptr;
+    cuGetErrorName(status, &name);
     cuGetErrorString(status, &text);
-    throw CudaError(status, std::string(call) + " failed with " + std::to_string(status) + ": " +
-                                (text ? text : "an unknown error") + ".");
+    throw CudaError(status, describe_failure(call, status, name, text));
   }
 };
 
 // Its tensor maps hold the call's addresses too.
 struct CudaArguments : Arguments {
-  CudaArguments(const CudaLibrary& driver, const ReadyLaunch& launch, const Addresses& addresses)
+  CudaArguments(const CudaLibrary& driver, const ReadyLaunch& launch, Addresses addresses)
       : Arguments(launch, addresses) {
     for (const PlacedMap& map : launch.maps) {
       void* tensor = reinterpret_cast<void*>(addresses[map.slot] + map.offset);
@@ -91,4 +104,4 @@ struct CudaArguments : Arguments {
   }
 };
 
-}  // namespace cktune::bundle
+}  // namespace cktune::launch

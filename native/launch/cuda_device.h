@@ -1,19 +1,17 @@
 // NVIDIA GPUs, through the driver. The primary context is the one that the CUDA runtime uses too.
 #pragma once
 #include <map>
-#include <memory>
 #include <string>
 
 #include "cuda_capture.h"
-#include "cuda_graphs.h"
 #include "cuda_library.h"
 #include "device.h"
 
-namespace cktune::bundle {
+namespace cktune::launch {
 
-class CudaDevice : public Device {
+class CudaDevice : public Gpu {
  public:
-  CudaDevice(const Contents& contents, int index, Launching launching) : launching_(launching) {
+  explicit CudaDevice(int index) {
     int count = 0, device = 0;
     if (const cuda::Status status = driver_.cuInit(0); status != cuda::kNoDevice) {
       check(status, "cuInit");
@@ -28,20 +26,12 @@ class CudaDevice : public Device {
     };
     const int capability =
         10 * attribute(cuda::kCapabilityMajor) + attribute(cuda::kCapabilityMinor);
-    check_arch(contents.arch, "sm" + std::to_string(capability));
+    arch_ = "sm" + std::to_string(capability);
     units_ = attribute(cuda::kMultiprocessorCount);
     check(driver_.cuDevicePrimaryCtxRetain(&context_, device), "cuDevicePrimaryCtxRetain");
-    check(driver_.cuCtxGetId(context_, &context_id_), "cuCtxGetId");
   }
 
-  // After cudaDeviceReset, or the driver's own exit, the graphs' handles point to nothing.
-  ~CudaDevice() override {
-    if (unsigned long long id = 0; driver_.cuCtxGetId(context_, &id) || id != context_id_) {
-      static_cast<void>(graphs_.release());
-    }
-  }
-
-  void* load(const std::string&, std::string image) override {
+  void* load(std::string image) override {
     const InContext in_context(*this);
     void* module = nullptr;
     check(driver_.cuModuleLoadData(&module, image.data()), "cuModuleLoadData");
@@ -63,14 +53,9 @@ class CudaDevice : public Device {
     if (launch.blocks_per_unit) fit_grid(launch);
   }
 
-  void run(const std::vector<ReadyLaunch>& launches, const Addresses& addresses,
+  void run(const std::vector<ReadyLaunch>& launches, Addresses addresses,
            void* stream) const override {
     const InContext in_context(*this);
-    if (launches.size() > 1 && launching_ == Launching::kAsGraph) {
-      if (const auto graph = graphs_->find(launches, addresses, stream)) {
-        return graph->run(launches, addresses, stream);
-      }
-    }
     for (const ReadyLaunch& launch : launches) {
       CudaArguments arguments(driver_, launch, addresses);
       const Configuration configuration(launch, stream);
@@ -81,7 +66,14 @@ class CudaDevice : public Device {
     }
   }
 
- private:
+  bool is_capturing(void* stream) const override {
+    const InContext in_context(*this);
+    int status = cuda::kNotCapturing;
+    // It fails for the legacy stream while another is being captured, and a launch then says so.
+    return !driver_.cuStreamIsCapturing(stream, &status) && status != cuda::kNotCapturing;
+  }
+
+ protected:
   // Leaves the thread's current context as it was, since the caller may be using another GPU.
   class InContext {
    public:
@@ -102,6 +94,10 @@ class CudaDevice : public Device {
     bool pushed_;
   };
 
+  const CudaLibrary driver_;
+  void* context_ = nullptr;
+
+ private:
   struct Configuration {
     Configuration(const ReadyLaunch& launch, void* stream) {
       std::copy_n(launch.blocks.begin(), 3, config.grid);
@@ -123,21 +119,70 @@ class CudaDevice : public Device {
 
   void check(cuda::Status status, const char* call) const { driver_.check(status, call); }
 
+  static int element_type(const PlacedMap& map) {
+    if (map.tf32) return cuda::kTfloat32;
+    switch (map.element_bytes) {
+      case 1:
+        return cuda::kUint8;
+      case 2:
+        return cuda::kUint16;
+      case 4:
+        return cuda::kUint32;
+      case 8:
+        return cuda::kUint64;
+    }
+    throw DeviceError("A tensor map's elements must have 1, 2, 4 or 8 bytes.");
+  }
+
+  static int swizzle_mode(const PlacedMap& map) {
+    switch (map.swizzle_bytes) {
+      case 0:
+        return cuda::kSwizzleNone;
+      case 32:
+        return cuda::kSwizzle32;
+      case 64:
+        return cuda::kSwizzle64;
+      case 128:
+        return cuda::kSwizzle128;
+    }
+    throw DeviceError("A tensor map's swizzle must be 32, 64 or 128 bytes, or none.");
+  }
+
+  // The driver reads as many numbers from each list as the rank implies.
+  static void check_lengths(const PlacedMap& map) {
+    const std::size_t rank = map.sizes.size();
+    const bool box_fits = map.lower_corner.empty()
+                              ? map.box.size() == rank
+                              : map.box.size() == 2 && map.lower_corner.size() + 2 == rank &&
+                                    map.upper_corner.size() + 2 == rank;
+    const bool steps_fit = map.steps.empty() || map.steps.size() == rank;
+    if (!box_fits || !steps_fit || map.stride_bytes.size() + 1 != rank) {
+      throw DeviceError("A tensor map's strides, steps and box must suit its rank.");
+    }
+  }
+
   // Each call then replaces only the map's address, so any aligned one will do here.
   void encode(const PlacedMap& map, char* to) const {
     using namespace cuda;
-    static const std::map<Integer, int> kTypes{
-        {1, kUint8}, {2, kUint16}, {4, kUint32}, {8, kUint64}};
-    static const std::map<Integer, int> kSwizzles{
-        {0, kSwizzleNone}, {32, kSwizzle32}, {64, kSwizzle64}, {128, kSwizzle128}};
+    check_lengths(map);
     alignas(kTensorMapBytes) char encoded[kTensorMapBytes] = {};
-    const std::vector<std::uint32_t> element_strides(map.box.size(), 1);
-    check(
-        driver_.cuTensorMapEncodeTiled(
-            encoded, map.tf32 ? kTfloat32 : kTypes.at(map.element_bytes), map.sizes.size(), encoded,
-            map.sizes.data(), map.stride_bytes.data(), map.box.data(), element_strides.data(),
-            kInterleaveNone, kSwizzles.at(map.swizzle_bytes), kL2Promotion256, kFillNone),
-        "cuTensorMapEncodeTiled");
+    const std::uint32_t rank = map.sizes.size();
+    const std::vector<std::uint32_t> ones(rank, 1);
+    const std::uint32_t* steps = map.steps.empty() ? ones.data() : map.steps.data();
+    const int type = element_type(map), swizzle = swizzle_mode(map);
+    if (map.lower_corner.empty()) {
+      check(driver_.cuTensorMapEncodeTiled(encoded, type, rank, encoded, map.sizes.data(),
+                                           map.stride_bytes.data(), map.box.data(), steps,
+                                           kInterleaveNone, swizzle, kL2Promotion256, kFillNone),
+            "cuTensorMapEncodeTiled");
+    } else {
+      // The corners go innermost first, though cuda.h lists them as D, H, W.
+      check(driver_.cuTensorMapEncodeIm2col(encoded, type, rank, encoded, map.sizes.data(),
+                                            map.stride_bytes.data(), map.lower_corner.data(),
+                                            map.upper_corner.data(), map.box[0], map.box[1], steps,
+                                            kInterleaveNone, swizzle, kL2Promotion256, kFillNone),
+            "cuTensorMapEncodeIm2col");
+    }
     std::memcpy(to, encoded, kTensorMapBytes);
   }
 
@@ -161,13 +206,8 @@ class CudaDevice : public Device {
     }
   }
 
-  const CudaLibrary driver_;
-  const Launching launching_;
-  std::unique_ptr<CudaGraphs> graphs_ = std::make_unique<CudaGraphs>(driver_);
-  void* context_ = nullptr;
-  unsigned long long context_id_ = 0;
   unsigned units_ = 0;
   std::map<void*, unsigned> shared_limits_;
 };
 
-}  // namespace cktune::bundle
+}  // namespace cktune::launch

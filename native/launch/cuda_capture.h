@@ -6,7 +6,7 @@
 #pragma once
 #include "cuda_library.h"
 
-namespace cktune::bundle {
+namespace cktune::launch {
 
 // Call it after a dependent launch. It does nothing unless that launch was captured.
 inline void start_early(const CudaLibrary& driver, void* stream) {
@@ -37,4 +37,4 @@ inline void start_early(const CudaLibrary& driver, void* stream) {
                "cuGraphAddDependencies");
 }
 
-}  // namespace cktune::bundle
+}  // namespace cktune::launch

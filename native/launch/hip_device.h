@@ -6,12 +6,16 @@
 
 #include "device.h"
 
-namespace cktune::bundle {
+namespace cktune::launch {
 
-class HipDevice : public Device {
+class HipDevice : public Gpu {
  public:
-  HipDevice(const Contents& contents, int index) : index_(index) {
-    open_runtime();
+  static constexpr const char* kAdvice =
+      "Install ROCm 6.0 or later, and add its lib folder to LD_LIBRARY_PATH.";
+
+  // `runtime` is the loaded libamdhip64 that the caller's streams and memory belong to.
+  HipDevice(void* runtime, int index) : index_(index) {
+    find_functions(runtime);
     int count = 0;
     if (const Status status = hip_.hipGetDeviceCount(&count); status != kNoDevice) {
       check(status, "hipGetDeviceCount");
@@ -20,11 +24,11 @@ class HipDevice : public Device {
     Properties properties{};
     check(hip_.hipGetDevicePropertiesR0600(&properties, index), "hipGetDeviceProperties");
     const std::string target = properties.arch_name;  // Such as gfx942:sramecc+:xnack-.
-    check_arch(contents.arch, target.substr(0, target.find(':')));
+    arch_ = target.substr(0, target.find(':'));
     units_ = properties.compute_units;
   }
 
-  void* load(const std::string&, std::string image) override {
+  void* load(std::string image) override {
     const OnDevice on_device(*this);
     // The runtime may go on reading an image for as long as its module is loaded.
     const auto* kept = new std::string(std::move(image));
@@ -47,7 +51,7 @@ class HipDevice : public Device {
     }
   }
 
-  void run(const std::vector<ReadyLaunch>& launches, const Addresses& addresses,
+  void run(const std::vector<ReadyLaunch>& launches, Addresses addresses,
            void* stream) const override {
     const OnDevice on_device(*this);
     const auto tag = [](std::uintptr_t value) { return reinterpret_cast<void*>(value); };
@@ -61,6 +65,13 @@ class HipDevice : public Device {
                                        extra),
             "hipModuleLaunchKernel");
     }
+  }
+
+  bool is_capturing(void* stream) const override {
+    const OnDevice on_device(*this);
+    int status = 0;
+    check(hip_.hipStreamIsCapturing(stream, &status), "hipStreamIsCapturing");
+    return status != 0;
   }
 
  private:
@@ -79,12 +90,14 @@ class HipDevice : public Device {
 
   // Each member has the runtime's own name.
   struct Runtime {
+    const char* (*hipGetErrorName)(Status status);
     const char* (*hipGetErrorString)(Status status);
     Status (*hipGetLastError)();
     Status (*hipGetDeviceCount)(int* count);
     Status (*hipGetDevice)(int* index);
     Status (*hipSetDevice)(int index);
     Status (*hipGetDevicePropertiesR0600)(Properties* properties, int index);
+    Status (*hipStreamIsCapturing)(void* stream, int* status);
     Status (*hipModuleLoadData)(void** module, const void* image);
     Status (*hipModuleGetFunction)(void** function, void* module, const char* name);
     Status (*hipModuleOccupancyMaxActiveBlocksPerMultiprocessor)(int* blocks, void* function,
@@ -116,18 +129,16 @@ class HipDevice : public Device {
     int previous_ = 0;
   };
 
-  void open_runtime() {
-    const std::string advice =
-        "Install ROCm 6.0 or later, and add its lib folder to LD_LIBRARY_PATH.";
-    void* library = open_library({"libamdhip64.so", "libamdhip64.so.7", "libamdhip64.so.6"},
-                                 "The HIP runtime is missing. " + advice);
-#define CKTUNE_FIND(name) find_symbol(library, #name, hip_.name, advice)
+  void find_functions(void* runtime) {
+#define CKTUNE_FIND(name) find_symbol(runtime, #name, hip_.name, kAdvice)
+    CKTUNE_FIND(hipGetErrorName);
     CKTUNE_FIND(hipGetErrorString);
     CKTUNE_FIND(hipGetLastError);
     CKTUNE_FIND(hipGetDeviceCount);
     CKTUNE_FIND(hipGetDevice);
     CKTUNE_FIND(hipSetDevice);
     CKTUNE_FIND(hipGetDevicePropertiesR0600);
+    CKTUNE_FIND(hipStreamIsCapturing);
     CKTUNE_FIND(hipModuleLoadData);
     CKTUNE_FIND(hipModuleGetFunction);
     CKTUNE_FIND(hipModuleOccupancyMaxActiveBlocksPerMultiprocessor);
@@ -138,8 +149,8 @@ class HipDevice : public Device {
   void check(Status status, const char* call) const {
     if (!status) return;
     hip_.hipGetLastError();  // Clears the error, or the next library to check would report it.
-    throw Error(std::string(call) + " failed with " + std::to_string(status) + ": " +
-                hip_.hipGetErrorString(status) + ".");
+    throw DeviceError(describe_failure(call, status, hip_.hipGetErrorName(status),
+                                       hip_.hipGetErrorString(status)));
   }
 
   Runtime hip_{};
@@ -147,4 +158,4 @@ class HipDevice : public Device {
   unsigned units_ = 0;
 };
 
-}  // namespace cktune::bundle
+}  // namespace cktune::launch
