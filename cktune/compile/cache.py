@@ -1,9 +1,11 @@
 """The on-disk cache of compiled code."""
 
+import ctypes
 import dataclasses
 import hashlib
 import json
 import os
+import tempfile
 import time
 import warnings
 from collections.abc import Iterable
@@ -11,7 +13,7 @@ from pathlib import Path
 
 from cktune.compile.compilers import Compiler, compiler_for
 from cktune.compile.libraries import library_digests
-from cktune.errors import InputError
+from cktune.errors import DeviceError, InputError
 from cktune.files import replace_file
 from cktune.model.source import CodeObject, Resources, Source
 
@@ -75,6 +77,21 @@ def compiled(source: Source) -> CodeObject:
             stacklevel=1,
         )
     return code
+
+
+def load_library(code: CodeObject) -> ctypes.CDLL:
+    """The loader needs a file, and some systems forbid running code from the temporary folder."""
+    for folder in (None, cache_folder()):
+        try:
+            with tempfile.NamedTemporaryFile(
+                prefix=code.digest[:16], suffix=".so", dir=folder
+            ) as file:
+                file.write(code.binary)
+                file.flush()
+                return ctypes.CDLL(file.name)
+        except OSError as error:
+            failure = error
+    raise DeviceError(f"Cannot load compiled code: {failure}.")
 
 
 def _digests(names: Iterable[str]) -> dict[str, str]:

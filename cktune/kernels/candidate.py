@@ -6,7 +6,6 @@ from abc import ABC, abstractmethod
 from functools import partial
 from typing import TYPE_CHECKING
 
-from cktune.compile import cache
 from cktune.errors import NoKernelError
 from cktune.model.accuracy import Accuracy
 from cktune.model.origin import Origin
@@ -15,6 +14,7 @@ from cktune.model.problems import AnyProblem
 from cktune.model.source import CodeObject, Source
 from cktune.runtime.device import Device
 from cktune.runtime.discovery import device_for, open_device
+from cktune.runtime.launcher import compiled_with_launcher
 from cktune.runtime.program import Program
 
 # NumPy comes with these, and listing kernels should not wait for it.
@@ -69,7 +69,7 @@ class Candidate(ABC):
     def executable(self, problem: AnyProblem, device: Device, alignments: Alignments) -> Executable:
         """Compiles, builds and loads it in this process."""
         source = self.source(problem)
-        code = cache.compiled(source.retargeted(device.target)) if source else None
+        code = compiled_with_launcher(source.retargeted(device.target)) if source else None
         return self.build(problem, alignments, code).load(device)
 
     def supports(self, problem: AnyProblem) -> bool:

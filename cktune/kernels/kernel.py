@@ -6,7 +6,6 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from cktune.bounded import BoundedCache
-from cktune.compile import cache
 from cktune.errors import InputError
 from cktune.kernels.candidate import Candidate
 from cktune.kernels.family import Generator
@@ -24,6 +23,7 @@ from cktune.model.plan import ALIGNED, Alignments, Launch, LaunchPlan
 from cktune.model.problems import AnyProblem
 from cktune.model.source import CodeObject, Source
 from cktune.runtime.device import Device
+from cktune.runtime.launcher import compiled_with_launcher
 from cktune.runtime.program import Program
 
 # NumPy comes with these, and listing kernels should not wait for it.
@@ -100,7 +100,7 @@ class Kernel(Candidate):
 
     def executable(self, problem: AnyProblem, device: Device, alignments: Alignments) -> Executable:
         if (source := self.source(problem).retargeted(device.target)) not in self._code:
-            self._code[source] = cache.compiled(source)
+            self._code[source] = compiled_with_launcher(source)
         return self.build(problem, alignments, self._code[source]).load(device)
 
 

@@ -1,6 +1,7 @@
 """The source for one compilation, and the code that comes of it."""
 
 import hashlib
+import posixpath
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -107,12 +108,17 @@ def _expand(path: str, seen: set[str]) -> str:
     return _with_includes((NATIVE / path).read_text(encoding="utf-8"), path, seen)
 
 
+def _included(name: str, including: str) -> str:
+    """A bare name is beside the file that includes it. Any other starts from native/."""
+    return name if "/" in name else posixpath.join(posixpath.dirname(including), name)
+
+
 def _with_includes(text: str, path: str, seen: set[str]) -> str:
     """Line markers keep the compiler's messages pointing at the real files."""
     parts = [f'#line 1 "{path}"']
     for number, line in enumerate(text.splitlines(), 1):
         if include := _INCLUDE.match(line):
-            parts += [_expand(include[1], seen), f'#line {number + 1} "{path}"']
+            parts += [_expand(_included(include[1], path), seen), f'#line {number + 1} "{path}"']
         else:
             parts.append("" if line == "#pragma once" else line)
     return "\n".join(parts)

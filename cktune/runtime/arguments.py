@@ -1,15 +1,14 @@
-"""A launch's arguments, laid out once in host memory so that a call only patches addresses."""
+"""A launch's arguments for the emulator, which checks each address and encodes its own maps."""
 
 import ctypes
 import struct
 
 from cktune.model.plan import Argument, Group, Pointer, Scalar, TensorMap, round_up
-
-TENSOR_MAP_BYTES = 128  # Also its alignment.
+from cktune.runtime.launcher import TENSOR_MAP_BYTES
 
 
 class ArgumentBlock:
-    """The values at their natural alignment, and the table of pointers that drivers take."""
+    """The values at their natural alignment, and the table of pointers that kernels take."""
 
     def __init__(self, arguments: tuple[Argument, ...]) -> None:
         starts, values, end = [], [], 0
@@ -23,7 +22,7 @@ class ArgumentBlock:
             end = round_up(end, max(sizes))
         self._storage = ctypes.create_string_buffer(end + TENSOR_MAP_BYTES)
         base = round_up(ctypes.addressof(self._storage), TENSOR_MAP_BYTES)
-        self.address, self.size = base, end
+        self.address = base
         self._table = (ctypes.c_void_p * len(starts))(*(base + start for start in starts))
         self.table_address = ctypes.addressof(self._table)
         self.pointers: list[tuple[ctypes.c_uint64, int, int]] = []

@@ -6,7 +6,6 @@ from functools import lru_cache
 from itertools import combinations
 from typing import NamedTuple
 
-from cktune.compile import cache
 from cktune.errors import InputError
 from cktune.model.types import DataType
 from cktune.runtime.buffers import GpuBuffer, GpuTimer, as_device
@@ -14,6 +13,7 @@ from cktune.runtime.device import Device
 from cktune.runtime.discovery import check_usable
 from cktune.runtime.dlpack import View
 from cktune.runtime.executable import Executable
+from cktune.runtime.launcher import compiled_with_launcher
 from cktune.runtime.operands import Operand, Stream, stream_handle
 from cktune.runtime.views import check_device, view_of
 from cktune.writer import WrittenKernel
@@ -36,7 +36,7 @@ class CompiledKernel:
 
     def __init__(self, kernel: WrittenKernel, device: str | Device = "auto") -> None:
         self._kernel, self._device = kernel, as_device(device)
-        self._code = cache.compiled(kernel.source(self._device.target))
+        self._code = compiled_with_launcher(kernel.source(self._device.target))
         self._executable_for = lru_cache(64)(self._bind)
 
     def launch(self, *tensors: Operand, stream: Stream = None) -> None:

@@ -4,10 +4,9 @@ import contextlib
 import ctypes
 import mmap
 import platform
-import tempfile
 import time
 import timeit
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
@@ -18,8 +17,8 @@ from cktune.model.arch import Backend, Clocks, DeviceModel, Roofline, architectu
 from cktune.model.plan import Launch, Pointer, int64
 from cktune.model.source import CodeObject, Source
 from cktune.model.types import DataType
-from cktune.runtime.arguments import ArgumentBlock
 from cktune.runtime.device import BoundLaunch
+from cktune.runtime.launcher import Launcher, native
 from cktune.runtime.stream_capture import StreamCapture
 
 
@@ -75,30 +74,16 @@ class CpuDevice:
 
     def _load(self, code: CodeObject) -> ctypes.CDLL:
         if code.digest not in self._libraries:
-            self._libraries[code.digest] = _open_library(code)
+            self._libraries[code.digest] = cache.load_library(code)
         return self._libraries[code.digest]
 
     @cached_property
-    def _run_grid(self) -> Any:
-        library = self._load(cache.compiled(Source.assemble("host/pool.cpp", self._arch.name)))
-        library.cktune_run_grid.argtypes = [ctypes.c_void_p] * 2 + [ctypes.c_int64] * 3
-        return library.cktune_run_grid
+    def _launcher(self) -> Launcher:
+        pool = self._load(cache.compiled(Source.assemble("host/pool.cpp", self._arch.name)))
+        return Launcher(native().open_cpu(pool._handle, self.model.compute_units))
 
     def bind(self, code: CodeObject, launch: Launch) -> BoundLaunch:
-        entry = ctypes.cast(self._load(code)[f"cktune_{launch.entry}"], ctypes.c_void_p)
-        arguments, run_grid = ArgumentBlock(launch.arguments), self._run_grid
-        threads = self.model.compute_units
-        blocks = min(launch.blocks, threads) if launch.blocks_per_unit else launch.blocks
-
-        def call(addresses: Sequence[int], stream: int) -> None:
-            for cell, slot, offset in arguments.pointers:
-                cell.value = addresses[slot] + offset
-            if run_grid(entry, arguments.table_address, blocks, launch.shared_bytes, threads):
-                raise DeviceError(
-                    "There is no memory left for a kernel's threads or scratch space."
-                )
-
-        return call
+        return self._launcher.bind_in(self._load(code)._handle, launch.entry, launch)
 
     def create_stream(self) -> int:
         return 0
@@ -160,18 +145,3 @@ class _Replay:
 
     def destroy(self) -> None:
         """It holds nothing."""
-
-
-def _open_library(code: CodeObject) -> ctypes.CDLL:
-    """The loader needs a file, and some systems forbid running code from the temporary folder."""
-    for folder in (None, cache.cache_folder()):
-        try:
-            with tempfile.NamedTemporaryFile(
-                prefix=code.digest[:16], suffix=".so", dir=folder
-            ) as file:
-                file.write(code.binary)
-                file.flush()
-                return ctypes.CDLL(file.name)
-        except OSError as error:
-            failure = error
-    raise DeviceError(f"Cannot load compiled code: {failure}.")

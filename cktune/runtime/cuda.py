@@ -2,7 +2,7 @@
 
 import ctypes
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
@@ -10,12 +10,13 @@ from cuda.bindings import driver as cu
 
 from cktune.errors import DeviceError, InputError
 from cktune.model.arch import Backend, Clocks, DeviceModel, Roofline, architectures
-from cktune.model.plan import Launch, TensorMap
+from cktune.model.plan import Launch
 from cktune.model.source import CodeObject
 from cktune.model.types import DataType
-from cktune.runtime import cuda_capture, nvml
-from cktune.runtime.arguments import TENSOR_MAP_BYTES, ArgumentBlock
-from cktune.runtime.stream_capture import StreamCapture
+from cktune.runtime import nvml
+from cktune.runtime.device import BoundLaunch
+from cktune.runtime.launcher import GpuLauncher, native
+from cktune.runtime.stream_capture import Driver, StreamCapture
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -43,6 +44,11 @@ def _in_context(
             cu.cuCtxPopCurrent()
 
     return wrapper
+
+
+@functools.cache
+def _driver() -> Driver:
+    return Driver(ctypes.CDLL("libcuda.so.1"), "cu")
 
 
 def device_count() -> int:
@@ -77,13 +83,15 @@ class CudaDevice:
         version = _check(cu.cuDriverGetVersion())
         self.driver = f"CUDA {version // 1000}.{version % 1000 // 10}"
         self.reported_cache_bytes = self._attribute("L2_CACHE_SIZE")
-        self._modules: dict[str, Any] = {}
-        self.shared_limits: dict[int, int] = {}
 
     @functools.cached_property
     def context(self) -> Any:
         """Made on first use: a process that only lists or directs workers never pays for one."""
         return _check(cu.cuDevicePrimaryCtxRetain(self._handle))
+
+    @functools.cached_property
+    def _launcher(self) -> GpuLauncher:
+        return GpuLauncher(native().open_cuda(self.index))
 
     def _attribute(self, name: str) -> int:
         attribute = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
@@ -130,13 +138,8 @@ class CudaDevice:
     def fill(self, address: int, byte: int, size: int, stream: int) -> None:
         _check(cu.cuMemsetD8Async(address, byte, size, stream))
 
-    @_in_context
-    def bind(self, code: CodeObject, launch: Launch) -> "_CudaLaunch":
-        if code.digest not in self._modules:
-            self._modules[code.digest] = _check(cu.cuModuleLoadData(code.binary))
-        name = (code.symbol or launch.entry).encode()
-        function = _check(cu.cuModuleGetFunction(self._modules[code.digest], name))
-        return _CudaLaunch(self, function, launch)
+    def bind(self, code: CodeObject, launch: Launch) -> BoundLaunch:
+        return self._launcher.bind(code, launch)
 
     @_in_context
     def create_stream(self) -> int:
@@ -181,11 +184,11 @@ class CudaDevice:
         _check(cu.cuGraphUpload(executable, stream))  # Or the first replay would pay for it.
         return _CudaGraph(executable)
 
-    @_in_context
     def capture_in_progress(self, stream: int) -> StreamCapture | None:
         # The default stream cannot be captured.
-        if stream and cu.cuStreamIsCapturing(stream)[1]:
-            return StreamCapture.of(cuda_capture.driver(), stream)
+        if stream and self._launcher.is_capturing(stream):
+            with self.activated():
+                return StreamCapture.of(_driver(), stream)
         return None
 
     def roofline(self, dtype: DataType) -> Roofline | None:
@@ -212,103 +215,3 @@ class _CudaGraph:
 
     def destroy(self) -> None:
         cu.cuGraphExecDestroy(self._executable)
-
-
-class _CudaLaunch:
-    """The hot path of the dispatcher: a call patches addresses and launches, nothing more."""
-
-    def __init__(self, device: CudaDevice, function: Any, launch: Launch) -> None:
-        self._context, self._context_handle = device.context, int(device.context)
-        self._function = function
-        self._arguments = ArgumentBlock(launch.arguments)
-        self._maps = [
-            (_encode(at, recipe), recipe.slot, recipe.offset)
-            for at, recipe in self._arguments.tensor_maps
-        ]
-        # Only ever raised, since launches of the same function share it.
-        if launch.shared_bytes > device.shared_limits.get(int(function), 0):
-            limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-            _check(cu.cuFuncSetAttribute(function, limit, launch.shared_bytes))
-            device.shared_limits[int(function)] = launch.shared_bytes
-        self._config = config = _configure(launch)
-        self._stream, self._dependent = 0, launch.dependent
-        if per_unit := launch.blocks_per_unit:
-            if per_unit > 1:
-                occupancy = cu.cuOccupancyMaxActiveBlocksPerMultiprocessor
-                per_unit = min(
-                    per_unit, _check(occupancy(function, launch.threads, launch.shared_bytes))
-                )
-            blocks = min(launch.blocks, per_unit * device.model.compute_units)
-            config.gridDimX = blocks - blocks % launch.cluster
-            if launch.cluster > 1:
-                # A cluster cannot span two groups of multiprocessors, so some may go unused.
-                resident = _check(cu.cuOccupancyMaxActiveClusters(function, config))
-                config.gridDimX = min(config.gridDimX, resident * launch.cluster)
-
-    def __call__(self, addresses: Sequence[int], stream: int) -> None:
-        if int(cu.cuCtxGetCurrent()[1]) != self._context_handle:
-            _check(cu.cuCtxPushCurrent(self._context))
-            try:
-                return self(addresses, stream)
-            finally:
-                cu.cuCtxPopCurrent()
-        arguments = self._arguments
-        for cell, slot, offset in arguments.pointers:
-            cell.value = addresses[slot] + offset
-        for tensor_map, slot, offset in self._maps:
-            if (answer := cu.cuTensorMapReplaceAddress(tensor_map, addresses[slot] + offset))[0]:
-                _check(answer)
-        if stream != self._stream:
-            self._config.hStream = self._stream = stream
-        _check(cu.cuLaunchKernelEx(self._config, self._function, arguments.table_address, 0))
-        # The default stream cannot be captured.
-        if self._dependent and stream and cu.cuStreamIsCapturing(stream)[1]:
-            cuda_capture.start_early(stream)
-        return None
-
-
-def _configure(launch: Launch) -> Any:
-    config = cu.CUlaunchConfig()
-    config.gridDimX, config.gridDimY, config.gridDimZ = launch.blocks, *launch.blocks_yz
-    config.blockDimX, config.blockDimY, config.blockDimZ = launch.threads, *launch.threads_yz
-    config.sharedMemBytes = launch.shared_bytes
-    attributes = []
-    if launch.cluster > 1:
-        attributes.append(cluster := cu.CUlaunchAttribute())
-        cluster.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
-        size = cluster.value.clusterDim
-        size.x, size.y, size.z = launch.cluster, 1, 1
-    if launch.dependent:
-        attributes.append(overlap := cu.CUlaunchAttribute())
-        overlap.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-        overlap.value.programmaticStreamSerializationAllowed = 1
-    config.attrs, config.numAttrs = attributes, len(attributes)
-    return config
-
-
-def _encode(place: int, recipe: TensorMap) -> Any:
-    """Writes a tensor map at a host address. Each call then replaces only the map's pointer."""
-    swizzle = f"{recipe.swizzle_bytes}B" if recipe.swizzle_bytes else "NONE"
-    element = "TFLOAT32" if recipe.tf32 else f"UINT{8 * recipe.element_bytes}"
-    tensor = (
-        getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{element}"),
-        len(recipe.sizes),
-        place,  # Any aligned address will do until the first call.
-        [cu.cuuint64_t(size) for size in recipe.sizes],
-        [cu.cuuint64_t(stride) for stride in recipe.stride_bytes],
-    )
-    options = (
-        [cu.cuuint32_t(step) for step in recipe.steps or [1] * len(recipe.sizes)],
-        cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-        getattr(cu.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
-        cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-        cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
-    )
-    if recipe.corners:  # They go innermost first, though cuda.h lists them as D, H, W.
-        corners = map(list, recipe.corners)
-        encoded = _check(cu.cuTensorMapEncodeIm2col(*tensor, *corners, *recipe.box, *options))
-    else:
-        box = [cu.cuuint32_t(side) for side in recipe.box]
-        encoded = _check(cu.cuTensorMapEncodeTiled(*tensor, box, *options))
-    ctypes.memmove(place, encoded.getPtr(), TENSOR_MAP_BYTES)
-    return cu.CUtensorMap(_ptr=place)

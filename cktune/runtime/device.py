@@ -11,7 +11,7 @@ from cktune.model.types import DataType
 from cktune.runtime.stream_capture import StreamCapture
 
 BoundLaunch = Callable[[Sequence[int], int], None]
-"""Enqueues one kernel, given the address in each slot and a stream. Not thread-safe."""
+"""Enqueues one kernel, given the address in each slot and a stream. It may not be thread-safe."""
 
 
 class Graph(Protocol):

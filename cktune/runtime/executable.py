@@ -10,6 +10,7 @@ from cktune.model.problems import AnyProblem
 from cktune.model.source import CodeObject
 from cktune.runtime.buffers import GpuTimer
 from cktune.runtime.device import BoundLaunch, Device
+from cktune.runtime.discovery import check_usable
 from cktune.runtime.fork_safety import freed_in_child
 from cktune.runtime.operand_order import OperandOrder
 from cktune.runtime.operands import Operand, OperandReader, Stream, stream_handle
@@ -74,9 +75,9 @@ class PreparedCall:
         )
         self.order = OperandOrder(problem)
         self._specs = problem.operands
-        self._reader = OperandReader(problem, device)
+        check_usable(device)
         self._usual = choose(ALIGNED)
-        self._reader.expect_alignment(self._usual.alignment)
+        self._read = OperandReader(problem, device, self._usual.alignment).read
         self._misaligned: dict[Alignments, Executable] = {}
         self._is_plain = not (self._usual.workspace_bytes or self._usual.repacks)
 
@@ -89,7 +90,7 @@ class PreparedCall:
     def launch(self, operands: Sequence[Operand], stream: Stream) -> None:
         """`operands` are in the problem's order, which `order` gives."""
         handle = stream_handle(stream, self._device, operands)
-        addresses, is_aligned = self._reader.read(operands, handle)
+        addresses, is_aligned = self._read(operands, handle)
         if is_aligned and self._is_plain:  # The usual case, in as few Python calls as it can take.
             self._usual.launch(addresses, handle)
             return
@@ -101,7 +102,7 @@ class PreparedCall:
     def run(self, operands: Sequence[Operand], stream: Stream) -> float:
         """Waits, and returns the milliseconds. Repacking and allocating are not timed."""
         handle = stream_handle(stream, self._device, operands)
-        addresses, is_aligned = self._reader.read(operands, handle)
+        addresses, is_aligned = self._read(operands, handle)
         executable = self._usual if is_aligned else self._misaligned_executable(addresses)
         if executable.repacks:
             self._use_repacked(executable, operands, addresses, handle)

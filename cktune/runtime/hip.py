@@ -2,7 +2,7 @@
 
 import ctypes
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
@@ -14,7 +14,8 @@ from cktune.model.arch import Backend, Clocks, DeviceModel, Roofline, architectu
 from cktune.model.plan import Launch
 from cktune.model.source import CodeObject
 from cktune.model.types import DataType
-from cktune.runtime.arguments import ArgumentBlock
+from cktune.runtime.device import BoundLaunch
+from cktune.runtime.launcher import GpuLauncher, native
 from cktune.runtime.stream_capture import Driver, StreamCapture
 
 P = ParamSpec("P")
@@ -53,6 +54,7 @@ def _on_device(
 
 def device_count() -> int:
     try:
+        _runtimes_of_bindings()
         answer = hip.hipGetDeviceCount()
     except (RuntimeError, OSError):
         raise DeviceError(
@@ -73,10 +75,19 @@ def _runtime_version() -> tuple[int, int, int]:
 
 
 @functools.cache
+def _runtimes_of_bindings() -> set[str]:
+    """The bindings load their runtime in their first call, unless it is already loaded."""
+    before = host.hip_runtimes()
+    hip.hipGetDeviceCount()
+    return host.hip_runtimes() - before or before
+
+
+@functools.cache
 def _driver() -> Driver:
     """The copy that the bindings have loaded. Loading one by its name could bring in another."""
-    host.check_one_hip_runtime()
-    (path,) = host.hip_runtimes()
+    if len(_runtimes_of_bindings()) > 1:
+        host.check_one_hip_runtime()
+    (path,) = _runtimes_of_bindings()
     return Driver(ctypes.CDLL(path), "hip")
 
 
@@ -125,8 +136,10 @@ class HipDevice:
             )
         self.driver = "HIP " + ".".join(map(str, _runtime_version()))
         self.reported_cache_bytes = int(properties.l2CacheSize)
-        # The runtime may go on reading an image after loading it, so each is kept with its module.
-        self._modules: dict[str, tuple[Any, bytes]] = {}
+
+    @functools.cached_property
+    def _launcher(self) -> GpuLauncher:
+        return GpuLauncher(native().open_hip(_driver().library._handle, self.index))
 
     @contextmanager
     def activated(self) -> Iterator[None]:
@@ -176,13 +189,8 @@ class HipDevice:
     def fill(self, address: int, byte: int, size: int, stream: int) -> None:
         _check(hip.hipMemsetAsync(address, byte, size, stream))
 
-    @_on_device
-    def bind(self, code: CodeObject, launch: Launch) -> "_HipLaunch":
-        if code.digest not in self._modules:
-            self._modules[code.digest] = _check(hip.hipModuleLoadData(code.binary)), code.binary
-        module, _ = self._modules[code.digest]
-        function = _check(hip.hipModuleGetFunction(module, (code.symbol or launch.entry).encode()))
-        return _HipLaunch(self, function, launch)
+    def bind(self, code: CodeObject, launch: Launch) -> BoundLaunch:
+        return self._launcher.bind(code, launch)
 
     @_on_device
     def create_stream(self) -> int:
@@ -233,11 +241,11 @@ class HipDevice:
             _check(hip.hipGraphUpload(executable, stream))
         return _HipGraph(self, executable)
 
-    @_on_device
     def capture_in_progress(self, stream: int) -> StreamCapture | None:
         # The default stream cannot be captured.
-        if stream and _check(hip.hipStreamIsCapturing(stream)):
-            return StreamCapture.of(_driver(), stream)
+        if stream and self._launcher.is_capturing(stream):
+            with self.activated():
+                return StreamCapture.of(_driver(), stream)
         return None
 
     @_on_device
@@ -269,44 +277,3 @@ class _HipGraph:
 
     def destroy(self) -> None:
         hip.hipGraphExecDestroy(self._executable)
-
-
-class _HipLaunch:
-    """The hot path of the dispatcher: a call patches addresses and launches, nothing more."""
-
-    def __init__(self, device: HipDevice, function: Any, launch: Launch) -> None:
-        self._device = device
-        self._arguments = arguments = ArgumentBlock(launch.arguments)
-        # Built once here, where the binding would pack a tuple of arguments on every call.
-        self._size = ctypes.c_size_t(arguments.size)
-        self._extra = (ctypes.c_void_p * 5)(
-            hip.HIP_LAUNCH_PARAM_BUFFER_POINTER,
-            arguments.address,
-            hip.HIP_LAUNCH_PARAM_BUFFER_SIZE,
-            ctypes.addressof(self._size),
-            hip.HIP_LAUNCH_PARAM_END,
-        )
-        self._extra_address = ctypes.addressof(self._extra)
-        blocks = launch.blocks
-        if per_unit := launch.blocks_per_unit:
-            occupancy = hip.hipModuleOccupancyMaxActiveBlocksPerMultiprocessor
-            resident = _check(occupancy(function, launch.threads, launch.shared_bytes))
-            # A kernel that cannot be resident at all is left for the launch to explain.
-            blocks = min(blocks, max(min(per_unit, resident), 1) * device.model.compute_units)
-        self._launch = functools.partial(
-            hip.hipModuleLaunchKernel,
-            function,
-            blocks,
-            *launch.blocks_yz,
-            launch.threads,
-            *launch.threads_yz,
-            launch.shared_bytes,
-        )
-
-    def __call__(self, addresses: Sequence[int], stream: int) -> None:
-        for cell, slot, offset in self._arguments.pointers:
-            cell.value = addresses[slot] + offset
-        if hip.hipGetDevice()[1] == self._device.index:
-            _check(self._launch(stream, None, self._extra_address))
-        else:
-            self._device._call(self._launch, stream, None, self._extra_address)

@@ -1,15 +1,15 @@
 """From whatever the caller passes as operands to addresses that are safe to use."""
 
 import sys
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NoReturn
 
 from cktune.errors import InputError
 from cktune.model.arch import Backend, architecture
-from cktune.model.matrix import Matrix, Tensor, dense
+from cktune.model.matrix import Tensor, dense
 from cktune.model.operands import OperandSpec
 from cktune.model.problems import AnyProblem
-from cktune.runtime import layouts
+from cktune.runtime import launcher, layouts
 from cktune.runtime.buffers import GpuBuffer
 from cktune.runtime.device import Device
 from cktune.runtime.discovery import check_usable
@@ -21,6 +21,7 @@ Operand = Any
 Stream = Any
 """A raw stream handle or a PyTorch stream. None is the operands' current stream."""
 
+_ADDRESS_LIMIT = 1 << 64
 _CPU = Backend.CPU  # Every launch asks, and looking up a member of an enum is slow.
 
 
@@ -47,95 +48,62 @@ def stream_handle(stream: Stream, device: Device, operands: Iterable[Operand] | 
 
 
 class OperandReader:
-    """Checks operands against one problem. Nothing is copied."""
+    """Checks operands against one problem. Nothing is copied.
 
-    def __init__(self, problem: AnyProblem, device: Device) -> None:
+    The launcher does the checking (native/launch/python/operands.h). It turns to an
+    `_OperandChecker` for all but a PyTorch tensor like the last one that passed.
+    """
+
+    def __init__(self, problem: AnyProblem, device: Device, alignment: int = 1) -> None:
+        """`alignment` is what `read` expects of the vectorised operands' addresses, in bytes."""
         check_usable(device)
-        self._problem, result = problem, problem.result
-        self._checkers = [
-            _OperandChecker(problem, place, spec, device)
-            for place, spec in enumerate(problem.operands)
-        ]
-        self._result = next(each for each in self._checkers if each.slot == result.slot)
-        self._inputs = [each for each in self._checkers if each is not self._result]
-        self._nulls = [0] * problem.slot_count
-
-    def expect_alignment(self, alignment: int) -> None:
-        """Sets what `read` holds the vectorised operands' addresses to, in bytes."""
-        for checker, spec in zip(self._checkers, self._problem.operands, strict=True):
-            checker.alignment = max(checker.element_bytes, alignment if spec.vectorised else 1)
-
-    def read(self, operands: Sequence[Operand], stream: int) -> tuple[list[int], bool]:
-        """The addresses by slot, with a null workspace, and whether they are aligned as expected.
-
-        `operands` are in the order of the problem's.
-        """
-        addresses, is_aligned = self._nulls.copy(), True
-        try:
-            for checker in self._checkers:
-                # Every launch comes here, so the usual case makes no further Python call.
-                operand = operands[checker.place]
-                kind, dtype, shape, strides, device = checker.last_tensor
-                if (
-                    type(operand) is kind
-                    and operand.dtype is dtype
-                    and operand.shape == shape
-                    and operand.stride() == strides
-                    and operand.device == device
-                    and not operand.is_neg()
-                ):
-                    address = operand.data_ptr()
-                else:
-                    address = checker.inspect(operand, stream)
-                if address <= 0 or address % checker.alignment:
-                    checker.check_address(address)
-                    is_aligned = False
-                addresses[checker.slot] = address
-        except InputError as error:
-            raise InputError(f"The operands do not fit {self._problem}: {error}") from None
-        result = self._result
-        start = addresses[result.slot]
-        end = start + result.span
-        for checker in self._inputs:
-            address = addresses[checker.slot]
-            if address < end and start < address + checker.span:
-                self._refuse_overlap(checker.matrix, start - address)
-        return addresses, is_aligned
-
-    def _refuse_overlap(self, source: Matrix, distance: int) -> None:
-        """Column slices of one wider matrix interleave without sharing an element."""
-        output = self._result.matrix
-        pitch = source.bytes_of(source.ld)
-        gap = range(source.bytes_of(source.inner), pitch - output.bytes_of(output.inner) + 1)
-        if pitch != output.bytes_of(output.ld) or distance % pitch not in gap:
-            raise InputError(
-                f"{output.name} overlaps {source.name}. Give {self._problem} an output of its own."
-            )
+        specs = problem.operands
+        checkers = [_OperandChecker(problem, spec, device, alignment) for spec in specs]
+        result = specs.index(problem.result)
+        self.read: Callable[[Sequence[Operand], int], tuple[list[int], bool]] = (
+            launcher.native().operand_reader(checkers, result, problem.slot_count)
+        )
+        """Takes the operands in the problem's order, and a stream. Returns the addresses by slot,
+        with a null workspace, and whether they are aligned as expected."""
 
 
 class _OperandChecker:
     """Checks whatever is passed as one operand."""
 
-    def __init__(self, problem: AnyProblem, place: int, spec: OperandSpec, device: Device) -> None:
+    def __init__(
+        self, problem: AnyProblem, spec: OperandSpec, device: Device, alignment: int
+    ) -> None:
         matrix = self.matrix = spec.tensor
-        self.place, self.slot, self.span = place, int(spec.slot), matrix.span_bytes
-        self.element_bytes = self.alignment = matrix.bytes_of(1)
-        self.last_tensor: tuple[Any, Any, Any, Any, Any] = (None, None, None, None, None)
-        """The traits of the last PyTorch tensor that passed. Its like need no second look."""
-        self._device, self._written = device, spec.role.is_written
+        # The launcher reads these. All but the slot are in bytes.
+        self.slot, self.span = int(spec.slot), min(matrix.span_bytes, _ADDRESS_LIMIT - 1)
+        self.line, self.pitch = matrix.bytes_of(matrix.inner), matrix.bytes_of(matrix.ld)
+        self.element_bytes = matrix.bytes_of(1)
+        self.alignment = max(self.element_bytes, alignment if spec.vectorised else 1)
+        self._problem, self._device, self._written = problem, device, spec.role.is_written
         self._broadcasts_to = problem.result.tensor if spec.broadcasts else None
         self._declared_transposed = matrix.name in problem.transposed
         self._type_name = architecture(device.model.arch).array_name(matrix.dtype)
 
-    def check_address(self, address: int) -> None:
-        if address <= 0 or address % self.element_bytes:
-            raise InputError(f"{self.matrix.name}'s address {address:#x} is null or misaligned.")
-
     def inspect(self, operand: Operand, stream: int) -> int:
         """Its address, if it fits."""
+        try:
+            address = operand if isinstance(operand, int) else self._address_of(operand, stream)
+            if not 0 < address < _ADDRESS_LIMIT or address % self.element_bytes:
+                raise InputError(
+                    f"{self.matrix.name}'s address {address:#x} is null or misaligned."
+                )
+        except InputError as error:
+            raise InputError(f"The operands do not fit {self._problem}: {error}") from None
+        return address
+
+    def refuse_overlap(self) -> NoReturn:
+        output, problem = self._problem.result.tensor, self._problem
+        raise InputError(
+            f"{output.name} overlaps {self.matrix.name}. Give {problem} an output of its own."
+        )
+
+    def _address_of(self, operand: Operand, stream: int) -> int:
         name = self.matrix.name
-        if isinstance(operand, int):
-            return operand
         if isinstance(operand, GpuBuffer):
             check_device(name, operand.device, self._device)
             if operand.nbytes < self.span:
@@ -147,9 +115,8 @@ class _OperandChecker:
                 f"{name} is a {type(operand).__name__}, not a tensor, array, GpuBuffer or address."
             )
         self._check(view)
-        if is_torch_tensor(operand):
-            traits = operand.dtype, operand.shape, operand.stride(), operand.device
-            self.last_tensor = type(operand), *traits
+        if is_torch_tensor(operand) and (torch := sys.modules.get("torch")):
+            launcher.read_tensors_of(torch)
         return view.address
 
     def _check(self, view: View) -> None:

@@ -16,6 +16,7 @@ from cktune.model.arch import Backend, architecture
 from cktune.model.source import Source
 from cktune.providers.provider import Provider
 from cktune.providers.registry import providers, why_unusable
+from cktune.runtime import launcher
 from cktune.runtime.discovery import gpu_present, open_device, resolve_arch
 
 
@@ -108,4 +109,5 @@ def _usable(spec: str) -> str:
     device = open_device(spec)
     if device.backend is Backend.CPU:
         _host_compiler()
+    launcher.native()
     return f"{device.spec}, {_describe(spec)}, {compiler_for(device.target).version}"

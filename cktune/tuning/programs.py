@@ -14,6 +14,7 @@ from cktune.model.problems import AnyProblem
 from cktune.model.records import Environment, Measurement, Status
 from cktune.model.source import Source
 from cktune.runtime.device import Device
+from cktune.runtime.launcher import check_compiled, launcher_source
 from cktune.verify.checks import checks_source
 from cktune.version import __version__
 
@@ -36,13 +37,14 @@ class Programs:
         problems = dict.fromkeys(problem for _, problem in pairs)
         checks = [checks_source(problem, self._device.target) for problem in problems]
         sources = dict.fromkeys(chain(checks, filter(None, starmap(self._source, pairs))))
-        self._compiled |= compile_all(list(sources), self._progress.compiling)
+        self._compiled |= compile_all([launcher_source(), *sources], self._progress.compiling)
         for source in checks:
             if isinstance(error := self._compiled[source], CompileError):
                 raise DeviceError(
                     f"{self._compiler} cannot compile the reference: {error}. "
                     "`cktune doctor` says what is needed."
                 )
+        check_compiled(self._compiled[launcher_source()])
 
     def contender(
         self, kernel: Candidate, problem: AnyProblem, offset: int = 0

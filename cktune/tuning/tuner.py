@@ -23,6 +23,7 @@ from cktune.model.workload import NamedProblem
 from cktune.providers.provider import Provider
 from cktune.providers.registry import provider_of
 from cktune.runtime.device import Device
+from cktune.runtime.launcher import check_compiled, launcher_source
 from cktune.tuning.bench import record_of
 from cktune.tuning.compile_queue import CompileQueue
 from cktune.tuning.planner import QUICK_KERNELS, Planner
@@ -108,6 +109,7 @@ class Tuner:
         """
         if not problems:
             return
+        self._compile_queue.pool.submit(launcher_source())
         helper = ThreadPoolExecutor(1)
         checked = helper.submit(self._supervisor.check_room, problems)
         helper.shutdown(wait=False)
@@ -261,6 +263,7 @@ class Tuner:
         self._supervisor.check_room([problem])
         if isinstance(error := checks.result(), CompileError):
             raise DeviceError(f"The reference does not compile: {error}. Run `cktune doctor`.")
+        check_compiled(self._compile_queue.pool.submit(launcher_source()).result())
         if not self._compile_queue.overlaps:
             self._compile_queue.settle()
         return StagedTiming(self._supervisor, problem, self._supervisor.load(problem))

@@ -8,8 +8,8 @@ from cktune import Dispatcher, Kernel, KernelKeyBuilder, Problem, Ranking
 from cktune.compile import cache
 from cktune.dispatch.ranking_entry import RankingEntry
 from cktune.model.records import METHOD
-from cktune.runtime import cuda_capture
 from cktune.runtime.discovery import open_device
+from tests.pytorch import captured_edges
 from tests.pytorch.samples import patch_always, ranking_of, taken, torch, whole, whole_layer
 
 ck = pytest.importorskip("cktune.torch")
@@ -107,11 +107,11 @@ def test_in_a_graph_a_kernel_starts_beside_the_one_before_it_and_still_waits(lay
             x = predecessor()
             x = x.as_strided((16, K), (K, 1), x.numel() - 16 * K)
             stream = torch.cuda.current_stream().cuda_stream
-            (before,) = cuda_capture.capture_of(stream)[1]
+            (before,) = captured_edges.capture_of(stream)[1]
             output = patched(x)
-            edge = cuda_capture.only_edge_to(*cuda_capture.capture_of(stream)[1])
-            first = edge if edge.source == before else cuda_capture.only_edge_to(edge.source)
-        assert first.data == cuda_capture.WHEN_BEGUN
+            edge = captured_edges.only_edge_to(*captured_edges.capture_of(stream)[1])
+            first = edge if edge.source == before else captured_edges.only_edge_to(edge.source)
+        assert first.data == captured_edges.WHEN_BEGUN
         for _ in range(10):
             left.random_(-3, 4), queries.normal_()
             graph.replay()

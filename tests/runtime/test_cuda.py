@@ -1,6 +1,7 @@
 """The CUDA layer, through the real bindings, against a stand-in driver."""
 
 import json
+import struct
 import subprocess
 from pathlib import Path
 
@@ -45,6 +46,46 @@ def test_each_launch_carries_its_own_addresses_and_stream(driver):
     assert (first["map0"], first["map1"]) == ([1 << 30, 64, 4096], [2 << 30, 64, 8192])
     assert (second["map0"][0], second["map2"][0], second["output"]) == (4 << 30, 6 << 30, 6 << 30)
     assert (first["stream"], second["stream"]) == (0, 77)
+
+
+def test_a_captured_dependent_launch_starts_once_its_predecessor_has_begun(driver):
+    script = f"{_LAUNCHES}dispatcher.launch(1 << 30, 2 << 30, 3 << 30, problem, 99)"
+    done = python("-c", script, **driver)
+    assert done.code == 0, done.err
+    *launches, edge = map(json.loads, done.out.splitlines())
+    assert [launch["stream"] for launch in launches] == [0, 77, 99]
+    assert edge == {"port": 2, "type": 1}
+
+
+def test_an_im2col_map_reaches_the_driver_whole(driver):
+    script = """from dataclasses import replace
+import pytest
+from cktune import *
+from cktune.compile import cache
+from cktune.model.plan import Launch, Pointer, TensorMap
+from cktune.model.source import Source
+from cktune.runtime.discovery import open_device
+text = 'struct Map { alignas(64) char x[128]; }; extern "C" __global__ void f(int*, Map) {}'
+device, code = open_device("cuda"), cache.compiled(Source(text, "sm90"))
+recipe = TensorMap(1, 2, (64, 9, 8, 3), (128, 1152, 9216), (64, 96), 128, offset=32,
+                   corners=((-1, -2), (-3, 4)), steps=(1, 2, 3, 1))
+device.bind(code, Launch("f", 1, 32, (Pointer(0, offset=8), recipe)))([256, 512], 0)
+with pytest.raises(DeviceError, match="must suit its rank"):
+    device.bind(code, Launch("f", 1, 32, (Pointer(0), replace(recipe, steps=(1,)))))"""
+    pointer, tensor_map = map(
+        bytes.fromhex, python("-c", script, **driver).json["arguments"].split()
+    )
+    assert struct.unpack("Q", pointer) == (264,)
+    assert struct.unpack("10Q", tensor_map[:80]) == (544, 64, 9, 8, 3, 0, 128, 1152, 9216, 0)
+    assert struct.unpack("11h", tensor_map[80:102]) == (64, 96, 0, 0, 0, -1, -2, 0, -3, 4, 0)
+    # The steps, the rank, 16-bit elements, the swizzle, the promotion, and that it is im2col.
+    assert tuple(tensor_map[102:114]) == (1, 2, 3, 1, 0, 4, 1, 0, 3, 3, 0, 1)
+
+
+@pytest.mark.parametrize("command", [("bench", "64x64x64", "--no-vendor"), ("doctor",)])
+def test_a_gpu_needs_a_host_compiler_too(driver, command):
+    done = python("-m", "cktune", *command, "--device", "cuda", **driver, PATH="", CXX="")
+    assert (done.code, "apt install g++" in " ".join((done.out + done.err).split())) == (3, True)
 
 
 def test_a_forked_child_is_refused_the_gpu_before_it_calls_the_driver(driver):

@@ -1,8 +1,4 @@
-"""Overlap with other libraries' kernels, in a CUDA graph that is being captured.
-
-A dependent launch starts when its predecessor says that it may, and other libraries' kernels never
-say so. A graph's edge can fire once all their blocks have begun instead. The dependent still waits
-for their end before it reads or writes memory.
+"""The edges of a CUDA graph that is being captured.
 
 This calls the driver itself, since early cuda-bindings 13 return edges that they have freed.
 """
@@ -15,7 +11,7 @@ from typing import NamedTuple
 from cktune.runtime.stream_capture import Driver
 
 # A CUgraphEdgeData as one word: the port in its first byte, and "programmatic" in its third.
-WHEN_RELEASED, WHEN_BEGUN = 0x10001, 0x10002
+WHEN_BEGUN = 0x10002
 _ACTIVE = 1
 
 
@@ -23,18 +19,6 @@ class Edge(NamedTuple):
     source: int
     target: int
     data: int
-
-
-def start_early(stream: int) -> None:
-    """Lets the dependent launch that was just captured start once its predecessor has begun."""
-    graph, last = capture_of(stream)
-    edge = only_edge_to(last[0]) if len(last) == 1 else None
-    if edge and edge.data == WHEN_RELEASED:
-        ends = c_void_p(graph), byref(c_void_p(edge.source)), byref(c_void_p(edge.target))
-        driver().call(
-            "GraphRemoveDependencies_v2", *ends, byref(c_uint64(WHEN_RELEASED)), c_size_t(1)
-        )
-        driver().call("GraphAddDependencies_v2", *ends, byref(c_uint64(WHEN_BEGUN)), c_size_t(1))
 
 
 def capture_of(stream: int) -> tuple[int | None, list[int]]:
