@@ -28,6 +28,7 @@ from cktune.providers.registry import origin_of
 from cktune.runtime.device import Device
 from cktune.runtime.discovery import device_for, open_device
 from cktune.runtime.executable import Executable
+from cktune.runtime.launcher import launcher_source
 from cktune.torch.products import LayerProblem, can_arise, must_fuse_bias
 
 RankingSource = str | os.PathLike[str] | Ranking
@@ -207,7 +208,7 @@ def _choices(
     sources = {kernel.source(problem) for problem, kernel in kernels.items()}
     sources |= {kernels[plain].source(each) for plain, each in fused.items()}
     if len(sources) > 1:  # On a machine that did not tune them, each takes about a second.
-        compile_all(sources, lambda done, total: None)
+        compile_all([launcher_source(), *sources], lambda done, total: None)
     choices, others = {}, LoadedKernels(ranking, device)
     for problem in problems:
         selection = dispatcher.explain(problem)

@@ -7,7 +7,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import (
+    _are_functorch_transforms_active,
+    _is_any_autocast_enabled,
+    _is_tracing,
+    _len_torch_dispatch_stack,
+)
 from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 from torch.nn import Parameter, functional
 
 from cktune.torch.router import SHARED, router_by_number
@@ -45,6 +52,13 @@ def matmul(input: Tensor, other: Tensor) -> Tensor:
 
 
 def routed_linear(x: Tensor, weight: Tensor, bias: Tensor | None, router: int) -> Tensor:
+    if _is_ordinary_eager_mode():  # The usual call, in as few Python calls as it can take.
+        owner = router_by_number(router)
+        if key := owner.plain_key(x, weight, bias):
+            if needs_gradient(x, weight, bias):
+                return _LINEAR(x, weight, bias, router)
+            output = owner.run(owner.linear_route(x, weight, bias, key), x, weight, bias)
+            return functional.linear(x, weight, bias) if output is None else output
     if needs_pytorch(x, weight, bias, router):
         return functional.linear(x, weight, bias)
     if _needs_operator(x, weight, bias):
@@ -74,7 +88,7 @@ def _decompose_linear_if_graphed(
 def needs_pytorch(a: Tensor, b: Tensor, bias: Tensor | None, router: int) -> bool:
     """Whether only PyTorch can handle the call. If so, the call is counted as PyTorch's."""
     reason = why_needs_pytorch(a, b, bias)
-    if reason and not torch.compiler.is_dynamo_compiling():
+    if reason and not is_dynamo_compiling():
         router_by_number(router).count_fallback(reason)
     return reason is not None
 
@@ -83,13 +97,25 @@ def why_needs_pytorch(a: Tensor, b: Tensor, bias: Tensor | None) -> str | None:
     """The feature of the call that works only with PyTorch's own operators, if any."""
     if not (_is_plain(a) and _is_plain(b) and (bias is None or _is_plain(bias))):
         return "an operand is not a plain, dense tensor on a CPU or GPU"
-    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+    if _are_functorch_transforms_active() or forward_ad._current_level >= 0:
         return "it is under a torch.func transform or forward-mode autograd"
-    if torch.compiler.is_dynamo_compiling():
+    if is_dynamo_compiling():
         return None
-    if torch._C._len_torch_dispatch_stack() or torch._C._is_tracing():
+    if _len_torch_dispatch_stack() or _is_tracing():
         return "it is being traced or captured"
     return None
+
+
+def _is_ordinary_eager_mode() -> bool:
+    """Whether no mode is on that `why_needs_pytorch` or `_needs_operator` would object to."""
+    return not (
+        is_dynamo_compiling()
+        or _is_any_autocast_enabled()
+        or _are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+        or _len_torch_dispatch_stack()
+        or _is_tracing()
+    )
 
 
 def _is_plain(tensor: Tensor) -> bool:
@@ -101,7 +127,7 @@ def _is_plain(tensor: Tensor) -> bool:
 
 def _needs_operator(a: Tensor, b: Tensor, bias: Tensor | None) -> bool:
     """PyTorch's dispatcher takes microseconds, so a call that has no use for it skips it."""
-    if torch.compiler.is_dynamo_compiling() or torch._C._is_any_autocast_enabled():
+    if is_dynamo_compiling() or _is_any_autocast_enabled():
         return True
     return needs_gradient(a, b, bias)
 

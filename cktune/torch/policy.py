@@ -22,7 +22,7 @@ from cktune.torch.router import Route, Tally, new_router, router_by_number
 
 # The host time that a served call takes beyond PyTorch's own, in round figures from what
 # benchmarks/torch_overhead.py measures.
-DIRECT_CALL_US = 8.0
+DIRECT_CALL_US = 4.0
 OPERATOR_CALL_US = 30.0  # Under autocast or torch.compile.
 BACKWARD_PASS_US = 100.0
 

@@ -14,6 +14,7 @@ from cktune.dispatch.nearby import layer_of, winner_above
 from cktune.dispatch.preference import NEARBY
 from cktune.model.problems import AnyProblem
 from cktune.ops.gemm.problem import Problem
+from cktune.runtime import launcher
 from cktune.runtime.fork_safety import freed_in_child
 from cktune.runtime.operands import stream_handle
 from cktune.torch import products
@@ -80,6 +81,8 @@ class Router:
         self._tallies: dict[tuple[LayerProblem | None, str | None, str], Tally] = {}
         self._lock = freed_in_child(threading.RLock())
         self._screen: Screen = lambda problem, at_larger: None
+        self._signature: Callable[..., bytes | None] = lambda *tensors: None
+        """The launcher's, once there is a kernel: a router without any must compile nothing."""
 
     def screened(self, screen: Screen) -> "Router":
         """A router with the same kernels and counts, which asks `screen` before it predicts."""
@@ -88,6 +91,9 @@ class Router:
         return other
 
     def add(self, choices: Choices) -> None:
+        if any(choice.loaded for theirs in choices.values() for choice in theirs.values()):
+            launcher.read_tensors_of(torch)
+            self._signature = launcher.native().signature
         with self._lock:
             for torch_device, theirs in choices.items():
                 self._choices.setdefault(torch_device, {}).update(theirs)
@@ -104,8 +110,18 @@ class Router:
     def count_fallback(self, reason: str, problem: LayerProblem | None = None) -> None:
         self.tally(problem, None, reason).count += 1
 
-    def linear_route(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Route:
-        key = tensor_key(x), tensor_key(weight), None if bias is None else tensor_key(bias)
+    def plain_key(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Any, ...] | None:
+        """A key for `linear_route` that is quicker to make than its own. None unless the launcher
+        can read all the operands, which shows that they are plain, dense tensors."""
+        if x is None or weight is None or (signature := self._signature(x, weight, bias)) is None:
+            return None
+        return signature, x.dtype is torch.float32 and x.is_cuda and products.allows_tf32()
+
+    def linear_route(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, key: tuple[Any, ...] | None = None
+    ) -> Route:
+        if key is None:
+            key = tensor_key(x), tensor_key(weight), None if bias is None else tensor_key(bias)
         return self._routes.get(key) or self._route(key, products.of_linear, x, weight, bias)
 
     def convolution_route(
@@ -121,7 +137,8 @@ class Router:
         return self._routes.get(key) or self._route(key, read, x, weight, bias, geometry)
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
-        return self.run(self.linear_route(x, weight, bias), x, weight, bias)
+        route = self.linear_route(x, weight, bias, self.plain_key(x, weight, bias))
+        return self.run(route, x, weight, bias)
 
     def matmul(self, a: Tensor, b: Tensor) -> Tensor | None:
         key = tensor_key(a), tensor_key(b)
@@ -140,7 +157,7 @@ class Router:
         if product.strides:
             output = a.new_empty_strided(product.shape, product.strides)
         else:
-            output = a.new_empty(product.shape)
+            output = a.new_empty(*product.shape)  # PyTorch parses a tuple more slowly.
         executable = loaded.executable
         left, right, result = a.data_ptr(), b.data_ptr(), output.data_ptr()
         # Sharded training frees a tensor's storage and keeps its shape.
