@@ -11,10 +11,12 @@ import pytest
 
 from cktune import DeviceError
 from cktune.compile.amd_compilers import Hiprtc, ZigClang
-from cktune.compile.compilers import Compiler
 from cktune.model.arch import architecture
+from cktune.model.source import Compiler
 
 ROCM = Path(os.environ.get("ROCM_PATH", "/opt/rocm"))
+CK = ROCM / "ck"
+"""CK Tile's headers and a clang for them, laid out as a ROCm installation."""
 INSTALL_ROCM = "run .ci/install-rocm DIR and set ROCM_PATH=DIR"
 
 

@@ -143,9 +143,8 @@ def export(
 ) -> None:
     """Write a ranking as CSV, a C++ header or bundle, or for TunableOp, hipBLASLt or AITER."""
     from cktune.dispatch.ranking import Ranking
-    from cktune.export.cpp_header import as_header
+    from cktune.export.cpp_header import as_header, is_from_ck_kernels
     from cktune.export.csv_table import as_csv
-    from cktune.model.records import TILE_ENGINE
 
     writers = {"csv": as_csv, "header": as_header}
     if not (chosen := (form or _ENDINGS.get(output.suffix.lower(), "")).lower()):
@@ -163,10 +162,11 @@ def export(
         return tuning_files.export(path, records, chosen, output, as_json)
     ranking = Ranking.load(path)
     replace_file(output, data := writers[chosen](ranking).encode())
-    if chosen == "header" and ranking.methods != {TILE_ENGINE}:
+    if chosen == "header" and not is_from_ck_kernels(ranking):
         warnings.warn(
             "These times are not from CK's own kernels. cktune's are other code under the same "
-            "names, so this order may not hold for CK's. Import tile_engine's times for that.",
+            "names, so this order may not hold for CK's. Tune with --provider ck for that, or "
+            "import tile_engine's times.",
             stacklevel=1,
         )
     if as_json:

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from cktune.compile.amd_metadata import read_resources
-from cktune.compile.compilers import Compiler, first_error
+from cktune.compile.compilers import first_error
 from cktune.errors import CompileError, DeviceError
 from cktune.model.arch import Architecture
-from cktune.model.source import CodeObject
+from cktune.model.source import CodeObject, Compiler
 
 AMD_COMPILER_EXTRA = (
     'Install the AMD compiler extra: in a clone of cktune, run pip install ".[amd-compiler]".'

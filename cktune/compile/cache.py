@@ -1,5 +1,6 @@
 """The on-disk cache of compiled code."""
 
+import base64
 import ctypes
 import dataclasses
 import hashlib
@@ -8,17 +9,18 @@ import os
 import tempfile
 import time
 import warnings
+import zlib
 from collections.abc import Iterable
 from pathlib import Path
 
-from cktune.compile.compilers import Compiler, compiler_for
+from cktune.compile.compilers import compiler_for
 from cktune.compile.libraries import library_digests
 from cktune.errors import DeviceError, InputError
 from cktune.files import replace_file
-from cktune.model.source import CodeObject, Resources, Source
+from cktune.model.source import CodeObject, Compiler, Resources, Source
 
 _LAYOUT = 2
-"""Increase it when an entry's header gains a field."""
+"""Increase it when an entry's header gains a field that every entry needs."""
 
 
 def cache_folder() -> Path:
@@ -28,6 +30,8 @@ def cache_folder() -> Path:
 
 
 def compiler_of(source: Source) -> Compiler:
+    if source.compiler:
+        return source.compiler
     if source.is_python:
         from cktune.compile.python_files import SyntaxCheck
 
@@ -49,10 +53,11 @@ def lookup(source: Source) -> CodeObject | None:
         header, binary = path.read_bytes().split(b"\n", 1)
         facts = json.loads(header)
         resources = facts["resources"] and Resources(**facts["resources"])
-        code = CodeObject(binary, resources, facts["symbol"], tuple(facts["inputs"]))
+        planner = zlib.decompress(base64.b64decode(facts["planner"])) if "planner" in facts else b""
+        code = CodeObject(binary, resources, facts["symbol"], tuple(facts["inputs"]), planner)
         current = code.digest == facts["sha256"] and facts["inputs"] == _digests(code.inputs)
         return code if current else None
-    except (OSError, ValueError, KeyError, TypeError):
+    except (OSError, ValueError, KeyError, TypeError, zlib.error):
         return None
 
 
@@ -67,6 +72,8 @@ def compiled(source: Source) -> CodeObject:
         return code  # Saved during the compilation, so it may not be what was compiled.
     resources = code.resources and dataclasses.asdict(code.resources)
     facts = {"sha256": code.digest, "resources": resources, "symbol": code.symbol, "inputs": inputs}
+    if code.planner:  # zlib's checksum reveals any damage to it.
+        facts["planner"] = base64.b64encode(zlib.compress(code.planner)).decode()
     header = json.dumps(facts).encode()
     try:
         replace_file(path, header + b"\n" + code.binary)

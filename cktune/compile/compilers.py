@@ -9,12 +9,12 @@ import subprocess
 import tempfile
 from functools import cache
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from cktune import host
 from cktune.errors import CompileError, DeviceError
 from cktune.model.arch import Architecture, Backend, architecture
-from cktune.model.source import CodeObject, Resources, prelude
+from cktune.model.source import CodeObject, Compiler, Resources, prelude
 
 EMULATED = "emu:"
 NVIDIA_EXTRA = 'Install the NVIDIA extra: in a clone of cktune, run pip install ".[nvidia]".'
@@ -24,13 +24,6 @@ _PTX_MATRIX = {
     "wgmma": r"\bwgmma\.mma_async\.",
     "mma.sync": r"\bmma\.(sp\S*\.)?sync\.",
 }
-
-
-class Compiler(Protocol):
-    version: str
-    flags: tuple[str, ...]
-
-    def compile(self, text: str) -> CodeObject: ...
 
 
 class HostCompiler:

@@ -16,10 +16,10 @@ from functools import cache
 from pathlib import Path
 
 from cktune.compile.amd_metadata import read_resources
-from cktune.compile.compilers import EMULATED, Compiler, HostCompiler, first_error, judge_ptxas_log
+from cktune.compile.compilers import EMULATED, HostCompiler, first_error, judge_ptxas_log
 from cktune.errors import CompileError, DeviceError
 from cktune.model.arch import Architecture, Backend, architecture
-from cktune.model.source import CodeObject
+from cktune.model.source import CodeObject, Compiler
 
 _SOURCE, _DEPENDENCIES = "cktune_entry.cpp", "cktune_entry.d"
 

@@ -10,8 +10,10 @@ from cktune.dispatch.heuristic import LARGEST_CORRECTION, Array, Library, Model
 from cktune.dispatch.ranking import Ranking
 from cktune.dispatch.terms import Machine, Sizes, Traits
 from cktune.errors import InputError
+from cktune.export.ck_ranking import of_ck_instances
 from cktune.files import NATIVE
 from cktune.model.problem_base import Variant
+from cktune.model.records import TILE_ENGINE
 from cktune.ops.gemm import GEMM
 from cktune.ops.gemm.problem import gemm_of
 from cktune.report.escaping import cpp_string
@@ -42,6 +44,7 @@ def _spelled(number: Any) -> str:
 
 def as_header(ranking: Ranking) -> str:
     """CK's problem has only sizes, so it matches only entries with plain storage and scalars."""
+    ranking = of_ck_instances(ranking) or ranking
     model = ranking.model or Model()
     exact: dict[Variant, list[str]] = {}
     variants = {*model.libraries, *(problem.variant for problem in ranking.entries)}
@@ -66,6 +69,11 @@ def as_header(ranking: Ranking) -> str:
         "CORRECTION": _correction(model),
     }
     return _filled("heuristic.h", parts)
+
+
+def is_from_ck_kernels(ranking: Ranking) -> bool:
+    """Whether the header's order comes from timing CK's own code."""
+    return ranking.methods == {TILE_ENGINE} or of_ck_instances(ranking) is not None
 
 
 def model_header() -> str:

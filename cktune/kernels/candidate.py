@@ -64,7 +64,10 @@ class Candidate(ABC):
     def build(
         self, problem: AnyProblem, alignments: Alignments, code: CodeObject | None
     ) -> Program:
-        """`code` is its compiled source, if it has one."""
+        """`code` is its compiled source, if it has one.
+
+        Raises NoKernelError for a refusal that only the compiled code can give.
+        """
 
     def executable(self, problem: AnyProblem, device: Device, alignments: Alignments) -> Executable:
         """Compiles, builds and loads it in this process."""

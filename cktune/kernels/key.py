@@ -235,6 +235,11 @@ class KernelKey(Generic[_Algorithm]):
         return "_".join([*(str(fields[name]) for name in _STEM), *self.suffixes])
 
     @property
+    def ck_identifier(self) -> str:
+        """What CK's dispatcher calls it. That does not say the types of B and C."""
+        return self.replace(**_type_defaults(self.signature.dtype)).id
+
+    @property
     def suffixes(self) -> list[str]:
         fields, defaults = self.fields, default_fields(self.signature.dtype)
         defaults["op"] = default_op_for(self.signature.layout)

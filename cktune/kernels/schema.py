@@ -9,6 +9,7 @@ from typing import Any
 
 from cktune.errors import InputError
 from cktune.files import check_format
+from cktune.kernels import ck_registry
 from cktune.kernels.kernel import Kernel
 from cktune.kernels.key import KernelKey, KernelSignature
 from cktune.kernels.user.key import UserKey, keys_of, read_recipe
@@ -50,6 +51,9 @@ def write(name: str, entries: Entries, statistics: bool) -> dict[str, Any]:
 
 def read(document: Any) -> tuple[str, Entries]:
     """An id holds the whole key. An edit that disagrees with it is refused rather than ignored."""
+    if ck_registry.is_ck_export(document):  # It has no priorities.
+        kernels = ck_registry.read_kernels(document)
+        return document["metadata"]["registry_name"], [(kernel, "normal") for kernel in kernels]
     check_format(document.get("cktune"), _FORMAT, _VERSION)
     entries = []
     for stored in document["kernels"]:

@@ -70,6 +70,8 @@ class Architecture:
     """The dense matrix rate of one compute unit, by input type."""
     instructions: Mapping[str, Sequence[str]] = field(default_factory=dict)
     """The matrix instructions' shapes, by input type."""
+    deep_warp_tiles: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """By input type, further warp tiles, each twice as deep as the deepest usual one."""
     operand_copies: int = 1
     """How many lanes must each hold the same element of a matrix instruction's operand."""
     unit: ComputeUnit | None = None

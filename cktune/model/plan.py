@@ -103,7 +103,7 @@ class Launch:
     """The kernel itself waits for its predecessor, so it may start before that one ends."""
     blocks_yz: tuple[int, int] = (1, 1)
     threads_yz: tuple[int, int] = (1, 1)
-    """`blocks` and `threads` lie along x. Only users' kernels have more dimensions."""
+    """`blocks` and `threads` lie along x. cktune's own kernels use no other dimension."""
 
     @property
     def block_size(self) -> int:

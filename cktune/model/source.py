@@ -4,9 +4,9 @@ import hashlib
 import posixpath
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
-from typing import Self
+from typing import Protocol, Self
 
 from cktune.files import NATIVE
 from cktune.model.types import DataType
@@ -15,6 +15,18 @@ _INCLUDE = re.compile(r'#include "(.+?)"')
 
 MATRIX_INSTRUCTIONS = ("MFMA", "WMMA", "tcgen05.mma", "wgmma", "mma.sync")
 """Each maker's kinds, the fastest first."""
+
+
+class Compiler(Protocol):
+    """Source in, code object out. Its version and flags are part of the cache's key."""
+
+    @property
+    def version(self) -> str: ...
+
+    @property
+    def flags(self) -> tuple[str, ...]: ...
+
+    def compile(self, text: str) -> "CodeObject": ...
 
 
 @dataclass(frozen=True)
@@ -28,10 +40,12 @@ class Source:
     """Set where the emulator needs other text."""
     is_python: bool = False
     """The text is a user's Python file."""
+    compiler: Compiler | None = None
+    """Set where a provider brings its own. It must hash and pickle."""
 
     def retargeted(self, target: str) -> "Source":
         emulated = self.emulated_text if target.startswith("emu:") else None
-        return Source(emulated or self.text, target, self.user_flags, is_python=self.is_python)
+        return replace(self, text=emulated or self.text, arch=target, emulated_text=None)
 
     @classmethod
     def assemble(
@@ -74,6 +88,8 @@ class CodeObject:
     """The mangled name of a user's GPU kernel, which stands for the plan's entry."""
     inputs: tuple[str, ...] = field(default=(), compare=False)
     """The files that the compiler read."""
+    planner: bytes = field(default=b"", compare=False, repr=False)
+    """A shared library for the host, where a library's own code must work out the launch plan."""
 
     @cached_property
     def digest(self) -> str:

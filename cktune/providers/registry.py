@@ -14,6 +14,7 @@ from cktune.runtime.device import Device
 @cache
 def providers() -> list[Provider]:
     """Of those that have a default call for a problem, the first supplies `vendor`."""
+    from cktune.providers.ck.provider import ComposableKernel
     from cktune.providers.cublaslt.provider import CublasLt
     from cktune.providers.default_call import Vendor
     from cktune.providers.hipblaslt.provider import HipblasLt
@@ -21,7 +22,8 @@ def providers() -> list[Provider]:
     from cktune.providers.numpy_blas import NumPy
     from cktune.providers.torch.provider import PyTorch
 
-    return [OwnKernels(), UsersKernels(), Vendor(), PyTorch(), CublasLt(), HipblasLt(), NumPy()]
+    libraries = PyTorch(), CublasLt(), HipblasLt(), ComposableKernel(), NumPy()
+    return [OwnKernels(), UsersKernels(), Vendor(), *libraries]
 
 
 def register(provider: Provider) -> None:

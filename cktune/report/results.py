@@ -19,7 +19,8 @@ def rows(record: Record) -> list[dict[str, Any]]:
     """
     measurements = record.measurements
     if not (measurements or record.best_library):
-        reason = unserved(record.problem, record.environment.device.arch)
+        refusals = (m.reason for m in record.library_results if m.status is Status.UNSUPPORTED)
+        reason = next(refusals, None) or unserved(record.problem, record.environment.device.arch)
         measurements = (Measurement("", Status.UNSUPPORTED, reason),)
     return [_row(record, measurement) for measurement in measurements]
 

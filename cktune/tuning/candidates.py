@@ -54,9 +54,11 @@ def kernels_of_sets(
 
 
 def bare_id(name: str) -> str:
-    """A kernel's name is its id behind its operation's name."""
+    """A kernel's name is its id behind its operation's name, or behind CK's `gemm_universal_`."""
+    if provider := provider_prefix(name):
+        return f"{provider}:{bare_id(name.partition(':')[2])}"
     kind, _, rest = name.partition("_")
-    return rest if kind in operation_names() else name
+    return rest.removeprefix("universal_") if kind in operation_names() else name
 
 
 def of_type(kernels: Sequence[Kernel], dtype: str | None, layout: str | None) -> list[Kernel]:

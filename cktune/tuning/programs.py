@@ -5,7 +5,7 @@ from itertools import chain, starmap
 from typing import Protocol
 
 from cktune.compile.compilers import compiler_for
-from cktune.errors import CompileError, DeviceError, InputError
+from cktune.errors import CompileError, DeviceError, InputError, NoKernelError
 from cktune.kernels.candidate import Candidate
 from cktune.measure.compiler_pool import Compiled, CompilerLostError, Outcome, compile_all
 from cktune.measure.messages import Contender
@@ -72,7 +72,10 @@ def contender_of(
     alignments = problem._alignments(offset)
     if reason := kernel.why_not_here(problem, None, alignments):
         return _absent(kernel, Status.UNSUPPORTED, reason)
-    return Contender.of(kernel, problem, alignments, code)
+    try:
+        return Contender.of(kernel, problem, alignments, code)
+    except NoKernelError as refusal:
+        return _absent(kernel, Status.UNSUPPORTED, str(refusal))
 
 
 def _absent(kernel: Candidate, status: Status, reason: str, excused: bool = False) -> Measurement:

@@ -62,11 +62,12 @@ using Handle = uintptr_t;
 using Work = std::function<void()>;
 using Clock = std::chrono::steady_clock;
 
-// The Launch of native/emulator/threads.h.
+// The Launch of native/emulator/threads.h, and then what only other twins read.
 struct TwinLaunch {
   long long blocks, threads, range_count;
   const unsigned long long* ranges;
   long long cluster = 1, shared_bytes = 0, dependent = 0;
+  long long blocks_z = 1;
 };
 
 struct Parameter {
@@ -372,8 +373,9 @@ Status hipModuleLaunchKernel(Handle handle, unsigned blocks, unsigned blocks_y, 
   return call([&] {
     const Function* function = find(functions, handle);
     if (!function) return kInvalidHandle;
-    if (blocks_y != 1 || blocks_z != 1 || threads_y != 1 || threads_z != 1) return kInvalidValue;
-    if (!blocks || !threads || uint64_t{blocks} * threads >> 32) return kInvalidConfiguration;
+    if (blocks_y != 1 || threads_y != 1 || threads_z != 1) return kInvalidValue;
+    if (!blocks || !blocks_z || !threads || uint64_t{blocks} * threads >> 32)
+      return kInvalidConfiguration;
     if (threads > function->most_threads) return kLaunchFailure;
     if (function->lds_bytes + dynamic_lds_bytes > kLdsBytes) return kInvalidValue;
     const auto tag = [&](int index) { return reinterpret_cast<uintptr_t>(extra[index]); };
@@ -385,7 +387,9 @@ Status hipModuleLaunchKernel(Handle handle, unsigned blocks, unsigned blocks_y, 
     if (*static_cast<size_t*>(extra[3]) != size) return kInvalidValue;
     const char* buffer = static_cast<const char*>(extra[1]);
     return enqueue(stream, [=, packed = std::vector<char>(buffer, buffer + size)] {
-      run(*function, packed, {blocks, threads, 0, nullptr});
+      TwinLaunch launch{blocks, threads, 0, nullptr};
+      launch.blocks_z = blocks_z;
+      run(*function, packed, launch);
     });
   });
 }

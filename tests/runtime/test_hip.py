@@ -1,25 +1,19 @@
 """The HIP layer, through the real bindings, against a stand-in runtime that runs kernels."""
 
-import dataclasses
 import importlib.util
 import json
 import os
-import subprocess
-from pathlib import Path
 
 import pytest
 
 from cktune import Kernel, Problem, fp16_rcr
-from cktune.compile import cache
-from cktune.compile.amd_metadata import kernel_metadata
 from cktune.compile.compilers import compiler_for
-from cktune.measure.spacer import spacer_source
 from cktune.model.arch import Backend
 from cktune.model.source import Source
 from cktune.runtime.discovery import gpu_present, resolve_arch
-from cktune.verify.checks import checks_source
 from tests.amd import INSTALL_ROCM, ROCM, amd_compilers, unavailable
 from tests.providers import hipblaslt_stand_in
+from tests.runtime import hip_stand_in
 from tests.support import ROOT, python
 
 # Only its signature and its LDS matter: padding falls after `small` and after `scale`.
@@ -217,22 +211,6 @@ _RAGGED = (70, 45, 83)
 _SHAPE = "x".join(map(str, _RAGGED))
 
 
-def _add_twin(folder, source, twin):
-    """Argument offsets come from the real code object, so that a packing mistake shows."""
-    code = cache.compiled(source)
-    words = []
-    for kernel in kernel_metadata(code.binary):
-        arguments = [a for a in kernel[".args"] if not a[".value_kind"].startswith("hidden")]
-        words += [kernel[".name"], kernel[".max_flat_workgroup_size"]]
-        words += [kernel[".group_segment_fixed_size"], len(arguments)]
-        for argument in arguments:
-            is_pointer = argument[".value_kind"] == "global_buffer"
-            words += [argument[".offset"], argument[".size"], int(is_pointer)]
-    (folder / f"{code.digest}.kernels").write_text(" ".join(map(str, words)))
-    (folder / f"{code.digest}.hsaco").write_bytes(code.binary)
-    (folder / f"{code.digest}.so").write_bytes(twin.binary)
-
-
 @pytest.fixture(scope="module", params=["installed", "version 7"])
 def bindings(request):
     """The environment that selects a hip-python, over whatever ROCm is installed."""
@@ -249,28 +227,19 @@ def bindings(request):
 
 @pytest.fixture(scope="module")
 def stand_in_folder(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("rocm")
-    (folder / "lib").mkdir()
-    source, library = Path(__file__).with_name("stand_in_hip.cpp"), folder / "lib/libamdhip64.so"
-    subprocess.run(["c++", "-std=c++17", "-shared", "-fPIC", source, "-o", library], check=True)
-    return folder
+    return hip_stand_in.build(tmp_path_factory.mktemp("rocm"))
 
 
 @pytest.fixture(scope="module")
 def stand_in(bindings, stand_in_folder):
-    """Version 10 looks in ROCM_PATH first, and version 7 only asks the loader."""
-    return bindings | {
-        "ROCM_PATH": str(stand_in_folder),
-        "LD_LIBRARY_PATH": f"{stand_in_folder / 'lib'}{os.pathsep}{bindings['LD_LIBRARY_PATH']}",
-        "STAND_IN_TWINS": str(stand_in_folder),
-    }
+    return bindings | hip_stand_in.environment(stand_in_folder)
 
 
 @pytest.fixture(scope="module")
 def _echo(stand_in_folder):
     amd_compilers("gfx942")
     twin = compiler_for(resolve_arch("cpu")).compile(_ECHO_TWIN)
-    _add_twin(stand_in_folder, Source(_ECHO, "gfx942"), twin)
+    hip_stand_in.add_twin(stand_in_folder, Source(_ECHO, "gfx942"), twin)
 
 
 @pytest.fixture(scope="module")
@@ -278,10 +247,9 @@ def kernel(stand_in_folder):
     """A tile kernel, with twins for it and for the kernels that verify and time it."""
     amd_compilers(_TIMED_ARCH)
     kernel = Kernel(fp16_rcr(64, 64, 32, _TIMED_ARCH))
-    helpers = checks_source(Problem(*_RAGGED), _TIMED_ARCH), spacer_source(_TIMED_ARCH)
-    for source in (kernel.source(), *helpers):
-        twin = cache.compiled(dataclasses.replace(source, arch=f"emu:{_TIMED_ARCH}"))
-        _add_twin(stand_in_folder, source, twin)
+    hip_stand_in.add_emulated_twins(
+        stand_in_folder, Problem(*_RAGGED), _TIMED_ARCH, kernel.source()
+    )
     return kernel
 
 

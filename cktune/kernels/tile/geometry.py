@@ -23,7 +23,8 @@ _OTHER_REGISTERS = 24  # Addresses and counters.
 def warp_tiles(arch_name: str, dtype: DataType) -> Mapping[Shape, Shape | None]:
     """Each legal warp tile, the widest reads first, with the instruction it repeats; None is FMA.
 
-    A warp tile may be several instructions deep, up to one 16-byte read for each lane.
+    A warp tile may be several instructions deep, up to one 16-byte read for each lane. Those that
+    only the architecture's `deep_warp_tiles` allow take two reads, and come last.
     """
     arch = architecture(arch_name)
     if dtype not in arch.instructions:
@@ -36,7 +37,10 @@ def warp_tiles(arch_name: str, dtype: DataType) -> Mapping[Shape, Shape | None]:
         for repeats in (4, 2, 1):
             if repeats == 1 or repeats * lane_bytes <= VECTOR_BYTES:
                 tiles.setdefault(instruction._replace(k=repeats * instruction.k), instruction)
-    return dict(sorted(tiles.items(), key=lambda item: -item[0].m * item[0].k))
+    tiles = dict(sorted(tiles.items(), key=lambda item: -item[0].m * item[0].k))
+    for deep in map(Shape.parse, arch.deep_warp_tiles.get(dtype, ())):
+        tiles[deep] = tiles[deep._replace(k=deep.k // 2)]
+    return tiles
 
 
 class Geometry:
