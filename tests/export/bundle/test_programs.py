@@ -32,7 +32,7 @@ from tests.export.bundle.programs import (
     stand_in,
 )
 from tests.own_kernels import write_set
-from tests.runtime.test_hip import _add_twin
+from tests.runtime.hip_stand_in import add_twin
 from tests.support import CPU, RELEASED, cli
 
 
@@ -205,7 +205,7 @@ def hip_bundle(folder):
 
 def test_the_example_verifies_its_products_on_the_stand_in_hip(folder, example, ask, hip_bundle):
     (bundle, kernel), runtime = hip_bundle, stand_in(folder, "stand_in_hip", "libamdhip64.so")
-    _add_twin(runtime, kernel.source(), cache.compiled(kernel.source().retargeted("emu:gfx942")))
+    add_twin(runtime, kernel.source(), cache.compiled(kernel.source().retargeted("emu:gfx942")))
     environment = {"LD_LIBRARY_PATH": str(runtime), "STAND_IN_TWINS": str(runtime)}
     done = run(example, bundle, 70, 3, **environment)
     assert done.stdout == f"70x45x83 {kernel.id} ok\n3x45x83 {kernel.id} ok\n" * 2, done.stderr
