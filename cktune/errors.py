@@ -39,6 +39,10 @@ class DeviceError(CktuneError, RuntimeError):
     exit_code = 3
 
 
+class UnsupportedGpuError(DeviceError):
+    """cktune has no kernels for this GPU, though it may have for the next one."""
+
+
 class NotComparableError(CktuneError):
     """Stored results come from an unlike device."""
 

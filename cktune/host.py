@@ -102,18 +102,3 @@ def available_bytes() -> int:
     available = int(free.split()[0]) << 10 if free else total
     limit = _read("/sys/fs/cgroup/memory.max").strip()
     return min(available, int(limit)) if limit.isdigit() else available
-
-
-def hip_runtimes() -> set[str]:
-    """The paths of the HIP runtime libraries that this process has loaded."""
-    return set(re.findall(r"/.*/libamdhip64\.so\S*", _read("/proc/self/maps")))
-
-
-def check_one_hip_runtime() -> None:
-    """PyTorch's ROCm wheels carry a runtime of their own, and two runtimes share no streams."""
-    if len(copies := hip_runtimes()) > 1:
-        raise DeviceError(
-            f"Two HIP runtimes are loaded ({' and '.join(sorted(copies))}), so cktune cannot order "
-            "its work with PyTorch's. Set ROCM_PATH to the folder of the torch package, and put "
-            "$ROCM_PATH/lib first in LD_LIBRARY_PATH."
-        )

@@ -49,7 +49,7 @@ DeviceName = Annotated[
 ]
 Arch = Annotated[
     str | None,
-    Option("--arch", metavar="ARCH", help="An architecture; by default the best device's."),
+    Option("--arch", metavar="ARCH", help="Such as sm90 or H100; by default the best device's."),
 ]
 Dtype = Annotated[
     str | None, Option("--dtype", metavar="TYPE", help="The data type, where a workload has none.")

@@ -8,6 +8,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from cktune import rocm
 from cktune.compile.amd_metadata import read_resources
 from cktune.compile.compilers import first_error
 from cktune.errors import CompileError, DeviceError
@@ -21,15 +22,6 @@ AMD_COMPILER_EXTRA = (
 # Every ROCm since 6.0 loads code object 5. The compilation unit's id would otherwise be a hash of
 # temporary paths, and make each binary differ from the last.
 _FLAGS = ("-std=c++17", "-O3", "-mcode-object-version=5", "-fuse-cuid=none")
-
-# Given a target that it does not know, hiprtc crashes the process instead of failing.
-_OLDEST_HIP = {
-    "gfx90a": (6, 0),
-    "gfx942": (6, 0),
-    "gfx950": (7, 0),
-    "gfx1100": (6, 0),
-    "gfx1201": (6, 3),
-}
 
 # An error, since that stops the compiler early and no option can silence it.
 _VERSION_PROBE = """
@@ -57,7 +49,8 @@ class Hiprtc:
 
     def __init__(self, arch: Architecture) -> None:
         release, self.version = _hiprtc_version()
-        if arch.name not in _OLDEST_HIP or release < _OLDEST_HIP[arch.name]:
+        # Given a target that it does not know, hiprtc crashes the process instead of failing.
+        if not arch.oldest_hiprtc or release < arch.oldest_hiprtc:
             raise DeviceError(f"hiprtc {release[0]}.{release[1]} does not know {arch.name}.")
         self.flags: tuple[str, ...] = _flags(arch)
 
@@ -122,6 +115,7 @@ class _Output(NamedTuple):
 def _run_hiprtc(text: str, flags: tuple[str, ...]) -> _Output:
     from hip import hiprtc
 
+    rocm.redirect_bindings()
     status, program = hiprtc.hiprtcCreateProgram(text.encode(), b"kernel.hip", 0, [], [])
     if status:
         return _Output(b"", status.name)
@@ -150,7 +144,7 @@ def _hiprtc_version() -> tuple[tuple[int, int], str]:
     except ImportError:
         raise DeviceError("hip-python, which reaches ROCm's hiprtc, is missing.") from None
     except (RuntimeError, OSError):
-        raise DeviceError("ROCm's hiprtc is not in ROCM_PATH or LD_LIBRARY_PATH.") from None
+        raise DeviceError("ROCm's hiprtc is missing, or does not load.") from None
     if not (found := re.search(r"HIP ((\d+)\.(\d+)\.\d+, clang .*?) *;", log)):
         raise DeviceError(f"ROCm's hiprtc does not work ({first_error(log)}).")
     return (int(found[2]), int(found[3])), f"hiprtc {found[1]}"

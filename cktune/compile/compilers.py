@@ -1,6 +1,8 @@
 """Compilers: source and target in, code object out. None of them needs a device."""
 
+import ctypes
 import hashlib
+import importlib.util
 import os
 import re
 import shlex
@@ -87,22 +89,26 @@ class Nvrtc:
 
     def __init__(self, arch: Architecture) -> None:
         try:
+            from cuda import bindings
             from cuda.bindings import nvrtc
 
+            if bindings.__version__.startswith("12."):
+                _load_nvrtc_12()
             _, major, minor = nvrtc.nvrtcVersion()
         except (ImportError, RuntimeError, OSError):
             raise DeviceError(
                 f"NVRTC, which compiles for NVIDIA, is missing. {NVIDIA_EXTRA}"
             ) from None
-        if major < 13:
-            raise DeviceError(f"NVRTC {major}.{minor} is older than 13.0. {NVIDIA_EXTRA}")
+        if (major, minor) < (12, 6):
+            raise DeviceError(f"NVRTC {major}.{minor} is older than 12.6. {NVIDIA_EXTRA}")
         self._nvrtc: Any = nvrtc
         self.version = f"NVRTC {major}.{minor}"
         # A hit in NVRTC's own cache leaves the log empty, and the log must be checked.
+        no_cache = ("--no-cache",) if (major, minor) >= (12, 9) else ()  # It had none before.
         self.flags: tuple[str, ...] = (
             "-std=c++17",
             "-default-device",
-            "--no-cache",
+            *no_cache,
             "--ptxas-options=-v",
             *arch.compiler_flags,
         )
@@ -125,6 +131,15 @@ class Nvrtc:
         finally:
             nvrtc.nvrtcDestroyProgram(program)
         return CodeObject(bytes(binary), judge_ptxas_log(messages, assembly.decode()))
+
+
+def _load_nvrtc_12() -> None:
+    """The bindings take a loaded NVRTC, and otherwise 13, whose code an older driver refuses."""
+    wheels = importlib.util.find_spec("nvidia")
+    for place in (wheels and wheels.submodule_search_locations) or ():
+        if (library := Path(place, "cuda_nvrtc/lib/libnvrtc.so.12")).exists():
+            ctypes.CDLL(str(library))
+            return
 
 
 def judge_ptxas_log(log: str, assembly: str = "", strict: bool = True) -> Resources:

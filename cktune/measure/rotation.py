@@ -1,17 +1,11 @@
 """Keeping operands out of the cache: every launch takes the next of many copies."""
 
-from cktune.model.arch import architecture
 from cktune.model.plan import ceil_div, round_up
 from cktune.model.problems import AnyProblem
 from cktune.verify.guarded import COPY_ALIGNMENT
 
-_CACHES_COVERED = 3
 _SAMPLE_US = 1000.0
 _MOST_LAUNCHES = 250  # Building a longer graph would cost far more than replaying it.
-
-
-def rotation_bytes(arch: str, reported_cache_bytes: int) -> int:
-    return _CACHES_COVERED * max(reported_cache_bytes, architecture(arch).last_level_cache_bytes)
 
 
 def copies_needed(problem: AnyProblem, rotation: int) -> int:

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 from cktune.errors import DeviceError, InputError
 from cktune.kernels.candidate import Candidate
 from cktune.measure.messages import Contender, Listing, Options, Setup, Timings
-from cktune.measure.rotation import copies_needed, launches_per_sample, rotation_bytes
+from cktune.measure.rotation import copies_needed, launches_per_sample
 from cktune.measure.spacer import Spacer
 from cktune.measure.timing import RotatingOperands, Sample, time_samples
-from cktune.model.arch import Backend
+from cktune.model.arch import Backend, rotation_bytes
 from cktune.model.problems import AnyProblem
 from cktune.providers.provider import Provider, Versions
 from cktune.providers.registry import why_unusable

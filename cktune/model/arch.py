@@ -1,10 +1,11 @@
 """Architectures, read from profiles/architectures, and the identity of a device."""
 
+import re
 import tomllib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from cktune.errors import unknown_name
 from cktune.files import shipped
@@ -12,6 +13,9 @@ from cktune.model.plan import ceil_div, round_up
 from cktune.model.types import Choice, DataType
 
 SIMDS = 4
+
+_CACHES_COVERED = 3
+_BRANDS = re.compile(r"amd|instinct|radeon|nvidia|geforce|[^a-z0-9]")
 
 
 class Backend(Choice):
@@ -61,7 +65,11 @@ class Architecture:
     name: str
     description: str
     backend: Backend
+    products: tuple[str, ...] = ()
+    """Names of GPUs that `--arch` takes in place of the architecture's."""
     compiler_flags: tuple[str, ...] = ()
+    oldest_hiprtc: tuple[int, ...] = ()
+    """The first release of ROCm whose hiprtc is trusted to know the architecture."""
     last_level_cache_bytes: int = 0
     """A floor under what a device reports, since some report only an inner cache."""
     wave_size: int = 1
@@ -77,7 +85,9 @@ class Architecture:
     unit: ComputeUnit | None = None
     typical: TypicalDevice = TypicalDevice()  # noqa: RUF009 (a tuple cannot change)
     dies: int = 1
-    """How many dies, each with its own L2, take blocks in turn."""
+    """How many dies, each with its own L2, take blocks in turn on the largest device."""
+    units_per_die: tuple[int, ...] = ()
+    """How many compute units a die has, in each product that has several dies."""
     fnuz: bool = False
     """Whether fp8 and bf8 mean the FNUZ encodings here, rather than OCP's."""
     inexact_sums: bool = False
@@ -97,6 +107,11 @@ class Architecture:
             return "mma.sync"
         return "MFMA" if self.wave_size == 64 else "WMMA"
 
+    def dies_with(self, compute_units: int) -> int:
+        """The dies of a product, or of a partition of one, that has so many compute units."""
+        counts = (compute_units // each for each in self.units_per_die if compute_units % each == 0)
+        return next(counts, self.dies)
+
     def array_name(self, dtype: DataType) -> str:
         """What ml-dtypes and PyTorch call the type, in this architecture's encoding."""
         if self.fnuz and dtype in (DataType.FP8, DataType.BF8):
@@ -107,8 +122,12 @@ class Architecture:
 @cache
 def architectures() -> Mapping[str, Architecture]:
     found = {}
-    for name, path in shipped("architectures").items():
-        table = tomllib.loads(path.read_text(encoding="utf-8"))
+    profiles = {
+        name: tomllib.loads(path.read_text(encoding="utf-8"))
+        for name, path in shipped("architectures").items()
+    }
+    for name, profile in profiles.items():
+        table = _with_inherited(profile, profiles)
         table |= {key: tuple(value) for key, value in table.items() if isinstance(value, list)}
         table["backend"] = Backend(table["backend"])
         table["unit"] = ComputeUnit(**table["unit"]) if "unit" in table else None
@@ -117,11 +136,40 @@ def architectures() -> Mapping[str, Architecture]:
     return found
 
 
+def _with_inherited(
+    profile: Mapping[str, Any], profiles: Mapping[str, Mapping[str, Any]]
+) -> dict[str, Any]:
+    """A profile that `extends` another states only what differs, within tables too."""
+    if "extends" not in profile:
+        return dict(profile)
+    merged = _with_inherited(profiles[profile["extends"]], profiles)
+    for key, value in profile.items():
+        merged[key] = merged.get(key, {}) | value if isinstance(value, dict) else value
+    del merged["extends"]
+    return merged
+
+
 def architecture(name: str) -> Architecture:
-    try:
-        return architectures()[name.lower()]
-    except KeyError:
-        raise unknown_name("architecture", name, architectures()) from None
+    """By its own name or a product's, such as gfx942 or MI300X."""
+    if found := architectures().get(name.lower()) or _by_product().get(_product_key(name)):
+        return found
+    raise unknown_name("architecture", name, architectures())
+
+
+@cache
+def _by_product() -> Mapping[str, Architecture]:
+    archs = architectures().values()
+    return {_product_key(product): arch for arch in archs for product in arch.products}
+
+
+def _product_key(name: str) -> str:
+    """The same for "AMD Radeon RX 7900 XTX" and "rx7900xtx"."""
+    return _BRANDS.sub("", name.lower())
+
+
+def rotation_bytes(arch: str, reported_cache_bytes: int) -> int:
+    """How much memory timed launches must go round, so that each finds the caches cold."""
+    return _CACHES_COVERED * max(reported_cache_bytes, architecture(arch).last_level_cache_bytes)
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from cuda.bindings import driver as cu
 
-from cktune.errors import DeviceError, InputError
+from cktune.errors import DeviceError, InputError, UnsupportedGpuError
 from cktune.model.arch import Backend, Clocks, DeviceModel, Roofline, architectures
 from cktune.model.plan import Launch
 from cktune.model.source import CodeObject
@@ -20,7 +20,10 @@ from cktune.runtime.stream_capture import Driver, StreamCapture
 
 P = ParamSpec("P")
 R = TypeVar("R")
-_OLDEST_DRIVER = 13000
+_CUDA_MAJOR = cu.CUDA_VERSION // 1000
+# For each major release of the bindings: the oldest driver's CUDA version, and its own number.
+# The launcher needs the graph edges of CUDA 12.3.
+_OLDEST_DRIVER, _OLDEST_DRIVER_NAME = (12030, 545) if _CUDA_MAJOR == 12 else (13000, 580)
 
 
 def _check(answer: tuple[Any, ...]) -> Any:
@@ -56,13 +59,18 @@ def device_count() -> int:
         (status,) = cu.cuInit(0)
     except (RuntimeError, OSError):
         raise DeviceError(
-            "The NVIDIA driver (libcuda) is missing. Install version 580 or later."
+            "The NVIDIA driver (libcuda) is missing. "
+            f"Install version {_OLDEST_DRIVER_NAME} or later."
         ) from None
     if status == cu.CUresult.CUDA_ERROR_NO_DEVICE:
         return 0
     _check((status,))
     if _check(cu.cuDriverGetVersion()) < _OLDEST_DRIVER:
-        raise DeviceError("The NVIDIA driver is too old for CUDA 13. Install version 580 or later.")
+        other_way = "" if _CUDA_MAJOR == 12 else " From 545 on, the nvidia-cu12 extra works."
+        raise DeviceError(
+            f"The NVIDIA driver is too old for CUDA {_CUDA_MAJOR}. "
+            f"Install version {_OLDEST_DRIVER_NAME} or later.{other_way}"
+        )
     return int(_check(cu.cuDeviceGetCount()))
 
 
@@ -78,7 +86,7 @@ class CudaDevice:
         major, minor = (self._attribute(f"COMPUTE_CAPABILITY_{p}") for p in ("MAJOR", "MINOR"))
         self.model = DeviceModel(name, f"sm{major}{minor}", self._attribute("MULTIPROCESSOR_COUNT"))
         if self.model.arch not in architectures():
-            raise DeviceError(f"cktune has no kernels for {self.model}. Use --device cpu.")
+            raise UnsupportedGpuError(f"cktune has no kernels for {self.model}. Use --device cpu.")
         self.target = self.model.arch
         version = _check(cu.cuDriverGetVersion())
         self.driver = f"CUDA {version // 1000}.{version % 1000 // 10}"

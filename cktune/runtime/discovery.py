@@ -1,16 +1,18 @@
 """Opening devices by name, and finding the best one."""
 
+import ctypes
 import importlib
 import os
 import re
 import threading
 import warnings
+from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 
-from cktune import host
+from cktune import host, rocm
 from cktune.compile.compilers import EMULATED, NVIDIA_EXTRA
-from cktune.errors import DeviceError, InputError
+from cktune.errors import DeviceError, InputError, UnsupportedGpuError
 from cktune.model.arch import Backend, architecture
 from cktune.runtime.cpu import CpuDevice
 from cktune.runtime.device import Device
@@ -19,6 +21,8 @@ from cktune.runtime.fork_safety import freed_in_child
 
 # A GPU whose driver has made these is present, whether or not cktune can use it.
 _DRIVER_FILES = {Backend.HIP: "/dev/kfd", Backend.CUDA: "/dev/nvidiactl"}
+# WSL2 has this one file in their place, whoever made the GPU.
+_WSL_DRIVER_FILE = "/dev/dxg"
 _opening = freed_in_child(threading.RLock())
 _gpu_process: int | None = None
 """The id of the process that first opened a GPU."""
@@ -42,17 +46,19 @@ def open_device(spec: str = "auto") -> Device:
 
 
 def every_device() -> list[Device]:
-    """Each GPU of the best kind here, or else the CPU."""
+    """Each supported GPU of the best kind here, or else the CPU."""
     if (best := open_device()).backend is Backend.CPU:
         return [best]
-    count = importlib.import_module(type(best).__module__).device_count()
-    return [open_device(f"{best.backend}:{index}") for index in range(count)]
+    return list(_supported_gpus(best.backend))
 
 
 def device_for(arch_name: str) -> Device:
-    """The first device that could run code for an architecture."""
+    """The first device of an architecture, or else the first of the same maker."""
     arch = architecture(arch_name)
-    return open_device(f"cpu:{arch.name}" if arch.backend is Backend.CPU else arch.backend)
+    if arch.backend is Backend.CPU:
+        return open_device(f"cpu:{arch.name}")
+    matching = (gpu for gpu in _supported_gpus(arch.backend) if gpu.model.arch == arch.name)
+    return next(matching, None) or next(_supported_gpus(arch.backend))
 
 
 def resolve_arch(name: str | None) -> str:
@@ -77,7 +83,38 @@ def check_usable(device: Device) -> None:
 
 
 def gpu_present(backend: Backend) -> bool:
-    return Path(_DRIVER_FILES[backend]).exists()
+    if Path(_DRIVER_FILES[backend]).exists():
+        return True
+    return Path(_WSL_DRIVER_FILE).exists() and _has_runtime(backend)
+
+
+def gpu_count(backend: Backend) -> int:
+    """Supported or not. Raises ImportError without the bindings."""
+    return int(importlib.import_module(f"cktune.runtime.{backend}").device_count())
+
+
+def _has_runtime(backend: Backend) -> bool:
+    if backend is Backend.HIP:
+        return rocm.library_path(rocm.RUNTIME) is not None
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return False
+    return True
+
+
+def _supported_gpus(backend: Backend) -> Iterator[Device]:
+    """Skips a GPU such as a processor's built-in one. Raises DeviceError if none is left."""
+    refusals = []
+    index = 0
+    while index == 0 or index < gpu_count(backend):
+        try:
+            yield open_device(f"{backend}:{index}")
+        except UnsupportedGpuError as refusal:
+            refusals.append(refusal)
+        index += 1
+    if len(refusals) == index:
+        raise refusals[0]
 
 
 @cache
@@ -118,7 +155,7 @@ def _new_gpu(backend: Backend, index: int) -> Device:
 def _best_device() -> Device:
     for backend in filter(gpu_present, _DRIVER_FILES):
         try:
-            return _open_gpu(backend, 0)
+            return next(_supported_gpus(backend))
         except DeviceError as error:
             warnings.warn(f"Passing over the {backend} GPU. {error}", stacklevel=1)
     return open_device("cpu")

@@ -1,6 +1,7 @@
 """AMD GPUs, through hip-python 7 or 10."""
 
 import ctypes
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -8,10 +9,10 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from hip import hip
 
-from cktune import host
-from cktune.errors import DeviceError, InputError
+from cktune import rocm
+from cktune.errors import DeviceError, InputError, UnsupportedGpuError
 from cktune.model.arch import Backend, Clocks, DeviceModel, Roofline, architectures
-from cktune.model.plan import Launch
+from cktune.model.plan import DieCount, Launch
 from cktune.model.source import CodeObject
 from cktune.model.types import DataType
 from cktune.runtime.device import BoundLaunch
@@ -20,10 +21,10 @@ from cktune.runtime.stream_capture import Driver, StreamCapture
 
 P = ParamSpec("P")
 R = TypeVar("R")
-_OLDEST_RUNTIME = (6, 0)
+_OLDEST_RUNTIME = (6, 2)
 
-# HIP reports a memory clock but not the kind of memory: HBM2e, HBM3, HBM3E and GDDR6 here.
-_TRANSFERS_PER_CLOCK = {"gfx90a": 2, "gfx942": 4, "gfx950": 4, "gfx1100": 16, "gfx1201": 16}
+# HIP reports a memory clock but not the kind of memory: HBM2e, HBM3 and HBM3E here.
+_TRANSFERS_PER_CLOCK = {"gfx90a": 2, "gfx942": 4, "gfx950": 4}
 
 
 def _check(answer: tuple[Any, ...]) -> Any:
@@ -58,14 +59,18 @@ def device_count() -> int:
         answer = hip.hipGetDeviceCount()
     except (RuntimeError, OSError):
         raise DeviceError(
-            "The HIP runtime (libamdhip64.so) is missing. Install ROCm 6.0 or later. If it is "
-            "installed, set ROCM_PATH to its folder and add $ROCM_PATH/lib to LD_LIBRARY_PATH."
+            "The HIP runtime (libamdhip64.so) is missing. Install ROCm 6.2 or later, or a ROCm "
+            "build of PyTorch, and hip-python 10 or later. If ROCm is in an unusual folder, set "
+            "ROCM_PATH to it."
         ) from None
     if answer[0] == hip.hipError_t.hipErrorNoDevice:
         return 0
     count = int(_check(answer))
-    if _runtime_version() < _OLDEST_RUNTIME:
-        raise DeviceError("The HIP runtime is too old. Install ROCm 6.0 or later.")
+    if (version := _runtime_version()) < _OLDEST_RUNTIME:
+        raise DeviceError(
+            f"HIP {version[0]}.{version[1]} is too old: it replays a graph one launch at a time, "
+            "so a short kernel's time would be the host's. Install ROCm 6.2 or later."
+        )
     return count
 
 
@@ -77,16 +82,17 @@ def _runtime_version() -> tuple[int, int, int]:
 @functools.cache
 def _runtimes_of_bindings() -> set[str]:
     """The bindings load their runtime in their first call, unless it is already loaded."""
-    before = host.hip_runtimes()
+    rocm.redirect_bindings()
+    before = rocm.loaded_runtimes()
     hip.hipGetDeviceCount()
-    return host.hip_runtimes() - before or before
+    return rocm.loaded_runtimes() - before or before
 
 
 @functools.cache
 def _driver() -> Driver:
     """The copy that the bindings have loaded. Loading one by its name could bring in another."""
     if len(_runtimes_of_bindings()) > 1:
-        host.check_one_hip_runtime()
+        rocm.check_one_runtime()
     (path,) = _runtimes_of_bindings()
     return Driver(ctypes.CDLL(path), "hip")
 
@@ -130,12 +136,21 @@ class HipDevice:
         self.model = DeviceModel(name, self.target, int(properties.multiProcessorCount))
         known = [arch.name for arch in architectures().values() if arch.backend is Backend.HIP]
         if self.target not in known:
-            raise DeviceError(
+            raise UnsupportedGpuError(
                 f"cktune has no kernels for {self.model}, only for {', '.join(known)}. "
                 "Use --device cpu."
             )
         self.driver = "HIP " + ".".join(map(str, _runtime_version()))
         self.reported_cache_bytes = int(properties.l2CacheSize)
+
+    @functools.cached_property
+    def dies(self) -> int:
+        """Of this partition of the GPU. An older runtime does not say, but its size does."""
+        with suppress(DeviceError, AttributeError):  # Early bindings lack the attribute too.
+            attribute = hip.hipDeviceAttribute_t.hipDeviceAttributeNumberOfXccs
+            if reported := _check(hip.hipDeviceGetAttribute(attribute, self.index)):
+                return int(reported)
+        return architectures()[self.target].dies_with(self.model.compute_units)
 
     @functools.cached_property
     def _launcher(self) -> GpuLauncher:
@@ -190,7 +205,11 @@ class HipDevice:
         _check(hip.hipMemsetAsync(address, byte, size, stream))
 
     def bind(self, code: CodeObject, launch: Launch) -> BoundLaunch:
-        return self._launcher.bind(code, launch)
+        arguments = tuple(
+            DieCount(argument.format, self.dies) if isinstance(argument, DieCount) else argument
+            for argument in launch.arguments
+        )
+        return self._launcher.bind(code, dataclasses.replace(launch, arguments=arguments))
 
     @_on_device
     def create_stream(self) -> int:

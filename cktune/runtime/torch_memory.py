@@ -8,7 +8,7 @@ from functools import lru_cache
 from types import SimpleNamespace
 from typing import Any
 
-from cktune import host
+from cktune import rocm
 from cktune.errors import DeviceError
 from cktune.model.arch import Backend, architecture
 from cktune.model.matrix import Form, Matrix
@@ -32,7 +32,7 @@ def why_torch_cannot_use(device: Device) -> str | None:
     if not (same_maker and torch.cuda.is_available()):
         return f"PyTorch {torch.__version__} cannot use this GPU. Install a build for it."
     try:
-        host.check_one_hip_runtime()
+        rocm.check_one_runtime()
     except DeviceError as error:
         return str(error)
     return None

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from cktune import host
+from cktune import rocm
 from cktune.errors import InputError
 from cktune.model.arch import Backend
 from cktune.model.matrix import element_strides
@@ -26,7 +26,7 @@ def view_of(operand: Any, name: str, written: bool, device: Device, stream: int)
         return View(operand.ctypes.data, "cpu", str(operand.dtype), operand.shape, strides)
     if is_torch_tensor(operand):
         if device.backend is Backend.HIP:
-            host.check_one_hip_runtime()
+            rocm.check_one_runtime()
         return _view_of_tensor(operand, name)
     if hasattr(operand, "__dlpack__"):
         return dlpack.read(operand, stream)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from cktune import host
+from cktune import rocm
 from cktune.dispatch.dispatcher import Dispatcher
 from cktune.dispatch.preference import MEASURED
 from cktune.dispatch.ranking import Ranking
@@ -191,7 +191,7 @@ def _open(ranking: Ranking, torch_device: torch.device) -> Device:
         return device_for(ranking.device.arch)
     device = open_device(f"{architecture(ranking.device.arch).backend}:{torch_device.index}")
     if device.backend is Backend.HIP:
-        host.check_one_hip_runtime()
+        rocm.check_one_runtime()
     return device
 
 

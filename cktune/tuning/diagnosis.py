@@ -1,7 +1,6 @@
 """What this machine has of the things that cktune can use."""
 
 import functools
-import itertools
 import platform
 from collections.abc import Callable
 from functools import partial
@@ -17,7 +16,7 @@ from cktune.model.source import Source
 from cktune.providers.provider import Provider
 from cktune.providers.registry import providers, why_unusable
 from cktune.runtime import launcher
-from cktune.runtime.discovery import gpu_present, open_device, resolve_arch
+from cktune.runtime.discovery import gpu_count, gpu_present, open_device, resolve_arch
 
 
 class Diagnostic(NamedTuple):
@@ -65,10 +64,13 @@ def _describe(spec: str) -> str:
 def _gpus(backend: Backend) -> list[Diagnostic]:
     if not gpu_present(backend):
         return [Diagnostic(backend, False, "No such GPU, or no driver for it.")]
-    names = (f"{backend}:{index}" for index in itertools.count())
-    attempts = (_attempt(name, partial(_describe, name)) for name in names)
-    first = next(attempts)
-    return [first, *itertools.takewhile(lambda finding: finding.ok, attempts)]
+    try:
+        count = gpu_count(backend)
+    except (ImportError, DeviceError):
+        count = 0
+    # With none, opening the first says why.
+    names = [f"{backend}:{index}" for index in range(max(count, 1))]
+    return [_attempt(name, partial(_describe, name)) for name in names]
 
 
 @functools.cache

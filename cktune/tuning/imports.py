@@ -20,7 +20,7 @@ def keep_one_device(readings: Iterable[Reading], arch: str | None, units: int | 
             continue
         every, reading.timings = reading.timings, []
         for timing in every:
-            has_arch = not arch or _arch_of(timing) in (None, arch.lower())
+            has_arch = not arch or _arch_of(timing) in (None, architecture(arch).name)
             if has_arch and (not units or timing.compute_units in (None, units)):
                 reading.timings.append(timing)
             else:

@@ -32,6 +32,7 @@ class CudaDevice : public Gpu {
   }
 
   void* load(std::string image) override {
+    driver_.check_new_enough_for(image);
     const InContext in_context(*this);
     void* module = nullptr;
     check(driver_.cuModuleLoadData(&module, image.data()), "cuModuleLoadData");

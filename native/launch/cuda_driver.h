@@ -7,7 +7,9 @@
 namespace cktune::launch::cuda {
 
 // Functions are asked for as they were in this release, whatever a later one has changed.
-constexpr int kInterfaceVersion = 13000;  // The kernels are compiled by CUDA 13.
+constexpr int kInterfaceVersion = 13000;
+// The first release in which each of them has that same signature.
+constexpr int kOldestVersion = 12030;
 
 using Status = int;
 constexpr Status kOutOfMemory = 2, kNoDevice = 100, kNotSupported = 801;

@@ -1,5 +1,6 @@
 // The NVIDIA driver, loaded as the program runs, and a launch's arguments as it takes them.
 #pragma once
+#include <algorithm>
 #include <string>
 
 #include "cuda_driver.h"
@@ -22,13 +23,11 @@ class CudaLibrary : public cuda::Driver {
     find_symbol(library, "cuGetProcAddress_v2", cuGetProcAddress_v2, kAdvice);
 #define CKTUNE_FIND_AS_IN(name, version) \
   name = reinterpret_cast<decltype(name)>(find(#name, version))
-#define CKTUNE_FIND(name) CKTUNE_FIND_AS_IN(name, cuda::kInterfaceVersion)
+#define CKTUNE_FIND(name) CKTUNE_FIND_AS_IN(name, std::min(version_, cuda::kInterfaceVersion))
     // A driver refuses to look anything up for a release later than its own.
     constexpr int kFirstWithLookUp = 12000;
     CKTUNE_FIND_AS_IN(cuDriverGetVersion, kFirstWithLookUp);
-    if (int version = 0; cuDriverGetVersion(&version) || version < cuda::kInterfaceVersion) {
-      throw DeviceError(std::string("The NVIDIA driver is too old. ") + kAdvice);
-    }
+    if (cuDriverGetVersion(&version_) || version_ < cuda::kOldestVersion) fail_as_too_old();
     CKTUNE_FIND(cuInit);
     CKTUNE_FIND(cuGetErrorName);
     CKTUNE_FIND(cuGetErrorString);
@@ -72,8 +71,20 @@ class CudaLibrary : public cuda::Driver {
     if (status) fail(status, call);
   }
 
+  // A driver for CUDA 12 cannot run the code of CUDA 13, whose compiler signs it in a note.
+  void check_new_enough_for(const std::string& image) const {
+    if (version_ < 13000 && image.find("tools, release 13.") != std::string::npos) {
+      fail_as_too_old();
+    }
+  }
+
  private:
   static constexpr const char* kAdvice = "Install version 580 or later.";
+  int version_ = 0;
+
+  [[noreturn]] static void fail_as_too_old() {
+    throw DeviceError(std::string("The NVIDIA driver is too old. ") + kAdvice);
+  }
 
   void* find(const char* name, int version) const {
     void* found = nullptr;

@@ -3,8 +3,9 @@ import json
 import pytest
 
 from cktune import Problem
-from cktune.measure.rotation import copies_needed, launches_per_sample, rotation_bytes
+from cktune.measure.rotation import copies_needed, launches_per_sample
 from cktune.measure.timing import RotatingOperands, time_samples
+from cktune.model.arch import rotation_bytes
 from cktune.model.records import METHOD
 from cktune.runtime.discovery import open_device
 from cktune.verify.checks import Checks

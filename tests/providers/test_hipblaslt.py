@@ -68,6 +68,12 @@ def test_every_solution_that_fits_is_listed_and_runs_from_its_id(provider, probl
         assert fault_of(registry.resolve(name, CPU), problem, device) is None
 
 
+@pytest.mark.parametrize("dtype", ["fp8", "int8"])
+def test_it_is_the_baseline_of_types_that_pytorch_lacks(provider, dtype):
+    vendor, problem = registry.provider_named("vendor"), Problem(5, 9, 40, dtype)
+    assert vendor.label(problem, open_device("cpu")) == "hipBLASLt's first choice"
+
+
 def test_a_list_that_fills_the_request_is_asked_for_again(provider, monkeypatch):
     monkeypatch.setattr("cktune.providers.hipblaslt.matmul._FIRST_REQUEST", 1)
     assert _listed(provider, Problem(3, 7, 64)) == [FIRST_CHOICE, SPLIT, WRONG, FASTEST]

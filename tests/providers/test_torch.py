@@ -1,5 +1,6 @@
 """PyTorch's own call as a candidate, on the CPU."""
 
+import os
 import weakref
 from contextlib import nullcontext
 from dataclasses import replace
@@ -10,7 +11,7 @@ import pytest
 from cktune import ConvProblem, Dispatcher, ElementwiseProblem, Problem, Ranking
 from cktune.measure.messages import Options
 from cktune.measure.worker_session import WorkerSession
-from cktune.model.arch import Backend
+from cktune.model.arch import Backend, DeviceModel
 from cktune.model.types import DIRECTIONS
 from cktune.providers.registry import provider_named, resolve
 from cktune.providers.torch import calls
@@ -139,3 +140,38 @@ def test_of_several_searches_the_fastest_is_kept_and_the_callers_flags_come_back
     seen.clear()
     BestOfSearches(torch, gpu, replace(problem, dtype="fp32"), compute)({})
     assert not any(allow_tf32 for _, allow_tf32, _ in seen)
+
+
+_MI300X = SimpleNamespace(
+    backend=Backend.HIP,
+    index=0,
+    model=DeviceModel("MI300X", "gfx942", 304),
+    reported_cache_bytes=4 << 20,
+)
+
+
+def test_miopen_is_given_channels_last_and_the_callers_convolutions_are_not(monkeypatch):
+    name = "PYTORCH_MIOPEN_SUGGEST_NHWC"
+    monkeypatch.delenv(name, raising=False)
+    problem = ConvProblem(1, 8, 8, (8, 8), 3)
+    assert BestOfSearches(torch, _MI300X, problem, lambda tensors: os.environ[name])({}) == "1"
+    assert name not in os.environ
+
+
+def test_results_go_round_the_infinity_cache_and_not_only_the_reported_l2():
+    problem = ConvProblem(1, 64, 64, (56, 56), 3)
+    assert calls.results_held(_MI300X, problem) * problem.bytes_moved >= 3 * (256 << 20)
+
+
+@pytest.mark.parametrize(
+    ("backend", "is_tuned", "library"),
+    [("Cublas", False, "rocBLAS"), ("Cublaslt", False, "hipBLASLt"), ("Cublas", True, "TunableOp")],
+)
+def test_on_rocm_the_label_names_the_library_that_pytorch_prefers(
+    monkeypatch, backend, is_tuned, library
+):
+    preferred = getattr(torch._C._BlasBackend, backend)
+    monkeypatch.setattr(torch.backends.cuda, "preferred_blas_library", lambda: preferred)
+    monkeypatch.setattr(torch.cuda.tunable, "is_enabled", lambda: is_tuned)
+    call = provider_named("torch").default_call(Problem(8, 8, 8), _MI300X)
+    assert call.name.startswith(library)

@@ -12,10 +12,11 @@ from cktune.verify.checks import checks_source
 from tests.amd import ROCM
 
 
-def build(folder):
+def build(folder, *flags):
     (folder / "lib").mkdir()
     source, library = Path(__file__).with_name("stand_in_hip.cpp"), folder / "lib/libamdhip64.so"
-    subprocess.run(["c++", "-std=c++17", "-shared", "-fPIC", source, "-o", library], check=True)
+    command = ["c++", "-std=c++17", "-shared", "-fPIC", *flags, source, "-o", library]
+    subprocess.run(command, check=True)
     return folder
 
 

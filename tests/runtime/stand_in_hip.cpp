@@ -267,8 +267,9 @@ Status hipGetDevicePropertiesR0600(char* properties, int device) {
     if (device < 0 || device >= kDevices) return kInvalidDevice;
     memset(properties, 0, property::kEnd);
     strcpy(properties + property::kName, "Stand-in MI300X");
-    snprintf(properties + property::kGcnArchName, 256, "%s",
-             setting("STAND_IN_ARCH", "gfx942:sramecc+:xnack-"));
+    const char* arch = setting("STAND_IN_ARCH", "gfx942:sramecc+:xnack-");
+    if (device == 0) arch = setting("STAND_IN_FIRST_ARCH", arch);
+    snprintf(properties + property::kGcnArchName, 256, "%s", arch);
     const std::pair<size_t, int> numbers[] = {{property::kClockRate, 2100000},
                                               {property::kMultiProcessorCount, kComputeUnits},
                                               {property::kMemoryClockRate, 1300000},
@@ -276,6 +277,16 @@ Status hipGetDevicePropertiesR0600(char* properties, int device) {
                                               {property::kL2CacheSize, 4 << 20}};
     for (const auto& [offset, value] : numbers) memcpy(properties + offset, &value, sizeof value);
     return kSuccess;
+  });
+}
+
+// Without STAND_IN_DIES it is a runtime from before the attribute.
+Status hipDeviceGetAttribute(int* value, int attribute, int device) {
+  constexpr int kNumberOfXccs = 10018;
+  return call([&] {
+    if (device < 0 || device >= kDevices) return kInvalidDevice;
+    *value = atoi(setting("STAND_IN_DIES", "0"));
+    return attribute == kNumberOfXccs && *value ? kSuccess : kInvalidValue;
   });
 }
 

@@ -306,6 +306,31 @@ print(*(f"{one.spec} {one.bus_id().count(':')}" for one in discovery.every_devic
     assert python("-c", script, **stand_in).out.split() == ["hip:0", "2", "hip:1", "2"]
 
 
+def test_an_unsupported_first_gpu_is_passed_over(stand_in):
+    script = """from cktune.runtime import discovery
+from cktune.tuning import diagnosis
+discovery.gpu_present = diagnosis.gpu_present = lambda backend: backend == "hip"
+devices = discovery.open_device(), discovery.device_for("gfx942"), *discovery.every_device()
+print(*(device.spec for device in devices), *(found.ok for found in diagnosis._gpus("hip")))"""
+    done = python(
+        "-W", "error::UserWarning", "-c", script, STAND_IN_FIRST_ARCH="gfx1036", **stand_in
+    )
+    assert done.out.split() == ["hip:1", "hip:1", "hip:1", "False", "True"], done.err
+
+
+@pytest.mark.usefixtures("_echo")
+@pytest.mark.parametrize(("reported", "dies"), [("6", 6), ("0", 8)], ids=["told", "not told"])
+def test_a_kernel_is_given_the_dies_of_its_device(stand_in, reported, dies):
+    script = """
+from cktune.model.plan import DieCount
+out = zeros()
+told = replace(echo, arguments=(*echo.arguments[:-1], DieCount("I", 99)))
+device.bind(code, told)([out.address], stream)
+print(read(out)[3], hip.hipGetLastError()[0].name)"""
+    done = python("-c", _PRELUDE + script, STAND_IN_DIES=reported, **stand_in)
+    assert done.out.split() == [str(dies), "hipSuccess"], done.err
+
+
 def test_the_device_describes_itself(stand_in):
     done = python("-c", _DESCRIPTION, **stand_in)
     assert done.code == 0, done.err
@@ -321,7 +346,7 @@ def test_the_device_describes_itself(stand_in):
     [
         ("hip:2", {}, "sees 2 AMD GPU"),
         ("hip:0", {"STAND_IN_ARCH": "gfx803"}, "no kernels for Stand-in MI300X (gfx803"),
-        ("hip:0", {"STAND_IN_VERSION": "50731921"}, "Install ROCm 6.0"),
+        ("hip:0", {"STAND_IN_VERSION": "60140093"}, "6.1 is too old: it replays a graph one"),
     ],
 )
 def test_an_absent_card_an_unknown_one_or_an_old_runtime_exits_3(

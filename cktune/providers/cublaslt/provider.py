@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from cktune.errors import NoKernelError
@@ -41,15 +42,15 @@ class CublasLt(Provider):
     def why_unavailable(self, device: Device) -> str | None:
         if bindings.load(self._path):
             return None
-        return "Install cuBLAS for CUDA 13: pip install 'nvidia-cublas>=13,<14'."
+        return "Install cuBLAS: pip install 'nvidia-cublas>=13,<14', or nvidia-cublas-cu12."
 
     def installed_version(self, device: Device) -> str:
         import importlib.metadata
 
-        try:
-            return importlib.metadata.version("nvidia-cublas")
-        except importlib.metadata.PackageNotFoundError:
-            return ""
+        for package in ("nvidia-cublas", "nvidia-cublas-cu12"):
+            with suppress(importlib.metadata.PackageNotFoundError):
+                return importlib.metadata.version(package)
+        return ""
 
     def versions(self, device: Device) -> Versions:
         library = bindings.load(self._path)

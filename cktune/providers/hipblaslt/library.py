@@ -8,7 +8,7 @@ from typing import Any
 
 from hip import hipblaslt
 
-from cktune import host
+from cktune import rocm
 from cktune.errors import DeviceError
 from cktune.providers.hipblaslt.ids import Build
 from cktune.runtime.device import Device
@@ -33,7 +33,7 @@ class Library:
         self.device = device
         self.handle = self._new_handle()
         """For questions, which launch nothing."""
-        host.check_one_hip_runtime()
+        rocm.check_one_runtime()
         self._stream_handles: dict[Hashable, Any] = {}
         self._creating = freed_in_child(threading.Lock())
 
@@ -75,12 +75,13 @@ def load(device: Device) -> Library | str:
 
 
 def _start(device: Device) -> Library | str:
+    rocm.redirect_bindings()
     try:
         return Library(device)
     except DeviceError as error:
         return f"hipBLASLt does not start on {device.spec}: {error}"
     except (RuntimeError, OSError):
         return (
-            "Install ROCm's hipblaslt package. If it is installed, set ROCM_PATH to the folder "
-            "that holds lib/libhipblaslt.so."
+            "Install ROCm's hipblaslt package, which among AMD's pip packages is in "
+            "rocm[libraries]. If ROCm is in an unusual folder, set ROCM_PATH to it."
         )

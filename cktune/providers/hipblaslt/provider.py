@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import os
-from pathlib import Path
 from typing import TYPE_CHECKING
 
+from cktune import rocm
 from cktune.errors import NoKernelError
 from cktune.kernels.candidate import Candidate
 from cktune.kernels.common import why_not_scalars
@@ -42,13 +41,16 @@ class HipblasLt(Provider):
         return library if isinstance(library, str) else None
 
     def installed_version(self, device: Device) -> str:
-        """The name of the library's file, which ROCm ends with its own version."""
-        try:
-            from rocm.bindings.util.paths import get_library_path
-        except ImportError:
+        """The name of the library's file, which a system's ROCm ends with its own version.
+
+        In a Python package the name stays the same between releases, so the size is added.
+        """
+        path = rocm.library_path("hipblaslt")
+        if path is None:
             return ""
-        path = Path(os.fsdecode(get_library_path("hipblaslt")))
-        return path.resolve().name if path.is_absolute() else ""
+        if rocm.is_packaged():
+            return f"{path.name}, {path.stat().st_size} bytes"
+        return path.resolve().name
 
     def versions(self, device: Device) -> Versions:
         library = _load(device)

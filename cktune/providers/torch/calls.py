@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial
 from typing import Any
 
-from cktune.model.arch import Backend
+from cktune.model.arch import Backend, rotation_bytes
 from cktune.model.matrix import dense
 from cktune.model.plan import Slot, ceil_div
 from cktune.model.problems import AnyProblem
@@ -21,6 +21,7 @@ from cktune.runtime.fork_safety import lock_delaying_fork
 from cktune.runtime.torch_memory import TorchMemory, matrix_form
 
 _MOST_RESULTS = 256
+_MOST_RESULTS_ON_AMD = 2048  # The Infinity Cache is several times as large as NVIDIA's L2.
 
 _in_cpu_call = lock_delaying_fork()  # A child must not inherit a lock that a kernel holds.
 
@@ -70,8 +71,7 @@ def eager_call(torch: Any, device: Device, problem: AnyProblem) -> Executable:
     compute: Callable[..., Any] = EagerProgram(torch, memory.device, problem)
     if problem.op == CONV and device.backend is not Backend.CPU:
         compute = BestOfSearches(torch, device, problem, compute)
-    # Results are held for a while, so that they go round cold memory as C's copies do.
-    held = min(ceil_div(3 * device.reported_cache_bytes, problem.bytes_moved), _MOST_RESULTS)
+    held = results_held(device, problem)
     results: deque[Any] = deque()
 
     def tensors_at(addresses: Sequence[int]) -> dict[int, Any]:
@@ -107,6 +107,13 @@ def eager_call(torch: Any, device: Device, problem: AnyProblem) -> Executable:
     executable.without_copy = without_copy
     executable.warm_up_launches, without_copy.warm_up_launches = 1, 2 * held + 2
     return executable
+
+
+def results_held(device: Device, problem: AnyProblem) -> int:
+    """Results are held for a while, so that they go round cold memory as C's copies do."""
+    rotation = rotation_bytes(device.model.arch, device.reported_cache_bytes)
+    most = _MOST_RESULTS_ON_AMD if device.backend is Backend.HIP else _MOST_RESULTS
+    return min(ceil_div(rotation, problem.bytes_moved), most)
 
 
 def _fork_guard(torch: Any, device: Device) -> AbstractContextManager[Any]:

@@ -5,7 +5,9 @@ slower than the next search's. It keeps one result for each setting of `allow_tf
 `deterministic`, so each setting that leaves the accuracy as it is gives a search of its own.
 """
 
-from collections.abc import Callable, Mapping
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from cktune.model.arch import Backend
@@ -13,6 +15,7 @@ from cktune.model.problems import AnyProblem
 from cktune.model.types import DataType
 from cktune.runtime.device import Device
 
+_MIOPEN_CHANNELS_LAST = "PYTORCH_MIOPEN_SUGGEST_NHWC"
 _TIMED_LAUNCHES = 10
 _HEAD_START_CYCLES = 4_000_000  # About 2 ms, in which the host queues all the timed launches.
 
@@ -27,6 +30,7 @@ class BestOfSearches:
         self, torch: Any, device: Device, problem: AnyProblem, compute: Callable[..., Any]
     ) -> None:
         self._torch, self._compute, self._index = torch, compute, device.index
+        self._layouts = _channels_last_for_miopen if device.backend is Backend.HIP else nullcontext
         deterministic = bool(torch.backends.cudnn.deterministic)
         settings = [(False, deterministic)]
         if device.backend is Backend.CUDA:  # MIOpen stores its search, so it would only repeat.
@@ -40,7 +44,7 @@ class BestOfSearches:
         if len(self._settings) > 1:
             with self._torch.cuda.device(self._index):
                 self._search(tensors)
-        with self._flags(self._settings[0]):
+        with self._flags(self._settings[0]), self._layouts():
             return self._compute(tensors)
 
     def _search(self, tensors: Mapping[int, Any]) -> None:
@@ -69,3 +73,19 @@ class BestOfSearches:
         return self._torch.backends.cudnn.flags(
             enabled=True, benchmark=True, deterministic=deterministic, allow_tf32=allow_tf32
         )
+
+
+@contextmanager
+def _channels_last_for_miopen() -> Iterator[None]:
+    """Otherwise PyTorch transposes every tensor to channels first, and that would be timed too.
+
+    It reads the variable at each call, so the program's own convolutions stay as they were.
+    """
+    if _MIOPEN_CHANNELS_LAST in os.environ:
+        yield
+        return
+    os.environ[_MIOPEN_CHANNELS_LAST] = "1"
+    try:
+        yield
+    finally:
+        os.environ.pop(_MIOPEN_CHANNELS_LAST, None)

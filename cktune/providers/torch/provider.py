@@ -29,9 +29,10 @@ _OPERATIONS = GEMM, CONV, ELEMENTWISE
 _LIBRARIES = {
     (Backend.CUDA, GEMM): "cuBLAS",
     (Backend.CUDA, CONV): "cuDNN",
-    (Backend.HIP, GEMM): "hipBLASLt",
     (Backend.HIP, CONV): "MIOpen",
 }
+# PyTorch keeps CUDA's names for its BLAS back ends on ROCm.
+_ROCM_BLAS_LIBRARIES = {"Cublas": "rocBLAS", "Cublaslt": "hipBLASLt", "Ck": "Composable Kernel"}
 
 
 class PyTorch(Provider):
@@ -83,13 +84,24 @@ class _Call(LibraryCall):
         return eager_call(torch, device, problem)
 
 
+def _library(problem: AnyProblem, device: Device) -> str | None:
+    """On ROCm, PyTorch's choice depends on its release, its settings and every visible GPU."""
+    import torch
+
+    if (device.backend, problem.op) != (Backend.HIP, GEMM):
+        return _LIBRARIES.get((device.backend, problem.op))
+    if torch.cuda.tunable.is_enabled():
+        return "TunableOp's choice"
+    return _ROCM_BLAS_LIBRARIES.get(torch.backends.cuda.preferred_blas_library().name)
+
+
 def _label(problem: AnyProblem, device: Device) -> str:
     import torch
 
     from cktune.providers.torch.eager import fused_activation
 
     label = f"PyTorch {torch.__version__}"
-    if library := _LIBRARIES.get((device.backend, problem.op)):
+    if library := _library(problem, device):
         label = f"{library} ({label})"
     if problem.fusion and not (problem.is_one_blas_call or fused_activation(problem)):
         label += ", unfused"
