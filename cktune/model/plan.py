@@ -48,11 +48,6 @@ class Scalar:
 
 
 @dataclass(frozen=True)
-class DieCount(Scalar):
-    """An argument that an AMD device replaces with the number of its own dies."""
-
-
-@dataclass(frozen=True)
 class Pointer:
     slot: int
     size: int = 0

@@ -1,7 +1,6 @@
 """AMD GPUs, through hip-python 7 or 10."""
 
 import ctypes
-import dataclasses
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -10,9 +9,10 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 from hip import hip
 
 from cktune import rocm
+from cktune.compile.amd_dies import with_dies
 from cktune.errors import DeviceError, InputError, UnsupportedGpuError
 from cktune.model.arch import Backend, Clocks, DeviceModel, Roofline, architectures
-from cktune.model.plan import DieCount, Launch
+from cktune.model.plan import Launch
 from cktune.model.source import CodeObject
 from cktune.model.types import DataType
 from cktune.runtime.device import BoundLaunch
@@ -142,6 +142,7 @@ class HipDevice:
             )
         self.driver = "HIP " + ".".join(map(str, _runtime_version()))
         self.reported_cache_bytes = int(properties.l2CacheSize)
+        self._code_with_dies: dict[str, CodeObject] = {}
 
     @functools.cached_property
     def dies(self) -> int:
@@ -205,11 +206,9 @@ class HipDevice:
         _check(hip.hipMemsetAsync(address, byte, size, stream))
 
     def bind(self, code: CodeObject, launch: Launch) -> BoundLaunch:
-        arguments = tuple(
-            DieCount(argument.format, self.dies) if isinstance(argument, DieCount) else argument
-            for argument in launch.arguments
-        )
-        return self._launcher.bind(code, dataclasses.replace(launch, arguments=arguments))
+        if code.digest not in self._code_with_dies:
+            self._code_with_dies[code.digest] = with_dies(code, self.dies)
+        return self._launcher.bind(self._code_with_dies[code.digest], launch)
 
     @_on_device
     def create_stream(self) -> int:

@@ -14,10 +14,21 @@ struct Work {
   u32 batch, slice, row, column;
 };
 
+// One AMD architecture's products and partitions differ in their dies, so the device overwrites
+// this value before it loads the code.
+#if defined(__HIP__)
+extern "C" {
+__attribute__((constant, used)) u32 cktune_dies = kDies;
+}
+#else
+constexpr u32 cktune_dies = kDies;
+#endif
+
 // Blocks go to the dies in turn, and each die has an L2 of its own. So a die gets a contiguous run
 // of the work, which goes down strips of tiles: those in flight then share their operands.
-CKTUNE_INLINE Work locate(u32 index, u32 count, u32 tile_rows, u32 tile_columns, u32 dies) {
+CKTUNE_INLINE Work locate(u32 index, u32 count, u32 tile_rows, u32 tile_columns) {
   constexpr u32 kStrip = 8;
+  const u32 dies = kDies > 1 ? cktune_dies : 1;
   const u32 die = index % dies;
   const u32 order = die * (count / dies) + smaller(die, count % dies) + index / dies;
   const u32 part = order / (tile_rows * tile_columns), in_part = order % (tile_rows * tile_columns);
@@ -28,19 +39,10 @@ CKTUNE_INLINE Work locate(u32 index, u32 count, u32 tile_rows, u32 tile_columns,
           in_strip / height * kColumns};
 }
 
-// One AMD architecture's products and partitions differ in their dies, so the launch says.
-#if defined(CKTUNE_AMD)
-#define CKTUNE_DIES_PARAMETER , u32 device_dies
-#else
-#define CKTUNE_DIES_PARAMETER
-constexpr u32 device_dies = 1;
-#endif
-
 CKTUNE_KERNEL_OF(kThreads)
 gemm(const Element* a, const Element* b, Output* c, Sum* partials, i64 lda, i64 ldb, i64 ldc,
      i64 a_step, i64 b_step, i64 c_step, u32 m, u32 n, u32 k, u32 batches, Factors factors,
-     Window all CKTUNE_DIES_PARAMETER) {
-  const u32 dies = kDies > 1 ? device_dies : 1;
+     Window all) {
   const u32 tile_rows = ceil_div<u32>(m, kRows), tile_columns = ceil_div<u32>(n, kColumns);
   const u32 count = tile_rows * tile_columns * kSplitK * batches;
   const u32 steps = ceil_div<u32>(k, kDepth), steps_each = ceil_div<u32>(steps, kSplitK);
@@ -51,7 +53,7 @@ gemm(const Element* a, const Element* b, Output* c, Sum* partials, i64 lda, i64 
 
   for (WorkItem item = kStreamK ? stream.first() : stream.whole(block_index()); item.steps;
        item = kStreamK ? stream.next(item) : stream.whole(item.unit + block_count())) {
-    const Work work = locate(item.unit, count, tile_rows, tile_columns, dies);
+    const Work work = locate(item.unit, count, tile_rows, tile_columns);
     const Window window = all.of_batch(work.batch);
     const u32 batch = window.group(work.batch), depth = window.depth(k);
     const Operands operands{{a + batch * a_step, lda, m, work.row, window, depth},

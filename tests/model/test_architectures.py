@@ -2,10 +2,10 @@
 
 import pytest
 
-from cktune import InputError, Kernel, Problem, fp16_rcr
+from cktune import InputError, Kernel, fp16_rcr
 from cktune.compile import cache
+from cktune.compile.amd_dies import with_dies
 from cktune.model.arch import architecture, architectures
-from cktune.model.plan import DieCount
 from tests.amd import amd_compilers, disassemble
 from tests.support import cli
 
@@ -44,6 +44,11 @@ def test_dies_follow_the_product_and_its_partition():
     assert [architecture("gfx942").dies_with(count) for count in units.values()] == [8, 6, 4, 4, 1]
 
 
-def test_the_tile_family_asks_an_amd_device_for_its_dies():
-    plan = Kernel(fp16_rcr(64, 64, 32, "gfx942")).plan(Problem(64, 64, 64))
-    assert DieCount("I", 8) in plan.launches[0].arguments
+def test_a_tile_kernel_reads_its_dies_from_a_variable_that_can_be_overwritten():
+    source = Kernel(fp16_rcr(64, 64, 32, "gfx942")).source()
+    for compiler in amd_compilers("gfx942"):
+        code = compiler.compile(source.text)
+        pairs = zip(code.binary, with_dies(code, 6).binary, strict=True)
+        assert [(old, new) for old, new in pairs if old != new] == [(8, 6)]
+        # Had the compiler folded the value, nothing would take the variable's address.
+        assert "s_getpc_b64" in disassemble(code.binary, "gfx942")

@@ -318,17 +318,20 @@ print(*(device.spec for device in devices), *(found.ok for found in diagnosis._g
     assert done.out.split() == ["hip:1", "hip:1", "hip:1", "False", "True"], done.err
 
 
-@pytest.mark.usefixtures("_echo")
 @pytest.mark.parametrize(("reported", "dies"), [("6", 6), ("0", 8)], ids=["told", "not told"])
-def test_a_kernel_is_given_the_dies_of_its_device(stand_in, reported, dies):
-    script = """
-from cktune.model.plan import DieCount
-out = zeros()
-told = replace(echo, arguments=(*echo.arguments[:-1], DieCount("I", 99)))
-device.bind(code, told)([out.address], stream)
-print(read(out)[3], hip.hipGetLastError()[0].name)"""
-    done = python("-c", _PRELUDE + script, STAND_IN_DIES=reported, **stand_in)
-    assert done.out.split() == [str(dies), "hipSuccess"], done.err
+def test_a_kernel_is_loaded_with_the_dies_of_its_device(stand_in, reported, dies):
+    amd_compilers("gfx942")
+    script = f"""from types import SimpleNamespace
+from hip import hip
+from cktune import Kernel, fp16_rcr
+from cktune.compile import amd_dies, cache
+from cktune.runtime.hip import HipDevice
+device, code = HipDevice(0), cache.compiled(Kernel(fp16_rcr(64, 64, 32, "gfx942")).source())
+device._launcher = SimpleNamespace(bind=lambda loaded, launch: loaded)
+assert device.bind(code, None) == amd_dies.with_dies(code, {dies})
+assert hip.hipGetLastError()[0] == 0"""
+    done = python("-c", script, STAND_IN_DIES=reported, **stand_in)
+    assert done.code == 0, done.err
 
 
 def test_the_device_describes_itself(stand_in):

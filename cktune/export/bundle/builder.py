@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from cktune.compile import cache
+from cktune.compile.amd_dies import with_dies
 from cktune.dispatch.ranking import Ranking
 from cktune.errors import CompileError
 from cktune.export.bundle.choices import Choices, Chooser
@@ -49,6 +50,8 @@ def export_bundle(
         progress._show("plan", f"Planning {len(served)} shape(s)", done, len(served), "")
         shapes.append(chooser.choices(shape, tuned))
     codes = _compiled({kernel: None for each in shapes for kernel in each.plans}, progress)
+    dies = arch.dies_with(ranking.device.compute_units)
+    codes = {kernel: with_dies(code, dies) for kernel, code in codes.items()}
     _warn_of_gaps(ranking, registry, shapes, codes)
     is_cpu = arch.backend is Backend.CPU
     pool = cache.compiled(Source.assemble("host/pool.cpp", arch.name)) if is_cpu else None

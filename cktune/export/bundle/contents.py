@@ -22,17 +22,7 @@ from cktune.export.bundle.symbols import Formula, Formulas, Operator, Symbol
 from cktune.export.bundle.tracing import Case
 from cktune.kernels.kernel import Kernel
 from cktune.model.arch import Architecture, Backend
-from cktune.model.plan import (
-    Argument,
-    DieCount,
-    Group,
-    Launch,
-    LaunchPlan,
-    Pointer,
-    Scalar,
-    Slot,
-    TensorMap,
-)
+from cktune.model.plan import Argument, Group, Launch, LaunchPlan, Pointer, Scalar, Slot, TensorMap
 from cktune.model.source import CodeObject
 from cktune.ops.gemm.problem import Problem
 
@@ -49,7 +39,6 @@ _KNOWN_FIELDS: Mapping[type, str] = {
     "blocks_yz threads_yz",
     Group: "members",
     Scalar: "format value",
-    DieCount: "format value",
     Pointer: "slot size",
     TensorMap: "slot element_bytes sizes stride_bytes box swizzle_bytes offset tf32",
 }

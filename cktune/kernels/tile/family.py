@@ -23,11 +23,10 @@ from cktune.kernels.specialising import assemble, fusion_members
 from cktune.kernels.tile.algorithm import TileAlgorithm, TileKey, TilePipeline
 from cktune.kernels.tile.geometry import COMFORTABLE_LOAD, VECTOR_BYTES, Geometry, warp_tiles
 from cktune.kernels.window import MatrixProblem, gathered_channels, strides_of, window_of
-from cktune.model.arch import SIMDS, Architecture, Backend
+from cktune.model.arch import SIMDS, Architecture
 from cktune.model.plan import (
     Alignments,
     Argument,
-    DieCount,
     Group,
     Launch,
     LaunchPlan,
@@ -229,8 +228,6 @@ class Tile(MatrixFamily[TileAlgorithm, MatrixProblem]):
             factors,
             window,
         )
-        if geometry.arch.backend is Backend.HIP:
-            arguments += (DieCount("I", geometry.arch.dies),)
         shared = geometry.dynamic_shared_bytes
         launches = [
             Launch("gemm", blocks, geometry.threads, arguments, shared, blocks_per_unit=per_unit)
