@@ -305,6 +305,12 @@ def test_a_gpus_ranking_is_refused_without_one():
         ck.prepare(RELEASED / "h100.json")
 
 
+def test_an_older_pytorch_is_refused_with_its_version():
+    script = "import torch; torch.__version__ = type(torch.__version__)('2.9.1+rocm6.4')"
+    outcome = python("-c", f"{script}; import cktune.torch")
+    assert "needs PyTorch 2.11 or later, and this is 2.9.1+rocm6.4" in outcome.err
+
+
 def test_without_pytorch_the_import_names_the_extra():
     outcome = python("-c", "import sys; sys.modules['torch'] = None; import cktune.torch")
     assert 'pip install ".[torch]"' in outcome.err

@@ -348,7 +348,10 @@ int launch_graph(Graph* graph, uint64_t stream) {
 
 }  // namespace
 
-extern "C" int cuGetProcAddress_v2(const char* name, void** out) {
+extern "C" int cuGetProcAddress_v2(const char* name, void** out, int version) {
+  int own_version = 0;
+  driver_version(&own_version);
+  if (version > own_version) return *out = nullptr, kInvalidValue;
   static const std::map<std::string, void*> kFunctions{
       {"cuDriverGetVersion", (void*)driver_version},
       {"cuDeviceGetCount", (void*)give<1>},

@@ -1,14 +1,20 @@
 """The CUDA layer, through the real bindings, against a stand-in driver."""
 
 import json
+import os
 import struct
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
+from tests.amd import unavailable
 from tests.own_kernels import need_toolchain
 from tests.support import ROOT, python
+
+_CUDA_12 = Path(sys.prefix, "cuda-12")
+"""The bindings and the NVRTC that PyTorch's CUDA 12.8 build brings."""
 
 _LAUNCHES = """
 import threading
@@ -46,6 +52,19 @@ def test_each_launch_carries_its_own_addresses_and_stream(driver):
     assert (first["map0"], first["map1"]) == ([1 << 30, 64, 4096], [2 << 30, 64, 8192])
     assert (second["map0"][0], second["map2"][0], second["output"]) == (4 << 30, 6 << 30, 6 << 30)
     assert (first["stream"], second["stream"]) == (0, 77)
+
+
+def test_cuda_12_runs_on_its_own_driver_though_nvrtc_13_is_installed_too(driver):
+    if not _CUDA_12.exists():
+        unavailable(f"needs CUDA 12's packages, which .ci/run installs in {_CUDA_12}")
+    older = {"PYTHONPATH": f"{ROOT}{os.pathsep}{_CUDA_12}", "STAND_IN_DRIVER_VERSION": "12040"}
+    script = f"""{_LAUNCHES}
+from cktune.compile.compilers import compiler_for
+print(compiler_for("sm90").version)"""
+    done = python("-c", script, **driver | older)
+    assert done.code == 0, done.err
+    first, _, compiler = done.out.splitlines()
+    assert (json.loads(first)["grid"], compiler) == (120, "NVRTC 12.8")
 
 
 def test_a_captured_dependent_launch_starts_once_its_predecessor_has_begun(driver):
