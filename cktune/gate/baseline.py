@@ -44,6 +44,17 @@ class Footprint(NamedTuple):
     shared_bytes: int
     waves_per_simd: float
     matrix_instruction: str | None
+    longest_mfma_run: int | None = None
+    """This and the fields below are of a CDNA kernel's main loop. None is not known."""
+    lds_read_conflicts: int | None = None
+    estimated_matrix_busy: float | None = None
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            name: value
+            for name, value in self._asdict().items()
+            if value is not None or name not in self._field_defaults
+        }
 
 
 @dataclass(frozen=True)
@@ -159,7 +170,7 @@ class Baseline:
         if not is_version_1:
             head["chosen_by"] = chosen_by | {"providers": choice.providers}
             head["versions"] = self.versions
-        footprints = {name: f and f._asdict() for name, f in sorted(self.footprints.items())}
+        footprints = {name: f and f.to_json() for name, f in sorted(self.footprints.items())}
         code = {each.digest: base64.b64encode(zlib.compress(each.binary, 9)) for each in compiled}
         # A line for each kernel and each problem, so that a diff reads well.
         parts = [
@@ -320,4 +331,14 @@ def _read_footprint(facts: Mapping[str, Any] | None) -> Footprint | None:
         raise InputError(f"{instruction!r} is no matrix instruction.")
     counts = (int(facts[name]) for name in ("registers", "spills", "shared_bytes"))
     registers, spills, shared_bytes = counts
-    return Footprint(registers, spills, shared_bytes, float(facts["waves_per_simd"]), instruction)
+    run, conflicts, busy = map(facts.get, Footprint._field_defaults)
+    return Footprint(
+        registers,
+        spills,
+        shared_bytes,
+        float(facts["waves_per_simd"]),
+        instruction,
+        None if run is None else int(run),
+        None if conflicts is None else int(conflicts),
+        None if busy is None else float(busy),
+    )

@@ -16,14 +16,23 @@ from cktune.model.workload import NamedProblem
 from cktune.tuning.candidates import KernelChoice, of_type
 from cktune.tuning.programs import Progress
 
+_BUSY_TOLERANCE = 0.01  # One moved scalar instruction shifts the estimate by less.
+
 
 def footprint(kernel: Kernel, code: CodeObject) -> Footprint | None:
     described = describe_code(kernel, code)
     if not ((used := described.resources) and described.occupancy):
         return None
-    waves = described.occupancy.waves_per_simd
+    loop = described.main_loop
     return Footprint(
-        used.registers, used.spills, described.shared_bytes, waves, used.matrix_instruction
+        used.registers,
+        used.spills,
+        described.shared_bytes,
+        described.occupancy.waves_per_simd,
+        used.matrix_instruction,
+        loop.longest_run if loop else None,
+        described.lds_read_conflicts,
+        loop.estimate.matrix_busy if loop and loop.estimate else None,
     )
 
 
@@ -54,12 +63,13 @@ def check_static(gated: GatedSet, progress: Progress) -> Outcome:
             findings.append(Finding(name, Verdict.WORSE, reason=f"it no longer exists. {error}"))
     offered = [*_on_offer(gated, kernels), *gated.new_users_kernels]
     others = [kernel for kernel in offered if kernel.id not in baseline.footprints]
-    compiled = set()
+    compiled, unjudged = set(), 0
     for name, found in inspect([*kernels, *others], progress).items():
         if name in baseline.footprints:
             verdict, reason = _judge(baseline.footprints[name], found)
             finding = Finding(name, verdict, reason=reason, kernel=name, baseline_kernel=name)
             findings.append(finding)
+            unjudged += _lacks_schedule(baseline.footprints[name], found)
         elif not isinstance(found, CompileError):
             compiled.add(name)
         elif not gated.excuses(name, Status.COMPILE_ERROR):
@@ -67,6 +77,11 @@ def check_static(gated: GatedSet, progress: Progress) -> Outcome:
             findings.append(Finding(name, Verdict.BROKEN, reason=reason, kernel=name))
     findings += [_new_problem(gated, item) for item in gated.new_problems]
     notes = new_kernels_note(filter(gated.is_new, compiled), "compile")
+    if unjudged:
+        notes.append(
+            f"The main loops of {unjudged} kernel(s) were not fully judged: no loop was found, or "
+            f"no llvm-objdump and llvm-mca that know {choice.arch}."
+        )
     if called := sum(entry.code is None for entry in baseline.entries):
         notes.append(
             f"{called} problem(s) run a library's kernel, which only a timed check judges."
@@ -132,7 +147,28 @@ def _judge(
         f"the matrix instruction went from {before or 'none'} to {after or 'none'}": (
             slowness(after) - slowness(before)
         ),
+        **_schedule_losses(old, new),
     }
     if not (changes := "; ".join(change for change, loss in losses.items() if loss)):
         return Verdict.SAME, None
     return Verdict.WORSE if max(losses.values()) > 0 else Verdict.BETTER, changes
+
+
+def _schedule_losses(old: Footprint, new: Footprint) -> dict[str, float]:
+    """Each figure counts only where both sides have it."""
+    losses: dict[str, float] = {}
+    if (before := old.longest_mfma_run) and (after := new.longest_mfma_run):
+        losses[f"the longest run of MFMAs went from {before} to {after}"] = after - before
+    if (before := old.lds_read_conflicts) and (after := new.lds_read_conflicts):
+        losses[f"LDS reads went from {before}-way to {after}-way bank conflicts"] = after - before
+    was, now_busy = old.estimated_matrix_busy, new.estimated_matrix_busy
+    if was and now_busy and abs(was - now_busy) > _BUSY_TOLERANCE:
+        change = f"the matrix units' estimated busy share went from {was:.1%} to {now_busy:.1%}"
+        losses[change] = was - now_busy
+    return losses
+
+
+def _lacks_schedule(old: Footprint | None, new: Footprint | CompileError | None) -> bool:
+    if old is None or not isinstance(new, Footprint):
+        return False
+    return not old.to_json().keys() <= new.to_json().keys()

@@ -69,6 +69,10 @@ class Generator(ABC, Generic[A, P]):
         """What the key's fields mean in this family, for `describe`."""
         return {}
 
+    def lds_read_conflicts(self, key: KernelKey[A]) -> int | None:
+        """How many ways the main loop's reads conflict, if the family models the banks."""
+        return None
+
     @abstractmethod
     def source(self, key: KernelKey[A], problem: P | None) -> Source:
         """It may depend on anything in the problem. None stands for a plain one."""

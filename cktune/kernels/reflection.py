@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from cktune.compile import cache
+from cktune.compile.amd_schedule import MainLoop, main_loop
 from cktune.errors import CompileError, InputError
 from cktune.kernels.common import spell_instance
 from cktune.kernels.families import space_of
@@ -66,6 +67,10 @@ class Description:
     """Static and dynamic together. On a CPU, each thread's scratch memory."""
     resources: Resources | None
     occupancy: Occupancy | None
+    main_loop: MainLoop | None
+    """Of a kernel with MFMAs, where LLVM's tools are installed."""
+    lds_read_conflicts: int | None
+    """How many ways, by the family's model of the banks. 1 is free of conflicts."""
 
 
 def describe(kernel: Kernel) -> Description:
@@ -86,6 +91,15 @@ def describe_code(kernel: Kernel, code: CodeObject) -> Description:
         )
     instance = kernel.key.entry if isinstance(kernel.key, UserKey) else read_instance(code)
     version = cache.compiler_of(kernel.source()).version
+    has_mfma = resources is not None and resources.matrix_instruction == "MFMA"
     return Description(
-        kernel, instance, version, launch.block_size, shared_bytes, resources, occupancy
+        kernel,
+        instance,
+        version,
+        launch.block_size,
+        shared_bytes,
+        resources,
+        occupancy,
+        main_loop(code.binary, kernel.arch) if has_mfma else None,
+        kernel._family.lds_read_conflicts(kernel.key),
     )

@@ -79,7 +79,8 @@ class Architecture:
     instructions: Mapping[str, Sequence[str]] = field(default_factory=dict)
     """The matrix instructions' shapes, by input type."""
     deep_warp_tiles: Mapping[str, Sequence[str]] = field(default_factory=dict)
-    """By input type, further warp tiles, each twice as deep as the deepest usual one."""
+    """By input type, further instructions, whose operands take two reads from shared memory."""
+    lds_banks: int = 32
     operand_copies: int = 1
     """How many lanes must each hold the same element of a matrix instruction's operand."""
     unit: ComputeUnit | None = None

@@ -6,6 +6,7 @@ from rich.table import Table
 from rich.text import Text
 from rich.tree import Tree
 
+from cktune.compile.amd_schedule import LEGEND, llvm_tool
 from cktune.kernels.reflection import Description
 from cktune.model.arch import Architecture, architecture
 from cktune.model.operation_registry import operation_named
@@ -33,6 +34,7 @@ def traits(described: Description) -> Traits:
             **kernel._family.traits(kernel.key),
         },
         "Resources": _resources(described),
+        **({"Main loop": facts} if (facts := _main_loop(described)) else {}),
     }
 
 
@@ -66,6 +68,28 @@ def _resources(described: Description) -> dict[str, str]:
     }
 
 
+def _main_loop(described: Description) -> dict[str, str]:
+    facts, loop, arch = {}, described.main_loop, described.kernel.arch
+    if loop:
+        facts["Pattern"] = loop.pattern
+        facts["Legend"] = LEGEND
+        facts["Longest run of MFMAs"] = f"{loop.longest_run} of {loop.mfmas}"
+        facts["Matrix units busy (estimate)"] = f"needs an llvm-mca that can read this {arch} code"
+        if estimate := loop.estimate:
+            facts["Matrix units busy (estimate)"] = (
+                f"{estimate.matrix_busy:.0%} of {estimate.cycles} cycles, by llvm-mca for one wave"
+            )
+    elif described.resources and described.resources.matrix_instruction == "MFMA":
+        readable = llvm_tool("llvm-objdump", arch)
+        facts["Pattern"] = "none found" if readable else f"needs an llvm-objdump that knows {arch}"
+    if ways := described.lds_read_conflicts:
+        verdict = "none" if ways == 1 else f"{ways}-way"
+        facts["LDS read conflicts"] = (
+            f"{verdict}, by a model of {architecture(arch).lds_banks} banks"
+        )
+    return facts
+
+
 def brief(described: Description) -> str:
     key, resources = described.kernel.key, described.resources
     split = f", K in {key.signature.split_k} slices" if key.signature.split_k > 1 else ""
@@ -89,7 +113,7 @@ def tree(described: Description) -> Tree:
 
 
 def document(described: Description) -> dict[str, Any]:
-    resources, occupancy = described.resources, described.occupancy
+    resources, occupancy, loop = described.resources, described.occupancy, described.main_loop
     return {
         "id": described.kernel.id,
         "arch": described.kernel.arch,
@@ -103,6 +127,14 @@ def document(described: Description) -> dict[str, Any]:
             "matrix_instruction": resources and resources.matrix_instruction,
             "threads": described.threads,
             "occupancy": occupancy and occupancy._asdict(),
+            "lds_read_conflicts": described.lds_read_conflicts,
+        },
+        "main_loop": loop
+        and {
+            "pattern": loop.pattern,
+            "mfmas": loop.mfmas,
+            "longest_mfma_run": loop.longest_run,
+            "estimate": loop.estimate and loop.estimate._asdict(),
         },
     }
 

@@ -62,6 +62,10 @@ using i64 = long long;
 
 #define CKTUNE_KERNEL CKTUNE_KERNEL_OF(128)
 
+#if defined(CKTUNE_AMD) && !defined(__GFX11__) && !defined(__GFX12__)
+#define CKTUNE_CDNA
+#endif
+
 // Keeps to few enough registers for so many blocks to share a compute unit.
 #if defined(__CUDACC_RTC__)
 #define CKTUNE_KERNEL_RESIDENT(threads, blocks) \

@@ -54,6 +54,7 @@ inline void __syncthreads() { emulator::pause(emulator::Pause::kBarrier); }
 #define __builtin_amdgcn_fence(order, scope)
 #define __builtin_amdgcn_sched_barrier(mask)
 #define __builtin_amdgcn_s_setprio(priority)
+#define __builtin_amdgcn_readfirstlane(value) (value)
 
 #define CKTUNE_EMULATE(Layout, Format) emulator::built_in<emulator::Layout, emulator::Format>
 #define CKTUNE_EMULATE_MFMA(side, depth, Format) \
@@ -78,6 +79,8 @@ inline void __syncthreads() { emulator::pause(emulator::Pause::kBarrier); }
 #define __builtin_amdgcn_mfma_f32_16x16x32_fp8_fp8 CKTUNE_EMULATE_MFMA(16, 32, FP8)
 #define __builtin_amdgcn_mfma_f32_32x32x16_bf8_bf8 CKTUNE_EMULATE_MFMA(32, 16, BF8)
 #define __builtin_amdgcn_mfma_f32_16x16x32_bf8_bf8 CKTUNE_EMULATE_MFMA(16, 32, BF8)
+#define __builtin_amdgcn_mfma_scale_f32_32x32x64_f8f6f4 emulator::f8f6f4<emulator::Mfma<32, 64>>
+#define __builtin_amdgcn_mfma_scale_f32_16x16x128_f8f6f4 emulator::f8f6f4<emulator::Mfma<16, 128>>
 #define __builtin_amdgcn_wmma_f32_16x16x16_f16_w32 CKTUNE_EMULATE(Rdna3Wmma, F16)
 #define __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32 CKTUNE_EMULATE(Rdna3Wmma, BF16)
 #define __builtin_amdgcn_wmma_f32_16x16x16_f16_w32_gfx12 CKTUNE_EMULATE(Rdna4Wmma<2>, F16)

@@ -90,7 +90,7 @@ struct MmaSync {
 // Two of them, since the first lane starts its next instruction before the last has finished this
 // one.
 inline struct Exchange {
-  double a[32][64], b[32][64];  // By row and k, and by column and k.
+  double a[32][128], b[32][128];  // By row and k, and by column and k.
   uint32_t lines[32][4];
 } exchanges[2];
 
@@ -135,6 +135,17 @@ Sums built_in(Operand a, Operand b, Sums c, int = 0, int = 0, int = 0) {
   multiply<Layout, Format, BFormat>(d, &a, &b);
   memcpy(&c, d, sizeof c);
   return c;
+}
+
+// gfx950's f8f6f4 instructions, with no scales. Format 0 is fp8, and 1 is bf8.
+template <class Layout, class Operand, class Sums>
+Sums f8f6f4(Operand a, Operand b, Sums c, int a_format, int b_format, int, int a_scale, int,
+            int b_scale) {
+  if (a_format > 1 || b_format > 1 || a_scale || b_scale)
+    fail("uses a form of MFMA that is not emulated");
+  if (a_format)
+    return b_format ? built_in<Layout, BF8, BF8>(a, b, c) : built_in<Layout, BF8, FP8>(a, b, c);
+  return b_format ? built_in<Layout, FP8, BF8>(a, b, c) : built_in<Layout, FP8, FP8>(a, b, c);
 }
 
 template <class Layout, class Operand, class Sums>

@@ -23,6 +23,21 @@ inline void* check_global(const void* pointer, size_t size, size_t alignment) {
   return const_cast<void*>(pointer);
 }
 
+// buffer_load_dwordx4 from a raw buffer, at any alignment. Past the buffer's size it gives zeros.
+template <class FourWords>
+FourWords raw_buffer_load(FourWords descriptor, unsigned offset, unsigned scalar_offset, unsigned) {
+  FourWords loaded{};
+  const uint64_t size = descriptor[2];
+  if (descriptor[1] >> 16 || descriptor[3] != 0x20000 || scalar_offset)
+    fail("uses a form of buffer load that is not emulated");
+  if (offset >= size) return loaded;
+  if (offset + sizeof loaded > size) fail("loads across the end of a buffer");
+  const uint64_t address = (uint64_t{descriptor[1]} << 32 | descriptor[0]) + offset;
+  __builtin_memcpy(&loaded, check_global(reinterpret_cast<void*>(address), sizeof loaded, 1),
+                   sizeof loaded);
+  return loaded;
+}
+
 constexpr unsigned kMostSharedBytes = 256 << 10;
 constexpr unsigned kSeveralThreads = ~0u;
 

@@ -73,6 +73,16 @@ CKTUNE_INLINE Sums matrix_instruction(Bits a, Bits b, Sums c) {
   CKTUNE_MFMA(bf16, 16, 32, f32_16x16x32_bf16, as<__bf16>)
   CKTUNE_MFMA(int8, 32, 32, i32_32x32x32_i8, as<int>)
   CKTUNE_MFMA(int8, 16, 64, i32_16x16x64_i8, as<int>)
+  // Format 0 is fp8 and 1 is bf8. Scales that are the constant 0 select the unscaled instruction.
+  constexpr int kFormatA = kSame<E, bf8>, kFormatB = kSame<F, bf8>;
+  if constexpr (kSide == 32 && kStep == 64) {
+    return __builtin_amdgcn_mfma_scale_f32_32x32x64_f8f6f4(as<int>(a), as<int>(b), c, kFormatA,
+                                                           kFormatB, 0, 0, 0, 0);
+  }
+  if constexpr (kSide == 16 && kStep == 128) {
+    return __builtin_amdgcn_mfma_scale_f32_16x16x128_f8f6f4(as<int>(a), as<int>(b), c, kFormatA,
+                                                            kFormatB, 0, 0, 0, 0);
+  }
 #endif
 #endif
 }
@@ -111,14 +121,16 @@ struct AmdInstruction {
     return read_a(tile, line, byte, lane);
   }
 
+  // One of the kSteps instructions of multiply().
+  CKTUNE_INLINE static void multiply_part(Sums& sums, AFragment a, BFragment b, int part) {
+    using Parts = Pack<Words<kShareBytes / kSteps>, kSteps>;
+    sums = matrix_instruction<BElement, E, kWarpSide, kInstructionDepth>(
+        bit_cast<Parts>(b).at[part], bit_cast<Parts>(a).at[part], sums);
+  }
+
   CKTUNE_INLINE static void multiply(Sums& sums, AFragment a, BFragment b) {
-    using Steps = Pack<Words<kShareBytes / kSteps>, kSteps>;
-    const Steps a_steps = bit_cast<Steps>(a), b_steps = bit_cast<Steps>(b);
     CKTUNE_UNROLL
-    for (int i = 0; i < kSteps; ++i) {
-      sums = matrix_instruction<BElement, E, kWarpSide, kInstructionDepth>(b_steps.at[i],
-                                                                           a_steps.at[i], sums);
-    }
+    for (int part = 0; part < kSteps; ++part) multiply_part(sums, a, b, part);
   }
 
   CKTUNE_INLINE static u32 row(u32 lane, int) { return lane % kWarpSide; }

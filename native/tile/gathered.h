@@ -28,7 +28,7 @@ struct Gathered : Staging<kExtent, kKMajor> {
   }
 
   // Loads are predicated for the padding anyway, so the last part of K needs no other way.
-  CKTUNE_INLINE static u32 vector_steps(u32 depth) { return ceil_div<u32>(depth, kDepth); }
+  CKTUNE_INLINE static u32 vector_steps(u32 depth, u32) { return ceil_div<u32>(depth, kDepth); }
 
   CKTUNE_INLINE Gathered(const Element* data, i64 ld, u32 size, u32 first, const Window& window,
                          u32 depth)
@@ -69,15 +69,18 @@ struct Gathered : Staging<kExtent, kKMajor> {
     return address(lines[kOneLine ? 0 : pass], step * kDepth + k);
   }
 
-  CKTUNE_INLINE void load(Staged& staged, u32 step) const {
+  CKTUNE_INLINE Vector load_vector(u32 step, int pass, int d, bool wanted) const {
+    const Address from = address(step, pass, d);
+    return load_or_zeros(from.pointer, from.inside && wanted);
+  }
+
+  CKTUNE_INLINE void load(Staged& staged, u32 step, bool wanted) const {
     staged.step = step;
     CKTUNE_UNROLL
     for (int pass = 0; pass < kPasses; ++pass) {
       CKTUNE_UNROLL
-      for (int d = 0; d < (kDirect ? 0 : kUnitDepth); ++d) {
-        const Address from = address(step, pass, d);
-        staged.at[pass][d] = load_or_zeros(from.pointer, from.inside);
-      }
+      for (int d = 0; d < (kDirect ? 0 : kUnitDepth); ++d)
+        staged.at[pass][d] = load_vector(step, pass, d, wanted);
     }
   }
 

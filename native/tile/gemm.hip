@@ -5,6 +5,7 @@
 // cktune/kernels/tile/ defines the constants ahead of this file.
 #include "common/reflection.h"
 #include "common/relayout.h"
+#include "tile/cdna_pipelines.h"
 #include "tile/recompute.h"
 #include "tile/stream.h"
 
@@ -39,7 +40,24 @@ CKTUNE_INLINE Work locate(u32 index, u32 count, u32 tile_rows, u32 tile_columns)
           in_strip / height * kColumns};
 }
 
+// How many steps of K both operands load as whole vectors. Only on CDNA can they differ.
+CKTUNE_INLINE u32 vector_steps(u32 m, u32 n, u32 k) {
+#if defined(CKTUNE_CDNA)
+  return smaller(OperandA::vector_steps(k, m), OperandB::vector_steps(k, n));
+#else
+  return OperandA::vector_steps(k, m);
+#endif
+}
+
+// The compiler keeps to few enough registers for kResidentWaves waves to share a SIMD.
+#if defined(CKTUNE_CDNA) && !defined(CKTUNE_EMULATOR)
+#define CKTUNE_OCCUPANCY __attribute__((amdgpu_waves_per_eu(kResidentWaves)))
+#else
+#define CKTUNE_OCCUPANCY
+#endif
+
 CKTUNE_KERNEL_OF(kThreads)
+CKTUNE_OCCUPANCY
 gemm(const Element* a, const Element* b, Output* c, Sum* partials, i64 lda, i64 ldb, i64 ldc,
      i64 a_step, i64 b_step, i64 c_step, u32 m, u32 n, u32 k, u32 batches, Factors factors,
      Window all) {
@@ -61,21 +79,35 @@ gemm(const Element* a, const Element* b, Output* c, Sum* partials, i64 lda, i64 
     const u32 begin = kStreamK ? item.first_step : work.slice * steps_each;
     u32 end = kStreamK ? begin + item.steps : smaller(begin + steps_each, steps);
     if constexpr (kPhased) end = smaller(end, ceil_div<u32>(depth, kDepth));
-    const u32 vectors_end =
-        vectors ? larger(begin, smaller(end, OperandA::vector_steps(k))) : begin;
+    const u32 vectors_end = vectors ? larger(begin, smaller(end, vector_steps(m, n, k))) : begin;
 
     Wave wave;
-    if (begin < vectors_end) {
-      if constexpr (kCompV4) {
-        run_compv4(wave, operands, begin, vectors_end - 1);
-      } else if constexpr (kCompV3) {
-        run_compv3(wave, operands, begin, vectors_end - 1);
-      } else {
-        run_mem(wave, operands, begin, vectors_end - 1);
+#if defined(CKTUNE_CDNA)
+    if constexpr (kCompV3 || kCompV4) {
+      if (vectors && begin < end) {
+        run_overlapped(wave, operands, {begin, vectors_end, kPadDepth && vectors_end < end}, k);
+      } else if (kPadDepth && begin < end) {
+        run_checked(wave, operands, begin, end - 1, k);
       }
+    } else
+#endif
+    {
+      if (begin < vectors_end) {
+        if constexpr (kCompV4) {
+          run_compv4(wave, operands, begin, vectors_end - 1);
+        } else if constexpr (kCompV3) {
+          run_compv3(wave, operands, begin, vectors_end - 1);
+        } else {
+          run_mem(wave, operands, begin, vectors_end - 1);
+        }
+      }
+      if (kPadDepth && vectors_end < end) run_checked(wave, operands, vectors_end, end - 1, k);
     }
-    if (kPadDepth && vectors_end < end) run_checked(wave, operands, vectors_end, end - 1, k);
 
+#if defined(CKTUNE_CDNA)
+    // Found again, so that the epilogue's addresses are not held in registers through the loop.
+    static_cast<WavePlace&>(wave) = WavePlace();
+#endif
     const u32 rows = m - work.row, columns = n - work.column;
     const u32 first_k = kSplitK > 1 ? begin * kDepth : 0;  // Stream-K stores only whole sums.
     const Origin origin{a, b, all, n, work.batch, work.row, work.column, first_k, end * kDepth};

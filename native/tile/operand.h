@@ -1,6 +1,7 @@
 // Loading an operand that is a matrix in global memory.
 #pragma once
 #include "common/window.h"
+#include "tile/buffer_load.h"
 #include "tile/staging.h"
 
 namespace tile {
@@ -16,6 +17,31 @@ struct Operand : Staging<kExtent, kKMajor> {
   u32 lines;             // How many of its lines are inside the matrix.
   u32 offsets[kPasses];  // In bytes. One uniform base plus 32 bits saves a register for each load.
 
+#if defined(CKTUNE_CDNA)
+
+  // Loads need no alignment. Where K is not contiguous, a vector at the edge may reach into the
+  // next row of memory, whose elements go only to sums that are never stored.
+  CKTUNE_INLINE static bool suits_vectors(const Element*, i64 ld, u32, const Window&) {
+    return ld < kLongestVectorLd && (kKMajor || ld >= kVector);
+  }
+
+  // The last row of memory has no next one, so its step must then be checked.
+  CKTUNE_INLINE static u32 vector_steps(u32 depth, u32 size) {
+    return (!kKMajor && size % kVector && depth ? depth - 1 : depth) / kDepth;
+  }
+
+  CKTUNE_INLINE u32 last_line() const {
+    return kKMajor ? lines - 1 : (lines - 1) / kVector * kVector;
+  }
+
+  CKTUNE_INLINE Vector load_vector(u32 step, int pass, int d, bool wanted) const {
+    const i64 k = i64{step} * kDepth;
+    const Element* base = kKMajor ? corner + k : uniform(corner + k * ld);
+    return buffer_load(base + d * ld, offsets[pass], wanted);
+  }
+
+#else
+
   // Whether load() may be used: every vector is aligned, and either wholly inside or wholly
   // outside.
   CKTUNE_INLINE static bool suits_vectors(const Element* matrix, i64 ld, u32 size, const Window&) {
@@ -23,17 +49,28 @@ struct Operand : Staging<kExtent, kKMajor> {
            (kKMajor || size % kVector == 0);
   }
 
-  CKTUNE_INLINE static u32 vector_steps(u32 depth) { return depth / kDepth; }
+  CKTUNE_INLINE static u32 vector_steps(u32 depth, u32) { return depth / kDepth; }
+
+  CKTUNE_INLINE u32 last_line() const { return lines - (kKMajor ? 1 : kVector); }
+
+  CKTUNE_INLINE Vector load_vector(u32 step, int pass, int d, bool) const {
+    return load_global<Vector>(address(step, pass, d));
+  }
+
+#endif
 
   CKTUNE_INLINE Operand(const Element* matrix, i64 ld, u32 size, u32 first, const Window&, u32)
       : corner(matrix + (kKMajor ? first * ld : first)),
         ld(ld),
         lines(smaller<u32>(size - first, kExtent)) {
+#if defined(CKTUNE_CDNA)
+    corner = uniform(corner);
+#endif
     CKTUNE_UNROLL
     for (int pass = 0; pass < kPasses; ++pass) {
       Place at = place(smaller<u32>(thread_index() + pass * kThreads, kUnits - 1), kUnitDepth);
       // Lines past the edge repeat the last. They reach only sums that are never stored.
-      if (kPadded) at.line = smaller<u32>(at.line, lines - (kKMajor ? 1 : kVector));
+      if (kPadded) at.line = smaller<u32>(at.line, last_line());
       offsets[pass] =
           (kKMajor ? at.line * u32(ld) + at.k : at.k * u32(ld) + at.line) * sizeof(Element);
     }
@@ -48,13 +85,14 @@ struct Operand : Staging<kExtent, kKMajor> {
     return reinterpret_cast<const u8*>(base) + offsets[kEvenPasses ? 0 : pass];
   }
 
-  CKTUNE_INLINE void load(Staged& staged, u32 step) const {
+  // Only CDNA's loops ask for a step that is not wanted, which reads nothing.
+  CKTUNE_INLINE void load(Staged& staged, u32 step, bool wanted) const {
     staged.step = step;
     CKTUNE_UNROLL
     for (int pass = 0; pass < kPasses; ++pass) {
       CKTUNE_UNROLL
       for (int d = 0; d < (kDirect ? 0 : kUnitDepth); ++d)
-        staged.at[pass][d] = load_global<Vector>(address(step, pass, d));
+        staged.at[pass][d] = load_vector(step, pass, d, wanted);
     }
   }
 

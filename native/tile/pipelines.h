@@ -1,6 +1,7 @@
 // The main loops. Each takes the steps of kDepth from `first` to `last`, and begins with a barrier,
 // since whatever ran before may still be reading shared memory. Loads past the last step fetch the
 // last again: a branch round them would cost the compiler its count of loads in flight.
+// CDNA has a compv3 and a compv4 of its own, in tile/cdna_pipelines.h.
 #pragma once
 #include "tile/gathered.h"
 #include "tile/instruction.h"
@@ -22,11 +23,15 @@ constexpr int kSlices = kDepth / kWarpDepth;
 static_assert(kCompV4 || !kDirectCopies);
 static_assert((kCompV4 ? 2 : 1) * kBufferBytes <= kSharedBytes);
 
+// Where a lane works: its number, and the corner of its wave's part of the tile.
+struct WavePlace {
+  u32 lane = fresh_thread_index() % kWaveSize;
+  u32 row = fresh_thread_index() / kWaveSize / kWaveColumns * kRowRepeats * kWarpSide;
+  u32 column = fresh_thread_index() / kWaveSize % kWaveColumns * kColumnRepeats * kWarpSide;
+};
+
 // A wave's part of the tile.
-struct Wave {
-  u32 lane = thread_index() % kWaveSize;
-  u32 row = thread_index() / kWaveSize / kWaveColumns * kRowRepeats * kWarpSide;
-  u32 column = thread_index() / kWaveSize % kWaveColumns * kColumnRepeats * kWarpSide;
+struct Wave : WavePlace {
   Instruction::Sums sums[kRowRepeats][kColumnRepeats] = {};
 
   // Its operands for one slice of K.
@@ -89,9 +94,9 @@ struct Operands {
 
   // Left alone, a compiler sinks the loads to their use, or lifts them over the writes that free
   // their registers.
-  CKTUNE_INLINE void load(Staged& staged, u32 step) const {
+  CKTUNE_INLINE void load(Staged& staged, u32 step, bool wanted = true) const {
     keep_order();
-    a.load(staged.a, step), b.load(staged.b, step);
+    a.load(staged.a, step, wanted), b.load(staged.b, step, wanted);
     keep_order();
   }
 

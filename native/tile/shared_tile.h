@@ -50,4 +50,30 @@ struct SharedTile {
   }
 };
 
+// CDNA's banks, and the lanes that share them, depend on the chip and the instruction. So there
+// cktune/kernels/tile/banks.py chooses the swizzle: kMasks has four bits for each bit of a line's
+// number, which that bit XORs into the numbers of the line's chunks.
+template <u32 kMasks>
+struct SwizzledTile {
+  u32 start;
+  u32 first_line = 0;
+
+  CKTUNE_INLINE SwizzledTile below(u32 lines) const {
+    constexpr u32 kPeriod = kMasks ? 2 << (31 - __builtin_clz(kMasks | 1)) / 4 : 1;
+    return {start + lines / kPeriod * kPeriod * kLineBytes, first_line + lines % kPeriod};
+  }
+
+  CKTUNE_INLINE u32 offset(u32 line, u32 byte) const {
+    line += first_line;
+    CKTUNE_UNROLL
+    for (int bit = 0; bit < 7; ++bit) byte ^= (line >> bit & 1) * (kMasks >> 4 * bit & 15) * 16;
+    return start + (line * kLineBytes + byte);
+  }
+
+  template <int kBytes>
+  CKTUNE_INLINE Words<kBytes> read(u32 line, u32 byte) const {
+    return read_chunks<kBytes>(*this, line, byte);
+  }
+};
+
 }  // namespace tile

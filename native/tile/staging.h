@@ -1,10 +1,23 @@
 // One operand's way through registers into its shared tile, wherever its vectors come from.
 #pragma once
+#include "common/non_finite.h"
 #include "tile/shared_tile.h"
 
 namespace tile {
 
 constexpr int kThreads = kWaveRows * kWaveColumns * kWaveSize;
+
+// The thread's index, for code that runs once for each tile. CDNA's compilers would otherwise work
+// out all that follows from it ahead of the loop over tiles, and hold that in registers throughout.
+CKTUNE_INLINE u32 fresh_thread_index() {
+#if defined(CKTUNE_CDNA) && !defined(CKTUNE_EMULATOR)
+  const u32 index = opaque(thread_index());
+  __builtin_assume(index < kThreads);
+  return index;
+#else
+  return thread_index();
+#endif
+}
 
 constexpr int power_of_two_below(int value) {
   return value < 2 ? 1 : 2 * power_of_two_below(value / 2);
@@ -15,7 +28,11 @@ constexpr int power_of_two_below(int value) {
 // transposes in registers.
 template <int kExtent, bool kKMajor>
 struct Staging {
+#if defined(CKTUNE_CDNA)
+  using Tile = SwizzledTile<kKMajor ? kSwizzle : kTransposedSwizzle>;
+#else
   using Tile = SharedTile<!kKMajor>;
+#endif
   using Vector = Words<16>;
   static constexpr int kBytes = kExtent * kLineBytes;
   static constexpr int kVectors = kBytes / 16;
@@ -25,6 +42,10 @@ struct Staging {
   static constexpr int kAcross = (kKMajor ? kDepth : kExtent) / kVector;
   static constexpr int kUnits = kVectors / kUnitDepth;
   static constexpr int kPasses = ceil_div(kUnits, kThreads);
+#if defined(CKTUNE_CDNA)
+  static constexpr int kPassWrites = kKMajor ? 1 : kVector;
+  static constexpr int kTransfers = kPasses * (kPassWrites + kUnitDepth);  // Writes and loads.
+#endif
   static_assert(kExtent % kVector == 0);
 
   // Where the chip can copy straight to shared memory, load() only notes the step and write() makes
@@ -45,6 +66,31 @@ struct Staging {
     return kKMajor ? Place{across, along} : Place{along, across};
   }
 
+  CKTUNE_INLINE static bool has_unit(int pass) {
+    return (pass + 1) * kThreads <= kUnits || thread_index() + pass * kThreads < kUnits;
+  }
+
+  // Where one of a pass's kPassWrites writes goes.
+  CKTUNE_INLINE static u32 destination(Tile tile, int pass, int part) {
+    if constexpr (kKMajor) {
+      static_assert(kThreads % kAcross == 0);
+      const Place first = place(thread_index(), 1);
+      return tile.below(pass * kThreads / kAcross).offset(first.line, first.k * sizeof(Element));
+    } else {
+      const Place at = place(thread_index() + pass * kThreads, kUnitDepth);
+      return tile.offset(at.line + part, at.k * sizeof(Element));
+    }
+  }
+
+  CKTUNE_INLINE static void write_part(Tile tile, const Staged& staged, int pass, int part) {
+    if (!has_unit(pass)) return;
+    if constexpr (kKMajor) {
+      store_shared(destination(tile, pass, part), staged.at[pass][0]);
+    } else {
+      store_shared(destination(tile, pass, part), gather(staged.at[pass], part));
+    }
+  }
+
   // copy(to, pass) makes a direct copy.
   template <class Copy>
   CKTUNE_INLINE static void write(Tile tile, const Staged& staged, Copy copy) {
@@ -53,10 +99,7 @@ struct Staging {
       const u32 unit = thread_index() + pass * kThreads;
       if (kUnits % kThreads != 0 && unit >= kUnits) break;
       if constexpr (kKMajor) {
-        static_assert(kThreads % kAcross == 0);
-        const Place first = place(thread_index(), 1);
-        const u32 to =
-            tile.below(pass * kThreads / kAcross).offset(first.line, first.k * sizeof(Element));
+        const u32 to = destination(tile, pass, 0);
         kDirect ? copy(to, pass) : store_shared(to, staged.at[pass][0]);
       } else {
         const Place at = place(unit, kUnitDepth);
@@ -87,7 +130,7 @@ struct Staging {
   template <class Fetch>
   CKTUNE_INLINE static void write_elements(Tile tile, Fetch fetch) {
     CKTUNE_NO_UNROLL
-    for (u32 unit = thread_index(); unit < kVectors; unit += kThreads) {
+    for (u32 unit = fresh_thread_index(); unit < kVectors; unit += kThreads) {
       const Place at = place(unit, 1);
       const Pack<Element, kVector> elements = fetch(at);
       if constexpr (kKMajor) {

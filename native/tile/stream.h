@@ -19,7 +19,7 @@ struct WorkspacePartials {
   // Calls visit(an instruction tile's sums, the first of four, their place in the workspace).
   template <class Visit>
   CKTUNE_INLINE void for_each_run(Wave& wave, Visit visit) const {
-    u8* place = start + thread_index() * sizeof(Run);
+    u8* place = start + fresh_thread_index() * sizeof(Run);
     CKTUNE_UNROLL
     for (int tile = 0; tile < kRowRepeats * kColumnRepeats; ++tile) {
       CKTUNE_UNROLL

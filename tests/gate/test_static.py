@@ -1,8 +1,11 @@
 """The static gate, on real compilations."""
 
+import json
+
 import pytest
 
-from tests.amd import amd_compilers
+from cktune.compile.amd_schedule import llvm_tool
+from tests.amd import INSTALL_ROCM, amd_compilers, unavailable
 from tests.own_kernels import need_toolchain, write_set
 from tests.support import cli
 
@@ -59,3 +62,30 @@ def test_a_shipped_kernel_needs_no_gpu(tmp_path, capsys, arch, instruction):
     done = cli(capsys, "gate", "check", baseline)
     assert (done.code, "passed (1 same)" in done.out) == (0, True)
     assert cli(capsys, "gate", "check", baseline, "--static", "--arch=gfx90a").code == 4
+
+
+def test_a_worse_main_loop_fails_and_a_baseline_without_one_still_checks(tmp_path, capsys):
+    amd_compilers("gfx942")
+    if not llvm_tool("llvm-mca", "gfx942"):
+        unavailable(f"needs a recent llvm-mca: {INSTALL_ROCM}")
+    name = "fp16_rcr_compv3_cshuffle_intrawave_True_True_True_False_128x128x16_2x2x1_16x16x16"
+    baseline = tmp_path / "static.json"
+    cli(capsys, "gate", "record", "--static", "--arch=gfx942", "--kernel", name, "-o", baseline)
+    document = json.loads(baseline.read_text())
+    today = document["kernels"][name]
+    run, busy = today["longest_mfma_run"], today["estimated_matrix_busy"]
+    assert (document["version"], today["lds_read_conflicts"], run > 1) == (1, 2, True)
+    for recorded, verdict, reason in [
+        (today, "same", ""),
+        (dict(list(today.items())[:5]), "same", ""),
+        (today | {"longest_mfma_run": run - 1}, "worse", "longest run of MFMAs"),
+        (today | {"lds_read_conflicts": 1}, "worse", "from 1-way to 2-way"),
+        (today | {"estimated_matrix_busy": busy + 0.02}, "worse", "estimated busy share"),
+        (today | {"estimated_matrix_busy": busy + 0.005}, "same", ""),
+        (today | {"estimated_matrix_busy": busy - 0.02}, "better", "estimated busy share"),
+    ]:
+        baseline.write_text(json.dumps(document | {"kernels": {name: recorded}}))
+        done = cli(capsys, "gate", "check", baseline, "--json")
+        (result,) = done.json["results"]
+        assert (done.code, result["verdict"]) == (int(verdict == "worse"), verdict), recorded
+        assert reason in (result["reason"] or "")

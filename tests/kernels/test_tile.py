@@ -59,6 +59,8 @@ def mnemonic(key):
         "fp8": f"{key.signature.b_dtype}_fp8",  # The operands go in swapped.
         "bf8": f"{key.signature.b_dtype}_bf8",
     }
+    if key.signature.dtype.is_float8 and shape.m * shape.k == 2048:
+        return f"v_mfma_f32_{shape}_f8f6f4"
     return f"v_{family}_[fi]32_{shape}_?{suffix[key.signature.dtype]}"
 
 

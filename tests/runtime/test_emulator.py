@@ -23,9 +23,13 @@ class Edited(Kernel):
     """A real kernel, persistent so that one tile's last phase meets the next one's first."""
 
     def __init__(self, pipeline, edit, arch="gfx942", epilogue="cshuffle"):
-        builder = (
-            KernelKeyBuilder().pipeline(pipeline).tile(64, 64, 32).epilogue(epilogue).persistent()
-        )
+        builder = KernelKeyBuilder().tile(64, 64, 32).epilogue(epilogue).persistent()
+        if pipeline == "ping-pong":
+            builder = (
+                builder.pipeline("compv4").scheduler("interwave").tile(256, 256, 32).wave(2, 4, 1)
+            )
+        else:
+            builder = builder.pipeline(pipeline)
         super().__init__(builder.build(arch))
         self._edit = edit
 
@@ -46,28 +50,33 @@ def without_barrier(function, occurrence):
             for found in re.finditer(r"block_sync\(\);", text)
             if found.start() > start
         ][occurrence]
-        return text[:at] + text[at + len("block_sync();") :]
+        return text[:at] + text[at + len("block_sync()") :]
 
     return edit
 
 
 @pytest.mark.parametrize(
-    ("pipeline", "function", "occurrence"),
+    ("arch", "pipeline", "function", "occurrence"),
     [
-        (pipeline, function, occurrence)
-        for pipeline, function, count in [
-            ("mem", "run_mem", 2),
-            ("compv3", "run_compv3", 3),
-            ("compv4", "run_compv4", 2),
-            ("mem", "run_checked", 2),
-            ("mem", "store_shuffled", 2),
+        (arch, pipeline, function, occurrence)
+        for arch, pipeline, function, count in [
+            ("gfx942", "mem", "run_mem", 2),
+            ("gfx1201", "compv3", "run_compv3", 3),
+            ("gfx1201", "compv4", "run_compv4", 2),
+            ("gfx942", "compv3", "start", 2),
+            ("gfx942", "compv3", "run_interleaved_compv3", 2),
+            ("gfx942", "compv4", "run_interleaved_compv4", 1),
+            ("gfx942", "ping-pong", "run_ping_pong", 4),
+            ("gfx942", "mem", "run_checked", 2),
+            ("gfx942", "mem", "store_shuffled", 2),
         ]
         for occurrence in range(count)
     ],
 )
-def test_a_kernel_fails_without_any_one_of_its_barriers(pipeline, function, occurrence):
-    with pytest.raises(DeviceError, match=r"a barrier is missing|before it is written"):
-        Edited(pipeline, without_barrier(function, occurrence)).emulate(Problem(192, 128, 168))
+def test_a_kernel_fails_without_any_one_of_its_barriers(arch, pipeline, function, occurrence):
+    kernel = Edited(pipeline, without_barrier(function, occurrence), arch)
+    with pytest.raises(DeviceError, match=r"a barrier is missing|before it is written|wave ended"):
+        kernel.emulate(Problem(192, 128, 168))
 
 
 @pytest.mark.parametrize(
@@ -76,7 +85,7 @@ def test_a_kernel_fails_without_any_one_of_its_barriers(pipeline, function, occu
         ("if (kPadded) at.line", "if (false) at.line", Problem(65, 64, 64), "out of range"),
         ("if (kPadRows && row >= c.rows) return;", "", Problem(65, 64, 64), "out of range"),
         ("if (i < inside)", "if (i <= inside)", Problem(64, 64, 7), "2 bytes out of range"),
-        ("&& is_aligned(from, 16)", "", Problem(64, 64, 33), "misaligned"),
+        ("&& is_aligned(from, 16)", "", Problem(64, 64, 49), "misaligned"),
         (
             "const u32 patch = ",
             "const u32 patch = 64 + ",

@@ -21,7 +21,14 @@ from cktune.kernels.matrix_family import MatrixFamily
 from cktune.kernels.relayout import Relayout
 from cktune.kernels.specialising import assemble, fusion_members
 from cktune.kernels.tile.algorithm import TileAlgorithm, TileKey, TilePipeline
-from cktune.kernels.tile.geometry import COMFORTABLE_LOAD, VECTOR_BYTES, Geometry, warp_tiles
+from cktune.kernels.tile.banks import best_swizzle, packed
+from cktune.kernels.tile.geometry import (
+    COMFORTABLE_LOAD,
+    STREAM_K_BLOCKS_PER_UNIT,
+    VECTOR_BYTES,
+    Geometry,
+    warp_tiles,
+)
 from cktune.kernels.window import MatrixProblem, gathered_channels, strides_of, window_of
 from cktune.model.arch import SIMDS, Architecture
 from cktune.model.plan import (
@@ -45,7 +52,7 @@ from cktune.ops.gemm import GEMM
 _LONGEST_VECTOR_LD = 1 << 22  # Offsets within a tile then fit in 32 bits.
 _MOST_THREADS = 2**32 - 1  # HIP counts a grid in threads, in 32 bits.
 _AS_MANY_AS_FIT = 32
-_STREAMING_PER_UNIT, _STREAMING_BLOCKS = 2, 608  # For the 304 compute units of an MI300X.
+_STREAMING_BLOCKS = 304 * STREAM_K_BLOCKS_PER_UNIT  # For the compute units of an MI300X.
 _ADD_THREADS = 128
 _SIDES = (128, 16, 32, 64, 192, 256)
 _WAVES = [Shape(m, n, 1) for m, n in product((1, 2, 4, 8), repeat=2) if m * n <= 16]
@@ -84,11 +91,16 @@ class Tile(MatrixFamily[TileAlgorithm, MatrixProblem]):
 
     def cost_traits(self, key: TileKey) -> CostTraits:
         """From Hopper on, mma.sync is not the fastest instruction. Tight registers mean spills."""
+        if (geometry := Geometry(key)).is_cdna:
+            return _cdna_cost_traits(geometry)
         outdated = key.arch in ("sm90", "sm100") and key.signature.dtype is not DataType.FP32
-        crowded = Geometry(key).register_load() > COMFORTABLE_LOAD
+        crowded = geometry.register_load() > COMFORTABLE_LOAD
         return CostTraits(
             (0.55 if outdated else 0.85) * (0.85 if crowded else 1), unaligned_cost=1.0
         )
+
+    def lds_read_conflicts(self, key: TileKey) -> int | None:
+        return Geometry(key).read_conflicts()
 
     def violation(self, key: TileKey) -> str | None:
         return Geometry(key).violation()
@@ -144,7 +156,7 @@ class Tile(MatrixFamily[TileAlgorithm, MatrixProblem]):
             "Pipeline": f"{algorithm.pipeline}: {pipelines[algorithm.pipeline]}",
             "Waves": f"{algorithm.wave.m}x{algorithm.wave.n}, of {geometry.arch.wave_size} lanes",
             "Instruction": f"{algorithm.warp}: {instruction}",
-            "Scheduler": algorithm.scheduler,
+            "Scheduler": algorithm.scheduler + (": a ping-pong" if geometry.ping_pong else ""),
             "Epilogue": f"{algorithm.epilogue}: {store}",
             "Padding": ", ".join(axis.upper() for axis in "mnk" if key.fields[f"pad_{axis}"])
             or "none",
@@ -188,6 +200,12 @@ class Tile(MatrixFamily[TileAlgorithm, MatrixProblem]):
             "kStreamK": algorithm.stream_k,
             "kDies": geometry.arch.dies,
         }
+        if geometry.is_cdna:
+            constants |= {
+                "kSwizzle": packed(best_swizzle(geometry.tile_access(k_major=True))),
+                "kTransposedSwizzle": packed(best_swizzle(geometry.tile_access(k_major=False))),
+                "kResidentWaves": geometry.resident_waves(),
+            }
         return assemble("tile/gemm.hip", key, problem, constants)
 
     def plan(self, key: TileKey, problem: MatrixProblem, alignments: Alignments) -> LaunchPlan:
@@ -204,7 +222,8 @@ class Tile(MatrixFamily[TileAlgorithm, MatrixProblem]):
         per_unit = _AS_MANY_AS_FIT if key.algorithm.persistent else 0
         if key.algorithm.stream_k:  # Each block must get at least one step.
             blocks = min(blocks * ceil_div(k, tile.k), _STREAMING_BLOCKS)
-            workspace_bytes, per_unit = blocks * (4 * tile.m * tile.n + 128), _STREAMING_PER_UNIT
+            workspace_bytes = blocks * (4 * tile.m * tile.n + 128)
+            per_unit = STREAM_K_BLOCKS_PER_UNIT
         strides, window = strides_of(problem), Group(window_of(problem))
         a, b, c = (Pointer(slot, matrix.span_bytes) for slot, matrix in enumerate(problem.matrices))
         partials = Pointer(Slot.WORKSPACE, workspace_bytes)
@@ -242,6 +261,24 @@ class Tile(MatrixFamily[TileAlgorithm, MatrixProblem]):
         return LaunchPlan(
             tuple(launches), workspace_bytes, 1 if key.algorithm.pad_k else VECTOR_BYTES
         )
+
+
+def _cdna_cost_traits(geometry: Geometry) -> CostTraits:
+    """These follow from the loops' structure, and are not measured."""
+    key, instruction = geometry.key, geometry.instruction
+    peak_fraction = 0.75 if key.algorithm.pipeline is TilePipeline.MEM else 0.85
+    if geometry.register_load() > COMFORTABLE_LOAD and not geometry.ping_pong:
+        peak_fraction *= 0.85
+    if geometry.read_conflicts() != 1:
+        peak_fraction *= 0.85
+    # gfx950 keeps gfx942's instructions, at half the depth and half the rate of its own.
+    offered = warp_tiles(key.arch, key.signature.dtype).values()
+    if instruction and any(
+        one and one.m == instruction.m and one.k > instruction.k for one in offered
+    ):
+        peak_fraction /= 2
+    # A GEMM's misaligned loads stay in the pipeline, and only touch more cache lines.
+    return CostTraits(peak_fraction, unaligned_cost=0.25 if key.signature.op == GEMM else 1.0)
 
 
 @lru_cache(64)

@@ -5,7 +5,8 @@ from functools import cache
 
 from cktune.kernels.key import Epilogue, Scheduler, Shape
 from cktune.kernels.tile.algorithm import TileKey, TilePipeline
-from cktune.model.arch import Backend, architecture
+from cktune.kernels.tile.banks import TileAccess, best_swizzle, read_conflicts
+from cktune.model.arch import SIMDS, Backend, architecture
 from cktune.model.plan import ceil_div, round_up
 from cktune.model.types import DataType, Layout
 from cktune.ops.conv import CONV
@@ -13,6 +14,7 @@ from cktune.ops.conv import CONV
 VECTOR_BYTES = 16
 COMFORTABLE_LOAD = 0.7
 """The share of its registers that a thread can need and still leave the compiler enough."""
+STREAM_K_BLOCKS_PER_UNIT = 2
 _FMA_TILE = Shape(16, 16, 4)
 _LARGEST_SPLIT = 64
 _BYTES_IN_FLIGHT = 32 << 10  # What the mem pipeline aims to keep loading on each compute unit.
@@ -39,7 +41,7 @@ def warp_tiles(arch_name: str, dtype: DataType) -> Mapping[Shape, Shape | None]:
                 tiles.setdefault(instruction._replace(k=repeats * instruction.k), instruction)
     tiles = dict(sorted(tiles.items(), key=lambda item: -item[0].m * item[0].k))
     for deep in map(Shape.parse, arch.deep_warp_tiles.get(dtype, ())):
-        tiles[deep] = tiles[deep._replace(k=deep.k // 2)]
+        tiles[deep] = deep
     return tiles
 
 
@@ -53,6 +55,10 @@ class Geometry:
         self.buffer_bytes = (self.tile.m + self.tile.n) * self.tile.k * self.element_bytes
         self.direct_copies = (
             algorithm.pipeline is TilePipeline.COMPV4 and self.arch.backend is Backend.CUDA
+        )
+        self.is_cdna = self.arch.instruction_family == "MFMA"
+        self.ping_pong = (
+            algorithm.pipeline is TilePipeline.COMPV4 and algorithm.scheduler is Scheduler.INTERWAVE
         )
         self.ring_steps = 1
         if algorithm.pipeline is TilePipeline.MEM:
@@ -88,6 +94,39 @@ class Geometry:
     def dynamic_shared_bytes(self) -> int:
         return self.shared_bytes if self.arch.backend is Backend.CUDA else 0
 
+    def tile_access(self, k_major: bool) -> TileAccess:
+        """How CDNA's waves use an operand's tile in LDS."""
+        return TileAccess(
+            self.arch.lds_banks,
+            self.tile.k * self.element_bytes,
+            self.warp.m,
+            self.warp.m * self.warp.k * self.element_bytes // self.arch.wave_size,
+            0 if k_major else VECTOR_BYTES // self.element_bytes,
+        )
+
+    def read_conflicts(self) -> int | None:
+        """How many ways the worse operand's LDS reads conflict. Only CDNA has a bank model."""
+        if not self.is_cdna:
+            return None
+        layout = self.key.signature.product_layout
+        accesses = map(self.tile_access, (layout.a_row_major, not layout.b_row_major))
+        return max(read_conflicts(access, best_swizzle(access)) for access in accesses)
+
+    def resident_waves(self) -> int:
+        """How many waves a SIMD the compiler must leave registers for.
+
+        Stream-K's plan assumes two blocks on a compute unit, and gets them where they fit with a
+        quarter of the registers to spare.
+        """
+        unit, blocks = self.arch.unit, STREAM_K_BLOCKS_PER_UNIT
+        if not (unit and self.key.algorithm.stream_k):
+            return 1
+        if self.key.algorithm.pipeline is TilePipeline.MEM or self.key.signature.op == CONV:
+            return 1  # Their registers are too hard to predict, and a spill costs more.
+        registers = 4 * self.least_registers() // 3
+        fitting = min(unit.resident_blocks(self.waves, registers, self.shared_bytes).values())
+        return ceil_div(blocks * self.waves, SIMDS) if fitting >= blocks else 1
+
     def least_registers(self) -> int:
         """What a thread must hold at once. The compiler needs somewhat more."""
         rows, columns = self.tile.m // self.wave.m, self.tile.n // self.wave.n
@@ -114,7 +153,8 @@ class Geometry:
             one_slice = slice_bytes // (4 * self.arch.wave_size)
         # compv4 reads a slice early, into registers that the present one gives up as it goes.
         held = {TilePipeline.COMPV3: self.tile.k // self.warp.k, TilePipeline.COMPV4: 1.5}
-        fragments = int(one_slice * held.get(self.key.algorithm.pipeline, 1))
+        slices = 1 if self.ping_pong else held.get(self.key.algorithm.pipeline, 1)
+        fragments = int(one_slice * slices)
         return sums + staged + fragments + _OTHER_REGISTERS
 
     @property
@@ -149,12 +189,19 @@ class Geometry:
         algorithm = self.key.algorithm
         if algorithm.scheduler is Scheduler.AUTO:
             return "the scheduler must be intrawave or interwave"
-        if (
+        if self.ping_pong and self.is_cdna:
+            if self.waves != 2 * SIMDS or self.tile.m % (2 * self.wave.m * self.warp.m):
+                return (
+                    "compv4 with interwave is a ping-pong: it needs eight waves, each with an even "
+                    "number of warp tiles along M"
+                )
+        elif (
             algorithm.scheduler is Scheduler.INTERWAVE
             and algorithm.pipeline is not TilePipeline.MEM
         ):
             return (
-                f"{algorithm.pipeline} orders its own reads, so interwave is only for pipeline mem"
+                f"{algorithm.pipeline} orders its own reads, so interwave is only for pipeline "
+                "mem, and on CDNA for compv4"
             )
         if algorithm.stream_k and (not algorithm.persistent or self.key.signature.split_k > 1):
             return "stream_k deals the steps of K itself: it needs persistent, and no split_k"
