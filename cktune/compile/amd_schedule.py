@@ -63,15 +63,15 @@ def main_loop(binary: bytes, arch: str) -> MainLoop | None:
 
 
 def loop_body(listing: str) -> list[str]:
-    """Of the loops that both load and multiply, the innermost, with most MFMAs and fewest loads.
+    """Of the loops that both load and multiply, the innermost, with most MFMAs and least traffic.
 
-    That passes over the loop over tiles, and the one that copies element by element.
+    That passes over the loop over tiles, and those for misaligned operands.
     """
     ranked = []
     for loop in loops(listing):
         letters = "".join(map(_letter, loop.body))
         if "M" in letters and "G" in letters:
-            ranked.append((loop.inner_loops, -letters.count("M"), letters.count("G"), loop.body))
+            ranked.append((loop.inner_loops, -letters.count("M"), len(letters), loop.body))
     return min(ranked)[-1] if ranked else []
 
 

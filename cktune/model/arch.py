@@ -81,6 +81,8 @@ class Architecture:
     deep_warp_tiles: Mapping[str, Sequence[str]] = field(default_factory=dict)
     """By input type, further instructions, whose operands take two reads from shared memory."""
     lds_banks: int = 32
+    direct_lds_loads: bool = False
+    """Whether an AMD chip can load 16 bytes a lane straight into LDS."""
     operand_copies: int = 1
     """How many lanes must each hold the same element of a matrix instruction's operand."""
     unit: ComputeUnit | None = None

@@ -74,4 +74,34 @@ inline void* check_shared(unsigned offset, unsigned size, unsigned alignment, un
   return shared_memory + offset;
 }
 
+// A direct load to LDS may land at any time until it is waited for. So it counts as a write at both
+// ends, and its place holds NaNs in between.
+constexpr unsigned kMostDirectLoads = 63;  // What vmcnt can count.
+
+inline struct DirectLoad {
+  unsigned to;
+  unsigned char bytes[16];
+} direct_loads[kMostThreads][kMostDirectLoads];
+
+template <class FourWords>
+void start_direct_load(unsigned wave_start, FourWords descriptor, unsigned offset, unsigned limit) {
+  unsigned& count = machine.direct_loads[machine.thread];
+  if (count == kMostDirectLoads) fail("has too many direct loads in flight");
+  if (descriptor[2] && (descriptor[0] + offset) % 16) fail("makes a misaligned direct load");
+  DirectLoad& load = direct_loads[machine.thread][count++];
+  const FourWords loaded = raw_buffer_load(descriptor, offset, 0, 0);
+  load.to = wave_start + 16 * lane();
+  __builtin_memcpy(load.bytes, &loaded, 16);
+  __builtin_memset(check_shared(load.to, 16, 16, limit, true), 0xff, 16);
+}
+
+inline void finish_direct_loads() {
+  unsigned& count = machine.direct_loads[machine.thread];
+  for (unsigned i = 0; i < count; ++i) {
+    const DirectLoad& load = direct_loads[machine.thread][i];
+    __builtin_memcpy(check_shared(load.to, 16, 16, kMostSharedBytes, true), load.bytes, 16);
+  }
+  count = 0;
+}
+
 }  // namespace emulator

@@ -1,6 +1,6 @@
 // CDNA's buffer loads: a descriptor that is the same in every lane, and a 32-bit offset for each.
 #pragma once
-#include "common/global.h"
+#include "common/memory.h"
 
 #if defined(CKTUNE_CDNA)
 
@@ -41,6 +41,32 @@ CKTUNE_INLINE FourWords buffer_descriptor(const void* base, bool wanted) {
 // in the same way.
 CKTUNE_INLINE Words<16> buffer_load(const void* base, u32 offset, bool wanted) {
   return bit_cast<Words<16>>(raw_buffer_load(buffer_descriptor(base, wanted), offset, 0, 0));
+}
+
+// gfx950's load straight into LDS. Lane l's 16 bytes go to wave_start + 16 l, and have arrived
+// after finish_direct_loads() and a barrier.
+//
+// It is assembly because the compiler would make every later read of LDS wait for its own form.
+// The s_nop covers the wait states after writes to m0 and to the descriptor.
+CKTUNE_INLINE void direct_load(u32 wave_start, const void* base, u32 offset, bool wanted) {
+  const FourWords descriptor = buffer_descriptor(base, wanted);
+#if defined(CKTUNE_EMULATOR)
+  emulator::start_direct_load(wave_start, descriptor, offset, kSharedBytes);
+#elif defined(__gfx950__)
+  using SharedPointer = __attribute__((address_space(3))) u8*;
+  const u32 to = u32(u64((SharedPointer)shared_memory)) + wave_start;
+  asm volatile("s_mov_b32 m0, %0\n s_nop 3\n buffer_load_dwordx4 %1, %2, 0 offen lds" ::"s"(to),
+               "v"(offset), "s"(descriptor)
+               : "memory", "m0");
+#endif
+}
+
+CKTUNE_INLINE void finish_direct_loads() {
+#if defined(CKTUNE_EMULATOR)
+  emulator::finish_direct_loads();
+#else
+  asm volatile("s_waitcnt vmcnt(0)" ::: "memory");
+#endif
 }
 
 }  // namespace tile

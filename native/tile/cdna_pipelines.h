@@ -31,6 +31,7 @@ constexpr int kSliceMfmas = kRowRepeats * kColumnRepeats * Instruction::kSteps;
 constexpr int kMfmas = kSlices * kSliceMfmas;
 constexpr int kSliceReads = kRowRepeats + kColumnRepeats;
 constexpr int kTransfers = OperandA::kTransfers + OperandB::kTransfers;
+constexpr int kDirectTransfers = OperandA::kPasses + OperandB::kPasses;
 
 // The steps of K that a block multiplies. Those from `first` up to `end` load as whole vectors. If
 // `ragged`, step `end` counts too, and needs its elements checked.
@@ -50,6 +51,7 @@ struct Pipeline {
   Operands::Staged& staged;
   Wave::Fragments (&fragments)[kSlices];
   u32 loading = steps.first;  // The step that the next loads fetch.
+  const u32 wave_start = uniform(thread_index() / kWaveSize) * kWaveSize * 16;  // In a pass.
 
   // Leaves one step in the first buffer, and the next one loading. A ragged step goes first, while
   // the first whole one loads, so that the loop itself needs no checks.
@@ -57,13 +59,36 @@ struct Pipeline {
     load_step();
     block_sync();
     if (steps.ragged) {
-      operands.a.copy_checked({0}, steps.end, depth);
-      operands.b.copy_checked({OperandA::kBytes}, steps.end, depth);
+      copy_ragged_step(depth);
     } else {
       operands.write(0, staged);
       load_step();
     }
     block_sync();
+  }
+
+  // Likewise with direct loads. The next step is left to the loop, unless kFillBoth.
+  template <bool kFillBoth>
+  CKTUNE_INLINE void start_direct(u32 depth) {
+    const auto fill = [&](u32 buffer) CKTUNE_LAMBDA {
+      for_each_index<0, kDirectTransfers>(
+          [&](auto index) CKTUNE_LAMBDA { transfer_directly<index.value>(buffer); });
+    };
+    block_sync();
+    if (kFillBoth && steps.ragged) fill(kBufferBytes);
+    if (steps.ragged) {
+      copy_ragged_step(depth);
+    } else {
+      fill(0);
+      if (kFillBoth) fill(kBufferBytes);
+    }
+    finish_direct_loads();
+    block_sync();
+  }
+
+  CKTUNE_INLINE void copy_ragged_step(u32 depth) const {
+    operands.a.copy_checked({0}, steps.end, depth);
+    operands.b.copy_checked({OperandA::kBytes}, steps.end, depth);
   }
 
   CKTUNE_INLINE void load_step() {
@@ -92,6 +117,18 @@ struct Pipeline {
       constexpr int kLoad = kPart - Source::kPassWrites;
       vectors.at[kPass][kLoad] = source.load_vector(loading, kPass, kLoad, loading < steps.end);
     }
+  }
+
+  template <int kIndex>
+  CKTUNE_INLINE void transfer_directly(u32 buffer) {
+    const u32 to = buffer + wave_start;
+    const bool wanted = loading < steps.end;
+    if constexpr (kIndex < OperandA::kPasses) {
+      operands.a.load_directly(to, loading, kIndex, wanted);
+    } else {
+      operands.b.load_directly(to + OperandA::kBytes, loading, kIndex - OperandA::kPasses, wanted);
+    }
+    if constexpr (kIndex == kDirectTransfers - 1) ++loading;
   }
 
   // One fragment of a slice. B's come first, as the first MFMAs need all of them.
@@ -193,9 +230,42 @@ CKTUNE_INLINE void run_interleaved_compv4(Pipeline& pipeline) {
   }
 }
 
+// The same with direct loads. They refill a buffer as soon as the barrier has freed it, and have
+// until the next barrier to arrive.
+CKTUNE_INLINE void run_direct_compv4(Pipeline& pipeline) {
+  constexpr int kLastBegin = kMfmas - kSliceMfmas;
+  u32 buffer = 0;
+  pipeline.wave.read(pipeline.fragments[0], buffer, 0);
+  CKTUNE_NO_UNROLL
+  for (u32 left = pipeline.steps.count(); left; --left) {
+    for_each_index<1, kSlices>([&](auto slice) CKTUNE_LAMBDA {
+      constexpr int kSlice = slice.value;
+      pipeline.interleave<(kSlice - 1) * kSliceMfmas, kSlice * kSliceMfmas, kSliceReads>(
+          [&](auto index) CKTUNE_LAMBDA {
+            pipeline.read(pipeline.fragments[kSlice], buffer, kSlice, index.value);
+          });
+    });
+    finish_direct_loads();
+    block_sync();
+    Wave::Fragments next;
+    constexpr int kCount = kSliceReads + kDirectTransfers;
+    pipeline.interleave<kLastBegin, kMfmas, kCount>([&](auto index) CKTUNE_LAMBDA {
+      if constexpr (index.value < kSliceReads) {
+        pipeline.read(next, kBufferBytes - buffer, 0, index.value);
+      } else {
+        pipeline.transfer_directly<index.value - kSliceReads>(buffer);
+      }
+    });
+    pipeline.fragments[0] = next;
+    buffer = kBufferBytes - buffer;
+  }
+  finish_direct_loads();
+}
+
 // compv4 with the interwave scheduler. Each SIMD holds two of the block's eight waves, and the
 // second runs one barrier behind the first. So one multiplies a cluster, at raised priority, while
 // the other issues memory instructions. A cluster is half of the rows of one slice.
+template <bool kDirect>
 CKTUNE_INLINE void run_ping_pong(Pipeline& pipeline) {
   constexpr int kHalfRows = kRowRepeats / 2, kClusters = 2 * kSlices;
   Wave& wave = pipeline.wave;
@@ -213,8 +283,19 @@ CKTUNE_INLINE void run_ping_pong(Pipeline& pipeline) {
            ++index) {
         pipeline.read(slice, buffer, kSlice, index);
       }
-      for_each_index<kTransfers * kCluster / kClusters, kTransfers*(kCluster + 1) / kClusters>(
-          [&](auto index) CKTUNE_LAMBDA { pipeline.transfer<index.value>(kBufferBytes - buffer); });
+      const u32 other = kBufferBytes - buffer;
+      if constexpr (kDirect) {  // They go in the first half of the step, to have time to arrive.
+        constexpr int kBegin = kDirectTransfers * smaller(kCluster, kSlices) / kSlices;
+        constexpr int kEnd = kDirectTransfers * smaller(kCluster + 1, kSlices) / kSlices;
+        for_each_index<kBegin, kEnd>(
+            [&](auto index) CKTUNE_LAMBDA { pipeline.transfer_directly<index.value>(other); });
+        if constexpr (kCluster == kClusters - 1) finish_direct_loads();
+      } else {
+        constexpr int kBegin = kTransfers * kCluster / kClusters;
+        constexpr int kEnd = kTransfers * (kCluster + 1) / kClusters;
+        for_each_index<kBegin, kEnd>([&](auto index)
+                                         CKTUNE_LAMBDA { pipeline.transfer<index.value>(other); });
+      }
       keep_order();
       block_sync();
       set_wave_priority<1>();
@@ -240,11 +321,17 @@ CKTUNE_INLINE void run_overlapped(Wave& wave, const Operands& operands, Steps st
   steps.first = uniform(steps.first);
   steps.end = uniform(steps.end);
   Pipeline pipeline{wave, operands, steps, staged, fragments};
+  if constexpr (kDirectLoads) {
+    if (operands.a.suits_direct_loads() && operands.b.suits_direct_loads()) {
+      pipeline.start_direct<!kInterwave>(depth);
+      return kInterwave ? run_ping_pong<true>(pipeline) : run_direct_compv4(pipeline);
+    }
+  }
   pipeline.start(depth);
   if constexpr (kCompV3) {
     run_interleaved_compv3(pipeline);
   } else if constexpr (kInterwave) {
-    run_ping_pong(pipeline);
+    run_ping_pong<false>(pipeline);
   } else {
     run_interleaved_compv4(pipeline);
   }

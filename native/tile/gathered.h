@@ -74,6 +74,12 @@ struct Gathered : Staging<kExtent, kKMajor> {
     return load_or_zeros(from.pointer, from.inside && wanted);
   }
 
+#if defined(CKTUNE_CDNA)
+  // Direct loads need one buffer descriptor for the whole wave, which a window does not have.
+  CKTUNE_INLINE bool suits_direct_loads() const { return false; }
+  CKTUNE_INLINE void load_directly(u32, u32, int, bool) const { __builtin_trap(); }
+#endif
+
   CKTUNE_INLINE void load(Staged& staged, u32 step, bool wanted) const {
     staged.step = step;
     CKTUNE_UNROLL

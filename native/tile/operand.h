@@ -40,6 +40,19 @@ struct Operand : Staging<kExtent, kKMajor> {
     return buffer_load(base + d * ld, offsets[pass], wanted);
   }
 
+  CKTUNE_INLINE bool suits_direct_loads() const {
+    return is_aligned(corner, 16) && ld % kVector == 0;
+  }
+
+  // Lanes land in LDS in order, so the swizzle goes on their addresses in global memory.
+  CKTUNE_INLINE void load_directly(u32 to, u32 step, int pass, bool wanted) const {
+    const Place at = place(thread_index() + pass * kThreads, 1);
+    const u32 byte = Tile{0}.offset(at.line, at.k * sizeof(Element)) % kLineBytes;
+    const u32 line = kPadded ? smaller(at.line, last_line()) : at.line;
+    direct_load(to + pass * kThreads * 16, corner + i64{step} * kDepth,
+                line * u32(ld) * sizeof(Element) + byte, wanted);
+  }
+
 #else
 
   // Whether load() may be used: every vector is aligned, and either wholly inside or wholly

@@ -81,6 +81,15 @@ def test_llvm_mca_estimates_meet_their_targets(llvm_mca):
     assert 0.94 <= large.matrix_busy <= 1
 
 
+@pytest.mark.parametrize("scheduler", ["intrawave", "interwave"])
+def test_gfx950_loads_straight_into_lds(scheduler, llvm_mca):
+    builder = KernelKeyBuilder().pipeline("compv4").scheduler(scheduler).tile(256, 256, 64)
+    described = describe(Kernel(builder.wave(2, 4, 1).build("gfx950")))
+    loop = described.main_loop
+    assert (loop.letters.count("G"), loop.letters.count("w")) == (8, 0)
+    assert (described.resources.spills, 4 * loop.longest_run <= loop.mfmas) == (0, True)
+
+
 def test_describe_shows_the_schedule_and_calls_the_busy_share_an_estimate(capsys, llvm_mca):
     arguments = "describe", f"{PADDED}_128x128x64_2x2x1_32x32x16", "--arch", "gfx942"
     document = cli(capsys, *arguments, "--json").json
@@ -154,7 +163,7 @@ class Pipelined(Kernel):
         ("gfx942", "crr", "compv4", "intrawave", (2, 2, 1), 16),
         ("gfx942", "rrr", "compv4", "interwave", (2, 4, 1), 32),
         ("gfx950", "rcr", "compv4", "intrawave", (2, 2, 1), 64),
-        ("gfx950", "ccr", "compv4", "interwave", (2, 4, 1), 64),
+        ("gfx950", "rcr", "compv4", "interwave", (2, 4, 1), 64),
     ],
 )
 def test_misaligned_operands_and_the_tail_of_k_stay_in_the_pipeline(
@@ -167,6 +176,8 @@ def test_misaligned_operands_and_the_tail_of_k_stay_in_the_pipeline(
         (9, 13, 2 * depth, 0),
         (16, 24, depth - 3, 3),
         (136, 8, 3 * depth, 0),
+        (130, 70, 2 * depth + 8, 0),
+        (3, 5, 8, 0),
     ]:
         problem = Problem(m, n, k, "fp16", layout)
         assert_computes(partial(kernel.run, device=f"emu:{arch}"), problem, offset=offset)

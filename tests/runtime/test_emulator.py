@@ -42,15 +42,15 @@ class Edited(Kernel):
         assert_computes(lambda *arguments: self.run(*arguments, device=f"emu:{self.arch}"), problem)
 
 
-def without_barrier(function, occurrence):
+def without_barrier(function, occurrence, call="block_sync()"):
     def edit(text):
         start = text.index(f"void {function}(")
         at = [
             found.start()
-            for found in re.finditer(r"block_sync\(\);", text)
+            for found in re.finditer(re.escape(f"{call};"), text)
             if found.start() > start
         ][occurrence]
-        return text[:at] + text[at + len("block_sync()") :]
+        return text[:at] + text[at + len(call) :]
 
     return edit
 
@@ -67,6 +67,8 @@ def without_barrier(function, occurrence):
             ("gfx942", "compv3", "run_interleaved_compv3", 2),
             ("gfx942", "compv4", "run_interleaved_compv4", 1),
             ("gfx942", "ping-pong", "run_ping_pong", 4),
+            ("gfx950", "compv4", "start_direct", 2),
+            ("gfx950", "compv4", "run_direct_compv4", 1),
             ("gfx942", "mem", "run_checked", 2),
             ("gfx942", "mem", "store_shuffled", 2),
         ]
@@ -77,6 +79,23 @@ def test_a_kernel_fails_without_any_one_of_its_barriers(arch, pipeline, function
     kernel = Edited(pipeline, without_barrier(function, occurrence), arch)
     with pytest.raises(DeviceError, match=r"a barrier is missing|before it is written|wave ended"):
         kernel.emulate(Problem(192, 128, 168))
+
+
+@pytest.mark.parametrize(
+    ("pipeline", "function", "occurrence"),
+    [
+        ("compv4", "start_direct", 0),
+        ("compv4", "run_direct_compv4", 0),
+        ("compv4", "run_direct_compv4", 1),
+        ("ping-pong", "run_ping_pong", 0),
+    ],
+)
+def test_a_kernel_fails_without_any_one_wait_for_its_direct_loads(pipeline, function, occurrence):
+    edit = without_barrier(function, occurrence, "finish_direct_loads()")
+    with pytest.raises(
+        (DeviceError, AssertionError), match=r"barrier is missing|in flight|(?i:nan)"
+    ):
+        Edited(pipeline, edit, "gfx950").emulate(Problem(192, 128, 160))
 
 
 @pytest.mark.parametrize(

@@ -137,6 +137,8 @@ class Tile(MatrixFamily[TileAlgorithm, MatrixProblem]):
     def traits(self, key: TileKey) -> Mapping[str, str]:
         geometry, algorithm = Geometry(key), key.algorithm
         copies = ", K-major operands by cp.async" if geometry.direct_copies else ""
+        if geometry.direct_loads:
+            copies = ", aligned operands by direct loads"
         pipelines = {
             TilePipeline.MEM: (
                 f"one shared buffer, {geometry.ring_steps} steps loading into registers"
@@ -204,6 +206,7 @@ class Tile(MatrixFamily[TileAlgorithm, MatrixProblem]):
             constants |= {
                 "kSwizzle": packed(best_swizzle(geometry.tile_access(k_major=True))),
                 "kTransposedSwizzle": packed(best_swizzle(geometry.tile_access(k_major=False))),
+                "kDirectLoads": geometry.direct_loads,
                 "kResidentWaves": geometry.resident_waves(),
             }
         return assemble("tile/gemm.hip", key, problem, constants)

@@ -94,6 +94,18 @@ class Geometry:
     def dynamic_shared_bytes(self) -> int:
         return self.shared_bytes if self.arch.backend is Backend.CUDA else 0
 
+    @property
+    def direct_loads(self) -> bool:
+        """Whether aligned operands go straight to LDS. That needs a free buffer, a contiguous K,
+        and a vector for every lane."""
+        pass_lines = VECTOR_BYTES * self.threads // (self.tile.k * self.element_bytes)
+        return (
+            self.arch.direct_lds_loads
+            and self.key.algorithm.pipeline is TilePipeline.COMPV4
+            and self.key.signature.layout is Layout.RCR
+            and self.tile.m % pass_lines == self.tile.n % pass_lines == 0
+        )
+
     def tile_access(self, k_major: bool) -> TileAccess:
         """How CDNA's waves use an operand's tile in LDS."""
         return TileAccess(
