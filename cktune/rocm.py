@@ -27,9 +27,13 @@ def library_path(name: str) -> Path | None:
     """The file of a library such as `hiprtc`. None if the chosen installation lacks it."""
     if folder := _packaged_folder():
         return _file_in(folder, name) or _in_pip_packages(folder, name)
-    named = os.environ.get("ROCM_PATH") or os.environ.get("ROCM_HOME") or SYSTEM_ROCM
-    folders = [*(Path(path).parent for path in sorted(loaded_runtimes())), Path(named, "lib")]
+    folders = [*(Path(path).parent for path in sorted(loaded_runtimes())), system_folder() / "lib"]
     return next(filter(None, (_file_in(folder, name) for folder in folders)), None)
+
+
+def system_folder() -> Path:
+    """Where a ROCm that is not part of a Python package would be."""
+    return Path(os.environ.get("ROCM_PATH") or os.environ.get("ROCM_HOME") or SYSTEM_ROCM)
 
 
 def is_packaged() -> bool:

@@ -1,14 +1,13 @@
 """The schedule of a CDNA kernel's main loop, read from its machine code with LLVM's tools."""
 
-import os
 import re
 import shutil
 import subprocess
 from functools import cache
 from itertools import groupby
-from pathlib import Path
 from typing import NamedTuple
 
+from cktune import rocm
 from cktune.compile.amd_loops import loops
 
 _LETTERS = {
@@ -97,7 +96,7 @@ def _estimate(body: list[str], arch: str) -> Estimate | None:
 @cache
 def llvm_tool(name: str, arch: str) -> str | None:
     """ROCm's copy, or else the one on the PATH, if it knows the architecture."""
-    folder = Path(os.environ.get("ROCM_PATH", "/opt/rocm"), "llvm", "bin")
+    folder = rocm.system_folder() / "llvm" / "bin"
     triple = "--triple" if name == "llvm-objdump" else "-mtriple"
     for tool in filter(None, (shutil.which(name, path=folder), shutil.which(name))):
         command = [tool, f"{triple}=amdgcn-amd-amdhsa", "--mcpu=help"]

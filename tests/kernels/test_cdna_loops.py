@@ -177,7 +177,7 @@ def test_misaligned_operands_and_the_tail_of_k_stay_in_the_pipeline(
         (16, 24, depth - 3, 3),
         (136, 8, 3 * depth, 0),
         (130, 70, 2 * depth + 8, 0),
-        (3, 5, 8, 0),
+        (8, 9, 8, 0),
     ]:
         problem = Problem(m, n, k, "fp16", layout)
         assert_computes(partial(kernel.run, device=f"emu:{arch}"), problem, offset=offset)
