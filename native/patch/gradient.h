@@ -114,9 +114,11 @@ struct Wave {
     if (y % kDilationH || y / kDilationH >= kFilterH || x % kDilationW ||
         x / kDilationW >= kFilterW)
       return;
-    const u32 tap = y / kDilationH * kFilterW + x / kDilationW;
-    const Weight weight{group * kOut + out % kOut, tap, in % kIn};
-    store_global(partials + phase * kWeights + weight.index(), sum);
+    // In 64 bits, so that each row's address is the first one's plus a constant.
+    const i64 tap = y / kDilationH * kFilterW + x / kDilationW, filter = group * kOut + out % kOut;
+    const i64 weight = kChannelsFirst ? (filter * kIn + in % kIn) * kTaps + tap
+                                      : (filter * kTaps + tap) * kIn + in % kIn;
+    store_global(partials + phase * kWeights + weight, sum);
   }
 
   CKTUNE_INLINE void store(Sum* partials, u32 set) const {

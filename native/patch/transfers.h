@@ -71,15 +71,23 @@ struct Chunk {
   static constexpr u32 kChannelsHeld = kVector / kPixelsHeld;
 
   u32 row, column, part;  // `part` says which of a pixel's chunks it is.
+  u32 in_row;
 
   CKTUNE_INLINE explicit Chunk(u32 unit) {
-    const u32 position = kChannelsFirst ? unit % (kPatchRows * kColumns) : unit / kEachPixel;
-    part = kChannelsFirst ? unit / (kPatchRows * kColumns) : unit % kEachPixel;
-    row = position / kColumns;
-    column = position % kColumns;
+    if constexpr (kChannelsFirst) {
+      part = unit / (kPatchRows * kColumns);
+      row = unit / kColumns % kPatchRows;
+      column = unit % kColumns;
+      in_row = column * kEachPixel + part;
+    } else {
+      row = unit / kRowChunks;
+      in_row = unit % kRowChunks;
+      column = in_row / kEachPixel;
+      part = in_row % kEachPixel;
+    }
   }
 
-  CKTUNE_INLINE u32 offset() const { return row * kRowPitch + skewed(column * kEachPixel + part); }
+  CKTUNE_INLINE u32 offset() const { return row * kRowPitch + skewed(in_row); }
 };
 
 // The pixels that the patch's lines read, with zeros for the padding.
@@ -142,7 +150,8 @@ struct Result {
     const u32 down = place.down * kHigh + y, across = place.across * kWide + x;
     pixel = (place.image * kOutHeight + down) * kOutWidth + across;
     channel = place.set * kBundles * kBundleOut + own;
-    index = output_index(place.image, down * kOutWidth + across, channel);
+    index = kChannelsFirst ? output_index(place.image, down * kOutWidth + across, channel)
+                           : i64{pixel} * (kGroups * kOut) + channel;
     inside = down < kOutHeight && across < kOutWidth && channel < kGroups * kOut;
   }
 
