@@ -78,7 +78,7 @@ class LibraryProgram:
 def library_accuracy(problem: AnyProblem, may_round_partial_sums: bool = True) -> Accuracy:
     """What a vendor's library may do on a problem, where it does not say which kernel it runs."""
     accuracy = Accuracy.FULL
-    # With a beta, cuBLASLt's Hopper kernels round the product to C's type before they add the old C.
+    # With a beta, cuBLASLt's Hopper kernels round the product before they add the old C.
     if (may_round_partial_sums or problem.reads_result) and problem.op != ELEMENTWISE:
         accuracy |= Accuracy.ROUNDED_PARTIAL_SUMS
     if problem.fusion:

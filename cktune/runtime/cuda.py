@@ -3,7 +3,7 @@
 import ctypes
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from cuda.bindings import driver as cu
@@ -126,7 +126,9 @@ class CudaDevice:
 
     @_in_context
     def free(self, address: int) -> None:
-        cu.cuMemFree(address)  # Fails only in a context that a fault has already ended.
+        """Finalizers call it, even during a capture. It fails only after a kernel's fault."""
+        with suppress(DeviceError), _driver().relaxed_capture_mode():
+            cu.cuMemFree(address)
 
     @_in_context
     def upload(self, address: int, host_address: int, size: int, stream: int) -> None:

@@ -181,7 +181,8 @@ class HipDevice:
 
     @_on_device
     def free(self, address: int) -> None:
-        with suppress(DeviceError):  # Finalizers call this, and have nobody to tell.
+        """Finalizers call it, even during a capture, and have nobody to tell of a failure."""
+        with suppress(DeviceError), _driver().relaxed_capture_mode():
             _check(hip.hipFree(address))
 
     @_on_device

@@ -6,7 +6,7 @@ of both vendors' bindings differ between their versions.
 
 import ctypes
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from ctypes import byref, c_int, c_uint64, c_void_p
 from dataclasses import dataclass
 from typing import Any, Self
@@ -29,6 +29,16 @@ class Driver:
         if status := getattr(self.library, self.prefix + name)(*arguments):
             raise DeviceError(f"{self.prefix}{name} failed with error {status}.")
 
+    @contextmanager
+    def relaxed_capture_mode(self) -> Iterator[None]:
+        """In any other mode, allocating or freeing device memory invalidates a capture."""
+        mode = c_int(_RELAXED)
+        self.call("ThreadExchangeStreamCaptureMode", byref(mode))
+        try:
+            yield
+        finally:
+            self.call("ThreadExchangeStreamCaptureMode", byref(mode))
+
 
 @dataclass(frozen=True)
 class StreamCapture:
@@ -47,15 +57,8 @@ class StreamCapture:
             driver.call("StreamGetCaptureInfo_v2", *answers, None, None)
         return cls(number.value, graph, driver) if status.value == _ACTIVE else None
 
-    @contextmanager
-    def allowing_allocation(self) -> Iterator[None]:
-        """Outside the relaxed mode, allocating device memory would invalidate the capture."""
-        mode = c_int(_RELAXED)
-        self._driver.call("ThreadExchangeStreamCaptureMode", byref(mode))
-        try:
-            yield
-        finally:
-            self._driver.call("ThreadExchangeStreamCaptureMode", byref(mode))
+    def allowing_allocation(self) -> AbstractContextManager[None]:
+        return self._driver.relaxed_capture_mode()
 
     def call_when_destroyed(self, function: Any, argument: int) -> None:
         """The driver calls the C function once the graph and all its executables are gone, and

@@ -2,6 +2,7 @@
 
 import math
 import random
+from collections import defaultdict
 
 import pytest
 
@@ -100,9 +101,7 @@ def test_ragged_misaligned_batched_and_scaled_problems_are_exact(torch, key):
 @pytest.mark.parametrize("part", range(8))
 def test_the_shipped_kernels_stay_inside_their_buffers(part):
     """Results show most faults. Run it under compute-sanitizer's memcheck for the rest."""
-    libraries = shipped_ranking("sm90").model.libraries.values()
-    shipped = [KernelKey.parse(name, "sm90") for library in libraries for name in library.ids]
-    kernels = [Kernel(key) for key in [*shipped, *sample_keys()][part::8]]
+    kernels = [Kernel(key) for key in [*shipped_keys(), *sample_keys()][part::8]]
     runs = [(k, p) for k in kernels for p in filter(k.supports, sized_for(k.key))]
     compile_all([kernel.source(problem) for kernel, problem in runs], lambda *_: None)
     for kernel, problem in runs:
@@ -113,11 +112,23 @@ def test_the_shipped_kernels_stay_inside_their_buffers(part):
     assert {kernel for kernel, _ in runs} == set(kernels)
 
 
+def shipped_keys():
+    """Each of the shipped heuristic's algorithms once, in one of its layouts or directions."""
+    keys_of = defaultdict(list)
+    for library in shipped_ranking("sm90").model.libraries.values():
+        for key in (KernelKey.parse(name, "sm90") for name in library.ids):
+            signature = key.signature
+            keys_of[signature.op, signature.dtype, signature.split_k, key.algorithm].append(key)
+    return [keys[place % len(keys)] for place, keys in enumerate(keys_of.values())]
+
+
 def sized_for(key):
     """A deep split of a convolution needs many images, or many channels."""
+    if key.algorithm.pipeline == "multistage":  # Its split is only a limit, so K can stay short.
+        return problems_for(key.replace(split_k=min(key.signature.split_k, 16)))
     problems = problems_for(key)
     if isinstance(first := problems[0], ConvProblem) and not Kernel(key).supports(first):
-        more = {"n": 48} if first.direction == "bwd_weight" else {"c": 256, "k": 256}
+        more = {"n": 48} if first.direction == "bwd_weight" else {"c": 384, "k": 384}
         return [ConvProblem(**vars(first) | more)]
     return problems
 

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from cktune import ConvProblem, Problem
+from cktune.model.accuracy import Accuracy
 from cktune.providers.library_call import library_accuracy
 from cktune.runtime.buffers import numpy_type
 from cktune.runtime.discovery import open_device
@@ -47,6 +48,15 @@ def test_a_bf16_product_that_is_a_fifth_too_large_is_wrong(problem):
 def test_one_lost_term_shows_wherever_cs_type_holds_the_partial_sums(dtype, k):
     fault = as_a_vendors(Problem(32, 32, k, dtype), lambda a, b: a[:, 1:] @ b[:, 1:].T)
     assert "small integers" in fault
+
+
+def test_a_library_may_round_the_product_before_it_adds_the_old_c():
+    def declared(beta):
+        return library_accuracy(
+            Problem(8, 8, 1024, "bf16", beta=beta), may_round_partial_sums=False
+        )
+
+    assert (declared(0), declared(1)) == (Accuracy.FULL, Accuracy.ROUNDED_PARTIAL_SUMS)
 
 
 @pytest.mark.parametrize("dtype", ["bf16", "fp16"])

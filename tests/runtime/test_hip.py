@@ -151,6 +151,12 @@ for _ in range(20):
     assert workspace == of_first
 assert device.available_bytes() == room
 
+# The garbage collector may free another dispatcher's workspace at any time.
+first.destroy()
+garbage = [zeros()]
+device.capture(stream, lambda: (launch(), garbage.clear(), launch())).destroy()
+assert device.available_bytes() == room
+
 # The thread's capture mode is as strict as it was.
 with pytest.raises(DeviceError, match="StreamCaptureUnsupported"):
     device.capture(stream, zeros)
