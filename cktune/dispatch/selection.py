@@ -1,6 +1,5 @@
 """Choosing a kernel for a problem. It needs no device."""
 
-import sys
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -9,9 +8,10 @@ from cktune.dispatch.preference import MEASURED, NEARBY, Heuristic, Offer, Prefe
 from cktune.dispatch.ranking import Ranking
 from cktune.kernels.candidate import Candidate
 from cktune.kernels.registry import Registry
-from cktune.model.arch import Backend, DeviceModel
+from cktune.model.arch import DeviceModel
 from cktune.model.plan import Alignments
 from cktune.model.problems import AnyProblem
+from cktune.providers.default_call import is_quick_to_load
 from cktune.providers.registry import origin_of, resolve
 from cktune.runtime.device import Device
 
@@ -133,7 +133,7 @@ class Selector:
             if is_library and not libraries:
                 is_here = False
             elif is_library and offer.source == NEARBY:
-                is_here = self._is_library_loaded() and self._can_run(offer.name, problem)
+                is_here = is_quick_to_load(self._device) and self._can_run(offer.name, problem)
             elif offer.source == "model" and offer.shipped:
                 # An id that was borrowed from another layout may not be legal in this one.
                 is_here = self.find(offer.name) is not None
@@ -157,10 +157,6 @@ class Selector:
 
     def _can_run(self, name: str, problem: AnyProblem) -> bool:
         return why_unfit(self.find(name), problem, None, self._device) is None
-
-    def _is_library_loaded(self) -> bool:
-        """Importing PyTorch takes seconds, which a predicted gain of a few percent cannot repay."""
-        return self._device is None or self._device.backend is Backend.CPU or "torch" in sys.modules
 
 
 def unserved(problem: AnyProblem, arch: str) -> str:

@@ -6,12 +6,14 @@ It is the baseline of every measurement, and a choice for the dispatcher.
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Collection, Iterator
 from typing import TYPE_CHECKING
 
 from cktune.errors import NoKernelError
 from cktune.kernels.candidate import Candidate
 from cktune.model.accuracy import Accuracy
+from cktune.model.arch import Backend
 from cktune.model.origin import Origin
 from cktune.model.plan import ALIGNED, Alignments
 from cktune.model.problems import AnyProblem
@@ -91,6 +93,11 @@ class _DefaultCall(LibraryCall):
         if call is None or call.stand_in(problem):
             raise NoKernelError(f"There is no vendor library on {device.spec} to run {problem}.")
         return call.executable(problem, device, alignments)
+
+
+def is_quick_to_load(device: Device | None) -> bool:
+    """Importing PyTorch takes seconds, which a predicted gain of a few percent cannot repay."""
+    return device is None or device.backend is Backend.CPU or "torch" in sys.modules
 
 
 def _libraries(device: Device) -> Iterator[Provider]:

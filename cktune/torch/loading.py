@@ -127,12 +127,16 @@ def load(
     Only layers run convolutions, so those are loaded only if `takes_convolution` says so.
     """
     ranking = read_ranking(source)
-    wanted = [
-        problem
-        for problem in dict.fromkeys([*ranking.problems, *_asked_for(problems)])
-        if can_arise(problem) and (isinstance(problem, Problem) or takes_convolution(problem))
-    ]
-    biased = {each for each in wanted if _needs_bias_variant(each, biased_sizes)}
+    asked = dict.fromkeys([*ranking.problems, *_asked_for(problems)])
+    wanted: list[LayerProblem] = []
+    biased: set[LayerProblem] = set()
+    for problem in filter(can_arise, asked):
+        if isinstance(problem, Problem):
+            wanted.append(problem)
+            if _needs_bias_variant(problem, biased_sizes):
+                biased.add(problem)
+        elif takes_convolution(problem):
+            wanted.append(problem)
     biased -= {replace(each, epilogue="") for each in wanted if each.epilogue}
     return {
         torch_device: _choices(ranking, wanted, biased, _open(ranking, torch_device))
@@ -140,10 +144,8 @@ def load(
     }
 
 
-def _needs_bias_variant(problem: LayerProblem, sizes: Collection[tuple[int, int]] | None) -> bool:
+def _needs_bias_variant(problem: Problem, sizes: Collection[tuple[int, int]] | None) -> bool:
     """Whether a linear layer with a bias could use this plain product, and must fuse it."""
-    if isinstance(problem, ConvProblem):
-        return False
     if problem.epilogue or problem.batch > 1 or not must_fuse_bias(problem):
         return False
     if sizes is None:  # Other layouts come from backward passes, which have no bias.

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from cktune.dispatch.preference import MEASURED, Tier
 from cktune.dispatch.ranking import Ranking, shipped_ranking
 from cktune.dispatch.selection import Selector, why_unfit
-from cktune.export.bundle.shapes import ServedShape
+from cktune.export.bundle.shapes import ServedShape, can_be_served
 from cktune.export.bundle.symbols import Formulas
 from cktune.export.bundle.tracing import Plans, Tracer, geometric_sizes
 from cktune.kernels.kernel import Kernel
@@ -39,7 +39,7 @@ class Chooser:
     def choices(self, shape: ServedShape, tuned: Sequence[Problem]) -> Choices:
         shipped = self._shipped.problems if self._shipped else []
         listed = [*shipped, *self._ranking.faulty]
-        alike = [p for p in listed if isinstance(p, Problem) and ServedShape.of(p) == shape]
+        alike = [p for p in listed if can_be_served(p) and ServedShape.of(p) == shape]
         measured = list(dict.fromkeys([*tuned, *alike]))
         plans = self._needed(shape, tuned, measured)
         ids = {kernel.id for kernel in plans}

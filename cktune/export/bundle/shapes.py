@@ -3,11 +3,12 @@
 import statistics
 import warnings
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeGuard
 
 from cktune.dispatch.ranking import Ranking
 from cktune.dispatch.ranking_entry import RankingEntry
 from cktune.errors import InputError
+from cktune.model.problems import AnyProblem
 from cktune.ops.gemm.problem import Problem
 from cktune.report.escaping import printable
 
@@ -37,21 +38,24 @@ class ServedShape:
         return "M" + str(self.smallest).removeprefix("1")
 
 
+def can_be_served(problem: AnyProblem) -> TypeGuard[Problem]:
+    return isinstance(problem, Problem) and not problem.epilogue
+
+
 def served_shapes(ranking: Ranking) -> dict[ServedShape, list[Problem]]:
     """The tuned problems of each shape. It warns about the entries that are left out."""
     served: list[RankingEntry] = []
-    left_out: dict[str, list[RankingEntry]] = {}
+    left_out: list[RankingEntry] = []
     shapes: dict[ServedShape, list[Problem]] = {}
     for problem, entry in ranking.entries.items():
-        if not isinstance(problem, Problem):
-            left_out.setdefault("a bundle serves only GEMMs", []).append(entry)
-        elif problem.epilogue:
-            left_out.setdefault("a bundle serves no fused epilogue", []).append(entry)
-        else:
+        if can_be_served(problem):
             served.append(entry)
             shapes.setdefault(ServedShape.of(problem), []).append(problem)
-    for reason, entries in left_out.items():
-        warnings.warn(f"Leaving out {_named(entries)}: {reason}.", stacklevel=1)
+        else:
+            left_out.append(entry)
+    if left_out:
+        reason = "a bundle serves only GEMMs, and no fused epilogue"
+        warnings.warn(f"Leaving out {_named(left_out)}: {reason}.", stacklevel=1)
     if not served:
         raise InputError("The ranking has no entry that a bundle serves. Run `cktune tune` first.")
     if slower := [entry for entry in served if entry.leading_library]:
