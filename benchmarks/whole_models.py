@@ -2,12 +2,13 @@
 
 Usage: python -m benchmarks.whole_models ranking.json [--budget 30] [--model bert --model gpt2]
 
-It needs Hugging Face's transformers, and no network. The models' problems are tuned together into
-the ranking. Then each model is timed against its unpatched twin in interleaved rounds: in eager
-mode, and on a GPU in a CUDA graph too. The exit code is 1 if a model failed or its outputs differ.
+It needs Hugging Face's transformers, and no network. The models' problems are tuned into the
+ranking. Each model is then timed against its unpatched twin in interleaved rounds: in eager mode,
+and on a GPU in a CUDA graph too. The exit code is 1 if a model failed or its outputs differ.
 """
 
 import copy
+import gc
 import time
 import traceback
 import warnings
@@ -31,6 +32,9 @@ from cktune.torch.layers import layers_of
 TOLERANCE = 0.2  # Rounding grows over 32 random layers. A wrong kernel gives about 1.
 SAMPLE_SECONDS = 0.015
 WARM_UP_RUNS = 4  # On a CPU the layers race during these.
+# A search spends its time on the longest problems, and a decode step's are short beside a
+# prefill's. So that model has a search of its own, which comes first.
+TUNED_APART, SHARE_TUNED_APART = "llama-decode", 1 / 3
 
 # These inputs have no padding, so in eager mode transformers passes no mask to PyTorch's attention.
 # In a graph it would, and take a slower kernel. It builds no mask for an attention of another name.
@@ -160,27 +164,56 @@ def compare(case: Case, patched: nn.Module, graph: bool, device: torch.device, r
     return f"{comparison}; {served[-1]} calls a run on cktune's kernels"
 
 
+def calls_of(model: nn.Module) -> list[cktune.torch.Calls]:
+    is_patched = any(layer.adapter for layer in layers_of(model))
+    return cktune.torch.calls(model) if is_patched else []
+
+
 def calls_on_kernels(model: nn.Module) -> int:
-    if not any(layer.adapter for layer in layers_of(model)):
-        return 0
-    return sum(row.count for row in cktune.torch.calls(model) if row.kernel)
+    return sum(row.count for row in calls_of(model) if row.kernel)
 
 
-def tune(cases: dict[str, Case], ranking: Path, budget: float, device: torch.device) -> None:
+def tune(cases: dict[str, Case], ranking: Path, budget: float, device: torch.device) -> str:
     """In one search, since starting one takes seconds."""
     layers = [layer for case in cases.values() for layer in layers_of(case.model)]
     workload = tuning.capture_usable(layers, lambda: [c.run(c.model) for c in cases.values()])
     tuning.search(workload, ranking, budget, device)
+    entries = cktune.Ranking.load(ranking).entries
+    ranked = [entries[problem] for problem in workload.problems if problem in entries]
+    return (
+        f"{len(ranked)} of {len(workload.problems)} problems have a winner, "
+        f"and {sum(entry.partial for entry in ranked)} of those searches were cut short"
+    )
+
+
+def stages(names: list[str], budget: float) -> list[tuple[list[str], float]]:
+    """The models that are tuned together, and their seconds."""
+    others = [name for name in names if name != TUNED_APART]
+    if not others or others == names:
+        return [(names, budget)]
+    return [([TUNED_APART], budget * SHARE_TUNED_APART), (others, budget * (1 - SHARE_TUNED_APART))]
+
+
+def built(wanted: dict[str, Callable[[], Case]], device: torch.device, log: Log) -> dict[str, Case]:
+    cases: dict[str, Case] = {}
+    for name, builder in wanted.items():
+        with log.attempt(f"{name}, building"):
+            with device:
+                case = builder()
+            case.run(case.model)
+            cases[name] = case
+    log(f"Built {', '.join(cases)}")
+    return cases
 
 
 def main(
     ranking: Annotated[Path, typer.Argument(help="The winners are merged into this.")],
     model: Annotated[list[str] | None, typer.Option(help="By default, the device's.")] = None,
     device: str = "cuda",
-    budget: Annotated[float, typer.Option(min=0, help="Seconds of tuning in all, or 0.")] = 60,
+    budget: Annotated[float, typer.Option(min=0, help="Seconds of tuning in all, or 0.")] = 84,
     always: Annotated[bool, typer.Option(help="As for patch.")] = False,
     llama_layers: Annotated[int, typer.Option(min=1)] = 32,
-    rounds: Annotated[int, typer.Option(min=comparing.LEAST_ROUNDS)] = 21,
+    rounds: Annotated[int, typer.Option(min=comparing.LEAST_ROUNDS)] = 31,
     verbose: Annotated[bool, typer.Option(help="Show where each model's calls went.")] = False,
 ) -> None:
     log, known = Log(), builders(llama_layers)
@@ -192,31 +225,24 @@ def main(
     where = "CPU" if on_cpu else torch.cuda.get_device_name(place)
     log(f"{where}, PyTorch {torch.__version__}, transformers {transformers.__version__}")
     torch.manual_seed(0)
-    cases: dict[str, Case] = {}
-    for name in names:
-        with log.attempt(f"{name}, building"):
-            with place:
-                case = known[name]()
-            case.run(case.model)
-            cases[name] = case
-    log(f"Built {', '.join(cases)}")
-    if budget:
-        with log.attempt("tuning"):
-            tune(cases, ranking, budget, place)
-    entries = cktune.Ranking.load(ranking).entries.values()
-    log(f"The ranking has {len(entries)} problems, {sum(e.partial for e in entries)} partly tuned")
-    patched: dict[str, nn.Module] = {}
-    # Graphs come last, since a failed capture can leave CUDA unusable.
-    for mode in ["eager"] if on_cpu else ["eager", "graph"]:
-        for name, case in cases.items():
-            with log.attempt(f"{name}, {mode}"):
-                if name not in patched:
-                    patched[name] = patched_twin(case.model, ranking, always)
-                result = compare(case, patched[name], mode == "graph", place, rounds)
-                log(f"{name}, {mode}: {result}")
-    for name, twin in patched.items() if verbose else ():
-        with log.attempt(f"{name}, calls"):
-            print(name, *cktune.torch.calls(twin), sep="\n  ", flush=True)
+    for stage, seconds in stages(names, budget):
+        cases = built({name: known[name] for name in stage}, place, log)
+        if cases and seconds:
+            with log.attempt("tuning"):
+                log(tune(cases, ranking, seconds, place))
+        gc.freeze()  # A full collection over transformers' objects would outlast several samples.
+        patched: dict[str, nn.Module] = {}
+        # Graphs come last, since a failed capture can leave CUDA unusable.
+        for mode in ["eager"] if on_cpu else ["eager", "graph"]:
+            for name, case in cases.items():
+                with log.attempt(f"{name}, {mode}"):
+                    if name not in patched:
+                        patched[name] = patched_twin(case.model, ranking, always)
+                    result = compare(case, patched[name], mode == "graph", place, rounds)
+                    log(f"{name}, {mode}: {result}")
+        for name, twin in patched.items() if verbose else ():
+            with log.attempt(f"{name}, calls"):
+                print(name, *calls_of(twin), sep="\n  ", flush=True)
     raise typer.Exit(int(log.has_failures))
 
 
