@@ -95,6 +95,7 @@ class Ranking:
         ordered = sorted(self.entries.values(), key=lambda e: sort_key(e.problem))
         ids = (name for entry in ordered for name in entry.times_us)
         version = 2 if any(map(provider_prefix, ids)) else 1  # Version 1 has no `NAME:choice`.
+        version = max([version, *(p.format_version for p in (*self.entries, *self.faulty))])
         header = json.dumps({"format": _FORMAT, "version": version, "device": vars(self.device)})
         blocks = ",\n".join(map(_format_entry, ordered))
         model = (

@@ -156,6 +156,7 @@ class Baseline:
         compiled = [entry.code for entry in entries if entry.code]
         is_version_1 = all(entry.compiled for entry in entries) and not choice.providers
         is_version_1 &= not any(map(provider_prefix, self.footprints))
+        is_version_1 &= all(problem.format_version == 1 for problem in self.problems)
         chosen_by = {"sets": choice.sets, "kernels": choice.ids, "ranking": choice.ranking}
         head: dict[str, Any] = {
             "format": FORMAT,

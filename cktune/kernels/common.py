@@ -54,6 +54,10 @@ def why_not_scalars(problem: AnyProblem) -> str | None:
     return None
 
 
+def has_block_scales(problem: AnyProblem | None) -> bool:
+    return isinstance(problem, Problem) and problem.scale is Scale.BLOCK
+
+
 def alpha_and_beta(problem: MatrixProblem) -> list[Scalar]:
     """In the accumulator's type."""
     if not isinstance(problem, Problem):

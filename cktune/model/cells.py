@@ -87,6 +87,8 @@ def duration(text: str, microseconds: float = 1) -> float | None:
 @lru_cache(256)
 def data_type(text: str) -> str:
     name = re.sub(r"^(torch\.|np\.|numpy\.|(cuda_|hip_)?r_)", "", text.lower())
+    if name in (DataType.INT4, DataType.MXFP4):
+        return name
     for spellings, reason in _UNSUPPORTED_TYPES.items():
         if re.fullmatch(spellings, name):
             raise UnsupportedError(reason)

@@ -28,6 +28,14 @@ class RandomValues:
     """Test data that the device makes: small integers in one pass, and reals in the other."""
 
 
+@dataclass(frozen=True)
+class RandomBytes:
+    """Test data that the device makes for uint8: from `least` to `most`, the same in each pass."""
+
+    least: int
+    most: int
+
+
 class HostFill(Protocol):
     """Test data with a structure, for a dense operand. It is made on the host and uploaded."""
 
@@ -58,7 +66,7 @@ class Offsets:
         return ends
 
 
-Fill = RandomValues | HostFill
+Fill = RandomValues | RandomBytes | HostFill
 _RANDOM_VALUES = RandomValues()
 
 

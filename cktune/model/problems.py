@@ -18,6 +18,8 @@ from cktune.model.types import DataType
 if TYPE_CHECKING:
     from cktune.model.operation import Operation
 
+_FIRST_OPERATIONS = "gemm", "conv", "elementwise"
+
 
 class AnyProblem(ABC):
     """The base of every problem. A subclass is a frozen dataclass, and `vars()` are its fields."""
@@ -95,6 +97,16 @@ class AnyProblem(ABC):
     def is_one_blas_call(self) -> bool:
         """Whether a BLAS call computes it whole, and writes C with no copy."""
         return False
+
+    @property
+    def format_version(self) -> int:
+        """The first version of the stored formats that can hold it."""
+        return 1 if self.op in _FIRST_OPERATIONS else 2
+
+    @property
+    def cells(self) -> dict[str, Any]:
+        """Its fields as a table's row has them."""
+        return {name: value for name, value in vars(self).items() if value != ""}
 
     @property
     def bytes_moved(self) -> int:

@@ -250,7 +250,8 @@ class Record:
     def _version(self) -> int:
         """Version 1 has cktune's kernels, the user's and the default call."""
         others = (m for m in (*self.measurements, *self.vendor) if not m.is_baseline)
-        return 1 if all(m.provider in (None, USERS_KERNELS.provider) for m in others) else 2
+        is_own = all(m.provider in (None, USERS_KERNELS.provider) for m in others)
+        return self.problem.format_version if is_own else 2
 
     @classmethod
     def from_json(cls, document: Mapping[str, Any]) -> Self:

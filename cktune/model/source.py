@@ -104,6 +104,8 @@ def prelude(path: str) -> str:
 
 def _declare(name: str, value: int | DataType) -> str:
     if isinstance(value, DataType):
+        if value.is_four_bit:  # CUDA has an int4 of its own, which is a vector.
+            return f"namespace four_bit {{ struct {value}; }} using {name} = four_bit::{value};"
         return f"using {name} = {value};"
     return f"constexpr {type(value).__name__} {name} = {str(value).lower()};"
 

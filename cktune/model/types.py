@@ -51,18 +51,23 @@ class DataType(Choice):
     INT32 = "int32"
     TF32 = "tf32"
     """Stored as fp32, and multiplied with ten bits of fraction. No array has it: it is a choice."""
+    INT4 = "int4"
+    MXFP4 = "mxfp4"
+    """The 4-bit types are only for weights. Their arrays are of uint8: see model/weights.py."""
+    UINT8 = "uint8"
+    """Packed weights, zero points and MXFP4's scales. Nothing is computed in it."""
 
     @classmethod
     def _missing_(cls, value: object) -> Self:
         name = str(getattr(value, "__name__", value)).strip().lower().removeprefix("torch.")
         for member in cls:
-            if name == member.value or name in _SPELLINGS[member]:
+            if name == member.value or name in _SPELLINGS.get(member, ()):
                 return member
         return cls._refuse(value)
 
     @property
     def size(self) -> int:
-        """Bytes per element."""
+        """Bytes per element. For the 4-bit types use `bits`."""
         return _BITS[self] // 8
 
     @property
@@ -72,7 +77,7 @@ class DataType(Choice):
     @property
     def array_name(self) -> str:
         """What NumPy (with ml-dtypes) and PyTorch call it."""
-        return _SPELLINGS[self][0]
+        return _SPELLINGS[self.UINT8 if self.is_four_bit else self][0]
 
     @property
     def stored(self) -> "DataType":
@@ -81,6 +86,10 @@ class DataType(Choice):
     @property
     def is_float8(self) -> bool:
         return self in (DataType.FP8, DataType.BF8)
+
+    @property
+    def is_four_bit(self) -> bool:
+        return self.bits == 4
 
     @property
     def accumulator(self) -> "DataType":
@@ -94,6 +103,7 @@ class DataType(Choice):
 
 
 _BITS = {"fp16": 16, "bf16": 16, "fp32": 32, "fp8": 8, "bf8": 8, "int8": 8, "int32": 32, "tf32": 32}
+_BITS |= {"int4": 4, "mxfp4": 4, "uint8": 8}
 _SPELLINGS = {
     "fp16": ("float16", "half", "f16", "f16_r"),
     "bf16": ("bfloat16", "bf16_r"),
@@ -103,15 +113,40 @@ _SPELLINGS = {
     "int8": ("int8", "i8", "i8_r"),
     "int32": ("int32", "i32", "i32_r"),
     "tf32": ("float32", "xf32", "xf32_r"),
+    "uint8": ("uint8",),
 }
+COMPUTE_TYPES = tuple(t for t in DataType if not t.is_four_bit and t is not DataType.UINT8)
+"""Those that A and C may have."""
 
 
 class Scale(Choice):
-    """The fp32 factors of 8-bit operands: one each, or one for each row of A and column of B."""
+    """The fp32 factors of 8-bit operands."""
 
     NONE = "none"
     TENSOR = "tensor"
+    """One for A and one for B."""
     ROW = "row"
+    """One for each row of A and each column of B."""
+    BLOCK = "block"
+    """One for each 1x128 of A and each 128x128 of B."""
+
+
+class ScaleOrder(Choice):
+    """The contiguous axis of A's block scales, [M, K/128], and then of B's, [N/128, K/128]."""
+
+    MK = "mk"
+    """As DeepGEMM and cuBLASLt take them."""
+    KK = "kk"
+    MN = "mn"
+    KN = "kn"
+
+    @property
+    def a_row_major(self) -> bool:
+        return self[0] == "k"
+
+    @property
+    def b_row_major(self) -> bool:
+        return self[1] == "k"
 
 
 class Broadcast(Choice):

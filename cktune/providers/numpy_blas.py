@@ -61,7 +61,8 @@ class _Matmul(LibraryCall):
         """NumPy has a BLAS for fp32 only, so the other types are compared with that."""
         assert isinstance(problem, Problem)
         fp32 = DataType.FP32
-        in_fp32 = replace(problem, dtype=fp32, b_dtype=fp32, out_dtype=fp32)
+        unscaled: dict[str, Any] = {"scale": "none", "group_size": 0, "zero_point": False}
+        in_fp32 = replace(problem, dtype=fp32, b_dtype=fp32, out_dtype=fp32, **unscaled)
         return None if in_fp32 == problem else in_fp32
 
     def executable(self, problem: AnyProblem, device: Device, alignments: Alignments) -> Executable:

@@ -5,15 +5,16 @@ from collections.abc import Mapping, Sequence
 from cktune.errors import InputError
 from cktune.model.plan import Slot
 from cktune.model.problems import AnyProblem
-from cktune.ops.gemm.problem import SCALE_NAMES
+from cktune.ops.gemm.problem import OUTPUT_SCALE, SCALE_NAMES, WEIGHT_SCALE_NAMES
 from cktune.runtime.operands import Operand
 
-Scales = tuple[Operand, Operand] | None
-"""A's and B's, in fp32 on the device."""
+Scales = tuple[Operand, ...] | None
+"""On the device: A's, B's and any of C's; or those of 4-bit weights, and any zero points."""
 DTensors = Sequence[Operand] | Mapping[str, Operand] | None
 """What a formula reads: by name, or in the sorted order of the names."""
 
 _ABC = Slot.A, Slot.B, Slot.C
+_ALL_SCALES = *SCALE_NAMES, *WEIGHT_SCALE_NAMES, OUTPUT_SCALE
 
 
 class OperandOrder:
@@ -25,10 +26,9 @@ class OperandOrder:
         """Whether `a`, `b` and `c` are all its operands."""
         self._empty_slots = [slot for slot in _ABC if slot not in slots]
         later = [operand.name for operand in operands if operand.slot > Slot.C]
-        self._has_scales = tuple(later[:2]) == SCALE_NAMES and not (
-            problem.fusion and SCALE_NAMES[0] in problem.fusion.tensors
-        )
-        self._d_names = dict.fromkeys(later[2:] if self._has_scales else later).keys()
+        in_formula = problem.fusion.tensors if problem.fusion else ()
+        self._scale_names = [x for x in later if x in _ALL_SCALES and x not in in_formula]
+        self._d_names = dict.fromkeys(later[len(self._scale_names) :]).keys()
 
     def by_name(self, operands: Mapping[str, Operand]) -> Sequence[Operand]:
         if operands.keys() == self._names:
@@ -49,17 +49,17 @@ class OperandOrder:
                 raise InputError(
                     f"{self._problem} has no such operand, so {slot.name} must be None."
                 )
-        if self._has_scales or scales is not None:
+        if self._scale_names or scales is not None:
             operands += self._listed_scales(scales)
         if self._d_names or d_tensors is not None:
             operands += self._listed_d_tensors(d_tensors)
         return operands
 
     def _listed_scales(self, scales: Scales) -> Sequence[Operand]:
-        if not self._has_scales:
+        if not self._scale_names:
             raise InputError(f'{self._problem} has no scales. Give it scale="tensor" or "row".')
-        if not isinstance(scales, (tuple, list)) or len(scales) != 2:
-            raise InputError(f"{self._problem} needs scales=(A's, B's).")
+        if not isinstance(scales, (tuple, list)) or len(scales) != len(self._scale_names):
+            raise InputError(f"{self._problem} needs scales=({', '.join(self._scale_names)},).")
         return scales
 
     def _listed_d_tensors(self, d_tensors: DTensors) -> Sequence[Operand]:

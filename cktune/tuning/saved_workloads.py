@@ -16,7 +16,7 @@ from cktune.model.arch import DeviceModel
 from cktune.model.problems import read_problem
 from cktune.model.workload import NamedProblem
 
-_FORMAT, _VERSION = "cktune-workload", 1
+_FORMAT, _VERSION = "cktune-workload", 2
 _ENDING = ".workload.json"
 
 
@@ -30,7 +30,8 @@ def save_workload(folder: Path, device: DeviceModel, workload: Sequence[NamedPro
         {"name": item.name, "count": item.count, "problem": item.problem.to_json()}
         for item in workload
     ]
-    header = {"format": _FORMAT, "version": _VERSION, "device": vars(device)}
+    version = max((item.problem.format_version for item in workload), default=1)
+    header = {"format": _FORMAT, "version": version, "device": vars(device)}
     data = f"{files.to_json(header | {'problems': problems}, indent=None)}\n".encode()
     files.replace_file(folder / f"{hashlib.sha256(data).hexdigest()[:16]}{_ENDING}", data)
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from cktune.model.matrix import Matrix, Tensor
-from cktune.model.operands import Fill, RandomValues, Role
+from cktune.model.operands import Fill, RandomBytes, RandomValues, Role
 from cktune.model.plan import Pointer, Repack, round_up
 from cktune.model.types import DataType
 from cktune.runtime.buffers import GpuBuffer, numpy_type
@@ -59,6 +59,10 @@ class MatrixCopies(Guarded):
         if isinstance(fill, RandomValues):
             arguments = Pointer(0), lines, matrix.inner, matrix.ld, seed, int(integers)
             checks.run(f"fill_{matrix.dtype}", lines * matrix.inner, [self.address], *arguments)
+        elif isinstance(fill, RandomBytes):
+            values_of = seed, fill.least, fill.most
+            place = Pointer(0), lines, matrix.inner, matrix.ld
+            checks.run("fill_bytes", lines * matrix.inner, [self.address], *place, *values_of)
         else:
             drawn = fill.values(np.random.default_rng(seed), lines * matrix.inner)
             values = np.ascontiguousarray(drawn, numpy_type(matrix.dtype))

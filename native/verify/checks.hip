@@ -31,6 +31,15 @@ CKTUNE_INLINE void fill(Element* data, i64 lines, i64 length, i64 ld, i64 seed, 
   }                                                                                    \
   CKTUNE_EXPORT(fill_##Element)
 
+// Uniform from `least` to `most`.
+CKTUNE_KERNEL fill_bytes(u8* data, i64 lines, i64 length, i64 ld, i64 seed, i64 least, i64 most) {
+  for_each_element(lines, length, [&](i64 index, i64 line, i64 position) {
+    const u64 random = scramble(index + (seed << 48)) >> 32;
+    data[line * ld + position] = least + (random * (most - least + 1) >> 32);
+  });
+}
+CKTUNE_EXPORT(fill_bytes)
+
 // Counts the wrong elements of a slab in tally[0]. The largest of tally[1] is the worst one: the
 // top 24 bits of its error over its bound, then its index counted down from 2^40. A sum beyond
 // C's `largest` number may overflow. NaN is right only where the reference is NaN too.

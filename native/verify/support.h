@@ -3,7 +3,16 @@
 #pragma once
 #include "common/platform.h"
 
+// The names of the 4-bit formats. CUDA has an int4 of its own, which is a vector.
+namespace four_bit {
+struct int4;
+struct mxfp4;
+}  // namespace four_bit
+
 namespace verify {
+
+using four_bit::int4;
+using four_bit::mxfp4;
 
 CKTUNE_INLINE float magnitude(float value) {
 #if defined(__CUDACC_RTC__)
@@ -72,12 +81,21 @@ CKTUNE_INLINE void encode(bf16& to, float value) {
   to.bits = shift_rounding(bit_cast<u32>(value), 16);
 }
 
-// Subnormal results are truncated. No test pattern or exact sum has any.
+// Adding a half leaves a subnormal's last bit in the last place of an fp32, and so rounds it.
 CKTUNE_INLINE void encode(fp16& to, float value) {
   const float size = magnitude(value);
-  const u32 bits = size < 0x1p-14f ? u32(size * 0x1p24f)
+  const u32 bits = size < 0x1p-14f ? bit_cast<u32>(size + 0.5f) - bit_cast<u32>(0.5f)
                                    : shift_rounding(bit_cast<u32>(size) - (112u << 23), 13);
   to.bits = bit_cast<u32>(value) >> 31 << 15 | smaller(bits, 0x7c00u);
+}
+
+// The nearest value that the type has.
+template <class Element>
+CKTUNE_INLINE float rounded_to(float value) {
+  if (value != value) return value;
+  Element element;
+  encode(element, value);
+  return decode(element);
 }
 
 // A thread's share of `count` items: strided on a GPU, contiguous on a CPU.

@@ -6,6 +6,7 @@ from itertools import product
 
 from cktune.kernels.common import (
     b_types,
+    has_block_scales,
     layout_knobs,
     output_types,
     stream_k_choices,
@@ -78,6 +79,8 @@ class Hopper(MatrixFamily[HopperAlgorithm, MatrixProblem]):
         algorithm, slices = key.algorithm, key.signature.split_k
         if isinstance(problem, ConvProblem) and (reason := why_not_convolution(key, problem)):
             return reason
+        if has_block_scales(problem):
+            return "it has no block scales"
         m, n, k, _ = product = product_of(problem)
         if (steps := ceil_div(k, algorithm.tile.k)) < slices:
             return f"K = {k} is too short for {slices} slices of {algorithm.tile.k}"

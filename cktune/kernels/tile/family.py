@@ -7,6 +7,7 @@ from itertools import product
 from cktune.kernels.common import (
     alpha_and_beta,
     b_types,
+    has_block_scales,
     has_row_scales,
     layout_knobs,
     output_types,
@@ -109,6 +110,8 @@ class Tile(MatrixFamily[TileAlgorithm, MatrixProblem]):
         if isinstance(problem, ConvProblem):
             relayout = relayout_of(problem)
             return relayout.why_not() or self._why_not_product(key, relayout.inner)
+        if has_block_scales(problem):
+            return "it has no block scales"
         return self._why_not_product(key, problem)
 
     def _why_not_product(self, key: TileKey, problem: MatrixProblem) -> str | None:

@@ -46,7 +46,8 @@ class SourceFunction(Generator[KernelAlgorithm, Problem]):
         for name in ("batch", "alpha", "beta", "lda", "ldb", "ldc"):
             if name not in recipe.mentioned and values[name] != (only := getattr(plain, name)):
                 return f"it is not given {name}, so that must be {int(only)}"
-        if problem.scales or problem.epilogue or problem.broadcast is not Broadcast.NONE:
+        has_scales = problem.scales or problem.weight_format
+        if has_scales or problem.epilogue or problem.broadcast is not Broadcast.NONE:
             return "a user's kernel is given no scales, no epilogue and no broadcast operand"
         try:
             if reason := self._key.broken_constraint(problem):

@@ -17,16 +17,20 @@ from cktune.model.fusion import (
 )
 from cktune.model.matrix import Matrix, element_strides
 from cktune.model.operands import OperandSpec, Role, operand_slots
-from cktune.model.plan import Slot
+from cktune.model.plan import Slot, ceil_div
 from cktune.model.problem_base import LARGEST_SIZE, Product, Variant, whole
 from cktune.model.problems import AnyProblem
-from cktune.model.types import Broadcast, DataType, Layout, Scale
+from cktune.model.types import COMPUTE_TYPES, Broadcast, DataType, Layout, Scale, ScaleOrder
+from cktune.model.weights import SCALE_BLOCK, SMALLEST_GROUP, WeightFormat, group_size_of
 from cktune.ops.gemm import GEMM
 
 SCALE_NAMES = "scale_a", "scale_b"
+WEIGHT_SCALE_NAMES = "scale_b", "zero_b"
+OUTPUT_SCALE = "scale_c"
 
 _FNUZ = {"float8_e4m3fnuz": DataType.FP8, "float8_e5m2fnuz": DataType.BF8}
 _LARGEST_SCALAR = 3.4e38  # Kernels take alpha and beta as fp32.
+_UNQUANTISED = {"scale_order": ScaleOrder.MK, "group_size": 0, "zero_point": False}
 
 
 @dataclass(frozen=True, init=False)
@@ -36,6 +40,9 @@ class Problem(AnyProblem):
     `dtype` is A's type, and B's and C's unless they are given. Leading dimensions are in
     elements and default to tight storage. Impossible sizes make a problem that is not valid.
     With an `epilogue` that sum is `acc`, and C gets the formula's value.
+
+    8-bit operands may have a `scale`, and an 8-bit C is then multiplied by `scale_c` as it is
+    stored. A `b_dtype` of int4 or mxfp4 makes B quantised weights: see `WeightFormat`.
     """
 
     __slots__ = ("transposed",)  # A slot keeps it out of vars(), which holds the fields.
@@ -58,6 +65,9 @@ class Problem(AnyProblem):
     scale: Scale
     broadcast: Broadcast
     epilogue: str
+    scale_order: ScaleOrder
+    group_size: int
+    zero_point: bool
 
     def __init__(
         self,
@@ -78,9 +88,18 @@ class Problem(AnyProblem):
         scale: str = "none",
         broadcast: str = "none",
         epilogue: str | None = None,
+        scale_order: str = "mk",
+        group_size: int | None = None,
+        zero_point: bool = False,
     ) -> None:
         a_type, order, shared = DataType.of(dtype), Layout.of_gemm(layout), Broadcast.of(broadcast)
         b_type = a_type if b_dtype is None else DataType.of(b_dtype)
+        scaling, scales_lie = Scale.of(scale), ScaleOrder.of(scale_order)
+        is_scaled_int8 = a_type is DataType.INT8 and scaling is not Scale.NONE
+        usual_output = DataType.FP16 if is_scaled_int8 else a_type.default_output
+        stated_group = None if group_size is None else whole("group_size", group_size)
+        if zero_point not in (False, True):
+            raise InputError(f"zero_point must be True or False, not {zero_point!r}.")
         vars(self).update(
             m=whole("m", m),
             n=whole("n", n),
@@ -91,13 +110,16 @@ class Problem(AnyProblem):
             alpha=_real("alpha", alpha),
             beta=_real("beta", beta),
             b_dtype=a_type if b_type.stored is a_type.stored else b_type,
-            out_dtype=a_type.default_output if out_dtype is None else DataType.of(out_dtype).stored,
+            out_dtype=usual_output if out_dtype is None else DataType.of(out_dtype).stored,
             lda=whole("lda", (k if order.a_row_major else m) if lda is None else lda),
             ldb=whole("ldb", (n if order.b_row_major else k) if ldb is None else ldb),
             ldc=whole("ldc", n if ldc is None else ldc),
-            scale=Scale.of(scale),
+            scale=scaling,
             broadcast=Broadcast.NONE if batch == 1 else shared,
             epilogue=canonical_epilogue(epilogue),
+            scale_order=scales_lie if scaling is Scale.BLOCK else ScaleOrder.MK,
+            group_size=group_size_of(b_type, stated_group, whole("k", k)),
+            zero_point=bool(zero_point),
         )
         object.__setattr__(self, "transposed", frozenset())
 
@@ -155,12 +177,19 @@ class Problem(AnyProblem):
             OperandSpec("c", Slot.C, c, Role.IN_OUT if self.reads_result else Role.OUTPUT),
         ]
         slots = operand_slots(Slot.WORKSPACE)
+        if weights := self.weight_format:
+            sizes = b.batch, self.n, self.k
+            operands[Slot.B] = weights.weight_operand("b", Slot.B, *sizes, self.ldb)
+            operands += weights.scale_operands(WEIGHT_SCALE_NAMES, slots, self.dtype, *sizes)
         for name, scale in zip(SCALE_NAMES, self.scales, strict=False):
             # A weight's scales are usually kept as (N, 1), like the weight, and not as a row of C.
-            broadcasts = name == "scale_a"
+            broadcasts = name == "scale_a" and self.scale is not Scale.BLOCK
             operands.append(
                 OperandSpec(name, next(slots), scale, vectorised=False, broadcasts=broadcasts)
             )
+        if self.has_output_scale:
+            scale = Matrix("C's scale", DataType.FP32, 1, 1, 1, True, 1)
+            operands.append(OperandSpec(OUTPUT_SCALE, next(slots), scale, vectorised=False))
         operands += [
             OperandSpec(d.name, next(slots), d, vectorised=False, broadcasts=True)
             for d in self.d_tensors
@@ -169,7 +198,7 @@ class Problem(AnyProblem):
 
     @property
     def matrices(self) -> tuple[Matrix, Matrix, Matrix]:
-        """A, B and C."""
+        """A, B and C. A 4-bit B is K x N elements here, and [N, K/2] bytes as an operand."""
         layout, batch = self.layout, self.batch
         a_batch = 1 if self.broadcast is Broadcast.A else batch
         b_batch = 1 if self.broadcast is Broadcast.B else batch
@@ -181,9 +210,15 @@ class Problem(AnyProblem):
 
     @property
     def scales(self) -> tuple[Matrix, ...]:
-        """A's and B's, or none. Each has the shape in which it would multiply C."""
+        """Those of 8-bit operands: A's and B's, or none.
+
+        Block scales are [M, K/128] and [N/128, K/128], rounded up. Any other has the shape in
+        which it would multiply C.
+        """
         if self.scale is Scale.NONE:
             return ()
+        if self.scale is Scale.BLOCK:
+            return self._block_scales()
         a_batch, b_batch, rows, columns = 1, 1, 1, 1
         if self.scale is Scale.ROW:
             (a_batch, rows, _), (b_batch, _, columns) = (x.shape for x in self.matrices[:2])
@@ -191,6 +226,44 @@ class Problem(AnyProblem):
             Matrix("A's scale", DataType.FP32, a_batch, rows, 1, True, 1),
             Matrix("B's scale", DataType.FP32, b_batch, 1, columns, True, columns),
         )
+
+    def _block_scales(self) -> tuple[Matrix, Matrix]:
+        (a, b, _), order = self.matrices, self.scale_order
+        blocks = ceil_div(self.k, SCALE_BLOCK)
+
+        def scales(name: str, batch: int, rows: int, row_major: bool) -> Matrix:
+            ld = blocks if row_major else rows
+            return Matrix(name, DataType.FP32, batch, rows, blocks, row_major, ld)
+
+        return (
+            scales("A's scale", a.batch, self.m, order.a_row_major),
+            scales("B's scale", b.batch, ceil_div(self.n, SCALE_BLOCK), order.b_row_major),
+        )
+
+    @property
+    def weight_format(self) -> WeightFormat | None:
+        """None unless B has a 4-bit type."""
+        return WeightFormat.of(self.b_dtype, self.group_size, self.zero_point)
+
+    @property
+    def has_output_scale(self) -> bool:
+        return self.out_dtype.is_float8 and self.scale is not Scale.NONE
+
+    @property
+    def d_dtype(self) -> DataType:
+        """The type of the epilogue's tensors: C's, or bf16 beside an 8-bit C."""
+        return DataType.BF16 if self.out_dtype.is_float8 else self.out_dtype
+
+    @property
+    def format_version(self) -> int:
+        is_scaled_int8 = self.dtype is DataType.INT8 and self.scale is not Scale.NONE
+        is_new = self.scale is Scale.BLOCK or self.b_dtype.is_four_bit or self.has_output_scale
+        return 2 if is_new or is_scaled_int8 else 1
+
+    @property
+    def cells(self) -> dict[str, Any]:
+        cells = super().cells.items()
+        return {name: x for name, x in cells if name not in _UNQUANTISED or x != _UNQUANTISED[name]}
 
     @property
     def flops(self) -> int:
@@ -214,6 +287,11 @@ class Problem(AnyProblem):
 
     @property
     def interpolation_key(self) -> Hashable:
+        if self.scale is Scale.BLOCK:
+            return self.scale, self.epilogue, self.scale_order
+        if self.b_dtype.is_four_bit:
+            group = None if self.group_size == self.k else self.group_size
+            return self.scale, self.epilogue, group, self.zero_point
         return self.scale, self.epilogue
 
     @property
@@ -226,7 +304,7 @@ class Problem(AnyProblem):
 
     @property
     def d_tensors(self) -> tuple[Matrix, ...]:
-        """In C's type. A full one lies as C does, and a row serves the whole batch."""
+        """A full one lies as C does, and a row serves the whole batch."""
         if not (fusion := self.fusion):
             return ()
         storage = {
@@ -234,7 +312,7 @@ class Problem(AnyProblem):
             Spread.ROW: (1, 1, self.n, True, self.n),
             Spread.COLUMN: (self.batch, self.m, 1, True, 1),
         }
-        return tuple(Matrix(x, self.out_dtype, *storage[Spread.of(x)]) for x in fusion.tensors)
+        return tuple(Matrix(x, self.d_dtype, *storage[Spread.of(x)]) for x in fusion.tensors)
 
     @property
     def title(self) -> str:
@@ -256,19 +334,48 @@ class Problem(AnyProblem):
                 )
         if not (abs(self.alpha) <= _LARGEST_SCALAR and abs(self.beta) <= _LARGEST_SCALAR):
             return "alpha and beta must be finite in fp32"
-        if self.scale is not Scale.NONE and not (self.dtype.is_float8 and self.b_dtype.is_float8):
-            return "only fp8 and bf8 operands have scales"
         if self.epilogue and self.out_dtype is DataType.INT32:
             return "an epilogue is computed in fp32, so C cannot be int32"
+        return self._why_invalid_weights() or self._why_invalid_scales()
+
+    def _why_invalid_weights(self) -> str | None:
+        for name in ("dtype", "out_dtype"):
+            if (dtype := getattr(self, name)) not in COMPUTE_TYPES:
+                return f"{name} cannot be {dtype}. For 4-bit weights, give b_dtype int4 or mxfp4"
+        if self.b_dtype is DataType.UINT8:
+            return "b_dtype must say what B's bytes hold: int4 or mxfp4"
+        if (weights := self.weight_format) is None:
+            has_groups = self.group_size or self.zero_point
+            return "only int4 and mxfp4 have a group_size or a zero_point" if has_groups else None
+        if self.layout is not Layout.RCR:
+            return f"{self.b_dtype} weights need layout rcr, not {self.layout}"
+        if reason := weights.why_invalid(self.dtype, self.k):
+            return reason
+        if self.ldb % SMALLEST_GROUP:
+            return f"ldb is {self.ldb}, but for 4-bit weights must divide by {SMALLEST_GROUP}"
+        return None
+
+    def _why_invalid_scales(self) -> str | None:
+        if self.scale is Scale.NONE:
+            return None
+        is_float8 = self.dtype.is_float8 and self.b_dtype.is_float8
+        if self.scale is Scale.BLOCK and not is_float8:
+            return "only fp8 and bf8 operands have block scales"
+        if not (is_float8 or self.dtype is self.b_dtype is DataType.INT8):
+            return "only fp8, bf8 and int8 operands have a scale"
+        if self.out_dtype in (DataType.INT8, DataType.INT32):
+            return f"scales are applied in fp32, so C cannot be {self.out_dtype}"
+        if self.has_output_scale and self.reads_result:
+            return f"beta must be 0, since a scaled {self.out_dtype} C cannot be read back"
         return None
 
     def to_json(self) -> dict[str, Any]:
         bias, activation = library_terms(self.epilogue)
-        document = {"op": self.op, **vars(self), "bias": bias, "activation": activation}
+        document = {"op": self.op, **self.cells, "bias": bias, "activation": activation}
         if self.b_dtype is self.dtype:
             del document["b_dtype"]
-        for name in ("scale", "broadcast", "epilogue"):
-            if document[name] in ("none", ""):
+        for name in ("scale", "broadcast"):
+            if document[name] == "none":
                 del document[name]
         return document
 

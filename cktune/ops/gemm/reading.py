@@ -6,12 +6,13 @@ from cktune.errors import InputError
 from cktune.model.fusion import ACTIVATIONS, canonical_epilogue, library_epilogue, library_terms
 from cktune.model.problem_base import spelt
 from cktune.model.reading import NO_TYPE_TEXT, settings_text
-from cktune.model.types import DataType
+from cktune.model.types import COMPUTE_TYPES, DataType, ScaleOrder
+from cktune.model.weights import ACTIVATION_TYPES, group_size_of
 from cktune.ops.gemm import GEMM
 from cktune.ops.gemm.problem import Problem
 
 _ACTIVATIONS = {"none": "none", "swish": "silu"} | {name: name for name in ACTIVATIONS}
-_SCALES = {"tensor": "tensor", "rowwise": "row"}
+_SCALES = {"tensor": "tensor", "rowwise": "row", "block": "block"}
 
 
 class Gemm(NamedTuple):
@@ -37,7 +38,11 @@ class Gemm(NamedTuple):
     # The rest are unusual, and are shown only where they are set.
     b_dtype: str | None = None
     scale: str | None = None
-    """`tensor`, `rowwise` or `unspecified`."""
+    """`tensor`, `rowwise`, `block` or `unspecified`."""
+    scale_order: str | None = None
+    """A `ScaleOrder` other than the default, for block scales."""
+    group_size: int | None = None
+    zero_point: bool | None = None
     compute: str | None = None
     """`tf32`, for fp32 operands."""
     batch_stride_a: int | None = None
@@ -68,7 +73,7 @@ class Gemm(NamedTuple):
                 changes |= {name: "fp32", "compute": "tf32"}
         if self.epilogue:
             changes |= _epilogue_fields(self.epilogue, bool(self.bias), self.activation or "none")
-        gemm = self._replace(**changes)
+        gemm = self._replace(**changes | _quantisation_fields(self))
         return gemm._replace(
             b_dtype=None if gemm.b_dtype == gemm.dtype else gemm.b_dtype,
             compute=gemm.compute if gemm.dtype in ("fp32", None) else None,
@@ -78,6 +83,8 @@ class Gemm(NamedTuple):
         """In cktune's own files, C's type follows from A's unless it is stated."""
         if self.out_dtype or not self.dtype:
             return self
+        if self.dtype == DataType.INT8 and self.scale:
+            return self._replace(out_dtype=DataType.FP16.value)
         return self._replace(out_dtype=plain_type(self.dtype).default_output.value)
 
     def with_m(self, m: int) -> "Gemm":
@@ -100,7 +107,8 @@ class Gemm(NamedTuple):
     def why_not_runnable(self) -> str | None:
         if self.ignored:
             return f"cktune cannot run it with {self.ignored}."
-        return _why_not_scales(self) or _why_not_epilogue(self) or _why_not_storage(self)
+        checks = _why_not_types, _why_not_scales, _why_not_epilogue, _why_not_storage
+        return next(filter(None, (check(self) for check in checks)), None)
 
     def problem(self) -> Problem:
         """Where alpha and beta are not stated, they are 1 and 0."""
@@ -111,6 +119,8 @@ class Gemm(NamedTuple):
         if self.compute:
             fields["dtype"] = self.compute
         fields["scale"] = self.scale and _SCALES[self.scale]
+        for name in ("scale_order", "group_size", "zero_point"):
+            fields[name] = getattr(self, name)
         fields["broadcast"] = _broadcast(self)
         activation = _ACTIVATIONS[self.activation or "none"]
         fields["epilogue"] = self.epilogue or library_epilogue(bool(self.bias), activation)
@@ -147,6 +157,22 @@ def _epilogue_fields(text: str, bias: bool, activation: str) -> dict[str, Any]:
     }
 
 
+def _quantisation_fields(gemm: Gemm) -> dict[str, Any]:
+    """Raises the reason why the weights cannot have such groups."""
+    order = ScaleOrder.of(gemm.scale_order or ScaleOrder.MK)
+    has_order = gemm.scale == "block" and order is not ScaleOrder.MK
+    b_type = plain_type(gemm.b_dtype or DataType.FP16)
+    group_size, zero_point = group_size_of(b_type, gemm.group_size, gemm.k), bool(gemm.zero_point)
+    weights = Problem(1, 1, gemm.k, b_dtype=b_type, group_size=group_size, zero_point=zero_point)
+    if (group_size or zero_point) and (reason := weights.why_invalid()):
+        raise InputError(f"{reason}.")
+    return {
+        "scale_order": order.value if has_order else None,
+        "group_size": group_size or None,
+        "zero_point": zero_point or None,
+    }
+
+
 def plain_type(dtype: str) -> DataType:
     """Without its encoding."""
     return DataType(dtype.partition("_")[0])
@@ -156,14 +182,36 @@ def _broadcast(gemm: Gemm) -> str | None:
     return "b" if gemm.batch_stride_b == 0 else "a" if gemm.batch_stride_a == 0 else None
 
 
+def _why_not_types(gemm: Gemm) -> str | None:
+    for name, dtype in (("A", gemm.dtype), ("C", gemm.out_dtype)):
+        if dtype and plain_type(dtype) not in COMPUTE_TYPES:
+            return f"{dtype} is not supported for {name}. Only B, the weights, may have four bits."
+    if gemm.b_dtype == DataType.UINT8:
+        return "uint8 is not supported for B. For packed weights, write int4 or mxfp4."
+    if not gemm.group_size:
+        return None
+    if gemm.dtype and plain_type(gemm.dtype) not in ACTIVATION_TYPES:
+        return f"{gemm.b_dtype} weights with {gemm.dtype} activations are not supported."
+    if gemm.layout != "rcr":
+        return f"{gemm.b_dtype} weights are supported only in layout rcr."
+    return None
+
+
 def _why_not_scales(gemm: Gemm) -> str | None:
     if not gemm.scale:
         return None
+    is_int8 = gemm.dtype == DataType.INT8 and gemm.b_dtype is None and gemm.scale != "block"
     for dtype in filter(None, (gemm.dtype, gemm.b_dtype)):
-        if not plain_type(dtype).is_float8:
-            return f"scales on {dtype} operands are not supported."
+        if not (is_int8 or plain_type(dtype).is_float8):
+            kind = "block scales" if gemm.scale == "block" else "scales"
+            return f"{kind} on {dtype} operands are not supported."
     if gemm.scale not in _SCALES:
-        return "it does not say which scales it has. Add a scale column: tensor or rowwise."
+        return "it does not say which scales it has. Add a scale column: tensor, rowwise or block."
+    output = plain_type(gemm.with_output().out_dtype or DataType.FP16)
+    if output in (DataType.INT8, DataType.INT32):
+        return f"scales with {output} output are not supported."
+    if output.is_float8 and gemm.beta:
+        return f"a beta with scaled {output} output is not supported."
     return None
 
 

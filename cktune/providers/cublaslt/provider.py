@@ -112,6 +112,8 @@ def _why_not_expressible(problem: AnyProblem) -> str | None:
         return "cuBLASLt fuses only a bias, and then relu or fast_gelu"
     if not all(matrix.dtype in bindings.DATA_TYPES for matrix in problem.matrices):
         return "cuBLASLt does not have these types"
+    if problem.format_version > 1:
+        return "cuBLASLt is not given such scales"
     return why_not_scalars(problem)
 
 
