@@ -159,12 +159,27 @@ def scaled_mm(**options):
     torch._scaled_mm(a, w.T, one, one, **options)
 
 
+def test_an_fp8_output_is_captured_with_its_scale():
+    with cktune.capture() as captured:
+        scaled_mm(scales_result=True)
+    assert list(captured.problems) == [Problem(16, 48, 32, "fp8", scale="tensor", out_dtype="fp8")]
+
+
+def test_block_scales_are_captured():
+    a, w = (torch.ones(rows, 512, device="meta").to(torch.float8_e4m3fn) for rows in (16, 256))
+    scale_a, scale_w = torch.ones(4, 16, device="meta").T, torch.ones(2, 4, device="meta")
+    with cktune.capture() as captured:
+        torch._scaled_mm(a, w.T, scale_a, scale_w.T, out_dtype=torch.bfloat16)
+    assert list(captured.problems) == [
+        Problem(16, 256, 512, "fp8", scale="block", out_dtype="bf16")
+    ]
+
+
 @pytest.mark.parametrize(
     ("work", "reason"),
     [
         (lambda: torch.bmm(torch.ones(2, 8, 3)[:, :4], torch.ones(2, 3, 5)), "A's batch"),
         (lambda: scaled_mm(out_dtype=torch.bfloat16, use_fast_accum=True), "use_fast_accum"),
-        (lambda: scaled_mm(scales_result=True), "scale_result"),
     ],
 )
 def test_a_call_that_cannot_run_as_it_was_made_is_no_problem(work, reason):

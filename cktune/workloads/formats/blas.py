@@ -11,6 +11,11 @@ from cktune.model.cells import UnsupportedError
 from cktune.ops.gemm.problem import Problem
 from cktune.ops.gemm.reading import Gemm
 
+OTHER_BLOCKS = (
+    "its block scales are not supported. The supported ones are fp32, with one for each 1x128 of "
+    "the activations and each 128x128 of the weights."
+)
+
 
 class Operand(NamedTuple):
     dtype: str | None
