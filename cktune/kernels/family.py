@@ -98,6 +98,8 @@ class Family(Generator[A, P]):
     """Its own names in the `pipeline` field, by which an id shows its family."""
     is_tiled_product = False
     """Then the analytic model predicts its times, from `cost_traits`. Else `microseconds` does."""
+    optional_knobs: tuple[str, ...] = ()
+    """Those that an instance string omits when they are 0, so that stored strings stay valid."""
 
     @abstractmethod
     def runs_on(self, arch: Architecture) -> bool: ...

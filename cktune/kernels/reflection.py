@@ -22,7 +22,9 @@ _INSTANCE = r"cktune::(\w+)<arch=(\w+)((?:,\w+=\w+)+)>"
 def instance_of(key: KernelKey) -> str:
     """The string that the key's C++ must spell: every parameter of its family, by name."""
     space = space_of(key)
-    return spell_instance(space.family.name, key, space.knobs)
+    omitted = [name for name in space.family.optional_knobs if not key.fields[name]]
+    knobs = [name for name in space.knobs if name not in omitted]
+    return spell_instance(space.family.name, key, knobs)
 
 
 def read_instance(code: CodeObject) -> str:

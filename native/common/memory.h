@@ -44,6 +44,8 @@ CKTUNE_INLINE void copy_to_shared(u32 offset, const void* from) {
                    u32(__cvta_generic_to_shared(shared_memory)) + offset),
                "l"(from)
                : "memory");
+#elif defined(CKTUNE_EMULATOR) && defined(CKTUNE_SM)
+  emulator::start_copy(offset, load_global<Words<16> >(from).at, kSharedBytes);
 #else
   store_shared(offset, load_global<Words<16> >(from));
 #endif
@@ -60,6 +62,8 @@ CKTUNE_INLINE void copy_or_zeros(u32 offset, const void* from, bool inside) {
                    u32(__cvta_generic_to_shared(shared_memory)) + offset),
                "l"(from), "r"(inside ? 16 : 0)
                : "memory");
+#elif defined(CKTUNE_EMULATOR) && defined(CKTUNE_SM)
+  emulator::start_copy(offset, load_or_zeros(from, inside).at, kSharedBytes);
 #else
   store_shared(offset, load_or_zeros(from, inside));
 #endif
@@ -68,6 +72,27 @@ CKTUNE_INLINE void copy_or_zeros(u32 offset, const void* from, bool inside) {
 CKTUNE_INLINE void finish_copies() {
 #if defined(__CUDACC_RTC__)
   asm volatile("cp.async.wait_all;" ::: "memory");
+#elif defined(CKTUNE_EMULATOR) && defined(CKTUNE_SM)
+  emulator::finish_copies();
+#endif
+}
+
+// Closes a group of copies.
+CKTUNE_INLINE void commit_copies() {
+#if defined(__CUDACC_RTC__)
+  asm volatile("cp.async.commit_group;" ::: "memory");
+#elif defined(CKTUNE_EMULATOR) && defined(CKTUNE_SM)
+  emulator::commit_copies();
+#endif
+}
+
+// Waits for this thread's copies, apart from those of the latest kGroups groups.
+template <int kGroups>
+CKTUNE_INLINE void wait_for_copies() {
+#if defined(__CUDACC_RTC__)
+  asm volatile("cp.async.wait_group %0;" ::"n"(kGroups) : "memory");
+#elif defined(CKTUNE_EMULATOR) && defined(CKTUNE_SM)
+  emulator::finish_copies(kGroups + 1);
 #endif
 }
 

@@ -51,6 +51,10 @@ struct Instance {
     return longer;
   }
 
+  constexpr Instance with_unless_zero(const char* name, int value) const {
+    return value ? with(name, value) : *this;
+  }
+
   // How a convolution's implicit operands lie tells its direction.
   constexpr Instance with_layout(bool a_row_major, bool b_row_major) const {
 #if defined(CKTUNE_CONVOLUTION)

@@ -74,34 +74,52 @@ inline void* check_shared(unsigned offset, unsigned size, unsigned alignment, un
   return shared_memory + offset;
 }
 
-// A direct load to LDS may land at any time until it is waited for. So it counts as a write at both
-// ends, and its place holds NaNs in between.
+// A copy straight to shared memory (cp.async, or gfx950's direct load) may land at any time until
+// it is waited for. So it counts as a write at both ends, and its place holds NaNs in between.
+constexpr unsigned kMostCopies = 1024;
 constexpr unsigned kMostDirectLoads = 63;  // What vmcnt can count.
 
-inline struct DirectLoad {
+inline struct Copy {
   unsigned to;
+  unsigned age;  // How many groups have been committed since it began.
   unsigned char bytes[16];
-} direct_loads[kMostThreads][kMostDirectLoads];
+} copies[kMostThreads][kMostCopies];
+
+inline void start_copy(unsigned to, const void* bytes, unsigned limit) {
+  unsigned& count = machine.copies[machine.thread];
+  if (count == kMostCopies) fail("has more copies in flight than are emulated");
+  Copy& copy = copies[machine.thread][count++];
+  copy.to = to;
+  copy.age = 0;
+  __builtin_memcpy(copy.bytes, bytes, 16);
+  __builtin_memset(check_shared(to, 16, 16, limit, true), 0xff, 16);
+}
+
+inline void commit_copies() {
+  for (unsigned i = 0; i < machine.copies[machine.thread]; ++i) ++copies[machine.thread][i].age;
+}
+
+inline void finish_copies(unsigned least_age = 0) {
+  unsigned& count = machine.copies[machine.thread];
+  unsigned kept = 0;
+  for (unsigned i = 0; i < count; ++i) {
+    const Copy copy = copies[machine.thread][i];
+    if (copy.age < least_age) {
+      copies[machine.thread][kept++] = copy;
+    } else {
+      __builtin_memcpy(check_shared(copy.to, 16, 16, kMostSharedBytes, true), copy.bytes, 16);
+    }
+  }
+  count = kept;
+}
 
 template <class FourWords>
 void start_direct_load(unsigned wave_start, FourWords descriptor, unsigned offset, unsigned limit) {
-  unsigned& count = machine.direct_loads[machine.thread];
-  if (count == kMostDirectLoads) fail("has too many direct loads in flight");
+  if (machine.copies[machine.thread] == kMostDirectLoads)
+    fail("has too many direct loads in flight");
   if (descriptor[2] && (descriptor[0] + offset) % 16) fail("makes a misaligned direct load");
-  DirectLoad& load = direct_loads[machine.thread][count++];
   const FourWords loaded = raw_buffer_load(descriptor, offset, 0, 0);
-  load.to = wave_start + 16 * lane();
-  __builtin_memcpy(load.bytes, &loaded, 16);
-  __builtin_memset(check_shared(load.to, 16, 16, limit, true), 0xff, 16);
-}
-
-inline void finish_direct_loads() {
-  unsigned& count = machine.direct_loads[machine.thread];
-  for (unsigned i = 0; i < count; ++i) {
-    const DirectLoad& load = direct_loads[machine.thread][i];
-    __builtin_memcpy(check_shared(load.to, 16, 16, kMostSharedBytes, true), load.bytes, 16);
-  }
-  count = 0;
+  start_copy(wave_start + 16 * lane(), &loaded, limit);
 }
 
 }  // namespace emulator

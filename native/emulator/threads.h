@@ -78,7 +78,7 @@ inline struct Machine {
   char fault[256];
   Context scheduler, threads[kMostThreads], *running;
   bool has_waited[kMostThreads];
-  unsigned direct_loads[kMostThreads];  // How many of gfx950's each thread has in flight.
+  unsigned copies[kMostThreads];  // How many copies to shared memory each thread has in flight.
 } machine;
 
 inline unsigned lane() { return machine.thread % kLanes; }
@@ -112,7 +112,7 @@ inline void resume_thread(Context& fiber, bool& has_waited) {
 
 inline void run_thread() {
   machine.kernel(machine.arguments);
-  if (machine.direct_loads[machine.thread]) fail("ends with a direct load in flight");
+  if (machine.copies[machine.thread]) fail("ends with a copy to shared memory in flight");
   for (;;) pause(Pause::kFinished);
 }
 
@@ -138,7 +138,7 @@ inline const char* run_block(unsigned block, char* stacks) {
   for (unsigned i = 0; i < threads; ++i) {
     machine.threads[i].prepare(stacks + i * kStackBytes, run_thread);
     machine.has_waited[i] = false;
-    machine.direct_loads[i] = 0;
+    machine.copies[i] = 0;
   }
   machine.block_began = machine.interval + 1;
   do {

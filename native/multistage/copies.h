@@ -80,21 +80,6 @@ CKTUNE_INLINE void copy_async(u32 offset, const u8* from, u32 inside) {
 #endif
 }
 
-// Closes a group of copies.
-CKTUNE_INLINE void commit_copies() {
-#if defined(__CUDACC_RTC__)
-  asm volatile("cp.async.commit_group;" ::: "memory");
-#endif
-}
-
-// Waits for this thread's copies, apart from those of the latest kGroups groups.
-template <int kGroups>
-CKTUNE_INLINE void wait_for_copies() {
-#if defined(__CUDACC_RTC__)
-  asm volatile("cp.async.wait_group %0;" ::"n"(kGroups) : "memory");
-#endif
-}
-
 // L2 is coherent, so this is safe even while the previous kernel is still writing there.
 CKTUNE_INLINE void prefetch_to_l2(const u8* address) {
 #if defined(__CUDACC_RTC__)

@@ -63,7 +63,7 @@ CKTUNE_INLINE void direct_load(u32 wave_start, const void* base, u32 offset, boo
 
 CKTUNE_INLINE void finish_direct_loads() {
 #if defined(CKTUNE_EMULATOR)
-  emulator::finish_direct_loads();
+  emulator::finish_copies();
 #else
   asm volatile("s_waitcnt vmcnt(0)" ::: "memory");
 #endif

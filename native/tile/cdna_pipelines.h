@@ -29,7 +29,6 @@ CKTUNE_INLINE void for_each_index(Visit visit) {
 // What a wave issues in one step. A transfer is a write to LDS or a global load.
 constexpr int kSliceMfmas = kRowRepeats * kColumnRepeats * Instruction::kSteps;
 constexpr int kMfmas = kSlices * kSliceMfmas;
-constexpr int kSliceReads = kRowRepeats + kColumnRepeats;
 constexpr int kTransfers = OperandA::kTransfers + OperandB::kTransfers;
 constexpr int kDirectTransfers = OperandA::kPasses + OperandB::kPasses;
 
@@ -131,19 +130,6 @@ struct Pipeline {
     if constexpr (kIndex == kDirectTransfers - 1) ++loading;
   }
 
-  // One fragment of a slice. B's come first, as the first MFMAs need all of them.
-  CKTUNE_INLINE void read(Wave::Fragments& into, u32 buffer, int slice, int index) const {
-    const u32 byte = slice * kWarpDepth * sizeof(Element);
-    if (index < kColumnRepeats) {
-      const auto tile = OperandB::Tile{buffer + OperandA::kBytes}.below(index * kWarpSide);
-      into.b[index] = Instruction::read_b(tile, wave.column, byte, wave.lane);
-    } else {
-      const int i = index - kColumnRepeats;
-      const auto tile = OperandA::Tile{buffer}.below(i * kWarpSide);
-      into.a[i] = Instruction::read_a(tile, wave.row, byte, wave.lane);
-    }
-  }
-
   // A range of the step's MFMAs. Neighbours add to different sums, so none waits for the last.
   template <int kBegin, int kEnd>
   CKTUNE_INLINE void multiply() {
@@ -185,7 +171,7 @@ CKTUNE_INLINE void run_interleaved_compv3(Pipeline& pipeline) {
     Wave::Fragments next[kEarly];
     pipeline.interleave<0, kWritesBegin, kLate * kSliceReads>([&](auto index) CKTUNE_LAMBDA {
       const int slice = kEarly + index.value / kSliceReads;
-      pipeline.read(pipeline.fragments[slice], 0, slice, index.value % kSliceReads);
+      pipeline.wave.read_one(pipeline.fragments[slice], 0, slice, index.value % kSliceReads);
     });
     block_sync();
     pipeline.interleave<kWritesBegin, kWritesEnd, kTransfers>(
@@ -193,7 +179,7 @@ CKTUNE_INLINE void run_interleaved_compv3(Pipeline& pipeline) {
     block_sync();
     pipeline.interleave<kWritesEnd, kMfmas, kEarly * kSliceReads>([&](auto index) CKTUNE_LAMBDA {
       const int slice = index.value / kSliceReads;
-      pipeline.read(next[slice], 0, slice, index.value % kSliceReads);
+      pipeline.wave.read_one(next[slice], 0, slice, index.value % kSliceReads);
     });
     CKTUNE_UNROLL
     for (int slice = 0; slice < kEarly; ++slice) pipeline.fragments[slice] = next[slice];
@@ -215,7 +201,8 @@ CKTUNE_INLINE void run_interleaved_compv4(Pipeline& pipeline) {
       pipeline.interleave<kPhase * kPhaseMfmas, (kPhase + 1) * kPhaseMfmas, kCount>(
           [&](auto index) CKTUNE_LAMBDA {
             if constexpr (index.value < kReads) {
-              pipeline.read(pipeline.fragments[kPhase + 1], buffer, kPhase + 1, index.value);
+              pipeline.wave.read_one(pipeline.fragments[kPhase + 1], buffer, kPhase + 1,
+                                     index.value);
             } else {
               pipeline.transfer<kFirst + index.value - kReads>(kBufferBytes - buffer);
             }
@@ -225,7 +212,7 @@ CKTUNE_INLINE void run_interleaved_compv4(Pipeline& pipeline) {
     buffer = kBufferBytes - buffer;
     Wave::Fragments next;
     pipeline.interleave<kPhases * kPhaseMfmas, kMfmas, kSliceReads>(
-        [&](auto index) CKTUNE_LAMBDA { pipeline.read(next, buffer, 0, index.value); });
+        [&](auto index) CKTUNE_LAMBDA { pipeline.wave.read_one(next, buffer, 0, index.value); });
     pipeline.fragments[0] = next;
   }
 }
@@ -242,7 +229,7 @@ CKTUNE_INLINE void run_direct_compv4(Pipeline& pipeline) {
       constexpr int kSlice = slice.value;
       pipeline.interleave<(kSlice - 1) * kSliceMfmas, kSlice * kSliceMfmas, kSliceReads>(
           [&](auto index) CKTUNE_LAMBDA {
-            pipeline.read(pipeline.fragments[kSlice], buffer, kSlice, index.value);
+            pipeline.wave.read_one(pipeline.fragments[kSlice], buffer, kSlice, index.value);
           });
     });
     finish_direct_loads();
@@ -251,7 +238,7 @@ CKTUNE_INLINE void run_direct_compv4(Pipeline& pipeline) {
     constexpr int kCount = kSliceReads + kDirectTransfers;
     pipeline.interleave<kLastBegin, kMfmas, kCount>([&](auto index) CKTUNE_LAMBDA {
       if constexpr (index.value < kSliceReads) {
-        pipeline.read(next, kBufferBytes - buffer, 0, index.value);
+        pipeline.wave.read_one(next, kBufferBytes - buffer, 0, index.value);
       } else {
         pipeline.transfer_directly<index.value - kSliceReads>(buffer);
       }
@@ -281,7 +268,7 @@ CKTUNE_INLINE void run_ping_pong(Pipeline& pipeline) {
       CKTUNE_UNROLL
       for (int index = kTop ? kColumnRepeats + kTop : 0; index < kColumnRepeats + kTop + kHalfRows;
            ++index) {
-        pipeline.read(slice, buffer, kSlice, index);
+        pipeline.wave.read_one(slice, buffer, kSlice, index);
       }
       const u32 other = kBufferBytes - buffer;
       if constexpr (kDirect) {  // They go in the first half of the step, to have time to arrive.

@@ -139,8 +139,56 @@ CKTUNE_INLINE void store_shuffled(const Wave& wave, const Target& c) {
   }
 }
 
+// A whole, aligned tile whose old values are not needed is finished in registers, and passes
+// through shared memory once, already narrowed. It takes the room that the ring's buffers leave.
+template <class Target>
+struct WholeTileStore {
+  using Stored = typename Target::Stored;
+  static constexpr int kHeight = kRowRepeats * kWarpSide, kWidth = kColumnRepeats * kWarpSide;
+  static constexpr int kPitch = (kWidth + 8) * sizeof(Stored), kPatchBytes = kHeight * kPitch;
+  static constexpr int kCount = 16 / sizeof(Stored), kRunsAcross = kWidth / kCount;
+  static constexpr bool kFits = kWaveRows * kWaveColumns * kPatchBytes <= kSharedBytes;
+
+  CKTUNE_INLINE static bool suits(const Target& c) {
+    return !c.reads() && c.rows >= kRows && c.columns >= kColumns && is_aligned(c.corner, 16) &&
+           c.ld % kCount == 0;
+  }
+
+  CKTUNE_INLINE static u32 offset(u32 row, u32 column) {
+    return thread_index() / kWaveSize * kPatchBytes + row * kPitch + column * u32(sizeof(Stored));
+  }
+
+  CKTUNE_INLINE static void store_whole_tile(const Wave& wave, const Target& c) {
+    block_sync();
+    CKTUNE_UNROLL
+    for (int tile = 0; tile < kRowRepeats * kColumnRepeats; ++tile) {
+      const int i = tile / kColumnRepeats, j = tile % kColumnRepeats;
+      for_each_run(wave.sums[i][j], wave.lane, [&](u32 row, u32 column, auto sums) {
+        row += i * kWarpSide;
+        column += j * kWarpSide;
+        Pack<Stored, Instruction::kRun> run{};
+        CKTUNE_UNROLL
+        for (int e = 0; e < Instruction::kRun; ++e)
+          c.update(run.at[e], sums.at[e], wave.row + row, wave.column + column + e);
+        store_shared(offset(row, column), run);
+      });
+    }
+    block_sync();
+    CKTUNE_UNROLL
+    for (int first = 0; first < kHeight * kRunsAcross; first += kWaveSize) {
+      const u32 run = first + wave.lane;
+      const u32 row = run / kRunsAcross, column = run % kRunsAcross * kCount;
+      store_global(c.line(wave.row + row) + wave.column + column,
+                   load_shared<Words<16>>(offset(row, column)));
+    }
+  }
+};
+
 template <class Target>
 CKTUNE_INLINE void store(const Wave& wave, const Target& c) {
+  if constexpr (kShuffle && kStages && !kPhased && WholeTileStore<Target>::kFits) {
+    if (WholeTileStore<Target>::suits(c)) return WholeTileStore<Target>::store_whole_tile(wave, c);
+  }
   if constexpr (kShuffle) {
     store_shuffled(wave, c);
   } else {

@@ -78,6 +78,13 @@ struct Gathered : Staging<kExtent, kKMajor> {
   // Direct loads need one buffer descriptor for the whole wave, which a window does not have.
   CKTUNE_INLINE bool suits_direct_loads() const { return false; }
   CKTUNE_INLINE void load_directly(u32, u32, int, bool) const { __builtin_trap(); }
+#else
+  CKTUNE_INLINE void copy(Tile tile, u32 step, int pass, u32 end_k) const {
+    if (!Base::has_unit(pass)) return;
+    const Address from = address(step, pass, 0);
+    copy_or_zeros(Base::destination(tile, pass, 0), from.pointer,
+                  from.inside && step * kDepth < end_k);
+  }
 #endif
 
   CKTUNE_INLINE void load(Staged& staged, u32 step, bool wanted) const {

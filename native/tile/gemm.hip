@@ -7,6 +7,7 @@
 #include "common/relayout.h"
 #include "tile/cdna_pipelines.h"
 #include "tile/recompute.h"
+#include "tile/ring_pipeline.h"
 #include "tile/stream.h"
 
 namespace tile {
@@ -93,7 +94,12 @@ gemm(const Element* a, const Element* b, Output* c, Sum* partials, i64 lda, i64 
 #endif
     {
       if (begin < vectors_end) {
-        if constexpr (kCompV4) {
+#if defined(CKTUNE_SM)
+        if constexpr (kStages > 0) {
+          run_ring(wave, operands, begin, vectors_end - 1, smaller(k, vectors_end * kDepth));
+        } else
+#endif
+            if constexpr (kCompV4) {
           run_compv4(wave, operands, begin, vectors_end - 1);
         } else if constexpr (kCompV3) {
           run_compv3(wave, operands, begin, vectors_end - 1);
@@ -167,6 +173,7 @@ CKTUNE_DATA reflect::Instance cktune_instance =
         .with("pad_k", kPadDepth)
         .with("split_k", kSplitK)
         .with("persistent", kPersistent)
-        .with("stream_k", kStreamK);
+        .with("stream_k", kStreamK)
+        .with_unless_zero("stages", kStages);
 
 }  // namespace tile

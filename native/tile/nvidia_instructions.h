@@ -77,6 +77,21 @@ struct MatrixInstruction {
     return load_matrices(tile.offset(line + lane / 16 * 8 + lane % 8, byte + lane / 8 % 2 * 16));
   }
 
+  // Each lane names eight lines at one K, rather than eight of K in one line.
+  template <int kExtent>
+  CKTUNE_INLINE static AFragment read_a(UntransposedTile<kExtent> tile, u32 line, u32 byte,
+                                        u32 lane) {
+    const u32 k = lane / 16 * 8 + lane % 8;
+    return load_transposed_matrices(tile.from_k(byte / 2).offset(line + lane / 8 % 2 * 8, 2 * k));
+  }
+
+  template <int kExtent>
+  CKTUNE_INLINE static BFragment read_b(UntransposedTile<kExtent> tile, u32 line, u32 byte,
+                                        u32 lane) {
+    return load_transposed_matrices(
+        tile.from_k(byte / 2).offset(line + lane / 16 * 8, 2 * (lane % 16)));
+  }
+
   CKTUNE_INLINE static void multiply(Sums& sums, const AFragment& a, const BFragment& b) {
     mma_sync<E, BElement>(sums, a.at, b.at);
     mma_sync<E, BElement>(sums + 4, a.at, b.at + 2);

@@ -62,7 +62,22 @@ struct Operand : Staging<kExtent, kKMajor> {
            (kKMajor || size % kVector == 0);
   }
 
-  CKTUNE_INLINE static u32 vector_steps(u32 depth, u32) { return depth / kDepth; }
+  // The ring's copies fill the rest of a last step with zeros, a vector at a time.
+  CKTUNE_INLINE static u32 vector_steps(u32 depth, u32) {
+    return kStages && depth % kVector == 0 ? ceil_div<u32>(depth, kDepth) : depth / kDepth;
+  }
+
+  // One pass of a step, by cp.async. From `end_k` on it writes zeros.
+  CKTUNE_INLINE void copy(Tile tile, u32 step, int pass, u32 end_k) const {
+    if (!Base::has_unit(pass)) return;
+    u32 k = step * kDepth;
+    if constexpr (kThreads % kAcross == 0) {
+      k += place(thread_index(), 1).k + (kKMajor ? 0 : pass * kThreads / kAcross);
+    } else {
+      k += place(thread_index() + pass * kThreads, 1).k;
+    }
+    copy_or_zeros(Base::destination(tile, pass, 0), address(step, pass, 0), k < end_k);
+  }
 
   CKTUNE_INLINE u32 last_line() const { return lines - (kKMajor ? 1 : kVector); }
 
@@ -90,8 +105,10 @@ struct Operand : Staging<kExtent, kKMajor> {
   }
 
   CKTUNE_INLINE const u8* address(u32 step, int pass, int d) const {
-    // With no edge to stay inside, every thread's passes are the same distance apart.
-    constexpr bool kEvenPasses = !kPadded && kUnits % kThreads == 0 && kThreads % kAcross == 0;
+    // Where no pass meets an edge that another does not, every thread's passes are the same
+    // distance apart.
+    constexpr bool kSameEdge = !kPadded || (kStages && !kKMajor);
+    constexpr bool kEvenPasses = kSameEdge && kUnits % kThreads == 0 && kThreads % kAcross == 0;
     constexpr int kPassDistance = kEvenPasses ? kThreads / kAcross * kUnitDepth : 0;
     const Element* base =
         corner + (step * kDepth + d) * (kKMajor ? 1 : ld) + pass * kPassDistance * ld;

@@ -1,7 +1,8 @@
 // The main loops. Each takes the steps of kDepth from `first` to `last`, and begins with a barrier,
 // since whatever ran before may still be reading shared memory. Loads past the last step fetch the
 // last again: a branch round them would cost the compiler its count of loads in flight.
-// CDNA has a compv3 and a compv4 of its own, in tile/cdna_pipelines.h.
+// CDNA has a compv3 and a compv4 of its own, in tile/cdna_pipelines.h, and NVIDIA a compv4 with
+// more buffers, in tile/ring_pipeline.h.
 #pragma once
 #include "tile/gathered.h"
 #include "tile/instruction.h"
@@ -20,8 +21,9 @@ constexpr int kBufferBytes = OperandA::kBytes + OperandB::kBytes;
 constexpr int kRowRepeats = kRows / (kWaveRows * kWarpSide);
 constexpr int kColumnRepeats = kColumns / (kWaveColumns * kWarpSide);
 constexpr int kSlices = kDepth / kWarpDepth;
+constexpr int kSliceReads = kRowRepeats + kColumnRepeats;
 static_assert(kCompV4 || !kDirectCopies);
-static_assert((kCompV4 ? 2 : 1) * kBufferBytes <= kSharedBytes);
+static_assert(larger(kStages, kCompV4 ? 2 : 1) * kBufferBytes <= kSharedBytes);
 
 // Where a lane works: its number, and the corner of its wave's part of the tile.
 struct WavePlace {
@@ -51,6 +53,20 @@ struct Wave : WavePlace {
     for (int j = 0; j < kColumnRepeats; ++j) {
       fragments.b[j] = Instruction::read_b(
           OperandB::Tile{buffer + OperandA::kBytes}.below(j * kWarpSide), column, byte, lane);
+    }
+  }
+
+  // One of a slice's kSliceReads fragments. B's come first, as the first row of sums needs them
+  // all.
+  CKTUNE_INLINE void read_one(Fragments& into, u32 buffer, int slice, int index) const {
+    const u32 byte = slice * kWarpDepth * sizeof(Element);
+    if (index < kColumnRepeats) {
+      const auto tile = OperandB::Tile{buffer + OperandA::kBytes}.below(index * kWarpSide);
+      into.b[index] = Instruction::read_b(tile, column, byte, lane);
+    } else {
+      const int i = index - kColumnRepeats;
+      const auto tile = OperandA::Tile{buffer}.below(i * kWarpSide);
+      into.a[i] = Instruction::read_a(tile, row, byte, lane);
     }
   }
 

@@ -1,5 +1,5 @@
-// One operand's tile in shared memory. Whatever the operand's layout, K is contiguous here, so the
-// matrix instructions never see a layout. The type owns the swizzle.
+// One operand's tile in shared memory. Whatever the operand's layout, K is contiguous here, other
+// than in an UntransposedTile. The type owns the swizzle.
 #pragma once
 #include "common/memory.h"
 
@@ -47,6 +47,27 @@ struct SharedTile {
   template <int kBytes>
   CKTUNE_INLINE Words<kBytes> read(u32 line, u32 byte) const {
     return read_chunks<kBytes>(*this, line, byte);
+  }
+};
+
+// A 16-bit operand whose K is not contiguous, as it lies in global memory: kExtent elements for
+// each K. cp.async cannot transpose, so ldmatrix does. The swizzle is that of a SharedTile.
+template <int kExtent>
+struct UntransposedTile {
+  static constexpr u32 kPitch = kExtent * sizeof(Element);
+
+  u32 start;
+  u32 first_line = 0;
+
+  CKTUNE_INLINE UntransposedTile below(u32 lines) const { return {start, first_line + lines}; }
+
+  // The tile from a later K on, which must be a multiple of eight.
+  CKTUNE_INLINE UntransposedTile from_k(u32 k) const { return {start + k * kPitch, first_line}; }
+
+  CKTUNE_INLINE u32 offset(u32 line, u32 byte) const {
+    constexpr u32 kChunks = kPitch % 128 == 0 ? 8 : kPitch % 64 == 0 ? 4 : 2;
+    const u32 k = byte / sizeof(Element), key = k / (8 / kChunks) % kChunks;
+    return start + (k * kPitch + ((first_line + line) * u32(sizeof(Element)) ^ key * 16));
   }
 };
 

@@ -28,17 +28,19 @@ constexpr int power_of_two_below(int value) {
 // transposes in registers.
 template <int kExtent, bool kKMajor>
 struct Staging {
+  static constexpr bool kTransposes = !kKMajor && !kStages;
 #if defined(CKTUNE_CDNA)
   using Tile = SwizzledTile<kKMajor ? kSwizzle : kTransposedSwizzle>;
 #else
-  using Tile = SharedTile<!kKMajor>;
+  using Tile = typename Either<kKMajor || kTransposes, SharedTile<kTransposes>,
+                               UntransposedTile<kExtent> >::Type;
 #endif
   using Vector = Words<16>;
   static constexpr int kBytes = kExtent * kLineBytes;
   static constexpr int kVectors = kBytes / 16;
   static constexpr int kPerWord = 4 / sizeof(Element);
   static constexpr int kUnitDepth =
-      kKMajor ? 1 : smaller(kVector, larger(kPerWord, power_of_two_below(kVectors / kThreads)));
+      kTransposes ? smaller(kVector, larger(kPerWord, power_of_two_below(kVectors / kThreads))) : 1;
   static constexpr int kAcross = (kKMajor ? kDepth : kExtent) / kVector;
   static constexpr int kUnits = kVectors / kUnitDepth;
   static constexpr int kPasses = ceil_div(kUnits, kThreads);
@@ -50,7 +52,7 @@ struct Staging {
 
   // Where the chip can copy straight to shared memory, load() only notes the step and write() makes
   // the copy. On NVIDIA a trip through registers costs the L1 cache three passes instead of one.
-  static constexpr bool kDirect = kDirectCopies && kKMajor;
+  static constexpr bool kDirect = kDirectCopies && !kTransposes;
 
   struct Staged {
     Vector at[kPasses][kUnitDepth];
@@ -76,6 +78,9 @@ struct Staging {
       static_assert(kThreads % kAcross == 0);
       const Place first = place(thread_index(), 1);
       return tile.below(pass * kThreads / kAcross).offset(first.line, first.k * sizeof(Element));
+    } else if constexpr (!kTransposes && kThreads % (8 * kAcross) == 0) {
+      const Place first = place(thread_index(), 1);
+      return tile.from_k(pass * kThreads / kAcross).offset(first.line, first.k * sizeof(Element));
     } else {
       const Place at = place(thread_index() + pass * kThreads, kUnitDepth);
       return tile.offset(at.line + part, at.k * sizeof(Element));
@@ -98,7 +103,7 @@ struct Staging {
     for (int pass = 0; pass < kPasses; ++pass) {
       const u32 unit = thread_index() + pass * kThreads;
       if (kUnits % kThreads != 0 && unit >= kUnits) break;
-      if constexpr (kKMajor) {
+      if constexpr (!kTransposes) {
         const u32 to = destination(tile, pass, 0);
         kDirect ? copy(to, pass) : store_shared(to, staged.at[pass][0]);
       } else {

@@ -28,6 +28,8 @@ class Edited(Kernel):
             builder = (
                 builder.pipeline("compv4").scheduler("interwave").tile(256, 256, 32).wave(2, 4, 1)
             )
+        elif pipeline == "ring":
+            builder = builder.pipeline("compv4").stages(3)
         else:
             builder = builder.pipeline(pipeline)
         super().__init__(builder.build(arch))
@@ -69,6 +71,8 @@ def without_barrier(function, occurrence, call="block_sync()"):
             ("gfx942", "ping-pong", "run_ping_pong", 4),
             ("gfx950", "compv4", "start_direct", 2),
             ("gfx950", "compv4", "run_direct_compv4", 1),
+            ("sm80", "ring", "run_ring", 2),
+            ("sm80", "ring", "store_whole_tile", 2),
             ("gfx942", "mem", "run_checked", 2),
             ("gfx942", "mem", "store_shuffled", 2),
         ]
@@ -96,6 +100,12 @@ def test_a_kernel_fails_without_any_one_wait_for_its_direct_loads(pipeline, func
         (DeviceError, AssertionError), match=r"barrier is missing|in flight|(?i:nan)"
     ):
         Edited(pipeline, edit, "gfx950").emulate(Problem(192, 128, 160))
+
+
+def test_a_kernel_fails_if_it_waits_for_too_few_groups_of_copies():
+    kernel = Edited("ring", lambda text: text.replace("kStages - 2", "kStages - 1"), "sm80")
+    with pytest.raises((DeviceError, AssertionError), match=r"barrier is missing|(?i:nan)"):
+        kernel.emulate(Problem(64, 64, 160))
 
 
 @pytest.mark.parametrize(

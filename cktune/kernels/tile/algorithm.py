@@ -21,6 +21,7 @@ class TileAlgorithm(KernelAlgorithm):
     pad_n: bool = True
     pad_k: bool = True
     persistent: bool = False
+    stages: int = 0
     stream_k: bool = False
 
 

@@ -31,7 +31,7 @@ from cktune.kernels.tile.geometry import (
     warp_tiles,
 )
 from cktune.kernels.window import MatrixProblem, gathered_channels, strides_of, window_of
-from cktune.model.arch import SIMDS, Architecture
+from cktune.model.arch import SIMDS, Architecture, Backend
 from cktune.model.plan import (
     Alignments,
     Argument,
@@ -65,6 +65,7 @@ class Tile(MatrixFamily[TileAlgorithm, MatrixProblem]):
     operations = GEMM, CONV
     algorithm = TileAlgorithm
     pipelines = tuple(TilePipeline)
+    optional_knobs = ("stages",)
 
     def runs_on(self, arch: Architecture) -> bool:
         return bool(arch.instructions)
@@ -88,6 +89,7 @@ class Tile(MatrixFamily[TileAlgorithm, MatrixProblem]):
             "split_k": (1, 2, 4, 8, 16, 32, 64) if op == CONV else (1, 2, 4, 8, 16),
             "persistent": (False, True),
             "stream_k": stream_k_choices,
+            **({"stages": _stages} if arch.backend is Backend.CUDA else {}),
         }
 
     def cost_traits(self, key: TileKey) -> CostTraits:
@@ -149,6 +151,10 @@ class Tile(MatrixFamily[TileAlgorithm, MatrixProblem]):
             TilePipeline.COMPV3: "one shared buffer, two steps ahead",
             TilePipeline.COMPV4: f"two shared buffers, filled and read in turn{copies}",
         }
+        if algorithm.stages:
+            pipelines[TilePipeline.COMPV4] = (
+                f"a ring of {algorithm.stages} shared buffers, filled by cp.async"
+            )
         instruction = "plain FMA"
         if step := geometry.instruction:
             instruction = (
@@ -191,6 +197,7 @@ class Tile(MatrixFamily[TileAlgorithm, MatrixProblem]):
             "kCompV3": algorithm.pipeline is TilePipeline.COMPV3,
             "kCompV4": algorithm.pipeline is TilePipeline.COMPV4,
             "kDirectCopies": geometry.direct_copies,
+            "kStages": algorithm.stages,
             "kRingSteps": geometry.ring_steps,
             "kInterwave": algorithm.scheduler is Scheduler.INTERWAVE,
             "kShuffle": algorithm.epilogue is Epilogue.CSHUFFLE,
@@ -301,6 +308,10 @@ def relayout_of(problem: ConvProblem) -> Relayout:
 def _tiles(fields: Fields) -> list[Shape]:
     depths = [line_bytes // fields["dtype"].size for line_bytes in (64, 128, 256)]
     return [Shape(*sides) for sides in product(_SIDES, _SIDES, depths)]
+
+
+def _stages(fields: Fields) -> list[int]:
+    return [0, 3, 4] if fields["pipeline"] is TilePipeline.COMPV4 else [0]
 
 
 def _warps(arch: Architecture, fields: Fields) -> list[Shape]:

@@ -17,6 +17,7 @@ COMFORTABLE_LOAD = 0.7
 STREAM_K_BLOCKS_PER_UNIT = 2
 _FMA_TILE = Shape(16, 16, 4)
 _LARGEST_SPLIT = 64
+_FEWEST_STAGES, _MOST_STAGES = 3, 8
 _BYTES_IN_FLIGHT = 32 << 10  # What the mem pipeline aims to keep loading on each compute unit.
 _OTHER_REGISTERS = 24  # Addresses and counters.
 
@@ -71,7 +72,8 @@ class Geometry:
                 self.ring_steps = 2
 
         # The epilogue reuses the main loop's memory, and takes as many columns as fit in it.
-        loop_bytes = self.buffer_bytes * (2 if algorithm.pipeline is TilePipeline.COMPV4 else 1)
+        buffers = algorithm.stages or (2 if algorithm.pipeline is TilePipeline.COMPV4 else 1)
+        loop_bytes = buffers * self.buffer_bytes
         repeats = max(1, self.tile.n // (self.wave.n * self.warp.n))
         fitting = [
             n
@@ -151,10 +153,11 @@ class Geometry:
             vectors = ceil_div(
                 lines * self.tile.k * self.element_bytes, VECTOR_BYTES * self.threads
             )
-            if not k_major:  # It is transposed a word of K at a time.
+            direct = self.direct_copies and (k_major or self.key.algorithm.stages > 0)
+            if not k_major and not direct:  # It is transposed a word of K at a time.
                 vectors = round_up(vectors, 4 // self.element_bytes)
             # A direct copy keeps only its offset.
-            staged += vectors * (1 if self.direct_copies and k_major else 4 * self.ring_steps)
+            staged += vectors * (1 if direct else 4 * self.ring_steps)
             staged += vectors * self.key.signature.layout.rank  # Where its pixel is.
         if self.instruction is None:
             one_slice = rows + columns // 2
@@ -179,7 +182,12 @@ class Geometry:
         return max(needed / self.register_budget, (needed - sums) / 256)
 
     def violation(self) -> str | None:
-        return self._shape_violation() or self._schedule_violation() or self._resource_violation()
+        return (
+            self._shape_violation()
+            or self._schedule_violation()
+            or self._stages_violation()
+            or self._resource_violation()
+        )
 
     def _shape_violation(self) -> str | None:
         dtype, tile, wave, warp = self.key.signature.dtype, self.tile, self.wave, self.warp
@@ -222,6 +230,19 @@ class Geometry:
             return "a convolution checks every load for its own padding, so all pads are on"
         if self.key.signature.split_k > _LARGEST_SPLIT:
             return f"split_k must be at most {_LARGEST_SPLIT}"
+        return None
+
+    def _stages_violation(self) -> str | None:
+        if not (stages := self.key.algorithm.stages):
+            return None
+        if self.key.algorithm.pipeline is not TilePipeline.COMPV4:
+            return "only compv4 has a ring of stages"
+        if not _FEWEST_STAGES <= stages <= _MOST_STAGES:
+            return f"stages must be 0, for two buffers, or from {_FEWEST_STAGES} to {_MOST_STAGES}"
+        if self.instruction is None:
+            return "a ring of stages needs mma.sync, which has no fp32"
+        if self.element_bytes == 1 and self.key.signature.product_layout is not Layout.RCR:
+            return "ldmatrix transposes only 16-bit types, so with stages 8-bit ones must be rcr"
         return None
 
     def _resource_violation(self) -> str | None:
