@@ -39,6 +39,7 @@ from cktune.runtime.device import Device
 from cktune.runtime.discovery import device_for
 from cktune.runtime.program import CompiledProgram
 from cktune.tuning.programs import Programs
+from cktune.wording import counted
 
 _DELAY = """
 #if defined(CKTUNE_HOST)
@@ -156,7 +157,10 @@ def main(
             alarms += 1
         seconds.append(elapsed)
     if unchanged:
-        print(f"{device.model}: {alarms} false alarm(s) in {unchanged} checks, {dict(verdicts)}")
+        print(
+            f"{device.model}: {counted(alarms, 'false alarm')} in {unchanged} checks, "
+            f"{dict(verdicts)}"
+        )
         print(f"A check takes {statistics.median(seconds):.1f} s, and {max(seconds):.1f} at most")
     caught = blamed = 0
     for trial in range(slowed):
@@ -171,7 +175,9 @@ def main(
         print(
             f"{name} slowed to {ratio:.3f}: {own['verdict']}, {own['ratio'] or 0:.3f}", flush=True
         )
-    print(f"Caught {caught} of {slowed} slowdowns, and blamed {blamed} unchanged problem(s)")
+    print(
+        f"Caught {caught} of {slowed} slowdowns, and blamed {counted(blamed, 'unchanged problem')}"
+    )
 
 
 if __name__ == "__main__":

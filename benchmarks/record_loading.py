@@ -24,6 +24,7 @@ from cktune.model.records import (
 )
 from cktune.ops.gemm.problem import Problem
 from cktune.tuning.merging import ranking_of
+from cktune.wording import counted
 
 
 def timed(kernel: str) -> Measurement:
@@ -51,4 +52,4 @@ def seconds_to_rank(problems: int, kernels: int) -> float:
 if __name__ == "__main__":
     for problems, kernels in ((100_000, 1), (1000, 100)):
         seconds = seconds_to_rank(problems, kernels)
-        print(f"{problems:,} records of {kernels} kernel(s): {seconds:.1f} s")
+        print(f"{problems:,} records of {counted(kernels, 'kernel')}: {seconds:.1f} s")

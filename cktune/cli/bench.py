@@ -18,6 +18,7 @@ from cktune.cli.running import (
     open_for_timing,
     run_with_progress,
 )
+from cktune.wording import counted
 
 if TYPE_CHECKING:
     from cktune.model.records import Record
@@ -101,5 +102,5 @@ def bench(
     if vendor and not providers and solved and not any(record.vendor for record in finished):
         warnings.warn("There is no vendor baseline. `cktune doctor` says why.", stacklevel=1)
     if output and solved:
-        note(f"Ranked {len(solved)} problem(s) in {output}. The records are in {folder}.")
+        note(f"Ranked {counted(len(solved), 'problem')} in {output}. The records are in {folder}.")
     raise Exit(0 if len(solved) == len(finished) else 1)

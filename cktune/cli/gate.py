@@ -18,6 +18,7 @@ from cktune.cli.running import announce, kernel_choice, open_for_timing
 from cktune.errors import InputError, NotComparableError
 from cktune.files import replace_file, shipped
 from cktune.outputs import FileKind, Input, check_outputs
+from cktune.wording import counted
 
 if TYPE_CHECKING:
     from cktune.gate.baseline import Baseline
@@ -112,7 +113,7 @@ def record(
             baseline = TimedGate(target, timeout, progress).record(workload, choice)
     replace(baseline, workload=source).save(output)
     if old and (dropped := len(old.problems.keys() - set(problems))):
-        note(f"{dropped} problem(s) have left the workload, and so {output}.")
+        note(f"Dropped from {output}: {counted(dropped, 'problem')} that left the workload.")
     _show_baseline(baseline, output, as_json)
 
 
@@ -133,7 +134,9 @@ def _show_baseline(baseline: Baseline, path: Path, as_json: bool) -> None:
     elif entries:
         rows = [(e.item.name, microseconds(e.time_us), short_name(e.kernel, arch)) for e in entries]
         show(table("Problem", ">Time µs", "Kernel", rows=rows))
-    note(f"Recorded {len(baseline.footprints)} kernel(s) in {path}, {baseline.description}.")
+    note(
+        f"Recorded {counted(len(baseline.footprints), 'kernel')} in {path}, {baseline.description}."
+    )
 
 
 def check(
@@ -297,7 +300,7 @@ def _conclude(outcome: Outcome, markdown: Path | None, junit: Path | None, as_js
     unsure = sum(f.verdict is Verdict.UNSURE and not f.accepted for f in outcome.findings)
     if unsure and not outcome.strict:
         warnings.warn(
-            f"{unsure} problem(s) could be neither cleared nor shown slower. "
+            f"{counted(unsure, 'problem')} could be neither cleared nor shown slower. "
             "--strict fails on that.",
             stacklevel=1,
         )

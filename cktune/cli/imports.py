@@ -16,6 +16,7 @@ from cktune.cli.paths import check_ranking_outputs, workload_files
 from cktune.errors import InputError
 from cktune.files import replace_file
 from cktune.outputs import FileKind, check_outputs
+from cktune.wording import counted
 
 if TYPE_CHECKING:
     from cktune.workloads.scan import Scan
@@ -137,7 +138,7 @@ def _save(scans: list[Scan], output: Path) -> None:
     from cktune.workloads.saving import as_csv
 
     replace_file(output, as_csv(calls := distinct_calls(scans), spreadsheet_text).encode())
-    note(f"Wrote {len(calls):,} problem(s) to {output}.")
+    note(f"Wrote {counted(len(calls), 'problem')} to {output}.")
 
 
 def _store(
@@ -198,4 +199,7 @@ def _show_times(
         ]
         show(table("Problem", ">Rows", ">Best µs", "Kernel", rows=rows))
     where = f"The records are in {folder}." if folder else "Nothing was stored."
-    note(f"Read {len(timings):,} time(s), and skipped {len(skipped):,} line(s). {where}")
+    note(
+        f"Read {counted(len(timings), 'time')}, and skipped {counted(len(skipped), 'line')}. "
+        f"{where}"
+    )

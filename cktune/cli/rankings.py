@@ -14,6 +14,7 @@ from cktune.cli.running import kernel_choice
 from cktune.errors import InputError, unknown_name
 from cktune.files import replace_file
 from cktune.outputs import FileKind, check_outputs
+from cktune.wording import counted
 
 Output = Annotated[
     Path, Option("--output", "-o", metavar="RANKING", help="Its other entries are kept.")
@@ -56,7 +57,9 @@ def fit(
             merging.restrict(ranking, library, timings.keys())
         ranking.model = model
     if unserved := sum(not library & times.keys() for times in timings.values()):
-        warnings.warn(f"No kernel of the library was timed on {unserved} problem(s).", stacklevel=1)
+        warnings.warn(
+            f"No kernel of the library was timed on {counted(unserved, 'problem')}.", stacklevel=1
+        )
     if as_json:
         facts = {"path": str(output), "device": vars(device), "problems": len(timings)}
         quality = model.quality and model.quality._asdict()
@@ -66,8 +69,8 @@ def fit(
         return print("It takes several (N, K) to judge it on held-out shapes.")
     if held.unmeasured:
         note(
-            f"The top pick has no time on {held.unmeasured} held-out shape(s), which count by a "
-            "later pick or not at all."
+            f"The top pick has no time on {counted(held.unmeasured, 'held-out shape')}. Such a "
+            "shape counts by a later pick, or not at all."
         )
     return print(
         f"Efficiency on {held.shapes} held-out shapes: mean {held.mean:.3f}, "
@@ -109,7 +112,8 @@ def merge(
         return show_json(
             {"path": str(output), "problems": len(ranking.entries), "replaced": replaced}
         )
-    return print(f"{output} ranks {len(ranking.entries):,} problem(s); {replaced} were replaced.")
+    ranked = counted(len(ranking.entries), "problem")
+    return print(f"{output} ranks {ranked}; {counted(replaced, 'was', 'were')} replaced.")
 
 
 def export(
@@ -190,6 +194,6 @@ def _export_bundle(
     if as_json:
         return show_json({"path": str(output), "format": "bundle", **summary._asdict()})
     return print(
-        f"Wrote {output}: {summary.kernels:,} kernel(s) for {summary.shapes:,} shape(s) "
-        f"({summary.bytes:,} bytes)."
+        f"Wrote {output}: {counted(summary.kernels, 'kernel')} for "
+        f"{counted(summary.shapes, 'shape')} ({summary.bytes:,} bytes)."
     )

@@ -17,6 +17,7 @@ from cktune.cli.console import console, note, show, show_json
 from cktune.cli.paths import check_ranking_outputs, workload_files
 from cktune.cli.running import is_solved, open_for_timing
 from cktune.errors import InputError
+from cktune.wording import counted
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
@@ -236,9 +237,10 @@ def _show_results(
     elif records:
         show(tables.bench_table(records, 1))
     if kept:
-        note(f"{len(kept)} problem(s) were already tuned, and nothing of theirs is stale.")
+        note(f"{counted(len(kept), 'problem was', 'problems were')} already tuned, and up to date.")
     if partial:
         warnings.warn(
-            f"{partial} problem(s) are only partly tuned. The same command goes on with them.",
+            f"{counted(partial, 'problem is', 'problems are')} only partly tuned. "
+            "Run the same command again to continue.",
             stacklevel=1,
         )

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from cktune.cli.console import show, show_json
 from cktune.files import replace_file
+from cktune.wording import counted
 
 if TYPE_CHECKING:
     from cktune.export.stacks.consumer import Consumer, Loss, TuningFile
@@ -33,7 +34,9 @@ def export(path: Path, records: Path | None, form: str, output: Path, as_json: b
                 "usage": consumer.usage(output),
             }
         )
-    print(f"Wrote {output}: {made.problems:,} of {len(consumer.ranking.entries):,} problem(s).")
+    print(
+        f"Wrote {output}: {made.problems:,} of {counted(len(consumer.ranking.entries), 'problem')}."
+    )
     if made.losses:
         _show_losses(consumer, made)
     return print(consumer.usage(output))
@@ -82,7 +85,9 @@ def _show_losses(consumer: Consumer, made: TuningFile) -> None:
         )
         for loss in worst_first[:_LOSSES_SHOWN]
     ]
-    print(f"{consumer.name} will not run the best kernel of {len(made.losses):,} problem(s):")
+    print(
+        f"{consumer.name} will not run the best kernel of {counted(len(made.losses), 'problem')}:"
+    )
     show(table("Problem", "It runs", ">Time", "Why", rows=rows))
     if more := len(worst_first[_LOSSES_SHOWN:]):
         print(f"--json lists the other {more:,}.")

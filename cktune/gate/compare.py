@@ -11,6 +11,7 @@ from cktune.gate.verdicts import Finding, Outcome, Verdict
 from cktune.model.problems import AnyProblem
 from cktune.model.records import VENDOR, Measurement, Record, Status
 from cktune.model.statistics import median_interval
+from cktune.wording import counted
 
 # The least that two runs of one kernel are allowed to differ by, which no one run's samples show.
 _CONTROLLED_MARGIN, _UNCONTROLLED_MARGIN = 0.02, 0.15
@@ -43,19 +44,19 @@ def compare(old: Run, new: Run, threshold: float) -> Outcome:
     notes = ["Advisory only: these runs were not interleaved. The gate's evidence is firm."]
     if bare := sum(bool(f.ratio and not f.drift) for f in findings):
         notes.append(
-            f"{bare} problem(s) lack times of the same vendor library in both runs, and so have "
-            f"no control and a margin of {_UNCONTROLLED_MARGIN:.0%}."
+            f"For {counted(bare, 'problem')} the runs lack times of the same vendor library, so "
+            f"there is no control and the margin is {_UNCONTROLLED_MARGIN:.0%}."
         )
     if unmatched := sum(bool(b and _leading_library(a) and not b.vendor) for a, b in pairs):
         notes.append(
-            f"A library was the fastest on {unmatched} problem(s) in the first run, and the "
-            "second has no library's time there."
+            f"A library was the fastest on {counted(unmatched, 'problem')} in the first run, "
+            "and the second has no library's time there."
         )
     if drift and abs(drift - 1) > threshold:
         notes.append(f"The vendor library took {drift:.2f} times as long, which is divided out.")
     if added := len(new.keys() - {a.problem for a, _ in pairs}):
         notes.append(
-            f"{added} problem(s) have no time in the first run, so their speed is not judged."
+            f"The speed of {counted(added, 'problem')} with no time in the first run is not judged."
         )
     device = pairs[0][0].environment.device
     title = f"Comparison on {device}"

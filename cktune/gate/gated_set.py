@@ -10,6 +10,7 @@ from cktune.model.problems import AnyProblem
 from cktune.model.records import Status
 from cktune.model.workload import NamedProblem
 from cktune.tuning.candidates import CandidateSource, KernelChoice
+from cktune.wording import counted
 
 _IDS_NAMED = 5
 
@@ -77,4 +78,4 @@ def new_kernels_note(ids: Iterable[str], passed: str) -> list[str]:
     shown = ", ".join(names[:_IDS_NAMED])
     if len(names) > _IDS_NAMED:
         shown += f" and {len(names) - _IDS_NAMED} more"
-    return [f"{len(names)} kernel(s) that are not in the baseline {passed}: {shown}."]
+    return [f"{counted(len(names), 'kernel')} outside the baseline {passed}: {shown}."]

@@ -15,6 +15,7 @@ from cktune.model.source import MATRIX_INSTRUCTIONS, CodeObject
 from cktune.model.workload import NamedProblem
 from cktune.tuning.candidates import KernelChoice, of_type
 from cktune.tuning.programs import Progress
+from cktune.wording import counted
 
 _BUSY_TOLERANCE = 0.01  # One moved scalar instruction shifts the estimate by less.
 
@@ -79,12 +80,12 @@ def check_static(gated: GatedSet, progress: Progress) -> Outcome:
     notes = new_kernels_note(filter(gated.is_new, compiled), "compile")
     if unjudged:
         notes.append(
-            f"The main loops of {unjudged} kernel(s) were not fully judged: no loop was found, or "
-            f"no llvm-objdump and llvm-mca that know {choice.arch}."
+            f"The main loops of {counted(unjudged, 'kernel')} were not fully judged: "
+            f"no loop was found, or no llvm-objdump and llvm-mca that know {choice.arch}."
         )
     if called := sum(entry.code is None for entry in baseline.entries):
         notes.append(
-            f"{called} problem(s) run a library's kernel, which only a timed check judges."
+            f"A library's kernel runs {counted(called, 'problem')}. Only a timed check judges it."
         )
     if kernels and (today := compilers(kernels)) != baseline.compiler:
         notes.append(f"The compiler was {baseline.compiler}, and is now {today}.")
@@ -113,7 +114,7 @@ def _on_offer(gated: GatedSet, recorded: Sequence[Kernel]) -> list[Kernel]:
 
 def _new_problem(gated: GatedSet, item: NamedProblem) -> Finding:
     if kernels := gated.kernels_for(item.problem):
-        reason = f"{len(kernels)} kernel(s) can run it, and verifying them takes a device"
+        reason = f"{counted(len(kernels), 'kernel')} can run it, and verifying them takes a device"
         return Finding(item.name, Verdict.NEW, item.problem, reason)
     return Finding(item.name, Verdict.MISSING, item.problem, "a new problem: no kernel runs it")
 

@@ -16,6 +16,7 @@ from cktune.model.plan import Alignments, LaunchPlan
 from cktune.model.source import Source
 from cktune.ops.elementwise import ELEMENTWISE
 from cktune.ops.elementwise.problem import ELEMENTWISE_TYPES, ElementwiseProblem
+from cktune.wording import counted
 
 if TYPE_CHECKING:
     from cktune.writer.kernel import WrittenKernel
@@ -80,7 +81,7 @@ class Elementwise(Family[KernelAlgorithm, ElementwiseProblem]):
     def traits(self, key: KernelKey) -> Mapping[str, str]:
         tile = key.algorithm.tile
         return {
-            "Work item": f"{tile.m} vector(s) of {tile.n}",
+            "Work item": f"{counted(tile.m, 'vector')} of {tile.n}",
             "Compiled for": "each problem. The resources are those of a + b",
         }
 

@@ -37,6 +37,8 @@ class Status(Choice):
     COMPILE_ERROR = "compile_error"
     CRASHED = "crashed"
     TIMEOUT = "timeout"
+    NOT_STARTED = "not_started"
+    """Of a problem that the budget did not reach. It is reported, and never stored."""
 
 
 class Stage(Choice):

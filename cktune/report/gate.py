@@ -11,6 +11,7 @@ from rich.text import Text
 from cktune.gate.verdicts import Finding, Outcome, Verdict
 from cktune.report.escaping import markdown, markdown_code, markdown_table, printable
 from cktune.report.tables import microseconds, short_name, table
+from cktune.wording import counted
 
 _TIMED_COLUMNS = "Problem", "Verdict", ">Ratio", ">Interval", ">Was µs", ">Now µs", "Detail"
 _STATIC_COLUMNS = "Kernel", "Verdict", "Detail"
@@ -105,7 +106,9 @@ def _remarks(outcome: Outcome) -> list[str]:
                 f"{1 + 2 * outcome.threshold:.4g}."
             )
     if throttled := sum(finding.throttled for finding in outcome.findings):
-        remarks.append(f"The device was throttling on {throttled} problem(s), for both sides.")
+        remarks.append(
+            f"The device was throttling on {counted(throttled, 'problem')}, for both sides."
+        )
     return [*remarks, *outcome.notes]
 
 

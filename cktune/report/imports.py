@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from cktune.model.reading import Reading
 from cktune.report.escaping import printable
+from cktune.wording import counted
 from cktune.workloads.readings import Kind
 from cktune.workloads.scan import Lines, Scan, ScanEntry
 
@@ -74,9 +75,10 @@ def tally(scans: Sequence[Scan]) -> str:
         skipped[skip.kind] += len(lines.numbers)
     entries = [entry for scan in scans for entry in scan.entries]
     kinds = ", ".join(f"{skipped[kind]:,} {kind}" for kind in Kind if skipped[kind])
+    calls = sum(entry.count for entry in entries)
     text = (
-        f"Read {len(entries):,} problem(s) in {sum(entry.count for entry in entries):,} call(s), "
-        f"and skipped {skipped.total():,} line(s){kinds and f': {kinds}'}."
+        f"Read {counted(len(entries), 'problem')} in {counted(calls, 'call')}, "
+        f"and skipped {counted(skipped.total(), 'line')}{kinds and f': {kinds}'}."
     )
     if number := sum(entry.reading.why_not_runnable() is not None for entry in entries):
         text += f" Other commands skip {number:,} of the problems, which cannot run as stated."

@@ -79,9 +79,9 @@ def speedups(records: Sequence[Record]) -> SpeedupSummary:
     return SpeedupSummary([speedup for speedup in found if speedup])
 
 
-def why_not_reached(record: Record) -> str | None:
-    """The reason, if this stands for a problem that `tune` never got to. Its row has no kernel."""
-    return next((m.reason for m in record.measurements if not m.kernel), None)
+def was_started(record: Record) -> bool:
+    """False if this stands for a problem that `tune` never got to. Its row has no kernel."""
+    return all(m.status is not Status.NOT_STARTED for m in record.measurements)
 
 
 def vendor_label(records: Sequence[Record]) -> str | None:

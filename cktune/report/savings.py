@@ -16,8 +16,8 @@ from cktune.ops.gemm import GEMM
 from cktune.providers.registry import author_of, origin_of
 from cktune.report.speedups import Result, Speedup, SpeedupSummary
 
-NOT_REACHED = "not_reached"
-"""The status, among the failures, of a problem that no run has finished."""
+UNFINISHED = "unfinished"
+"""The status, among the failures, of a problem whose run stopped before it had a winner."""
 
 _History = dict[AnyProblem, list[Record]]
 """Each problem's records, oldest first."""
@@ -142,7 +142,8 @@ class Savings:
 
     @property
     def not_reached(self) -> list[str]:
-        return [failure.name for failure in self.failures if failure.status == NOT_REACHED]
+        statuses = Status.NOT_STARTED, UNFINISHED
+        return [failure.name for failure in self.failures if failure.status in statuses]
 
     @property
     def by_other_methods(self) -> list[Line]:
@@ -277,10 +278,10 @@ def _failures(line: Line, history: list[Record]) -> list[Failure]:
     if line.kernel or line.vendor_serves:
         return faults
     if not history:
-        return [Failure(line.name, "", NOT_REACHED, "the ranking has no entry for it")]
+        return [Failure(line.name, "", Status.NOT_STARTED, "the ranking has no entry for it")]
     last_run = history[-1]
     if last_run.best and not RankingEntry.of(last_run):
-        stopped = Failure(line.name, "", NOT_REACHED, "its run stopped before the final timing")
+        stopped = Failure(line.name, "", UNFINISHED, "its run stopped before the final timing")
         return [*faults, stopped]
     if any(not origin_of(fault.kernel).is_library for fault in faults):
         return faults

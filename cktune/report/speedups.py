@@ -7,6 +7,8 @@ from enum import StrEnum
 from statistics import geometric_mean
 from typing import NamedTuple
 
+from cktune.wording import counted
+
 
 class Result(StrEnum):
     WIN = "win"
@@ -60,11 +62,11 @@ class SpeedupSummary:
         return geometric_mean(lows), geometric_mean(highs)
 
     def tally(self) -> str:
-        """Such as "faster on 3, tied on 1 and slower on 0 of 4 problem(s)"."""
+        """Such as "faster on 3, tied on 1 and slower on 0 of 4 problems"."""
         counts = Counter(speedup.result for speedup in self.speedups)
         text = (
             f"faster on {counts[Result.WIN]:,}, tied on {counts[Result.TIE]:,} and slower on "
-            f"{counts[Result.LOSS]:,} of {len(self.speedups):,} problem(s)"
+            f"{counts[Result.LOSS]:,} of {counted(len(self.speedups), 'problem')}"
         )
         if counts[None]:
             text += f" ({counts[None]:,} have no interval to judge by)"

@@ -3,11 +3,12 @@
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from cktune.model.records import BACK_TO_BACK, IMPORTED, METHOD, TILE_ENGINE
+from cktune.model.records import BACK_TO_BACK, IMPORTED, METHOD, TILE_ENGINE, Status
 from cktune.report.escaping import markdown_code, markdown_table
-from cktune.report.savings import Line, Savings, Total
+from cktune.report.savings import UNFINISHED, Line, Savings, Total
 from cktune.report.speedups import Result, SpeedupSummary
 from cktune.report.tables import first_few, microseconds, short_name, tally_of_winners
+from cktune.wording import counted
 
 Quote = Callable[[str], str]
 
@@ -51,9 +52,9 @@ def headline(savings: Savings) -> str:
         return "No kernel of cktune's was timed beside a library, so there is no saving to show"
     else:
         return "The vendor library was not timed, so there is no saving to show"
-    counted = sum(bool(line.vendor_us) for line in savings.lines)
-    if counted < len(savings.lines):
-        claim += f", on {counted:,} of {len(savings.lines):,} problems"
+    timed = sum(bool(line.vendor_us) for line in savings.lines)
+    if timed < len(savings.lines):
+        claim += f", on {timed:,} of {len(savings.lines):,} problems"
     if _with_a_stand_in(savings):
         claim += ", with the vendor library in another data type"
     return claim
@@ -114,19 +115,21 @@ def findings(savings: Savings, quote: Quote = str) -> list[str]:
 def _left_out(savings: Savings, quote: Quote) -> list[str]:
     """Which problems are in none of the figures, and why."""
     sentences = []
-    if names := savings.not_reached:
-        listed = first_few([quote(name) for name in names])
-        sentences.append(f"{len(names):,} problem(s) were never reached: {listed}.")
+    for status, words in ((Status.NOT_STARTED, "not started"), (UNFINISHED, "not finished")):
+        if names := [quote(each.name) for each in savings.failures if each.status == status]:
+            problems = counted(len(names), "problem was", "problems were")
+            sentences.append(f"{problems} {words}: {first_few(names)}.")
     if others := savings.by_other_methods:
         methods = " or ".join(sorted({quote(str(line.method)) for line in others}))
         sentences.append(
             f"The figures are by the timing method {quote(str(savings.method))}. They leave out "
-            f"{len(others):,} problem(s) timed by {methods}, whose times do not compare."
+            f"{counted(len(others), 'problem')} timed by {methods}, whose times do not compare."
         )
-    no_vendor = sum(not line.vendor_us for line in savings.lines) - len(names) - len(others)
+    explained = len(savings.not_reached) + len(others)
+    no_vendor = sum(not line.vendor_us for line in savings.lines) - explained
     if no_vendor and savings.compared:
         sentences.append(
-            f"{no_vendor:,} problem(s) have no vendor time, and are in none of the figures."
+            f"The figures leave out {counted(no_vendor, 'problem')} with no vendor time."
         )
     return sentences
 
@@ -135,16 +138,16 @@ def _cautions(savings: Savings) -> list[str]:
     records = [line.record for line in savings.compared if line.record]
     intervals = [line.interval for line in savings.compared if line.interval]
     counts = {
-        "were only partly tuned": sum(line.partial for line in savings.lines),
-        "have a speed-up that is uncertain by over 10%, as on a busy device": sum(
+        "Only partly tuned": sum(line.partial for line in savings.lines),
+        "With a speed-up that is uncertain by over 10%, as on a busy device": sum(
             high > 1.1**2 * low for low, high in intervals
         ),
-        "were timed while the device throttled, for both sides": sum(
+        "Timed while the device throttled, for both sides": sum(
             bool(record.clocks and record.clocks.throttled) for record in records
         ),
-        "are compared with the vendor library in another data type": _with_a_stand_in(savings),
+        "Compared with the vendor library in another data type": _with_a_stand_in(savings),
     }
-    return [f"{count:,} problem(s) {what}." for what, count in counts.items() if count]
+    return [f"{what}: {counted(count, 'problem')}." for what, count in counts.items() if count]
 
 
 def _leaders(savings: Savings, quote: Quote) -> str:

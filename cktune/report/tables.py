@@ -16,6 +16,7 @@ from cktune.model.records import Record, Status
 from cktune.report import results
 from cktune.report.escaping import printable
 from cktune.report.speedups import Result
+from cktune.wording import counted
 
 _MOST_NAMED = 5
 
@@ -82,8 +83,7 @@ def bench_table(records: Sequence[Record], top: int) -> Group:
             winner = results.provider_name(first) if first and not place else ""
             lines.append([name, *_figures(row), winner, kernel])
         if not sound:
-            reason = results.why_not_reached(record)
-            outcome = f"not reached: {reason}" if reason else "no kernel ran it"
+            outcome = "no kernel ran it" if results.was_started(record) else "not started"
             lines.append([record.name, *[""] * 7, Text(outcome, "red")])
     figures = ">Time µs", ">±%", ">TFLOP/s", ">GB/s", ">Roof", ">Vendor"
     columns = "Problem", *figures, "Winner", "Kernel"
@@ -113,9 +113,10 @@ def _against_the_vendor(row: dict[str, Any]) -> str | Text:
 
 
 def _summary(records: Sequence[Record]) -> list[str]:
-    lines = ["", _tally([record for record in records if not results.why_not_reached(record)])]
-    if names := [printable(record.name) for record in records if results.why_not_reached(record)]:
-        lines.append(f"{len(names):,} problem(s) were never reached: {first_few(names)}.")
+    lines = ["", _tally([record for record in records if results.was_started(record)])]
+    if names := [printable(record.name) for record in records if not results.was_started(record)]:
+        problems = counted(len(names), "problem was", "problems were")
+        lines.append(f"The budget ran out, and {problems} not started: {first_few(names)}.")
     summary = results.speedups(records)
     if summary.geomean:
         mean = f"geometric mean {summary.geomean:.3f}x"
@@ -182,8 +183,7 @@ def _counts(records: Sequence[Record]) -> str:
 
 
 def _tally(records: Sequence[Record]) -> str:
-    problems = f"{len(records)} problem{'' if len(records) == 1 else 's'}"
-    return f"Kernels over {problems}: {_counts(records) or 'none'}."
+    return f"Kernels over {counted(len(records), 'problem')}: {_counts(records) or 'none'}."
 
 
 def faults(record: Record) -> list[str]:

@@ -57,10 +57,12 @@ def outcome(
     """A record for every problem: this run's, an earlier run's, or one that says why not."""
 
     def untouched(item: NamedProblem) -> Record:
-        reason = "the budget ran out first" if item in schedule.waiting else "it ended its devices"
-        nothing = (Measurement("", Status.TIMEOUT, reason),)
+        if item in schedule.waiting:
+            nothing = Measurement("", Status.NOT_STARTED, "the budget ran out first")
+        else:
+            nothing = Measurement("", Status.CRASHED, "each device that took it stopped working")
         head = item.name, item.count, item.problem, Environment(device, "", "", None, ""), ""
-        blank = Record(*head, nothing, search=SearchState("", "", partial=True))
+        blank = Record(*head, (nothing,), search=SearchState("", "", partial=True))
         return schedule.previous.get(item.problem, blank)
 
     return [finished.get(item.problem) or untouched(item) for item in workload]

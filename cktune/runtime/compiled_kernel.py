@@ -16,6 +16,7 @@ from cktune.runtime.executable import Executable
 from cktune.runtime.launcher import compiled_with_launcher
 from cktune.runtime.operands import Operand, Stream, stream_handle
 from cktune.runtime.views import check_device, view_of
+from cktune.wording import counted
 from cktune.writer import WrittenKernel
 from cktune.writer.arguments import StorageArgument
 from cktune.writer.tensors import positive
@@ -63,7 +64,9 @@ class CompiledKernel:
         tensors = self._kernel.tensors
         if len(operands) != len(tensors):
             names = ", ".join(tensor.tensor for tensor in tensors)
-            raise InputError(f"{self._kernel.name} takes {names}, not {len(operands)} tensor(s).")
+            raise InputError(
+                f"{self._kernel.name} takes {names}, not {counted(len(operands), 'tensor')}."
+            )
         found = [self._locate(*pair, stream) for pair in zip(tensors, operands, strict=True)]
         executable = self._executable_for(tuple(memory.shape for memory in found))
         for a, b in combinations(found, 2):

@@ -17,6 +17,7 @@ from cktune.runtime import nvml
 from cktune.runtime.device import BoundLaunch
 from cktune.runtime.launcher import GpuLauncher, native
 from cktune.runtime.stream_capture import Driver, StreamCapture
+from cktune.wording import counted
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -79,7 +80,9 @@ class CudaDevice:
 
     def __init__(self, index: int) -> None:
         if index >= (count := device_count()):
-            raise DeviceError(f"There is no cuda:{index}: the driver sees {count} NVIDIA GPU(s).")
+            raise DeviceError(
+                f"There is no cuda:{index}: the driver sees {counted(count, 'NVIDIA GPU')}."
+            )
         self.index, self.spec = index, f"cuda:{index}"
         self._handle = _check(cu.cuDeviceGet(index))
         name = _check(cu.cuDeviceGetName(256, self._handle)).split(b"\0")[0].decode()

@@ -18,6 +18,7 @@ from cktune.model.types import DataType
 from cktune.runtime.device import BoundLaunch
 from cktune.runtime.launcher import GpuLauncher, native
 from cktune.runtime.stream_capture import Driver, StreamCapture
+from cktune.wording import counted
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -126,7 +127,7 @@ class HipDevice:
             )
         if not 0 <= index < count:
             raise DeviceError(
-                f"There is no hip:{index}: the runtime sees {count} AMD GPU(s). "
+                f"There is no hip:{index}: the runtime sees {counted(count, 'AMD GPU')}. "
                 f"Use an index below {count}."
             )
         self.index, self.spec = index, f"hip:{index}"

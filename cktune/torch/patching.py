@@ -18,6 +18,7 @@ from cktune.torch.loading import Choices, RankingSource, load, read_ranking
 from cktune.torch.policy import Policy, worth_serving
 from cktune.torch.products import LayerProblem, allows_tf32, can_arise, stored_type
 from cktune.torch.router import SHARED, Calls, router_by_number, router_numbers
+from cktune.wording import counted
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -144,8 +145,9 @@ def _obstacles(layers: Sequence[Layer]) -> str | None:
     if not left:
         return None
     are_linear = all(issubclass(layer.adapter_type, LinearAdapter) for layer in left)
+    kind = "linear layer" if are_linear else "layer"
     return (
-        f"{len(left)} {'linear layer(s)' if are_linear else 'layer(s)'} are left as they are. "
+        f"{counted(len(left), f'{kind} is left as it is', f'{kind}s are left as they are')}. "
         f"The first is {left[0].name or 'the model itself'}: {left[0].why_not_patchable()}."
     )
 
@@ -201,5 +203,5 @@ def _unusable(layers: Sequence[Layer], ranking: Ranking) -> str | None:
         named += f"; and {len(unusable) - _MOST_NAMED} more"
     return (
         f"No layer of this model can use {len(unusable)} of the ranking's "
-        f"{len(ranking.problems)} problem(s): {named}."
+        f"{counted(len(ranking.problems), 'problem')}: {named}."
     )

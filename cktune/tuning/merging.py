@@ -16,6 +16,7 @@ from cktune.model.problems import AnyProblem
 from cktune.model.records import METHOD, OWN_METHODS, Record
 from cktune.tuning.records import is_record_file, read_records, record_files, records_beside
 from cktune.tuning.saved_workloads import is_saved_workload
+from cktune.wording import counted
 
 
 def holds_records(path: Path) -> bool:
@@ -57,8 +58,9 @@ def one_method(records: Sequence[Record]) -> tuple[str | None, list[Record]]:
     chosen = max(problems, key=lambda name: (len(problems[name]), name == METHOD), default=None)
     for other in sorted(problems.keys() - {chosen}):
         warnings.warn(
-            f"Using the times by {chosen}, and not those of {len(problems[other]):,} problem(s) "
-            f"by {other}: two methods' times are never compared.",
+            f"Using the times by {chosen}, and not those of "
+            f"{counted(len(problems[other]), 'problem')} by {other}: "
+            "two methods' times are never compared.",
             stacklevel=1,
         )
     return chosen, [record if record.method == chosen else _faults_of(record) for record in records]

@@ -15,6 +15,7 @@ from cktune import files
 from cktune.errors import InputError, NewerFormatError
 from cktune.model.arch import DeviceModel
 from cktune.model.records import METHOD, Record
+from cktune.wording import counted
 
 LONGEST_LINE = 16 << 20
 """In bytes. A record takes about 200 for each kernel, so this is room for 80,000 of them."""
@@ -80,7 +81,7 @@ def read_records(source: Path, strict: bool = False) -> Iterator[Record]:
         for message in damage[:_LINES_NAMED]:
             warnings.warn(f"{message} It is skipped.", stacklevel=1)
         if more := len(damage[_LINES_NAMED:]):
-            warnings.warn(f"{path} is damaged in {more:,} more place(s).", stacklevel=1)
+            warnings.warn(f"{path} is damaged in {counted(more, 'more place')}.", stacklevel=1)
 
 
 def read_like(folder: Path, device: DeviceModel) -> list[Record]:

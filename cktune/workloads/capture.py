@@ -14,6 +14,7 @@ from cktune.files import replace_file
 from cktune.model.problems import AnyProblem
 from cktune.model.reading import Reading
 from cktune.outputs import FileKind, check_outputs
+from cktune.wording import counted
 from cktune.workloads.formats import pytorch
 from cktune.workloads.problems import problem_of, workload_of
 from cktune.workloads.readings import WorkloadCall
@@ -36,7 +37,7 @@ class Capture:
             if reason := reading.why_not_runnable():
                 skipped[reason] += count
         for reason, count in skipped.items():
-            warnings.warn(f"Skipping {count:,} call(s): {reason}", stacklevel=2)
+            warnings.warn(f"Skipping {counted(count, 'call')}: {reason}", stacklevel=2)
         return {item.problem: item.count for item in workload_of(self._calls())}
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -81,7 +82,7 @@ def capture() -> Iterator[Capture]:
     finally:
         torch.backends.mha.set_fastpath_enabled(was_fused)
     for reason, count in captured._skipped.items():
-        warnings.warn(f"Skipped {count:,} call(s) of {reason}", stacklevel=3)
+        warnings.warn(f"Skipped {counted(count, 'call')} of {reason}", stacklevel=3)
 
 
 def _observer(captured: Capture) -> Any:

@@ -13,6 +13,7 @@ from cktune.model.operation_registry import operation_named, operation_names
 from cktune.model.reading import Reading
 from cktune.model.workload import NamedProblem
 from cktune.ops.gemm import GEMM
+from cktune.wording import counted
 from cktune.workloads.problems import NO_TYPE, workload_of
 from cktune.workloads.readings import Kind, WorkloadCall
 from cktune.workloads.scan import DISABLED_ROW, Defaults, Scan
@@ -86,7 +87,7 @@ def _warn_of_skips(scan: Scan) -> None:
     for reason in reasons[:_REASONS_SHOWN]:
         warnings.warn(f"{scan.origin}: {reason}", stacklevel=1)
     if more := len(reasons[_REASONS_SHOWN:]):
-        message = f"{scan.origin}: {more:,} more reason(s), which `cktune import` lists."
+        message = f"{scan.origin}: {counted(more, 'more reason')}, which `cktune import` lists."
         warnings.warn(message, stacklevel=1)
 
 

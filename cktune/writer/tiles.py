@@ -7,6 +7,7 @@ from typing import NoReturn
 from cktune.errors import InputError
 from cktune.model.formula import Formula, shortest_fp32
 from cktune.model.operators import Operator, Precedence
+from cktune.wording import counted
 from cktune.writer.folding import fold
 from cktune.writer.ir import ElementType, Literal, Node, TileShape
 
@@ -111,7 +112,9 @@ def apply(function: str, *operands: Value) -> Tile:
     """An elementwise function, such as `exp`. A side of one element broadcasts."""
     operation = Operator.of(function)
     if len(operands) != operation.arity:
-        raise InputError(f"{operation} takes {operation.arity} operand(s), not {len(operands)}.")
+        raise InputError(
+            f"{operation} takes {counted(operation.arity, 'operand')}, not {len(operands)}."
+        )
     condition = [as_tile(operands[0], _BOOL)] if operation is Operator.SELECT else []
     values, domain = operands[len(condition) :], _DOMAINS.get(operation, (_FP32,))
     dtype = common_type(values) if len(domain) > 1 else _FP32

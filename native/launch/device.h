@@ -72,7 +72,7 @@ inline std::string describe_failure(const char* call, int status, const char* na
 inline void check_index(const std::string& backend, int index, int count) {
   if (index < 0 || index >= count) {
     throw DeviceError("There is no " + backend + ":" + std::to_string(index) +
-                      ": this machine has " + std::to_string(count) + " such device(s).");
+                      ": this machine has " + std::to_string(count) + " of that kind.");
   }
 }
 

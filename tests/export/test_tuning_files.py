@@ -145,7 +145,7 @@ def test_it_says_what_was_left_out_what_that_costs_and_how_to_use_the_file(tuned
     assert left_out == {(OURS, "hipblaslt:77", 2.0), ("sum", None, 4.0)}
     assert (document["problems"], document["slowdown_geomean"]) == (2, pytest.approx(2.0))
     shown = " ".join(tuned.export("hipblaslt").out.split())
-    for words in ("2 of 3 problem(s)", "2.00x", "2.000 times as long", "TUNING_OVERRIDE_FILE="):
+    for words in ("2 of 3 problems", "2.00x", "2.000 times as long", "TUNING_OVERRIDE_FILE="):
         assert words in shown
 
 

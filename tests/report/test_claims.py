@@ -128,7 +128,7 @@ def test_times_of_two_methods_are_never_pooled(capsys, tmp_path, other):
     ]
     page = markdown(capsys, ranking)
     assert "on 1 of 2 problems" in page
-    assert f"1 problem(s) timed by `{other}`" in page
+    assert f"1 problem timed by `{other}`" in page
     assert "measured elsewhere" not in page
 
 
@@ -164,10 +164,10 @@ def test_problems_that_the_budget_never_reached_are_listed(capsys, tmp_path):
     ranking, workload = tmp_path / "r.json", ("8x8x8,count=2", "64x64x64,count=2")
     options = "--set", write_set(tmp_path), "--budget=0.01s", "-o", ranking
     tuned = cli(capsys, "tune", *workload, *ON_CPU, *options)
-    assert "1 problem(s) were never reached: 8x8x8." in tuned.out
+    assert "1 problem was not started: 8x8x8." in tuned.out
     assert ("timeout" in tuned.out, "no kernel ran it" in tuned.out) == (False, False)
     page = markdown(capsys, ranking)
-    assert ("| not_reached |" in page, "None were recorded" in page) == (True, False)
+    assert ("| not_started |" in page, "None were recorded" in page) == (True, False)
     assert "on 1 of 2 problems" in page.splitlines()[0]
 
     merged = tmp_path / "merged.json"

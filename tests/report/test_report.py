@@ -66,7 +66,7 @@ def test_the_saving_is_weighted_by_count_and_a_loss_is_shown_but_not_taken(capsy
     assert (done["weighted"], done["vendor_time_us"], done["saved_us"]) == (True, 200, 30)
     assert [row["saved_us"] for row in done["results"]] == [None, 20, 10, 0, None]
     said = cli(capsys, "report", ranking).out
-    for words in ("saves 15.0%", "without that the saving is 10.0%", "2 problem(s) have no vendor"):
+    for words in ("saves 15.0%", "without that the saving is 10.0%", "2 problems with no vendor"):
         assert words in said
 
 
@@ -104,7 +104,7 @@ def test_a_speed_up_from_unsteady_rounds_is_called_uncertain(capsys, ranking):
     assert "uncertain" not in cli(capsys, "report", ranking).out
     unsteady = replace(timed(VENDOR, 10), samples_us=(10, 90) * 3 + (10,))
     store(ranking, replace(record("busy", 6, 1, 8, 10), vendor=(unsteady,)))
-    assert "1 problem(s) have a speed-up that is uncertain" in cli(capsys, "report", ranking).out
+    assert "as on a busy device: 1 problem." in cli(capsys, "report", ranking).out
 
 
 def test_a_later_run_replaces_counts_and_clears_failures(capsys, ranking):

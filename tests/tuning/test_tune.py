@@ -135,7 +135,7 @@ def test_a_problem_that_the_budget_never_reached_is_reported(tmp_path, capsys):
         capsys, tmp_path, "8x8x8", "64x64x64", "--set", write_set(tmp_path), "--budget=0.01s"
     )
     rows = [(row["name"], row["status"]) for row in done.json["results"]]
-    assert (done.code, rows) == (1, [("8x8x8", "timeout"), ("64x64x64", "ok")])
+    assert (done.code, rows) == (1, [("8x8x8", "not_started"), ("64x64x64", "ok")])
 
 
 def test_each_split_of_k_is_measured_and_the_dispatcher_launches_what_was_timed(tmp_path, capsys):

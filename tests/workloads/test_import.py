@@ -35,7 +35,7 @@ def test_each_source_line_stands_beside_its_reading(capsys):
     rows, sources = done.out.splitlines()[1:], LOG.read_text().splitlines()
     assert rows[0].split() == ["1,6", "2", "24x3584x1792", "bf16", "rcr", *sources[0].split()]
     assert ("unsupported: grouped" in rows[-1], rows[-1].endswith(sources[-1])) == (True, True)
-    assert "5 problem(s) in 6 call(s), and skipped 2 line(s)" in done.err
+    assert "5 problems in 6 calls, and skipped 2 lines" in done.err
 
 
 def test_a_narrow_terminal_keeps_each_whole_reading_and_the_sizes_in_its_source():

@@ -24,6 +24,7 @@ from cktune.model.source import CodeObject, Source
 from cktune.providers.registry import origin_of
 from cktune.report.progress import ProgressDisplay
 from cktune.version import __version__
+from cktune.wording import counted
 
 _LIMITS = {
     PlanVariables.ONLY_M: "only with the alpha and beta that were tuned, or 1 and 0",
@@ -47,7 +48,7 @@ def export_bundle(
     folder.check(sources := _library_sources())
     served, chooser, shapes = served_shapes(ranking), Chooser(ranking, registry, every_m), []
     for done, (shape, tuned) in enumerate(served.items()):
-        progress._show("plan", f"Planning {len(served)} shape(s)", done, len(served), "")
+        progress._show("plan", f"Planning {counted(len(served), 'shape')}", done, len(served), "")
         shapes.append(chooser.choices(shape, tuned))
     codes = _compiled({kernel: None for each in shapes for kernel in each.plans}, progress)
     dies = arch.dies_with(ranking.device.compute_units)

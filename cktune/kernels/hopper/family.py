@@ -30,6 +30,7 @@ from cktune.model.types import DataType
 from cktune.ops.conv import CONV
 from cktune.ops.conv.problem import ConvProblem
 from cktune.ops.gemm import GEMM
+from cktune.wording import counted
 
 
 class Hopper(MatrixFamily[HopperAlgorithm, MatrixProblem]):
@@ -92,6 +93,7 @@ class Hopper(MatrixFamily[HopperAlgorithm, MatrixProblem]):
     def traits(self, key: HopperKey) -> Mapping[str, str]:
         geometry, algorithm = Geometry(key), key.algorithm
         sharing = "take tiles in turn" if geometry.pingpong else "share each tile"
+        consumers = counted(geometry.consumers, "consumer warpgroup", f"warpgroups that {sharing}")
         store = (
             "TMA stores from shared memory" if geometry.staged_store else "stores from registers"
         )
@@ -107,7 +109,7 @@ class Hopper(MatrixFamily[HopperAlgorithm, MatrixProblem]):
             grid += ", neighbouring tiles placed in one GPC"
         return {
             "Pipeline": f"{algorithm.pipeline}: TMA fills {geometry.stages} stages",
-            "Waves": f"one producer, and {geometry.consumers} warpgroup(s) that {sharing}",
+            "Waves": f"one producer, and {consumers}",
             "Instruction": instruction,
             "Epilogue": f"{algorithm.epilogue}: {store}",
             "Multicast": f"{algorithm.cluster.m}x{algorithm.cluster.n} blocks",

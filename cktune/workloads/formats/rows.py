@@ -119,7 +119,8 @@ class Header(NamedTuple):
                 raise InputError(f"the column {name!r} appears twice.")
         if unknown:
             listed = ", ".join(map(repr, unknown))
-            warnings.warn(f"{origin}: ignoring the unknown column(s) {listed}.", stacklevel=1)
+            columns = "column" if len(unknown) == 1 else "columns"
+            warnings.warn(f"{origin}: ignoring the unknown {columns} {listed}.", stacklevel=1)
 
     def cells(self, line: str) -> Fields:
         """Those that are filled. A footer or a section's title has no sizes, and is no row."""
