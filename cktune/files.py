@@ -2,6 +2,7 @@
 
 import codecs
 import errno
+import fcntl
 import gzip
 import io
 import json
@@ -9,7 +10,7 @@ import os
 import secrets
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -145,6 +146,41 @@ def check_writable_folder(path: Path) -> None:
     with writing(path):
         _check_reachable(path)
         _probe_folder(path)
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Excludes other writers of the path, by a lock on a file that exists only while it is needed.
+
+    A holder removes that file before it lets go. So a waiter may get the lock of a file that has
+    lost its name, which excludes nobody, and it must then start again.
+    """
+    target = path.resolve()
+    target.parent.mkdir(parents=True, exist_ok=True)
+    lock = target.with_name(f".{target.name}.lock")
+    while True:
+        descriptor = os.open(lock, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
+        try:
+            if _lock_if_still_named(descriptor):
+                try:
+                    yield
+                finally:
+                    with suppress(OSError):  # One that stays behind does no harm.
+                        lock.unlink()
+                    fcntl.flock(descriptor, fcntl.LOCK_UN)  # A forked child may hold it open.
+                return
+        finally:
+            os.close(descriptor)
+
+
+def _lock_if_still_named(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        return os.fstat(descriptor).st_nlink > 0
+    except OSError as error:
+        if error.errno == errno.ESTALE:  # How NFS says that another machine has removed it.
+            return False
+        raise
 
 
 def replace_file(path: Path, data: bytes) -> None:

@@ -17,6 +17,7 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+os.environ.pop("COLUMNS", None)  # Tables and help follow it.
 
 
 def _is_xdist_worker(config):

@@ -42,7 +42,11 @@ def bench(
     epilogue: options.Epilogue = None,
     vendor: options.Vendor = True,
     dependent_launch: Annotated[
-        bool, Option(help="Let a kernel's start overlap its predecessor's end.")
+        bool,
+        Option(
+            help="Never let a kernel start before its predecessor has ended.",
+            rich_help_panel=options.KERNELS,
+        ),
     ] = True,
     top: Annotated[
         int | None,
@@ -55,7 +59,10 @@ def bench(
     timeout: options.Timeout = None,
     as_json: options.Json = False,
 ) -> None:
-    """Verify and time kernels beside the vendor library, and rank them."""
+    """Verify, time and rank a short list of kernels.
+
+    The vendor libraries are timed in the same rounds.
+    """
     from cktune.dispatch.ranking import merge_into, open_for_merging
     from cktune.measure.messages import Options
     from cktune.measure.staged_timing import FINALISTS
@@ -97,7 +104,8 @@ def bench(
     if as_json:
         show_json(results.document(target.model, finished))
     else:
-        show(tables.bench_table(finished, top or (FINALISTS if len(finished) == 1 else 1)))
+        merged = open_for_merging(output, target.model) if output else None
+        show(tables.bench_table(finished, top or (FINALISTS if len(finished) == 1 else 1), merged))
     solved = [record for record in finished if is_solved(record, settings)]
     if vendor and not providers and solved and not any(record.vendor for record in finished):
         warnings.warn("There is no vendor baseline. `cktune doctor` says why.", stacklevel=1)

@@ -19,8 +19,9 @@ if TYPE_CHECKING:
     from cktune.model.problems import AnyProblem
     from cktune.tuning.candidates import KernelChoice
 
-_PREVIEW_CHARACTERS = 500
+_PREVIEW_LINES = 7  # The metadata.
 _RIVALS = 5
+_FILTERS = "Filters"
 
 
 def list_kernels(
@@ -29,18 +30,29 @@ def list_kernels(
     arch: options.Arch = None,
     op: Annotated[
         str | None,
-        Option("--op", metavar="OP", help="gemm, which is the default, conv or elementwise."),
+        Option(
+            "--op",
+            metavar="OP",
+            help="gemm, which is the default, conv or elementwise.",
+            rich_help_panel=_FILTERS,
+        ),
     ] = None,
-    direction: Annotated[str | None, Option(metavar="WAY", help="Only this direction.")] = None,
-    dtype: Annotated[str | None, Option(metavar="TYPE", help="Only this data type.")] = None,
-    layout: Annotated[str | None, Option(metavar="ABC", help="Only this layout.")] = None,
+    direction: Annotated[
+        str | None, Option(metavar="WAY", help="Only this direction.", rich_help_panel=_FILTERS)
+    ] = None,
+    dtype: Annotated[
+        str | None, Option(metavar="TYPE", help="Only this data type.", rich_help_panel=_FILTERS)
+    ] = None,
+    layout: Annotated[
+        str | None, Option(metavar="ABC", help="Only this layout.", rich_help_panel=_FILTERS)
+    ] = None,
     problem: Annotated[
-        str | None, Option(metavar="MxNxK", help="Say why each kernel cannot run it.")
+        str | None, Option(metavar="MxNxK", help="Say which kernels can run it, and why not.")
     ] = None,
     sets: Annotated[bool, Option("--sets", help="List the kernel sets instead.")] = False,
     as_json: options.Json = False,
 ) -> None:
-    """List a set's kernels, one id to a line, or the kernel sets."""
+    """List kernel ids, one to a line, or the kernel sets."""
     from cktune.kernels.patterns import op_of, read_alternatives
     from cktune.model.types import GEMM_LAYOUTS, Direction, Layout
     from cktune.runtime.discovery import resolve_arch
@@ -123,15 +135,15 @@ def _describe_sets(sources: list[str] | None) -> list[dict[str, Any]]:
 
 
 def _list_sets(sources: list[str] | None, as_json: bool) -> None:
-    from cktune.report.tables import table
+    from cktune.report.terminal import Table
 
     sets = _describe_sets(sources)
     if as_json:
         return show_json({"sets": sets})
     rows = [
-        (s["name"], str(s["declarations"]), " ".join(s["archs"]), s["description"]) for s in sets
+        (s["name"], str(s["declarations"]), s["description"], " ".join(s["archs"])) for s in sets
     ]
-    return show(table("Set", ">Declarations", "Architectures", "Description", rows=rows))
+    return show(Table("Set", ">Declarations", "Description", "Architectures", rows=rows))
 
 
 def export_json(
@@ -148,7 +160,7 @@ def export_json(
     ] = False,
     as_json: options.Json = False,
 ) -> None:
-    """Write a set's registry as JSON, in Composable Kernel's schema."""
+    """Write a kernel set in Composable Kernel's JSON schema."""
     from cktune.files import replace_file
     from cktune.kernels.registry import Registry
     from cktune.model.arch import Backend, architecture
@@ -166,14 +178,14 @@ def export_json(
         registry.register_kernel(kernel)
     text = registry.export_json()
     replace_file(output, data := text.encode())
-    sets = _describe_sets(set_names)
     if as_json:
+        sets = _describe_sets(set_names)
         facts = {"registry_name": registry.name, "arch": target, "total_kernels": len(registry)}
         return show_json(facts | {"path": str(output), "bytes": len(data), "sets": sets})
-    print(f"Registry: {registry.name} ({target})\nKernels: {len(registry)}\n")
-    print(f"Preview:\n{text[:_PREVIEW_CHARACTERS]}\n...\n")
-    print(f"File: {output} ({len(data):,} bytes)\n\nKernel sets:")
-    return print("\n".join(f"  {s['name']}: {s['declarations']} declarations" for s in sets))
+    print(f"Registry: {registry.name} ({target})\nKernels: {len(registry)}")
+    print(f"File: {output} ({len(data):,} bytes)\n\nIt begins:")
+    preview = [*text.splitlines()[:_PREVIEW_LINES], "  ..."]
+    return print("\n".join(f"  {line}" for line in preview))
 
 
 def select(
@@ -184,7 +196,10 @@ def select(
     arch: Annotated[
         str | None,
         Option(
-            "--arch", metavar="ARCH", help="By default the ranking's, or else the best device's."
+            "--arch",
+            metavar="ARCH",
+            help="By default the ranking's, or else the best device's.",
+            rich_help_panel=options.DEVICE,
         ),
     ] = None,
     dtype: options.Dtype = None,
@@ -196,7 +211,8 @@ def select(
     """Show what the dispatcher picks for each problem, and why."""
     from cktune.dispatch.ranking import Ranking, check_arch
     from cktune.report.escaping import printable
-    from cktune.report.tables import short_name, table
+    from cktune.report.tables import short_name, varying_types
+    from cktune.report.terminal import Table
     from cktune.runtime.discovery import resolve_arch
     from cktune.workloads.reader import read_workloads
 
@@ -239,6 +255,10 @@ def select(
             for rival in row["rivals"]:
                 print(printable(f"  not {short_name(rival['kernel'], target)}: {rival['reason']}"))
     else:
-        lines = [(r["name"], r["source"] or "none", r["kernel"] or r["reason"]) for r in rows]
-        show(table("Problem", "Source", "Kernel", rows=lines))
+        types = varying_types([i.name for i in workload], [i.problem for i in workload])
+        lines = [
+            (row["name"], row["source"] or "none", kind, row["kernel"] or row["reason"])
+            for row, kind in zip(rows, types, strict=True)
+        ]
+        show(Table("Problem", "Source", "Type", "Kernel", rows=lines))
     raise Exit(0 if all(row["kernel"] for row in rows) else 1)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from typing import TYPE_CHECKING
 
@@ -18,14 +19,21 @@ def console(stderr: bool = False) -> Console:
     from rich.console import Console
 
     is_terminal = (sys.stderr if stderr else sys.stdout).isatty()
-    width = None if is_terminal else _LOG_WIDTH
+    width = None if is_terminal or "COLUMNS" in os.environ else _LOG_WIDTH
     return Console(
         stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=stderr, width=width
     )
 
 
 def show(renderable: RenderableType) -> None:
-    console().print(renderable)
+    console().print(renderable, crop=False)
+
+
+def say(*paragraphs: str) -> None:
+    """Prints sentences, wrapped between words."""
+    from cktune.report.terminal import Paragraphs
+
+    show(Paragraphs(paragraphs))
 
 
 def show_json(document: object) -> None:

@@ -35,7 +35,10 @@ def describe(
     ] = False,
     as_json: options.Json = False,
 ) -> None:
-    """Show a kernel's parameters and compiled resources. It needs a compiler, but no GPU."""
+    """Show a kernel's parameters and compiled resources.
+
+    It needs a compiler, but no GPU.
+    """
     from cktune.kernels import reflection
     from cktune.report import description
 

@@ -25,10 +25,13 @@ def doctor(
     device: options.DeviceName = "auto",
     as_json: options.Json = False,
 ) -> None:
-    """Show the devices, compilers and libraries found, and how to get what is missing."""
+    """Show the devices, compilers and libraries that were found.
+
+    It says how to get what is missing.
+    """
     from rich.text import Text
 
-    from cktune.report.tables import table
+    from cktune.report.terminal import Table
     from cktune.tuning.diagnosis import diagnose
 
     findings = diagnose(device)
@@ -41,7 +44,7 @@ def doctor(
     else:
         marks = {True: Text("ok", "green"), False: Text("missing", "yellow")}
         show(
-            table(
+            Table(
                 "Part", "State", "Detail", rows=[(f.name, marks[f.ok], f.detail) for f in findings]
             )
         )

@@ -26,17 +26,30 @@ if TYPE_CHECKING:
     from cktune.runtime.device import Device
     from cktune.tuning.candidates import KernelChoice
 
+_VERDICTS = "Verdicts"
+
 Static = Annotated[
     bool, Option("--static", help="Judge the machine code alone. It needs a compiler, but no GPU.")
 ]
 Threshold = Annotated[
-    str, Option("--threshold", metavar="SHARE", help="The slowdown that fails: 3% or 0.03.")
+    str,
+    Option(
+        "--threshold",
+        metavar="SHARE",
+        help="The slowdown that fails: 3% or 0.03.",
+        rich_help_panel=_VERDICTS,
+    ),
 ]
-Strict = Annotated[bool, Option("--strict", help="Fail on `unsure` too.")]
+Strict = Annotated[
+    bool, Option("--strict", help="Fail on `unsure` too.", rich_help_panel=_VERDICTS)
+]
 Accept = Annotated[
     list[str] | None,
     Option(
-        "--accept", metavar="NAME", help="Allow a slowdown of this name or pattern. Repeatable."
+        "--accept",
+        metavar="NAME",
+        help="Allow a slowdown of this name or pattern. May be repeated.",
+        rich_help_panel=_VERDICTS,
     ),
 ]
 Markdown = Annotated[
@@ -64,7 +77,10 @@ def record(
     timeout: options.Timeout = None,
     as_json: options.Json = False,
 ) -> None:
-    """Store each problem's kernel, with its machine code and times, as a baseline."""
+    """Store each problem's kernel and its times as a baseline.
+
+    The baseline holds the machine code, so that a check can run it again.
+    """
     from cktune.gate.baseline import check_nothing_is_lost, replaceable
     from cktune.gate.gated_set import able_kernels, with_keys
     from cktune.gate.static import record_static
@@ -118,7 +134,8 @@ def record(
 
 
 def _show_baseline(baseline: Baseline, path: Path, as_json: bool) -> None:
-    from cktune.report.tables import microseconds, short_name, table
+    from cktune.report.tables import microseconds, varying_types
+    from cktune.report.terminal import Table
 
     arch, entries = baseline.choice.arch, baseline.entries
     if as_json:
@@ -132,8 +149,12 @@ def _show_baseline(baseline: Baseline, path: Path, as_json: bool) -> None:
         ]
         show_json({"path": str(path), "arch": arch, "kernels": footprints, "results": results})
     elif entries:
-        rows = [(e.item.name, microseconds(e.time_us), short_name(e.kernel, arch)) for e in entries]
-        show(table("Problem", ">Time µs", "Kernel", rows=rows))
+        types = varying_types([e.item.name for e in entries], [e.item.problem for e in entries])
+        rows = [
+            (entry.item.name, microseconds(entry.time_us), kind, entry.kernel)
+            for entry, kind in zip(entries, types, strict=True)
+        ]
+        show(Table("Problem", ">Time µs", "Type", "Kernel", rows=rows))
     note(
         f"Recorded {counted(len(baseline.footprints), 'kernel')} in {path}, {baseline.description}."
     )
@@ -150,6 +171,7 @@ def check(
             "--workload",
             metavar="WORKLOAD",
             help="Where to look for new problems; by default the recorded one. May be repeated.",
+            rich_help_panel=options.PROBLEMS,
         ),
     ] = None,
     dtype: options.Dtype = None,
@@ -162,7 +184,12 @@ def check(
     static: Static = False,
     arch: Annotated[
         str | None,
-        Option("--arch", metavar="ARCH", help="Refuse a baseline for any other architecture."),
+        Option(
+            "--arch",
+            metavar="ARCH",
+            help="Refuse a baseline for any other architecture.",
+            rich_help_panel=options.DEVICE,
+        ),
     ] = None,
     device: options.DeviceName = "auto",
     timeout: options.Timeout = None,
@@ -170,7 +197,10 @@ def check(
     junit: Junit = None,
     as_json: options.Json = False,
 ) -> None:
-    """Time a baseline's own kernels beside today's, and fail on a slowdown or a fault."""
+    """Fail if a kernel is slower than the baseline's, or faulty.
+
+    The baseline's own kernels are timed in the same rounds as today's.
+    """
     from cktune.gate.baseline import Baseline
     from cktune.gate.gated_set import GatedSet
     from cktune.gate.static import check_static
@@ -220,7 +250,10 @@ def compare(
     junit: Junit = None,
     as_json: options.Json = False,
 ) -> None:
-    """Judge two stored runs, with the vendor's times as a control. Advisory; needs no device."""
+    """Compare two stored runs, with no device.
+
+    The vendor library's times are the control. The verdicts are advisory.
+    """
     from cktune.gate import compare as judging
     from cktune.gate.stored_runs import read_run
 

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from cktune.workloads.timings import Reading, Timing
 
 _SKIPPED_SHOWN = 20
+_TIMES = "The device of imported times"
 _COLOURS = {"error": "red", "unsupported": "yellow"}
 
 
@@ -46,17 +47,37 @@ def import_files(
     records: options.RecordFolder = None,
     arch: Annotated[
         str | None,
-        Option("--arch", metavar="ARCH", help="What was measured, where the files do not say."),
+        Option(
+            "--arch",
+            metavar="ARCH",
+            help="What was measured, where the files do not say.",
+            rich_help_panel=_TIMES,
+        ),
     ] = None,
     device_name: Annotated[
-        str | None, Option(metavar="NAME", help="Its model; by default the architecture's name.")
+        str | None,
+        Option(
+            metavar="NAME",
+            help="Its model; by default the architecture's name.",
+            rich_help_panel=_TIMES,
+        ),
     ] = None,
     compute_units: Annotated[
-        int | None, Option(min=1, max=65536, metavar="N", help="By default a typical count.")
+        int | None,
+        Option(
+            min=1,
+            max=65536,
+            metavar="N",
+            help="By default a typical count.",
+            rich_help_panel=_TIMES,
+        ),
     ] = None,
     as_json: options.Json = False,
 ) -> None:
-    """Show how a log or table reads and save it as CSV, or take in times measured elsewhere."""
+    """Show the problems in a log, a table, a trace or a config.
+
+    It can save them as CSV. It also takes in times that were measured elsewhere.
+    """
     from cktune.workloads.measurements import holds_measurements, read_measurements
     from cktune.workloads.reader import located
     from cktune.workloads.scan import Defaults, Scan
@@ -171,7 +192,8 @@ def _show_times(
     readings: dict[str, Reading], timings: list[Timing], folder: Path | None, as_json: bool
 ) -> None:
     from cktune.report.escaping import printable
-    from cktune.report.tables import microseconds, table
+    from cktune.report.tables import microseconds
+    from cktune.report.terminal import Table
 
     skipped = [(path, one) for path, reading in readings.items() for one in reading.skipped]
     for path, (line, _, reason) in skipped[:_SKIPPED_SHOWN]:
@@ -197,7 +219,7 @@ def _show_times(
             (str(p), f"{len(problems[p]):,}", microseconds(t.time_us), t.kernel)
             for p, t in best.items()
         ]
-        show(table("Problem", ">Rows", ">Best µs", "Kernel", rows=rows))
+        show(Table("Problem", ">Rows", ">Best µs", "Kernel", rows=rows))
     where = f"The records are in {folder}." if folder else "Nothing was stored."
     note(
         f"Read {counted(len(timings), 'time')}, and skipped {counted(len(skipped), 'line')}. "

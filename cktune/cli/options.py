@@ -10,6 +10,9 @@ from cktune.files import shipped
 CK_ARCH = "gfx942"
 """What Composable Kernel takes when it is told no architecture."""
 
+PROBLEMS, KERNELS, DEVICE = "Problems", "Kernels", "Device"
+"""Headings in `--help`. An option without a `rich_help_panel` comes first, under Options."""
+
 
 def _workload_names(incomplete: str) -> list[str]:
     return [name for name in shipped("workloads") if name.startswith(incomplete)]
@@ -33,30 +36,63 @@ SetNames = Annotated[
         "--set",
         metavar="SET",
         help="A shipped kernel set, or a TOML, JSON or Python file. May be repeated.",
+        rich_help_panel=KERNELS,
         autocompletion=_set_names,
     ),
 ]
 KernelIds = Annotated[
-    list[str] | None, Option("--kernel", metavar="ID", help="One kernel, by id. May be repeated.")
+    list[str] | None,
+    Option(
+        "--kernel",
+        metavar="ID",
+        help="One kernel, by id. May be repeated.",
+        rich_help_panel=KERNELS,
+    ),
 ]
 RankingPath = Annotated[
     Path | None,
-    Option("--ranking", metavar="FILE", help="Take the dispatcher's pick from this ranking."),
+    Option(
+        "--ranking",
+        metavar="FILE",
+        help="Take the dispatcher's pick from this ranking.",
+        rich_help_panel=KERNELS,
+    ),
 ]
 DeviceName = Annotated[
     str,
-    Option("--device", metavar="DEVICE", help="auto, hip:N, cuda:N, cpu, cpu:ARCH or emu:ARCH."),
+    Option(
+        "--device",
+        metavar="DEVICE",
+        help="auto, hip:N, cuda:N, cpu, cpu:ARCH or emu:ARCH.",
+        rich_help_panel=DEVICE,
+    ),
 ]
 Arch = Annotated[
     str | None,
-    Option("--arch", metavar="ARCH", help="Such as sm90 or H100; by default the best device's."),
+    Option(
+        "--arch",
+        metavar="ARCH",
+        help="Such as sm90 or H100; by default the best device's.",
+        rich_help_panel=DEVICE,
+    ),
 ]
 Dtype = Annotated[
-    str | None, Option("--dtype", metavar="TYPE", help="The data type, where a workload has none.")
+    str | None,
+    Option(
+        "--dtype",
+        metavar="TYPE",
+        help="The data type, where a workload has none.",
+        rich_help_panel=PROBLEMS,
+    ),
 ]
 LayoutName = Annotated[
     str | None,
-    Option("--layout", metavar="ABC", help="rcr, rrr, crr or ccr, where a workload has none."),
+    Option(
+        "--layout",
+        metavar="ABC",
+        help="rcr, rrr, crr or ccr, where a workload has none.",
+        rich_help_panel=PROBLEMS,
+    ),
 ]
 Sizes = Annotated[
     str | None,
@@ -64,6 +100,7 @@ Sizes = Annotated[
         "--m",
         metavar="M,M..M,...",
         help="Cross each (N, K) with these M instead. A range, such as 1..8192, picks a few sizes.",
+        rich_help_panel=PROBLEMS,
     ),
 ]
 Epilogue = Annotated[
@@ -72,6 +109,7 @@ Epilogue = Annotated[
         "--epilogue",
         metavar="FORMULA",
         help="Such as 'gelu(acc + bias)', for GEMMs and forward convolutions that have none.",
+        rich_help_panel=PROBLEMS,
     ),
 ]
 Timeout = Annotated[
@@ -81,12 +119,15 @@ Timeout = Annotated[
         metavar="SECONDS",
         min=0.01,
         max=1e6,
-        help="When a kernel counts as hung; by default 30 and more for large problems.",
+        help="When a kernel counts as hung; by default 30, or more for a large problem.",
+        rich_help_panel=DEVICE,
     ),
 ]
 RecordFolder = Annotated[
     Path | None,
-    Option("--records", metavar="DIR", help="Where raw samples go; by default beside the ranking."),
+    Option(
+        "--records", metavar="DIR", help="The folder of raw samples; by default beside the ranking."
+    ),
 ]
 Providers = Annotated[
     list[str] | None,
@@ -94,7 +135,8 @@ Providers = Annotated[
         "--provider",
         metavar="NAME",
         help="Whose kernels take part: cktune, or a library that `doctor` lists. May be repeated.",
+        rich_help_panel=KERNELS,
     ),
 ]
-Vendor = Annotated[bool, Option(help="Time the vendor libraries in the same rounds.")]
+Vendor = Annotated[bool, Option(help="Leave the vendor libraries out.", rich_help_panel=KERNELS)]
 Json = Annotated[bool, Option("--json", help="Print one JSON document instead of tables.")]

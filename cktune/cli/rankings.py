@@ -17,7 +17,13 @@ from cktune.outputs import FileKind, check_outputs
 from cktune.wording import counted
 
 Output = Annotated[
-    Path, Option("--output", "-o", metavar="RANKING", help="Its other entries are kept.")
+    Path,
+    Option(
+        "--output",
+        "-o",
+        metavar="RANKING",
+        help="The ranking to write. Its other entries are kept.",
+    ),
 ]
 _ENDINGS = {".csv": "csv", ".h": "header", ".hpp": "header"}
 _EVERY_M = 4096
@@ -25,7 +31,8 @@ _EVERY_M = 4096
 
 def fit(
     sources: Annotated[
-        list[Path], Argument(metavar="RECORDS...", help="Folders or files, or their rankings.")
+        list[Path],
+        Argument(metavar="RECORDS...", help="Folders or files of records, or their rankings."),
     ],
     output: Output,
     max_kernels: Annotated[
@@ -33,7 +40,10 @@ def fit(
     ] = None,
     as_json: options.Json = False,
 ) -> None:
-    """Fit a heuristic that ranks kernels for any problem, and store it in a ranking."""
+    """Fit a heuristic that picks kernels for untuned problems.
+
+    It is stored in the ranking.
+    """
     from cktune.dispatch.ranking import editing, open_for_merging
     from cktune.report.progress import ProgressDisplay
     from cktune.tuning import fitting, merging
@@ -81,12 +91,12 @@ def fit(
 def merge(
     sources: Annotated[
         list[Path],
-        Argument(metavar="RANKING...", help="Or records. Of two entries the later wins."),
+        Argument(metavar="RANKING...", help="Rankings or records. Of two entries the later wins."),
     ],
     output: Output,
     as_json: options.Json = False,
 ) -> None:
-    """Join the rankings of like devices, and the records beside them."""
+    """Join rankings from one model of device, and their records."""
     from cktune.dispatch.ranking import editing
     from cktune.tuning import merging
     from cktune.tuning.records import records_beside
@@ -117,7 +127,7 @@ def merge(
 
 
 def export(
-    path: Annotated[Path, Argument(metavar="RANKING")],
+    path: Annotated[Path, Argument(metavar="RANKING", help="From `cktune tune` or `bench`.")],
     output: Annotated[
         Path, Option("--output", "-o", metavar="PATH", help="The file, or a bundle's folder.")
     ],
@@ -125,8 +135,8 @@ def export(
         str | None,
         Option(
             "--format",
-            metavar="F",
-            help="csv, header, bundle, tunableop, hipblaslt or aiter; by default by its ending.",
+            metavar="FORMAT",
+            help="csv, header, bundle, tunableop, hipblaslt or aiter; by default from PATH's ending.",
         ),
     ] = None,
     set_names: options.SetNames = None,
@@ -141,11 +151,17 @@ def export(
     ] = None,
     records: Annotated[
         Path | None,
-        Option(metavar="DIR", help="With the version lines; by default those beside the ranking."),
+        Option(
+            metavar="DIR",
+            help="For the libraries' versions; by default beside the ranking.",
+        ),
     ] = None,
     as_json: options.Json = False,
 ) -> None:
-    """Write a ranking as CSV, a C++ header or bundle, or for TunableOp, hipBLASLt or AITER."""
+    """Write a ranking as CSV, as C++, or for another tuner.
+
+    C++ is a header or a bundle. The tuners are TunableOp, hipBLASLt and AITER.
+    """
     from cktune.dispatch.ranking import Ranking
     from cktune.export.cpp_header import as_header, is_from_ck_kernels
     from cktune.export.csv_table import as_csv

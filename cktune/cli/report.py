@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from cktune.cli import options
-from cktune.cli.console import note, show_json
+from cktune.cli.console import note, say, show_json
 from cktune.cli.paths import workload_files
 from cktune.errors import InputError, extra
 from cktune.files import parsing, replace_file
@@ -14,13 +14,18 @@ from cktune.outputs import FileKind, check_outputs
 
 
 def report(
-    path: Annotated[Path, Argument(metavar="RANKING")],
+    path: Annotated[Path, Argument(metavar="RANKING", help="From `cktune tune` or `bench`.")],
     output: Annotated[
         Path | None, Option("--output", "-o", metavar="PAGE", help="A .html or .md file to write.")
     ] = None,
     workloads: Annotated[
         list[str] | None,
-        Option("--workload", metavar="WORKLOAD", help="Its problems and counts. May be repeated."),
+        Option(
+            "--workload",
+            metavar="WORKLOAD",
+            help="Report on these problems and counts. May be repeated.",
+            rich_help_panel=options.PROBLEMS,
+        ),
     ] = None,
     records: options.RecordFolder = None,
     dtype: options.Dtype = None,
@@ -29,10 +34,12 @@ def report(
     epilogue: options.Epilogue = None,
     as_json: options.Json = False,
 ) -> None:
-    """Show what a ranking saves against the vendor library, as a web page or Markdown."""
+    """Show what a ranking saves against the vendor library.
+
+    With -o it also writes a web page or Markdown.
+    """
     from cktune.dispatch.ranking import Ranking
     from cktune.report import summary
-    from cktune.report.escaping import printable
     from cktune.report.savings import savings_of
     from cktune.tuning.records import read_records, records_beside
     from cktune.tuning.saved_workloads import read_saved_workloads
@@ -65,7 +72,7 @@ def report(
     if as_json:
         show_json({"path": output and str(output)} | summary.document(savings))
     else:
-        print(f"{summary.headline(savings)}.", *summary.findings(savings, printable), sep="\n")
+        say(f"{summary.headline(savings)}.", *summary.findings(savings))
     if not stored:
         note(f"There are no records in {folder}, so counts and failures are not known.")
     if output:

@@ -23,7 +23,6 @@ if TYPE_CHECKING:
     from collections.abc import Sequence
 
     from cktune.dispatch.ranking import Ranking
-    from cktune.model.arch import DeviceModel
     from cktune.model.problems import AnyProblem
     from cktune.model.records import Record
     from cktune.tuning.multi_device import DeviceTuner
@@ -39,7 +38,8 @@ _CLOSING_SECONDS, _CLOSING_SHARE = 1.0, 0.1
 def tune(
     workloads: options.Workloads,
     output: Annotated[
-        Path, Option("--output", "-o", metavar="RANKING", help="Merge the winners into this.")
+        Path,
+        Option("--output", "-o", metavar="RANKING", help="Merge the winners into this ranking."),
     ],
     budget: Annotated[
         str, Option(metavar="TIME", help="When to stop, compiling included: 90s, 10m or 2h.")
@@ -52,17 +52,38 @@ def tune(
     providers: options.Providers = None,
     model: Annotated[
         Path | None,
-        Option(metavar="RANKING", help="Whose heuristic guides; by default -o's, or the shipped."),
+        Option(
+            metavar="RANKING",
+            help="Guide the search by this ranking's heuristic; by default "
+            "that of -o, or else the shipped one.",
+            rich_help_panel=options.KERNELS,
+        ),
     ] = None,
     records: options.RecordFolder = None,
     device: Annotated[
-        str, Option("--device", metavar="DEVICE", help="As for bench, or `all` for every GPU here.")
+        str,
+        Option(
+            "--device",
+            metavar="DEVICE",
+            help="auto, hip:N, cuda:N, cpu, cpu:ARCH, or all for every GPU here.",
+            rich_help_panel=options.DEVICE,
+        ),
     ] = "auto",
     shard: Annotated[
-        str | None, Option(metavar="I/N", help="Take part I of N, counting from 0.")
+        str | None,
+        Option(
+            metavar="I/N",
+            help="Take part I of N, counting from 0.",
+            rich_help_panel=options.PROBLEMS,
+        ),
     ] = None,
     scheduler: Annotated[
-        str | None, Option(metavar="ADDRESS", help="Tune on the workers of this Dask scheduler.")
+        str | None,
+        Option(
+            metavar="ADDRESS",
+            help="Tune on the workers of this Dask scheduler.",
+            rich_help_panel=options.DEVICE,
+        ),
     ] = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Show the plan, and run nothing.")] = False,
     dtype: options.Dtype = None,
@@ -73,7 +94,10 @@ def tune(
     timeout: options.Timeout = None,
     as_json: options.Json = False,
 ) -> None:
-    """Search every legal kernel, or only those of --set. The same command resumes."""
+    """Search for each problem's fastest kernel, within a time budget.
+
+    It searches every legal kernel, or only those of --set. The same command resumes.
+    """
     began = time.monotonic()  # The imports take a share of a short budget.
     from cktune.dispatch.ranking import editing, open_for_merging, ranked_device
     from cktune.measure.compiler_pool import CompilerPool
@@ -118,7 +142,7 @@ def tune(
             plan = report.plan(schedule, space, seconds * len(devices))
             if as_json:
                 return show_json({"device": vars(kind), "results": [], "plan": plan})
-            return show(report.plan_table(plan))
+            return show(report.plan_table(schedule, plan))
         for item in workload:
             if (name := ranking.incumbent(item.problem)) and not space.kernel(name):
                 warn_of_absence(name, item.problem)
@@ -142,7 +166,7 @@ def tune(
         save_workload(folder, kind, workload)
         finished, kept = _run(tuners, schedule, ranking, writer, output)
     outcome = report.outcome(workload, finished, schedule, kind)
-    _show_results(outcome, finished, kept, kind, as_json)
+    _show_results(outcome, finished, kept, open_for_merging(output, kind), as_json)
     raise Exit(0 if all(is_solved(record, settings) for record in outcome) else 1)
 
 
@@ -225,7 +249,7 @@ def _show_results(
     records: list[Record],
     finished: dict[AnyProblem, Record],
     kept: set[AnyProblem],
-    device: DeviceModel,
+    ranking: Ranking,
     as_json: bool,
 ) -> None:
     from cktune.report import results, tables
@@ -233,9 +257,9 @@ def _show_results(
     partial = sum(r.problem not in finished or bool(r.search and r.search.partial) for r in records)
     if as_json:
         facts = {"partial": bool(partial), "unchanged": len(kept)}
-        show_json(results.document(device, records) | facts)
+        show_json(results.document(ranking.device, records) | facts)
     elif records:
-        show(tables.bench_table(records, 1))
+        show(tables.bench_table(records, 1, ranking))
     if kept:
         note(f"{counted(len(kept), 'problem was', 'problems were')} already tuned, and up to date.")
     if partial:

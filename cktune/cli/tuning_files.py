@@ -73,7 +73,7 @@ def _loss_json(loss: Loss) -> dict[str, Any]:
 
 
 def _show_losses(consumer: Consumer, made: TuningFile) -> None:
-    from cktune.report.tables import table
+    from cktune.report.terminal import Table
 
     worst_first = sorted(made.losses, key=lambda loss: -(loss.slowdown or 0))
     rows = [
@@ -88,7 +88,7 @@ def _show_losses(consumer: Consumer, made: TuningFile) -> None:
     print(
         f"{consumer.name} will not run the best kernel of {counted(len(made.losses), 'problem')}:"
     )
-    show(table("Problem", "It runs", ">Time", "Why", rows=rows))
+    show(Table("Problem", "It runs", ">Time", "Why", rows=rows))
     if more := len(worst_first[_LOSSES_SHOWN:]):
         print(f"--json lists the other {more:,}.")
     if made.slowdown and any(loss.slowdown for loss in made.losses):

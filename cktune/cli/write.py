@@ -37,7 +37,7 @@ def write(
     ] = None,
     as_json: options.Json = False,
 ) -> None:
-    """Print the arguments and the source of one kernel that computes an expression."""
+    """Print the source of a kernel that computes an expression."""
     from cktune.model.formula import Formula
     from cktune.writer import elementwise
     from cktune.writer.languages import Language

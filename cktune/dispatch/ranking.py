@@ -137,10 +137,7 @@ def open_for_merging(path: Path, device: DeviceModel) -> Ranking:
 @contextmanager
 def editing(path: Path, device: DeviceModel, create: bool = False) -> Iterator[Ranking]:
     """Whatever is not changed is kept, whoever else is writing."""
-    from filelock import FileLock  # It imports asyncio, which is slow to load.
-
-    target = path.resolve()
-    with files.writing(path), FileLock(target.with_name(f".{target.name}.lock")):
+    with files.writing(path), files.locked(path):
         ranking = open_for_merging(path, device)
         before = dict(ranking.entries), dict(ranking.faulty), ranking.model
         yield ranking

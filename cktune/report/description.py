@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from rich.table import Table
 from rich.text import Text
 from rich.tree import Tree
 
@@ -11,7 +10,7 @@ from cktune.kernels.reflection import Description
 from cktune.model.arch import Architecture, architecture
 from cktune.model.operation_registry import operation_named
 from cktune.model.problem_base import Variant
-from cktune.report.tables import table
+from cktune.report.terminal import Table
 
 Traits = dict[str, dict[str, str]]
 
@@ -156,4 +155,4 @@ def difference_table(first: Description, second: Description) -> Table:
         (name, left or "-", right or "-")
         for name, (left, right) in differences(first, second).items()
     ]
-    return table("Differs in", "First", "Second", rows=rows)
+    return Table("Differs in", "First", "Second", rows=rows)

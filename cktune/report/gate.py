@@ -5,12 +5,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 from xml.etree import ElementTree
 
-from rich.console import Group, RenderableType
+from rich.console import Group
 from rich.text import Text
 
 from cktune.gate.verdicts import Finding, Outcome, Verdict
 from cktune.report.escaping import markdown, markdown_code, markdown_table, printable
-from cktune.report.tables import microseconds, short_name, table
+from cktune.report.tables import microseconds, short_name, varying_types
+from cktune.report.terminal import Cell, Paragraphs, Table
 from cktune.wording import counted
 
 _TIMED_COLUMNS = "Problem", "Verdict", ">Ratio", ">Interval", ">Was µs", ">Now µs", "Detail"
@@ -34,14 +35,19 @@ def document(outcome: Outcome) -> dict[str, Any]:
 
 def terminal(outcome: Outcome) -> Group:
     """The static gate lists only what changed, since it may judge hundreds of kernels."""
-    rows: list[list[str | Text]] = []
-    for finding in outcome.findings:
+    findings = outcome.findings
+    rows: list[list[Cell]] = []
+    types = varying_types([f.name for f in findings], [f.problem for f in findings])
+    for finding, kind in zip(findings, types, strict=True):
         if outcome.threshold is not None or finding.verdict is not Verdict.SAME:
-            name, verdict, *rest = _cells(outcome, finding, printable)
-            rows.append([name, Text(verdict, _colour(outcome, finding)), *rest])
-    lines = [*map(printable, _remarks(outcome)), printable(_headline(outcome, str))]
-    shown: list[RenderableType] = [table(*_columns(outcome), rows=rows), Text()] if rows else []
-    return Group(*shown, *map(Text, lines))
+            name, verdict, *figures, detail = _cells(outcome, finding, str)
+            coloured = Text(verdict, _colour(outcome, finding))
+            rows.append([name, coloured, *figures, kind, detail])
+    remarks = Paragraphs([*_remarks(outcome), _headline(outcome, str)])
+    if not rows:
+        return Group(remarks)
+    *titles, last_title = _columns(outcome)
+    return Group(Table(*titles, "Type", last_title, rows=rows), Text(), remarks)
 
 
 def as_markdown(outcome: Outcome) -> str:

@@ -1,40 +1,26 @@
-"""Terminal tables. Users' names go in as Text, so that none is ever read as markup."""
+"""The tables of `bench`, `tune` and `verify`, and the cells that other tables share with them."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from rich import box
 from rich.console import Group
-from rich.table import Table
 from rich.text import Text
 
+from cktune.dispatch.ranking import Ranking
 from cktune.errors import InputError
 from cktune.kernels.families import space_of
 from cktune.kernels.key import KernelKey
-from cktune.model.records import Record, Status
+from cktune.model.problems import AnyProblem
+from cktune.model.records import VENDOR, Record, Status
 from cktune.report import results
-from cktune.report.escaping import printable
 from cktune.report.speedups import Result
+from cktune.report.terminal import Cell, Paragraphs, Table
 from cktune.wording import counted
 
 _MOST_NAMED = 5
-
-
-def table(*columns: str, rows: Iterable[Sequence[str | Text]] = ()) -> Table:
-    """A column whose title starts with `>` is numeric: right-aligned, and never wrapped."""
-    made = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1))
-    for title in columns:
-        numeric = title.startswith(">")
-        made.add_column(
-            title.lstrip(">"),
-            justify="right" if numeric else "left",
-            no_wrap=numeric,
-            overflow="fold",
-        )
-    for row in rows:
-        made.add_row(*(cell if isinstance(cell, Text) else Text(printable(cell)) for cell in row))
-    return made
+_FIGURES = ">Time µs", ">±%", ">TFLOP/s", ">GB/s", ">Roof", ">Vendor"
 
 
 def microseconds(time: float) -> str:
@@ -66,31 +52,67 @@ def short_name(identifier: str, arch: str) -> str:
     return " ".join([*words, *(x for x in key.suffixes if not x.startswith(("conv-", "op-")))])
 
 
-def bench_table(records: Sequence[Record], top: int) -> Group:
-    """The best `top` kernels of each problem, and a summary."""
-    lines = []
-    for record in records:
-        first = results.winner(record)
-        sound = [row for row in results.rows(record) if row["status"] is Status.OK][:top]
-        libraries = [row for row in results.library_rows(record) if row["status"] is Status.OK]
-        if not sound:
-            sound = libraries[:top]
-        for place, row in enumerate(sound):
-            kernel = short_name(row["kernel"], record.environment.device.arch)
-            if row["partial"]:
-                kernel += " (partial)"
-            name = "" if place else record.name
-            winner = results.provider_name(first) if first and not place else ""
-            lines.append([name, *_figures(row), winner, kernel])
-        if not sound:
-            outcome = "no kernel ran it" if results.was_started(record) else "not started"
-            lines.append([record.name, *[""] * 7, Text(outcome, "red")])
-    figures = ">Time µs", ">±%", ">TFLOP/s", ">GB/s", ">Roof", ">Vendor"
-    columns = "Problem", *figures, "Winner", "Kernel"
-    return Group(table(*columns, rows=lines), *map(Text, _summary(records)))
+def varying_types(names: Sequence[str], problems: Sequence[AnyProblem | None]) -> list[str]:
+    """For each row, the type, layout, batch, epilogue and so on that not every row has.
+
+    What the row's name already says is left out.
+    """
+    described = [_type_words(problem) if problem else [] for problem in problems]
+    sets = [set(words) for words in described if words]
+    shared = set.intersection(*sets) if sets else set()
+    return [
+        " ".join(word for word in words if word not in shared and f" {word} " not in f"{name} ")
+        for name, words in zip(names, described, strict=True)
+    ]
 
 
-def _figures(row: dict[str, Any]) -> list[str | Text]:
+def _type_words(problem: AnyProblem) -> list[str]:
+    """Such as ["bf16", "rcr", "batch=4", "epilogue=gelu(acc + bias)"]."""
+    plain, *settings = re.split(r" (?=\w+=[^=])", str(problem).removeprefix(problem.title))
+    return [*plain.split(), *settings]
+
+
+def bench_table(records: Sequence[Record], top: int, ranking: Ranking | None = None) -> Group:
+    """Each problem's winner and best `top` kernels, and a summary.
+
+    `ranking` is the one that these records were merged into.
+    """
+    types = varying_types([r.name for r in records], [r.problem for r in records])
+    lines: list[list[Cell]] = []
+    for record, kind in zip(records, types, strict=True):
+        rows = _kernel_rows(record, top, ranking)
+        for place, (figures, kernel) in enumerate(rows):
+            lines.append(["" if place else record.name, *figures, "" if place else kind, kernel])
+    table = Table("Problem", *_FIGURES, "Type", "Kernel", rows=lines, optional="GB/s")
+    return Group(table, Paragraphs(_summary(records)))
+
+
+def _kernel_rows(
+    record: Record, top: int, ranking: Ranking | None
+) -> list[tuple[Sequence[Cell], Cell]]:
+    """The figures and the name of each kernel that is shown. The ranking's pick is first."""
+    arch, blank = record.environment.device.arch, [""] * len(_FIGURES)
+    own = [row for row in results.rows(record) if row["status"] is Status.OK]
+    libraries = [row for row in results.library_rows(record) if row["status"] is Status.OK]
+    if not (shown := (own or libraries)[:top]):
+        outcome = "no kernel ran it" if results.was_started(record) else "not started"
+        return [(blank, Text(outcome, "red"))]
+    winner = results.winner(record)
+    ranked = ranking.measured(record.problem) if ranking else []
+    pick = ranked[0] if ranked else winner and winner.kernel
+    first = [row for row in own + libraries if row["kernel"] == pick]
+    rows: list[tuple[Sequence[Cell], Cell]] = []
+    if pick and not first:
+        rows.append((blank, f"{short_name(pick, arch)} (ranked earlier)"))
+    for row in first + [row for row in shown if row["kernel"] != pick]:
+        kernel = short_name(row["kernel"], arch)
+        if row["kernel"] == VENDOR:
+            kernel += f" ({row['provider']})"
+        rows.append((_figures(row), f"{kernel} (partial)" if row["partial"] else kernel))
+    return rows
+
+
+def _figures(row: dict[str, Any]) -> list[Cell]:
     time, interval = row["time_us"], row["interval_us"]
     return [
         microseconds(time) + ("*" if row["throttled"] else ""),
@@ -102,7 +124,7 @@ def _figures(row: dict[str, Any]) -> list[str | Text]:
     ]
 
 
-def _against_the_vendor(row: dict[str, Any]) -> str | Text:
+def _against_the_vendor(row: dict[str, Any]) -> Cell:
     ratio, result = row["vendor_ratio"], row["vendor_result"]
     if not ratio:
         return ""
@@ -114,7 +136,7 @@ def _against_the_vendor(row: dict[str, Any]) -> str | Text:
 
 def _summary(records: Sequence[Record]) -> list[str]:
     lines = ["", _tally([record for record in records if results.was_started(record)])]
-    if names := [printable(record.name) for record in records if not results.was_started(record)]:
+    if names := [record.name for record in records if not results.was_started(record)]:
         problems = counted(len(names), "problem was", "problems were")
         lines.append(f"The budget ran out, and {problems} not started: {first_few(names)}.")
     summary = results.speedups(records)
@@ -144,20 +166,19 @@ def tally_of_winners(providers: Iterable[str]) -> str:
 
 def verify_table(records: Sequence[Record], declining_is_fine: bool) -> Group:
     declined = "dim" if declining_is_fine else "red"
-    lines: list[list[str | Text]] = [
+    lines: list[list[Cell]] = [
         [
             record.name,
-            str(record.problem),
             Text(
                 _counts([record]) or "no kernel",
                 "red" if record.failures else "green" if record.is_served else declined,
             ),
+            str(record.problem),
         ]
         for record in records
     ]
-    return Group(
-        table("Problem", "Sizes and types", "Kernels", rows=lines), Text(f"\n{_tally(records)}")
-    )
+    table = Table("Problem", "Kernels", "Sizes and types", rows=lines)
+    return Group(table, Paragraphs(["", _tally(records)]))
 
 
 def self_test_lines(records: Sequence[Record]) -> list[str]:

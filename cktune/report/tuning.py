@@ -3,13 +3,12 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from rich.table import Table
-
 from cktune.model.arch import DeviceModel
 from cktune.model.problems import AnyProblem
 from cktune.model.records import Environment, Measurement, Record, SearchState, Status
 from cktune.model.workload import NamedProblem
-from cktune.report.tables import microseconds, table
+from cktune.report.tables import microseconds, varying_types
+from cktune.report.terminal import Table
 from cktune.tuning.schedule import Schedule
 from cktune.tuning.space import SearchSpace
 
@@ -33,7 +32,8 @@ def plan(schedule: Schedule, space: SearchSpace, seconds: float) -> list[dict[st
     return rows
 
 
-def plan_table(rows: Sequence[Mapping[str, Any]]) -> Table:
+def plan_table(schedule: Schedule, rows: Sequence[Mapping[str, Any]]) -> Table:
+    types = varying_types([row["name"] for row in rows], [i.problem for i in schedule.waiting])
     cells = [
         [
             row["name"],
@@ -42,10 +42,12 @@ def plan_table(rows: Sequence[Mapping[str, Any]]) -> Table:
             microseconds(row["estimate_us"]),
             f"{row['candidates']:,}",
             f"{row['budget_s']:.1f}",
+            kind,
         ]
-        for row in rows
+        for row, kind in zip(rows, types, strict=True)
     ]
-    return table("Problem", "State", ">Count", ">About µs", ">Candidates", ">Up to s", rows=cells)
+    figures = ">Count", ">About µs", ">Candidates", ">Up to s"
+    return Table("Problem", "State", *figures, "Type", rows=cells)
 
 
 def outcome(

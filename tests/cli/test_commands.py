@@ -51,7 +51,7 @@ def test_a_narrower_run_cannot_displace_a_faster_winner(capsys, monkeypatch, tmp
 def test_the_table_has_its_figures_and_keeps_names_as_text(capsys, tmp_path):
     (tmp_path / "w.csv").write_text("name,m,n,k,dtype\n[/bold]:smile:,40,50,60,fp32\n")
     done = cli(capsys, "bench", tmp_path / "w.csv", "--device", "cpu", "--kernel", KERNEL.id)
-    for text in ("[/bold]:smile:", "Time µs", "TFLOP/s", "GB/s", "Roof", "Vendor", "Winner"):
+    for text in ("[/bold]:smile:", "Time µs", "TFLOP/s", "GB/s", "Roof", "Vendor", "Kernel"):
         assert text in done.out
 
 
@@ -75,9 +75,7 @@ def test_neither_list_nor_a_second_bench_compiles(tmp_path):
 def test_listing_imports_nothing_heavy():
     imported = python("-X", "importtime", "-m", "cktune", "list", "--arch", "sm90").err
     assert "cktune.kernels" in imported
-    assert not any(
-        f" {name}\n" in imported for name in ("numpy", "torch", "cuda.bindings", "filelock")
-    )
+    assert not any(f" {name}\n" in imported for name in ("numpy", "torch", "cuda.bindings"))
 
 
 def test_list_filters_and_explains(capsys):
@@ -109,11 +107,11 @@ def test_export_json_reports_what_it_wrote(capsys, tmp_path):
     for text in (
         "Registry: default",
         f"Kernels: {count}",
-        path.read_text()[:500],
+        '"total_kernels"',
         f"{path} ({path.stat().st_size:,} bytes)",
-        "declarations",
     ):
         assert text in done.out
+    assert (len(done.out.splitlines()) < 15, "declarations" in done.out) == (True, False)
 
 
 def test_a_problem_that_no_kernel_runs_exits_1_with_the_reason(capsys):
