@@ -136,7 +136,7 @@ def export(
         Option(
             "--format",
             metavar="FORMAT",
-            help="csv, header, bundle, tunableop, hipblaslt or aiter; by default from PATH's ending.",
+            help="csv, header, bundle, tunableop, hipblaslt or aiter; by default PATH's ending.",
         ),
     ] = None,
     set_names: options.SetNames = None,

@@ -25,8 +25,9 @@ class _GuardedStream:
         return getattr(self._stream, name)
 
     def write(self, text: str) -> int:
-        with self._guard():
-            self._stream.write(text)
+        if text != "":  # Click probes a stream with an empty write, and ignores any error.
+            with self._guard():
+                self._stream.write(text)
         return len(text)
 
     def writelines(self, lines: Iterator[str]) -> None:
