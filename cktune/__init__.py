@@ -28,6 +28,8 @@ if TYPE_CHECKING:
     from cktune.ops.conv.problem import ConvProblem, ConvProblemBuilder
     from cktune.ops.elementwise.problem import ElementwiseProblem
     from cktune.ops.gemm.problem import Problem, calculate_tflops
+    from cktune.ops.grouped.problem import GroupedProblem
+    from cktune.ops.moe.problem import MoeProblem
     from cktune.report.dataframe import load_records
     from cktune.runtime.buffers import GpuBuffer, GpuTimer
     from cktune.runtime.compiled_kernel import CompiledKernel
@@ -46,11 +48,13 @@ __all__ = [
     "ElementwiseProblem",
     "GpuBuffer",
     "GpuTimer",
+    "GroupedProblem",
     "InputError",
     "Kernel",
     "KernelKey",
     "KernelKeyBuilder",
     "KernelSet",
+    "MoeProblem",
     "NoKernelError",
     "NotComparableError",
     "Priority",
@@ -74,6 +78,8 @@ _HOMES = (
     "ops.gemm.problem",
     "ops.conv.problem",
     "ops.elementwise.problem",
+    "ops.grouped.problem",
+    "ops.moe.problem",
     "kernels.key",
     "kernels.builders",
     "kernels.registry",

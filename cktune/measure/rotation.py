@@ -1,5 +1,6 @@
 """Keeping operands out of the cache: every launch takes the next of many copies."""
 
+from cktune.model.operands import Role
 from cktune.model.plan import ceil_div, round_up
 from cktune.model.problems import AnyProblem
 from cktune.verify.guarded import COPY_ALIGNMENT
@@ -9,8 +10,16 @@ _MOST_LAUNCHES = 250  # Building a longer graph would cost far more than replayi
 
 
 def copies_needed(problem: AnyProblem, rotation: int) -> int:
-    """What a launch does not touch never enters the cache, so it does not count."""
-    touched = (round_up(operand.touched_bytes, COPY_ALIGNMENT) for operand in problem.operands)
+    """What a launch does not touch never enters the cache, so it does not count.
+
+    Where launches are routed, each takes other experts, and so one copy's weights serve several.
+    """
+    lap = problem.routing[1].router.launches_per_lap if problem.routing else 1
+    touched = (
+        round_up(operand.touched_bytes, COPY_ALIGNMENT)
+        * (lap if operand.role is Role.CONSTANT else 1)
+        for operand in problem.operands
+    )
     return ceil_div(rotation, sum(touched))
 
 

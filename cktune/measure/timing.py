@@ -1,6 +1,7 @@
 """Timing launches: graph replays between events, over rotating operands."""
 
 import statistics
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -22,6 +23,7 @@ class RotatingOperands:
     def __init__(self, operands: OperandCopies, spacer: Spacer | None = None) -> None:
         self.operands, self._spacer = operands, spacer
         self._cursor = 0
+        operands.add_routings()
 
     def take(self, launches: int) -> int:
         """Claims the next copies, and returns the first."""
@@ -29,11 +31,26 @@ class RotatingOperands:
         self._cursor = (first + launches) % self.operands.copies
         return first
 
-    def enqueue(self, kernel: KernelUnderTest, first: int, launches: int) -> None:
-        for copy in range(first, first + launches):
+    def enqueue(
+        self, kernel: KernelUnderTest, first: int, launches: int, first_routing: int = 0
+    ) -> None:
+        for launch in range(launches):
             if self._spacer:
                 self._spacer.enqueue()
-            kernel.launch(self.operands, copy % self.operands.copies)
+            copy = (first + launch) % self.operands.copies
+            kernel.launch(self.operands, copy, first_routing + launch)
+
+    def enqueue_to_check(self, kernel: KernelUnderTest, launches: int) -> None:
+        """Leaves the reference's result in each of the first `launches` copies.
+
+        A launch with another routing goes before each. Otherwise a kernel that read its sorted
+        rows too early would find the last launch's, and they would be right.
+        """
+        others = self.operands.routing_count - 1
+        for copy in range(launches):
+            if others:
+                kernel.launch(self.operands, copy, 1 + copy % others)
+            kernel.launch(self.operands, copy)
 
     def restore(self, first: int, launches: int) -> None:
         self.operands.restore(first, launches)
@@ -61,12 +78,19 @@ def time_samples(
             graph.launch(stream)
             device.record(events[1], stream)
 
-        graphs: dict[tuple[KernelUnderTest, int, int], Graph] = {}
+        graphs: dict[tuple[KernelUnderTest, int, int, int], Graph] = {}
+        routings_used: Counter[KernelUnderTest | None] = Counter()
         steps = []
         for kernel, rotating, launches in samples:
             kernel.make_ready(rotating.operands)
             first = rotating.take(launches)
-            if (key := (kernel, first, launches)) not in graphs:
+            # Each kernel's n-th sample has the same routings, so that a round compares like with
+            # like. Where no spacer flushes the cache between samples, they must differ instead.
+            user = kernel if spacer else None
+            routing = routings_used[user] % rotating.operands.routing_count
+            if launches < rotating.operands.routing_count:
+                routings_used[user] += launches
+            if (key := (kernel, first, launches, routing)) not in graphs:
                 graphs[key] = device.capture(stream, partial(rotating.enqueue, *key))
                 cleanup.callback(graphs[key].destroy)
             steps.append((graphs[key], rotating, first, launches, event_pair()))

@@ -233,9 +233,9 @@ class WorkerSession:
         first = rotating.take(launches)
         last = (first + launches - 1) % data.copies
         rotating.operands.reset_output(last)
-        graph = self._device.capture(
-            self._stream, lambda: rotating.enqueue(kernel, first, launches)
-        )
+        # The last launch gets the first routing, which is the reference's.
+        enqueue = partial(rotating.enqueue, kernel, first, launches, first_routing=1 - launches)
+        graph = self._device.capture(self._stream, enqueue)
         graph.launch(self._stream)
         fault = data.verifier.random.inspect(kernel, rotating.operands, last)
         graph.destroy()
@@ -259,7 +259,7 @@ class WorkerSession:
                 for copy in range(run):
                     rotating.operands.reset_output(copy)
                 if run not in graphs:
-                    enqueue = partial(rotating.enqueue, kernel, 0, run)
+                    enqueue = partial(rotating.enqueue_to_check, kernel, run)
                     graphs[run] = self._device.capture(self._stream, enqueue)
                     cleanup.callback(graphs[run].destroy)
                 graphs[run].launch(self._stream)

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 from cktune.model.matrix import Matrix
 from cktune.model.plan import Pointer, Slot
+from cktune.model.routing import RoutingFill
 
 
 class Role(Enum):
@@ -26,6 +27,9 @@ class Role(Enum):
 @dataclass(frozen=True)
 class RandomValues:
     """Test data that the device makes: small integers in one pass, and reals in the other."""
+
+    largest: float = 1.0
+    """The reals' largest magnitude."""
 
 
 @dataclass(frozen=True)
@@ -66,7 +70,7 @@ class Offsets:
         return ends
 
 
-Fill = RandomValues | RandomBytes | HostFill
+Fill = RandomValues | RandomBytes | HostFill | RoutingFill
 _RANDOM_VALUES = RandomValues()
 
 

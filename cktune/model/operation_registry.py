@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 DEFAULT_OP = "gemm"
 """What a file, a kernel set or a command means when it names no operation."""
 
-_BUILT_IN = DEFAULT_OP, "conv", "elementwise"
+_BUILT_IN = DEFAULT_OP, "conv", "elementwise", "grouped", "moe"
 """Each is `OPERATION` in ops/NAME/operation.py, which is imported on first use."""
 _registered: dict[str, Operation[Any]] = {}
 

@@ -37,7 +37,10 @@ class Variant(NamedTuple):
 
     def __str__(self) -> str:
         words = [self.dtype if self.dtype is self.b_dtype else f"{self.dtype} x {self.b_dtype}"]
-        words.append(self.fields.get("op", self.layout))
+        if "op" in self.fields:
+            words.append(self.op)
+        if "op" not in self.fields or self.layout is not Layout.DENSE:
+            words.append(self.layout)
         words.append(self.fields.get("direction", f"with {self.out_dtype} output"))
         return " ".join(words)
 

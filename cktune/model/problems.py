@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, Self
@@ -13,6 +14,7 @@ from cktune.model.operands import OperandSpec, Role
 from cktune.model.operation_registry import DEFAULT_OP, operation_named, operation_names
 from cktune.model.plan import Alignments, Slot, slot_alignments
 from cktune.model.problem_base import Product, Variant, spelt
+from cktune.model.routing import RoutingFill
 from cktune.model.types import DataType
 
 if TYPE_CHECKING:
@@ -70,6 +72,11 @@ class AnyProblem(ABC):
     def result(self) -> OperandSpec:
         """The operand that is written."""
         return next(operand for operand in self.operands if operand.role.is_written)
+
+    @property
+    def routing(self) -> tuple[OperandSpec, RoutingFill] | None:
+        """The operand whose values decide which weights a launch reads, and its fill."""
+        return next(((x, x.fill) for x in self.operands if isinstance(x.fill, RoutingFill)), None)
 
     @property
     def reads_result(self) -> bool:
@@ -130,6 +137,15 @@ class AnyProblem(ABC):
     def load(self) -> int:
         """The size that varies from one call of a layer to the next: M, or a number of images."""
         return self.product.m
+
+    def with_load(self, load: int) -> Self | None:
+        """The same layer under another `load`. None where an operation does not say how."""
+        return None
+
+    def with_dtype(self, dtype: DataType) -> Self:
+        problem: Any = self
+        changed: Self = dataclasses.replace(problem, dtype=dtype)
+        return changed
 
     @property
     def layer(self) -> tuple[int, ...]:

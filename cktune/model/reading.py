@@ -66,23 +66,26 @@ class ProblemReading:
         return self.sizes
 
     def with_dtype(self, dtype: str) -> Self:
-        sizes: Any = self.sizes
+        sizes = self.sizes
         if dtype in sizes.operation.dtypes:
-            sizes = replace(sizes, dtype=DataType(dtype))
+            sizes = sizes.with_dtype(DataType(dtype))
         return replace(self, sizes=sizes, dtype=dtype).checked()
 
     def with_epilogue(self, epilogue: str) -> Self:
         return self
 
-    def with_m(self, m: int) -> None:
-        return None
+    def with_m(self, m: int) -> Self | None:
+        resized = self.sizes.with_load(m)
+        return replace(self, sizes=resized).checked() if resized else None
 
     def stated(self) -> dict[str, Any]:
-        fields = vars(self.sizes) | {"dtype": self.dtype}
+        fields = self.sizes.cells | {"dtype": self.dtype}
         return {name: value for name, value in fields.items() if value is not None}
 
     def described(self) -> str:
-        return f"{self.sizes.title} {self.dtype or NO_TYPE_TEXT}"
+        title, own_type = self.sizes.title, self.sizes.dtype
+        details = str(self.sizes).removeprefix(f"{title} {own_type}")
+        return f"{title} {self.dtype or NO_TYPE_TEXT}{details}"
 
     def to_json(self) -> dict[str, Any]:
         return self.sizes.to_json() | {"dtype": self.dtype}

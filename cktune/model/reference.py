@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from cktune.model.accuracy import Accuracy
 from cktune.model.arch import Architecture
 from cktune.model.bounds import INTEGER_TERM, Bound
 from cktune.model.fusion import Spread
@@ -47,9 +48,24 @@ class ReferencePlan(ABC):
     result's type C, and it may include files of native/."""
     in_slabs = False
     """Whether the steps can compute any slab. Otherwise they are given the whole result."""
+    is_exact_on_integers = True
+    """Whether small integers give an exact result. Otherwise both passes take random values."""
+    depends_on_accuracy = False
+    """Whether the steps read `accuracy`."""
+    accuracy = Accuracy.FULL
+    """What the kernel under test has declared."""
 
     def __init__(self, problem: AnyProblem) -> None:
         self.problem = problem
+
+    @property
+    def scratch(self) -> Pointer:
+        """Where one step may leave up to `scratch_bytes` for the next."""
+        return Pointer(self.problem.slot_count)
+
+    @property
+    def scratch_bytes(self) -> int:
+        return 0
 
     def constants(self) -> Mapping[str, int | DataType]:
         """Values and types that are declared ahead of the code."""

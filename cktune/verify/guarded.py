@@ -1,12 +1,14 @@
 """Test operands in poisoned memory, between guard bands."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from cktune.model.matrix import Matrix, Tensor
 from cktune.model.operands import Fill, RandomBytes, RandomValues, Role
 from cktune.model.plan import Pointer, Repack, round_up
+from cktune.model.routing import RoutingFill
 from cktune.model.types import DataType
 from cktune.runtime.buffers import GpuBuffer, numpy_type
 from cktune.runtime.repacking import BoundRepack
@@ -52,23 +54,42 @@ class MatrixCopies(Guarded):
     def at(self, copy: int) -> int:
         return self.address + copy * self.pitch
 
-    def fill(self, fill: Fill, seed: int, integers: bool) -> None:
-        """The same seeded values every time. Padding keeps its poison."""
+    def fill(self, fill: Fill, seed: int, integers: bool, extreme: bool = False) -> None:
+        """The same seeded values every time. Padding keeps its poison.
+
+        A routing is an `extreme` one, or else the first of those that are timed.
+        """
         matrix, checks = self.matrix, self._checks
         lines = matrix.batch * matrix.outer
         if isinstance(fill, RandomValues):
-            arguments = Pointer(0), lines, matrix.inner, matrix.ld, seed, int(integers)
+            arguments = (
+                Pointer(0),
+                lines,
+                matrix.inner,
+                matrix.ld,
+                seed,
+                int(integers),
+                fill.largest,
+            )
             checks.run(f"fill_{matrix.dtype}", lines * matrix.inner, [self.address], *arguments)
         elif isinstance(fill, RandomBytes):
             values_of = seed, fill.least, fill.most
             place = Pointer(0), lines, matrix.inner, matrix.ld
             checks.run("fill_bytes", lines * matrix.inner, [self.address], *place, *values_of)
+        elif isinstance(fill, RoutingFill):
+            generator, router = np.random.default_rng(seed), fill.router
+            ids = (
+                router.draw_extreme(generator) if extreme else next(router.draw_sequence(generator))
+            )
+            self.upload(0, fill.encode(ids))
         else:
-            drawn = fill.values(np.random.default_rng(seed), lines * matrix.inner)
-            values = np.ascontiguousarray(drawn, numpy_type(matrix.dtype))
-            assert values.nbytes == matrix.span_bytes, "a host fill must cover a dense operand"
-            checks.device.upload(self.address, values.ctypes.data, values.nbytes, checks.stream)
+            self.upload(0, fill.values(np.random.default_rng(seed), lines * matrix.inner))
         self.replicate()
+
+    def upload(self, copy: int, elements: Any) -> None:
+        values, checks = np.ascontiguousarray(elements, numpy_type(self.matrix.dtype)), self._checks
+        assert values.nbytes == self.matrix.span_bytes, "a host fill must cover a dense operand"
+        checks.device.upload(self.at(copy), values.ctypes.data, values.nbytes, checks.stream)
 
     def replicate(self) -> None:
         """Makes every copy equal to the first."""
@@ -105,8 +126,13 @@ class MatrixCopies(Guarded):
 class OperandCopies:
     """Sets of one problem's operands, with the means to tell whether a kernel misused them."""
 
-    def __init__(self, checks: Checks, integers: bool, copies: int = 1) -> None:
+    def __init__(
+        self, checks: Checks, integers: bool, copies: int = 1, extreme: bool = False
+    ) -> None:
+        """`extreme` chooses the routing, where the problem has one."""
         self._checks, self.copies = checks, copies
+        self.routing_count = 1
+        self._routings: tuple[int, MatrixCopies] | None = None
         self._slot_count = checks.problem.slot_count
         self._by_slot: dict[int, MatrixCopies] = {}
         self._checksums: dict[MatrixCopies, int] = {}
@@ -121,15 +147,33 @@ class OperandCopies:
                 operand = MatrixCopies(checks, spec.tensor, copies, checks.offset)
                 self._old_result = operand
             if spec.role is not Role.OUTPUT:
-                operand.fill(spec.fill, seed, integers)
+                operand.fill(spec.fill, seed, integers, extreme)
                 self._checksums[operand] = operand.checksum()
         self.restore(0, copies)
 
-    def addresses(self, copy: int, repacks: Sequence[BoundRepack] = ()) -> list[int]:
+    def add_routings(self) -> None:
+        """Makes those that timed launches take in turn. The first is the one that each copy has."""
+        checks, routing = self._checks, self._checks.problem.routing
+        if routing is None or self._routings:
+            return
+        spec, fill = routing
+        self.routing_count = fill.router.routing_count
+        routings = MatrixCopies(checks, spec.tensor, self.routing_count, checks.offset)
+        generator = np.random.default_rng(checks.problem.operands.index(spec))
+        for place, ids in enumerate(fill.router.draw_sequence(generator, self.copies)):
+            routings.upload(place, fill.encode(ids))
+        self._routings, self._checksums[routings] = (spec.slot, routings), routings.checksum()
+
+    def addresses(
+        self, copy: int, repacks: Sequence[BoundRepack] = (), routing: int = 0
+    ) -> list[int]:
         """By slot, with a null workspace. Each of the `repacks` must have been made."""
         addresses = [0] * self._slot_count
         for slot, operand in self._by_slot.items():
             addresses[slot] = operand.at(copy)
+        if self._routings:
+            slot, routings = self._routings
+            addresses[slot] = routings.at(routing % self.routing_count)
         for repack in repacks:
             addresses[repack.plan.slot] = self._repacked[_identity(repack.plan)].at(copy)
         return addresses

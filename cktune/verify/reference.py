@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 import numpy.typing as npt
@@ -40,6 +41,7 @@ class Reference:
         self._checks = checks
         problem = self._problem = checks.problem
         self._plan = problem.operation.reference(problem)
+        self._plan.accuracy = accuracy
         self._c = c = problem.result.tensor
         self._bound, self._final = (
             bound.around_formula(problem, accuracy) if problem.fusion else (bound, bound)
@@ -83,9 +85,22 @@ class Reference:
         steps = list(self._plan.steps(slab, self._bound))
         if fusion := self._problem.fusion:
             steps.append(self._formula_step(fusion, slab))
-        for step in steps:
-            self._checks.run(step.entry, step.work, self._addresses, *step.arguments)
+        with self._scratch() as scratch:
+            for step in steps:
+                self._checks.run(
+                    step.entry, step.work, [*self._addresses, scratch], *step.arguments
+                )
         self._held = slab
+
+    @contextmanager
+    def _scratch(self) -> Iterator[int]:
+        """Its address. It is held only while the steps run, since it may be large."""
+        if not (size := self._plan.scratch_bytes):
+            yield 0
+            return
+        with GpuBuffer(size, self._checks.device) as buffer:
+            yield buffer.address
+            self._checks.device.synchronize(self._checks.stream)
 
     def _formula_step(self, fusion: Fusion, slab: Slab) -> ReferenceStep:
         c, tensors = self._c, []

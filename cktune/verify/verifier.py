@@ -4,6 +4,8 @@ import math
 from collections.abc import Sequence
 from functools import cached_property
 
+import numpy as np
+
 from cktune.errors import InputError
 from cktune.model.accuracy import Accuracy
 from cktune.model.arch import architecture
@@ -11,6 +13,7 @@ from cktune.model.bounds import Bound
 from cktune.model.operands import Role
 from cktune.model.plan import Slot
 from cktune.model.problems import AnyProblem
+from cktune.runtime.buffers import numpy_type
 from cktune.runtime.device import BoundLaunch, Device
 from cktune.runtime.executable import Executable
 from cktune.runtime.operands import Operand, OperandReader, Stream, stream_handle
@@ -42,8 +45,8 @@ class KernelUnderTest:
             if not operands.has_repacked(repack):
                 operands.repack(repack)
 
-    def launch(self, operands: OperandCopies, copy: int) -> None:
-        addresses = operands.addresses(copy, self.repacks)
+    def launch(self, operands: OperandCopies, copy: int, routing: int = 0) -> None:
+        addresses = operands.addresses(copy, self.repacks, routing)
         addresses[Slot.WORKSPACE] = self._workspace_address
         self._launch(addresses, self._stream)
 
@@ -52,11 +55,15 @@ class InputSet:
     """One kind of input, and its reference with the bounds of each accuracy."""
 
     def __init__(self, checks: Checks, integers: bool) -> None:
-        self._checks, self._integers = checks, integers
-        self._name = "small integers" if integers else "random values"
-        self.operands = OperandCopies(checks, integers)
+        """The set of integers also has the extreme routing, where a problem has a routing."""
         problem, arch = checks.problem, architecture(checks.device.model.arch)
         self._plan = plan = problem.operation.reference(problem)
+        extreme, integers = integers, integers and plan.is_exact_on_integers
+        self._checks, self._integers = checks, integers
+        self._name = "small integers" if integers else "random values"
+        if extreme and problem.routing:
+            self._name += " with an extreme routing"
+        self.operands = OperandCopies(checks, integers, extreme=extreme)
         self._bound = (
             plan.bound_for_small_integers(arch) if integers else plan.bound_for_random_data()
         )
@@ -69,7 +76,8 @@ class InputSet:
         problem = self._checks.problem
         largest_sum = self._plan.largest_whole_sum() if self._integers else math.inf
         bound = self._bound.allowing(accuracy, problem, self._integers, largest_sum)
-        key = bound, accuracy if problem.fusion else Accuracy.FULL
+        matters = problem.fusion or self._plan.depends_on_accuracy
+        key = bound, accuracy if matters else Accuracy.FULL
         if key not in self._references:
             inputs = self.operands.reference_inputs()
             reference = Reference(self._checks, inputs, bound, accuracy=accuracy)
@@ -140,7 +148,8 @@ def operand_bytes(problem: AnyProblem) -> int:
 
 
 def verification_bytes(problem: AnyProblem, accuracies: int = 1) -> int:
-    return 2 * (operand_bytes(problem) + accuracies * expected_bytes(problem))
+    scratch = problem.operation.reference(problem).scratch_bytes
+    return 2 * (operand_bytes(problem) + accuracies * expected_bytes(problem)) + scratch
 
 
 def validate_operands(
@@ -162,6 +171,7 @@ def validate_operands(
         )
     handle, reader = stream_handle(stream, device, operands), OperandReader(problem, device)
     addresses, _ = reader.read(operands, handle)
+    _check_routing(device, problem, addresses, handle)
     inputs = addresses
     if old_result is not None:
         before = list(operands)
@@ -171,3 +181,16 @@ def validate_operands(
     stated = None if tolerance is None else float(tolerance)
     reference = Reference(Checks(device, problem, handle), inputs, bound, stated)
     return reference.compare(addresses[result.slot])
+
+
+def _check_routing(
+    device: Device, problem: AnyProblem, addresses: Sequence[int], stream: int
+) -> None:
+    """Kernels are safe with any offsets or ids, but for bad ones there is no right result."""
+    if problem.routing is None:
+        return
+    spec, fill = problem.routing
+    values = np.empty(math.prod(spec.tensor.shape), numpy_type(spec.tensor.dtype))
+    device.download(values.ctypes.data, addresses[spec.slot], values.nbytes, stream)
+    if reason := fill.why_invalid(spec.name, values):
+        raise InputError(f"The operands do not fit {problem}: {reason}.")

@@ -11,14 +11,16 @@ CKTUNE_INLINE u64 scramble(u64 x) {
   return x ^ x >> 32;
 }
 
-// Either -2, -1, 1 and 2, so that every product shows in an exact sum, or uniform in (-1, 1),
-// which integer types stretch to (-128, 128). The padding between lines is left as it is.
+// Either -2, -1, 1 and 2, so that every product shows in an exact sum, or uniform up to
+// `largest`, which integer types stretch 128 times. The padding between lines is left as it is.
 template <class Element>
-CKTUNE_INLINE void fill(Element* data, i64 lines, i64 length, i64 ld, i64 seed, i64 integers) {
+CKTUNE_INLINE void fill(Element* data, i64 lines, i64 length, i64 ld, i64 seed, i64 integers,
+                        float largest) {
   for_each_element(lines, length, [&](i64 index, i64 line, i64 position) {
     const u64 random = scramble(index + (seed << 48));
-    const float size = integers ? 1 + (random >> 1 & 1)
-                                : int(random >> 40) * (kIsInteger<Element> ? 0x1p-17f : 0x1p-24f);
+    const float size =
+        integers ? 1 + (random >> 1 & 1)
+                 : int(random >> 40) * (kIsInteger<Element> ? 0x1p-17f : 0x1p-24f) * largest;
     // No fp16 subnormals, which gfx90a's matrix instructions flush to zero.
     encode(data[line * ld + position], larger(size, 0x1p-14f) * (1 - 2 * int(random & 1)));
   });
@@ -26,8 +28,8 @@ CKTUNE_INLINE void fill(Element* data, i64 lines, i64 length, i64 ld, i64 seed, 
 
 #define CKTUNE_FILL(Element)                                                           \
   CKTUNE_KERNEL fill_##Element(Element* data, i64 lines, i64 length, i64 ld, i64 seed, \
-                               i64 integers) {                                         \
-    verify::fill(data, lines, length, ld, seed, integers);                             \
+                               i64 integers, float largest) {                          \
+    verify::fill(data, lines, length, ld, seed, integers, largest);                    \
   }                                                                                    \
   CKTUNE_EXPORT(fill_##Element)
 
@@ -51,7 +53,7 @@ CKTUNE_KERNEL compare(const C* c, const Expected* expected, u64* tally, i64 line
     const auto found = decode(c[line * ldc + column]);
     const auto [value, bound] = expected[index];
     const float error = magnitude(clamp(found) - clamp(value));
-    if (error <= bound) return;
+    if (error <= bound || bound < 0) return;
     if (value != value && found != found) return;
     if (kFeedsFormula && bound > 0x1.fffffep127f) return;
     const u64 severity = bit_cast<u32>(magnitude(bound > 0 ? error / bound : error)) >> 8;

@@ -11,6 +11,9 @@ constexpr bool kIsInteger = kSame<Element, int8> || kSame<Element, int32>;
 struct Expected {
   decltype(decode(C{})) value;  // An int32 does not fit in a float.
   float bound;
+
+  // For an element that the operation leaves unspecified.
+  CKTUNE_INLINE static Expected anything() { return {0, -1}; }
 };
 
 // An element may be off by

@@ -14,7 +14,7 @@ from cktune.model.operation_registry import operation_named, operation_names
 from cktune.workloads.formats.tables import column_name
 from cktune.workloads.readings import NoiseError
 
-_AITER_EXPERT_COLUMNS = "model_dim", "topk"
+_AITER_EXPERT_COLUMNS = "model_dim", "top_k"
 _TAGS = re.compile(r"(\s*\[[^\]]*\]:?)+\s*")
 _DIGIT = re.compile(r"\d")
 _SUMMARY = re.compile(r"((grand |sub)?totals?|sum|average|mean):?", re.IGNORECASE)

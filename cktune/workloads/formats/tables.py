@@ -71,7 +71,7 @@ def column_name(cell: str) -> str:
 
 def unknown_columns(names: Collection[str]) -> list[str]:
     """Those that are passed over. Another tool's tables gain some with each release."""
-    if is_column_major(names) or "topk" in names or not aiter.COLUMNS.isdisjoint(names):
+    if is_column_major(names) or "model_dim" in names or not aiter.COLUMNS.isdisjoint(names):
         return []
     return [name for name in names if not (_is_own(name) or names_work(name) or _meant(name))]
 
@@ -84,7 +84,7 @@ def read(
     cells: Fields, columns: Collection[str], layout: str, file: str = ""
 ) -> list[WorkloadCall]:
     """`layout` serves where the row has none. `file` is the name of the file."""
-    if "topk" in columns:
+    if "model_dim" in columns:
         raise UnsupportedError(GROUPED)
     if is_column_major(columns):
         return rocm.read_row(cells)

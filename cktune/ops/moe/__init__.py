@@ -1,0 +1,3 @@
+"""The expert layer of a mixture-of-experts model."""
+
+MOE = "moe"
