@@ -40,7 +40,7 @@ def array_for(matrix, values, arch, offset):
 
 
 def junk(dtype):
-    return 99 if dtype.kind == "i" else np.nan
+    return 99 if dtype.kind in "iu" else np.nan
 
 
 def operands(problem, seed=0, integers=True, arch=CPU, offset=0):

@@ -11,7 +11,7 @@ from cktune.model.plan import Pointer, Scalar, float32, int32, int64
 from cktune.model.problems import AnyProblem
 from cktune.model.types import DataType, Scale
 from cktune.ops.conv import CONV
-from cktune.ops.gemm.problem import SCALE_NAMES, Problem
+from cktune.ops.gemm.problem import OUTPUT_SCALE, SCALE_NAMES, Problem
 
 
 def layout_knobs(op: str) -> Mapping[str, Knob]:
@@ -75,6 +75,12 @@ def scale_pointers(problem: MatrixProblem) -> list[Pointer | Scalar]:
     if not isinstance(problem, Problem) or problem.scale is Scale.NONE:
         return [int64(0), int64(0)]
     return [problem.operand(name).pointer for name in SCALE_NAMES]
+
+
+def output_scale_members(problem: MatrixProblem) -> list[Pointer]:
+    """The pointer that a source has where CKTUNE_OUTPUT_SCALE is defined."""
+    has_scale = isinstance(problem, Problem) and problem.has_output_scale
+    return [problem.operand(OUTPUT_SCALE).pointer] if has_scale else []
 
 
 def scale_steps(problem: MatrixProblem) -> list[int]:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from functools import partial
 from itertools import product
 
-from cktune.kernels.common import alpha_and_beta, layout_knobs
+from cktune.kernels.common import alpha_and_beta, layout_knobs, output_scale_members
 from cktune.kernels.family import CostTraits, Fields, Knob
 from cktune.kernels.key import UNIT, KernelAlgorithm, KernelKey, Shape
 from cktune.kernels.matrix_family import MatrixFamily
@@ -14,6 +14,7 @@ from cktune.kernels.window import MatrixProblem, strides_of, window_of
 from cktune.model.arch import Architecture, Backend, architecture
 from cktune.model.plan import (
     Alignments,
+    Argument,
     Group,
     Launch,
     LaunchPlan,
@@ -34,7 +35,7 @@ _LARGEST_SPLIT = 64
 
 class Cpu(MatrixFamily[KernelAlgorithm, MatrixProblem]):
     name = "cpu"
-    operations = GEMM, CONV
+    operations: tuple[str, ...] = GEMM, CONV
     algorithm = KernelAlgorithm
     pipelines = ("packed",)
 
@@ -96,9 +97,13 @@ class Cpu(MatrixFamily[KernelAlgorithm, MatrixProblem]):
         }
 
     def source(self, key: KernelKey, problem: MatrixProblem | None) -> Source:
+        return assemble("cpu/gemm.cpp", key, problem, self._constants(key))
+
+    def _constants(self, key: KernelKey) -> dict[str, int | DataType]:
         signature, tile, warp = key.signature, key.algorithm.tile, key.algorithm.warp
-        constants: dict[str, int | DataType] = {
+        return {
             "Element": signature.dtype,
+            "Result": signature.out_dtype,
             "kARowMajor": signature.product_layout.a_row_major,
             "kBRowMajor": signature.product_layout.b_row_major,
             "kLanes": _lanes(architecture(key.arch)),
@@ -110,7 +115,6 @@ class Cpu(MatrixFamily[KernelAlgorithm, MatrixProblem]):
             "kSplitK": signature.split_k,
             "kScratchBytes": _scratch_bytes(key),
         }
-        return assemble("cpu/gemm.cpp", key, problem, constants)
 
     def plan(self, key: KernelKey, problem: MatrixProblem, alignments: Alignments) -> LaunchPlan:
         plan_for = partial(self._product_plan, key)
@@ -122,21 +126,23 @@ class Cpu(MatrixFamily[KernelAlgorithm, MatrixProblem]):
         self, key: KernelKey, problem: MatrixProblem, alignments: Alignments
     ) -> LaunchPlan:
         tile, slices = key.algorithm.tile, key.signature.split_k
-        (m, n, k, batch), (a, b, c) = problem.product, strides_of(problem)
+        (m, n, _, batch), c = problem.product, strides_of(problem)[Slot.C]
         output = Pointer(Slot.C), int64(c.ld), int64(c.step)
-        last = (
-            Group((*output, *alpha_and_beta(problem), *fusion_members(problem))),
-            Group(window_of(problem)),
-        )
-        sizes = map(int64, (m, n, k, a.ld, b.ld, a.step, b.step))
-        pointers = map(Pointer, (Slot.A, Slot.B, Slot.WORKSPACE))
+        epilogue = *fusion_members(problem), *output_scale_members(problem)
+        last = Group((*output, *alpha_and_beta(problem), *epilogue)), Group(window_of(problem))
         blocks = ceil_div(m, tile.m) * ceil_div(n, tile.n) * batch * slices
-        multiply = Launch("gemm", blocks, 1, (*pointers, *sizes, *last), _scratch_bytes(key))
+        multiply = Launch("gemm", blocks, 1, (*self._inputs(problem), *last), _scratch_bytes(key))
         if slices == 1:
             return LaunchPlan((multiply,))
         arguments = Pointer(Slot.WORKSPACE), int64(batch), int64(m), int64(n), *last
         add = Launch("add_slices", batch * m, 1, arguments, blocks_per_unit=1)
         return LaunchPlan((multiply, add), workspace_bytes=4 * slices * batch * m * n)
+
+    def _inputs(self, problem: MatrixProblem) -> list[Argument]:
+        """The kernel's arguments up to its Output."""
+        (m, n, k, _), (a, b, _) = problem.product, strides_of(problem)
+        pointers = map(Pointer, (Slot.A, Slot.B, Slot.WORKSPACE))
+        return [*pointers, *map(int64, (m, n, k, a.ld, b.ld, a.step, b.step))]
 
 
 def _lanes(arch: Architecture) -> int:

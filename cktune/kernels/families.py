@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from cktune.errors import InputError
 from cktune.kernels.cpu import Cpu
+from cktune.kernels.cpu_quantised import CpuQuantised
 from cktune.kernels.elementwise import Elementwise
 from cktune.kernels.family import Family, Fields, Knob
 from cktune.kernels.hopper.family import Hopper
@@ -24,6 +25,7 @@ _BUILT_IN: tuple[Family[Any, Any], ...] = (
     Multistage(),
     Outer(),
     Cpu(),
+    CpuQuantised(),
     Patch(),
     Elementwise(),
 )

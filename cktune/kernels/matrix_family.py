@@ -5,7 +5,9 @@ from typing import Any
 
 from cktune.kernels.family import A, Family, P, SelfTest
 from cktune.kernels.key import KernelKey
+from cktune.model.plan import round_up
 from cktune.model.problems import AnyProblem
+from cktune.model.types import DataType
 from cktune.ops.conv import CONV
 from cktune.ops.conv.problem import ConvProblem
 from cktune.ops.gemm.problem import Problem, gemm_of
@@ -58,6 +60,12 @@ def _gemms_for(key: KernelKey) -> list[Problem]:
         )
         return gemm_of(key.variant, m, n, k, **fields)
 
-    tensor, row = ("tensor", "row") if signature.dtype.is_float8 else ("none", "none")
-    batched = problem(16, batch=2, broadcast="b", alpha=2, beta=1, scale=row)
+    if signature.b_dtype.is_four_bit:
+        m, n, k = *whole[:2], round_up(whole[2], 128)
+        ragged = gemm_of(key.variant, m - 3, n - 3, k + 32, group_size=32)
+        return [gemm_of(key.variant, m, n, k), ragged]
+    is_scaled = signature.dtype.bits == 8 and signature.out_dtype is not DataType.INT32
+    tensor, row = ("tensor", "row") if is_scaled else ("none", "none")
+    beta = 0 if signature.out_dtype.is_float8 else 1
+    batched = problem(16, batch=2, broadcast="b", alpha=2, beta=beta, scale=row)
     return [problem(0, scale=tensor), batched, problem(-3)]

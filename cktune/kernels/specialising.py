@@ -12,6 +12,7 @@ from cktune.model.source import Source
 from cktune.model.types import DataType
 from cktune.ops.conv import CONV
 from cktune.ops.conv.problem import ConvProblem
+from cktune.ops.gemm.problem import Problem
 
 Constants = Mapping[str, int | DataType]
 
@@ -32,7 +33,11 @@ def assemble(
     With `channels_first`, the rows of the kernel's C are channels, and its columns pixels.
     """
     signature, parts = key.signature, [generated]
-    constants = {**constants, "Stored": signature.out_dtype}
+    # The type of an epilogue's tensors, which is C's unless that has eight bits.
+    stored = DataType.BF16 if signature.out_dtype.is_float8 else signature.out_dtype
+    constants = {**constants, "Stored": stored}
+    if isinstance(problem, Problem) and problem.has_output_scale:
+        parts.append("#define CKTUNE_OUTPUT_SCALE")
     if signature.op == CONV:
         constants |= {"kRank": signature.layout.rank, "kPhased": is_phased(problem)}
         parts.append("#define CKTUNE_CONVOLUTION")

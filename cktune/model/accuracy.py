@@ -17,6 +17,8 @@ class Accuracy(Flag):
     """It may use the hardware's approximate tanh, and truncate where it could round."""
     TRANSFORMS = auto()
     """A convolution may use Winograd's algorithm or an FFT."""
+    WEIGHT_ROUNDING = auto()
+    """Quantised weights may be rounded twice, or scaled after the sum and so not at all."""
 
     def to_json(self) -> list[str]:
         return [str(member.name).lower() for member in self]

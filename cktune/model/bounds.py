@@ -15,7 +15,10 @@ _FRACTION_AND_EXPONENT_BITS = {
     DataType.FP16: (10, 5),
     DataType.BF16: (7, 8),
     DataType.FP32: (23, 8),
+    DataType.FP8: (3, 4),
+    DataType.BF8: (2, 5),
 }
+_LARGEST_FP8 = 448.0  # It has no infinity, and so one more exponent.
 
 _FP32_OPERATION = 2.0**-23
 _MOST_SPLITS, _LEAST_K_PER_SPLIT = 64, 64
@@ -35,7 +38,20 @@ class Limits(NamedTuple):
 def limits(dtype: DataType) -> Limits:
     fraction, exponent = _FRACTION_AND_EXPONENT_BITS[dtype.stored]
     eps, bias = 2.0**-fraction, 2 ** (exponent - 1) - 1
-    return Limits(eps, eps * 2.0 ** (1 - bias), (2 - eps) * 2.0**bias)
+    largest = _LARGEST_FP8 if dtype is DataType.FP8 else (2 - eps) * 2.0**bias
+    return Limits(eps, eps * 2.0 ** (1 - bias), largest)
+
+
+def has_quantised_weights(problem: AnyProblem) -> bool:
+    """Whether B is dequantised to A's type."""
+    return problem.variant.b_dtype.bits < problem.dtype.bits == 16
+
+
+def _weight_rounding(problem: AnyProblem) -> float:
+    """The `sum_error` of weights that are each off by up to a last place, at random."""
+    if not has_quantised_weights(problem):
+        return 0.0
+    return limits(problem.dtype).eps * min(1, 6 / math.sqrt(problem.product.k))
 
 
 class Bound(NamedTuple):
@@ -64,7 +80,7 @@ class Bound(NamedTuple):
         bound = cls._after(4 * math.sqrt(problem.product.k), problem)
         drift = problem.product.k / 4 * _FP32_ROUNDOFF if any(bound) else 0.0
         coarse = _COARSE_ROUNDOFF.get(problem.dtype, 0.0)
-        spread = coarse * min(2, 16 / math.sqrt(problem.product.k))
+        spread = coarse * min(2, 16 / math.sqrt(problem.product.k)) + _weight_rounding(problem)
         return cls(bound.sum_error + spread, bound.relative + drift + 8 * coarse, bound.absolute)
 
     @classmethod
@@ -100,6 +116,8 @@ class Bound(NamedTuple):
         roundoff = limits(out_dtype).eps / 2
         if Accuracy.FAST_MATH in accuracy:
             sum_error *= 4
+        if Accuracy.WEIGHT_ROUNDING in accuracy and not integers:
+            sum_error += _weight_rounding(problem)
         stays_exact = largest_whole_sum <= 1 / roundoff
         if Accuracy.ROUNDED_PARTIAL_SUMS in accuracy and not stays_exact:
             # The roundings add up at random. Each is of a partial sum, whose usual size is the
@@ -138,4 +156,5 @@ def step_error(problem: AnyProblem, accuracy: Accuracy) -> float:
     """The relative error of one operation of a formula."""
     if Accuracy.STEPWISE_FORMULA not in accuracy:
         return _FP32_OPERATION
-    return max(4 * _FP32_OPERATION, limits(problem.variant.out_dtype).eps)
+    steps_in = DataType.BF16 if problem.variant.out_dtype.is_float8 else problem.variant.out_dtype
+    return max(4 * _FP32_OPERATION, limits(steps_in).eps)

@@ -48,6 +48,14 @@ class HostFill(Protocol):
 
 
 @dataclass(frozen=True)
+class Repeated:
+    value: float
+
+    def values(self, generator: Any, size: int) -> Any:
+        return [self.value] * size
+
+
+@dataclass(frozen=True)
 class Indices:
     """Each from 0 up to, but not including, `limit`."""
 

@@ -75,6 +75,10 @@ class ReferencePlan(ABC):
     def steps(self, slab: Slab, bound: Bound) -> Sequence[ReferenceStep]:
         """They fill EXPECTED for the slab. None are needed where a formula gives the result."""
 
+    def result_scale(self) -> Pointer | None:
+        """An fp32 factor by which the value of the problem's formula is multiplied."""
+        return None
+
     def bound_for_any_data(self) -> Bound:
         return Bound.for_any_data(self.problem)
 

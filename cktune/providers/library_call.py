@@ -10,6 +10,7 @@ from cktune.errors import NoKernelError
 from cktune.kernels.candidate import Candidate
 from cktune.kernels.common import why_not_scalars
 from cktune.model.accuracy import Accuracy
+from cktune.model.bounds import has_quantised_weights
 from cktune.model.fusion import library_terms
 from cktune.model.origin import Origin
 from cktune.model.plan import ALIGNED, Alignments
@@ -85,6 +86,8 @@ def library_accuracy(problem: AnyProblem, may_round_partial_sums: bool = True) -
         accuracy |= Accuracy.STEPWISE_FORMULA
     if problem.op == CONV:
         accuracy |= Accuracy.TRANSFORMS
+    if has_quantised_weights(problem):
+        accuracy |= Accuracy.WEIGHT_ROUNDING
     fuses_tanh = isinstance(problem, Problem) and library_terms(problem.epilogue)[1] == "fast_gelu"
     if fuses_tanh or problem.dtype is DataType.TF32 or problem.dtype.is_float8:
         accuracy |= Accuracy.FAST_MATH

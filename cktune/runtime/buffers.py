@@ -8,6 +8,7 @@ import numpy as np
 import numpy.typing as npt
 
 from cktune.errors import InputError
+from cktune.model.arch import Architecture
 from cktune.model.types import DataType
 from cktune.runtime.device import Device
 from cktune.runtime.discovery import check_usable, open_device
@@ -20,12 +21,15 @@ def as_device(device: str | Device) -> Device:
     return opened
 
 
-def numpy_type(dtype: DataType) -> np.dtype[Any]:
+def numpy_type(dtype: DataType, arch: Architecture | None = None) -> np.dtype[Any]:
+    """With an architecture, the 8-bit floats are in its encoding."""
     if hasattr(np, dtype.array_name):
         return np.dtype(dtype.array_name)
     import ml_dtypes  # Version 0.7 takes a second to load, which every worker would pay.
 
-    scalar: type[np.generic] = getattr(ml_dtypes, dtype.array_name)
+    scalar: type[np.generic] = getattr(
+        ml_dtypes, arch.array_name(dtype) if arch else dtype.array_name
+    )
     return np.dtype(scalar)
 
 

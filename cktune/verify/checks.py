@@ -25,6 +25,8 @@ def checks_source(problem: AnyProblem, arch: str) -> Source:
     constants["kFeedsFormula"] = bool(fusion)
     formula = ""
     if fusion:
+        tensors = [problem.operand(name) for name in fusion.tensors] or [problem.result]
+        constants["D"] = tensors[0].tensor.dtype
         constants["kTensorCount"] = len(fusion.tensors)
         constants["kHasProduct"] = ACCUMULATOR in fusion.formula.names
         formula = f"#define CKTUNE_FORMULA {_calls(fusion)}"

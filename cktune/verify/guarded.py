@@ -61,20 +61,12 @@ class MatrixCopies(Guarded):
         """
         matrix, checks = self.matrix, self._checks
         lines = matrix.batch * matrix.outer
+        place = Pointer(0), lines, matrix.inner, matrix.ld
         if isinstance(fill, RandomValues):
-            arguments = (
-                Pointer(0),
-                lines,
-                matrix.inner,
-                matrix.ld,
-                seed,
-                int(integers),
-                fill.largest,
-            )
+            arguments = *place, seed, int(integers), fill.largest
             checks.run(f"fill_{matrix.dtype}", lines * matrix.inner, [self.address], *arguments)
         elif isinstance(fill, RandomBytes):
             values_of = seed, fill.least, fill.most
-            place = Pointer(0), lines, matrix.inner, matrix.ld
             checks.run("fill_bytes", lines * matrix.inner, [self.address], *place, *values_of)
         elif isinstance(fill, RoutingFill):
             generator, router = np.random.default_rng(seed), fill.router

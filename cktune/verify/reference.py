@@ -8,6 +8,7 @@ import numpy as np
 import numpy.typing as npt
 
 from cktune.model.accuracy import Accuracy
+from cktune.model.arch import Architecture, architecture
 from cktune.model.bounds import Bound, limits, step_error
 from cktune.model.fusion import Fusion, Spread
 from cktune.model.matrix import Matrix, Tensor
@@ -21,6 +22,7 @@ from cktune.verify.validation import Mismatch, Validation
 SLAB_BYTES = 1 << 30
 _EXPECTED_BYTES = 8  # A value and its bound.
 _INDEX_MASK = (1 << 40) - 1
+_LARGEST_FNUZ_FP8 = 240.0
 
 
 class Reference:
@@ -49,7 +51,8 @@ class Reference:
         if tolerance is not None:
             self._final = Bound(0.0, tolerance, tolerance)
             self._bound = self._bound if problem.fusion else self._final
-        self._largest = 2.0**31 if c.dtype is DataType.INT32 else limits(c.dtype).max
+        self._arch = architecture(checks.device.model.arch)
+        self._largest = _largest_value(c.dtype, self._arch)
         self._slabs = list(_slabs(problem))
         self._expected = GpuBuffer(expected_bytes(problem), checks.device)
         self._addresses = list(inputs)
@@ -116,6 +119,7 @@ class Reference:
             count,
             c.columns,
             c.ld,
+            self._plan.result_scale() or 0,
             step_error(self._problem, self._accuracy),
             self._largest,
             self._final,
@@ -128,7 +132,7 @@ class Reference:
     def _mismatch(self, c: int, first_line: int, index: int) -> Mismatch:
         matrix = self._c
         line, column = first_line + index // matrix.columns, index % matrix.columns
-        found = self._fetch(self._element(c, line, column), numpy_type(matrix.dtype))
+        found = self._fetch(self._element(c, line, column), numpy_type(matrix.dtype, self._arch))
         expected = self._expected.address + index * _EXPECTED_BYTES
         value = self._fetch(expected, numpy_type(matrix.dtype.accumulator))
         bound = self._fetch(expected + 4, np.float32)
@@ -141,6 +145,12 @@ class Reference:
             values.ctypes.data, address, values.nbytes, self._checks.stream
         )
         return float(values[0])
+
+
+def _largest_value(dtype: DataType, arch: Architecture) -> float:
+    if dtype is DataType.INT32:
+        return 2.0**31
+    return _LARGEST_FNUZ_FP8 if arch.fnuz and dtype is DataType.FP8 else limits(dtype).max
 
 
 def expected_bytes(problem: AnyProblem) -> int:

@@ -4,81 +4,12 @@
 //
 // cktune/kernels/cpu.py defines the constants ahead of this file.
 #include "common/border_taps.h"
-#include "common/fusion.h"
 #include "common/reflection.h"
 #include "common/relayout.h"
+#include "cpu/output.h"
 #include "cpu/panels.h"
 
 namespace cpu {
-
-__attribute__((noinline)) static void multiply_registers(float* sums, const float* a,
-                                                         const float* b, int depth,
-                                                         bool accumulate) {
-  Vector tile[kRegisterRows][kVectors] = {};
-#pragma GCC unroll 2
-  for (i64 k = 0; k < depth; ++k) {
-    Vector line[kVectors];
-    CKTUNE_UNROLL
-    for (int v = 0; v < kVectors; ++v) line[v] = load(b + k * kRegisterColumns + v * kLanes);
-    CKTUNE_UNROLL
-    for (int row = 0; row < kRegisterRows; ++row) {
-      CKTUNE_UNROLL
-      for (int v = 0; v < kVectors; ++v) tile[row][v] += a[row * kRowPitch + k] * line[v];
-    }
-  }
-  CKTUNE_UNROLL
-  for (int row = 0; row < kRegisterRows; ++row) {
-    CKTUNE_UNROLL
-    for (int v = 0; v < kVectors; ++v) {
-      float* place = sums + row * kColumns + v * kLanes;
-      store(place, accumulate ? load(place) + tile[row][v] : tile[row][v]);
-    }
-  }
-}
-
-struct Output {
-  Element* data;
-  i64 ld, step;
-  float alpha, beta;  // C is not read when beta is zero, so it may hold NaN.
-  Fusion fusion;
-
-  // Finishes `count` sums of a row, from `first` on. sums(column) gives a vector of them.
-  template <class Sums>
-  CKTUNE_INLINE void finish(const Window& window, i64 batch, i64 row, i64 first, i64 count,
-                            Sums sums) const {
-    const i64 line = window.line(row);
-    for (i64 column = 0; column < count && line >= 0; column += kLanes) {
-      Element* c = data + batch * step + line * ld + first + column;
-      Vector value = alpha * sums(column);
-      if (beta != 0) value += beta * load_first(c, count - column);
-      store_first(c, fused(value, fusion.from(batch, row, first + column), count - column),
-                  count - column);
-    }
-  }
-
-  CKTUNE_INLINE static Vector fused(Vector sums, const Fusion& here, i64 count) {
-#if defined(CKTUNE_FUSED)
-    float tensors[Fusion::kSlots][kLanes], lanes[kLanes];
-    CKTUNE_UNROLL
-    for (int i = 0; i < kTensorCount; ++i) {
-      const bool single = Fusion::spread(i) == Fusion::kColumn;
-      const Vector found = load_first(here.tensors[i], single ? 1 : count);
-      store(tensors[i], single ? found[0] - Vector{} : found);
-    }
-    store(lanes, sums);
-    CKTUNE_NO_UNROLL  // As a loop, it is vectorised.
-        for (int lane = 0; lane < kLanes; ++lane) {
-      float d[Fusion::kSlots];
-      CKTUNE_UNROLL
-      for (int i = 0; i < kTensorCount; ++i) d[i] = tensors[i][lane];
-      lanes[lane] = epilogue(lanes[lane], d);
-    }
-    return load(lanes);
-#else
-    return sums;
-#endif
-  }
-};
 
 #if defined(CKTUNE_CONVOLUTION)
 
@@ -118,12 +49,7 @@ CKTUNE_KERNEL gemm(const Element* a, const Element* b, float* partials, i64 m, i
     const int depth = smaller<i64>(kDepth, end - at);
     pack_a(scratch, {a + batch * a_step, lda, m, first_row, at, rows, depth, window});
     pack_b(scratch, {b + batch * b_step, ldb, n, first_column, at, columns, depth, window});
-    for (int column = 0; column < columns; column += kRegisterColumns) {
-      for (int row = 0; row < rows; row += kRegisterRows) {
-        multiply_registers(&scratch.sums[row][column], scratch.a[row],
-                           scratch.b[column / kRegisterColumns][0], depth, at > begin);
-      }
-    }
+    multiply_panels(scratch, rows, columns, depth, at > begin);
   }
 #if defined(CKTUNE_CONVOLUTION)
   if (kBackwardData && has_taps_outside(all)) {
@@ -144,21 +70,6 @@ CKTUNE_KERNEL gemm(const Element* a, const Element* b, float* partials, i64 m, i
   }
 }
 CKTUNE_EXPORT(gemm)
-
-// The second pass of split-K: adds the slices in the order of K.
-CKTUNE_KERNEL add_slices(const float* partials, i64 batches, i64 m, i64 n, Output c, Window all) {
-  for (i64 line = host::this_block.index; line < batches * m; line += host::this_block.count) {
-    const float* first = partials + (line / m * kSplitK * m + line % m) * n;
-    const Window window = all.of_batch(line / m);
-    c.finish(window, window.group(line / m), line % m, 0, n, [&](i64 column) {
-      Vector sum = {};
-      for (int slice = 0; slice < kSplitK; ++slice)
-        sum += load_first(first + slice * m * n + column, n - column);
-      return sum;
-    });
-  }
-}
-CKTUNE_EXPORT(add_slices)
 
 CKTUNE_DATA reflect::Instance cktune_instance =
     reflect::Instance("cpu")

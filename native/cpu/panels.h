@@ -1,23 +1,9 @@
 // Copying a step of each operand into fp32 panels, padded with zeros.
 #pragma once
 #include "common/views.h"
-#include "cpu/vectors.h"
+#include "cpu/cache_tile.h"
 
 namespace cpu {
-
-constexpr int kVectors = kRegisterColumns / kLanes;
-static_assert(kRegisterColumns % kLanes == 0 && kDepth % kLanes == 0);
-static_assert(kRows % kRegisterRows == 0 && kColumns % kRegisterColumns == 0);
-
-// One more cache line than a power of two, so that rows fall into different cache sets.
-constexpr int kRowPitch = kDepth + 16;
-
-struct alignas(64) Scratch {
-  float b[kColumns / kRegisterColumns][kDepth][kRegisterColumns];
-  float sums[kRows][kColumns];
-  float a[kRows + kLanes][kRowPitch];
-};
-static_assert(sizeof(Scratch) <= kScratchBytes);
 
 // Copies `lines` contiguous lines of `length` elements. place(line, at) says where a vector goes.
 template <class Element, class Place>

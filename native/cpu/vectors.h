@@ -1,6 +1,6 @@
 // Vectors of fp32 in the compiler's own vector extension, so one source serves x86-64 and Arm.
 #pragma once
-#include "common/platform.h"
+#include "common/float8.h"
 
 namespace cpu {
 
@@ -91,6 +91,22 @@ CKTUNE_INLINE void store(fp16* to, Vector value) {
 }
 
 #endif
+
+template <class Float8>
+CKTUNE_INLINE Vector load(const Float8* from) {
+  Vector value;
+  for (int lane = 0; lane < kLanes; ++lane) value[lane] = ::widen(from[lane]);
+  return value;
+}
+
+template <class Float8>
+CKTUNE_INLINE void store(Float8* to, Vector value) {
+  for (int lane = 0; lane < kLanes; ++lane) ::narrow(to[lane], value[lane]);
+}
+
+CKTUNE_INLINE Vector load(const int8* from) {
+  return __builtin_convertvector(read<VectorOf<int8>::Type>(from), Vector);
+}
 
 // The first `count` elements, then zeros. Memory beyond them is not touched.
 template <class Element>

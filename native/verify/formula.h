@@ -1,5 +1,5 @@
 // Turns the expected product into the expected value of an epilogue or an elementwise formula.
-// CKTUNE_FORMULA is that, as calls of `is` on `acc` and the array `d`.
+// CKTUNE_FORMULA is that, as calls of `is` on `acc` and the array `d`, of type D.
 #pragma once
 #include "verify/expected.h"
 #include "verify/inexact.h"
@@ -10,7 +10,7 @@ namespace verify {
 
 // Element i of C reads element i / run % count of a tensor, in blocks of `block` elements of C.
 struct Tensor {
-  const C* data;
+  const D* data;
   i64 run, count, block;
 };
 
@@ -19,8 +19,9 @@ struct Tensors {
 };
 
 // `first` is the index of the slab's first element. A full tensor has C's padding between lines.
+// `scale`, unless it is null, multiplies the formula's value.
 CKTUNE_KERNEL apply_formula(Expected* expected, Tensors tensors, i64 first, i64 elements, i64 n,
-                            i64 ldc, float unit, float largest, Bound bound) {
+                            i64 ldc, const float* scale, float unit, float largest, Bound bound) {
   const exact::Arithmetic is{unit};
   const Share share(elements);
   for (i64 i = share.begin; i < share.end; i += share.step) {
@@ -38,7 +39,8 @@ CKTUNE_KERNEL apply_formula(Expected* expected, Tensors tensors, i64 first, i64 
       acc = {expected[i].value, expected[i].bound};
       if (unit > 0x1p-20f) acc = is.rounded(acc.value, acc.error);
     }
-    const exact::Number result = CKTUNE_FORMULA;
+    exact::Number result = CKTUNE_FORMULA;
+    if (scale) result = is.multiply(result, exact::Number{*scale});
     const auto clamp = [=](double x) {
       return x > largest ? largest : x < -largest ? -largest : x;
     };

@@ -54,12 +54,15 @@ struct Minifloat {
     return sign * significand * power_of_two(larger(exponent, 1) - kBias - kFraction);
   }
 
-  // Truncates. The 8-bit types are only ever inputs, so any nearby value will do.
+  // The nearest finite value. Ties go to even.
   CKTUNE_INLINE static u8 encode(float value) {
-    const float size = magnitude(value);
-    const u32 bits = size < power_of_two(1 - kBias)
-                         ? u32(size * power_of_two(kBias + kFraction - 1))
-                         : (bit_cast<u32>(size) - (u32(127 - kBias) << 23)) >> (23 - kFraction);
+    constexpr int kLargest = kFnuz ? 127 : kFraction == 3 ? 126 : 123;
+    const float size = smaller(magnitude(value), decode(kLargest));
+    const int exponent = larger(int(bit_cast<u32>(size) >> 23) - 127, 1 - kBias);
+    const float steps = size * power_of_two(kFraction - exponent);
+    int whole = int(steps);
+    if (steps - whole > 0.5f || (steps - whole == 0.5f && whole % 2)) ++whole;
+    const int bits = ((exponent + kBias - 1) << kFraction) + whole;
     return bits | (value < 0 && bits ? 128 : 0);
   }
 };

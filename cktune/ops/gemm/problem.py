@@ -16,7 +16,7 @@ from cktune.model.fusion import (
     library_terms,
 )
 from cktune.model.matrix import Matrix, element_strides
-from cktune.model.operands import OperandSpec, Role, operand_slots
+from cktune.model.operands import OperandSpec, RandomValues, Repeated, Role, operand_slots
 from cktune.model.plan import Slot, ceil_div
 from cktune.model.problem_base import LARGEST_SIZE, Product, Variant, whole
 from cktune.model.problems import AnyProblem
@@ -30,6 +30,8 @@ OUTPUT_SCALE = "scale_c"
 
 _FNUZ = {"float8_e4m3fnuz": DataType.FP8, "float8_e5m2fnuz": DataType.BF8}
 _LARGEST_SCALAR = 3.4e38  # Kernels take alpha and beta as fp32.
+_FLOAT8_SCALES = RandomValues()
+_INT8_SCALES = RandomValues(1 / 128)  # Test data fills int8's range, and the sums must fit fp16.
 _UNQUANTISED = {"scale_order": ScaleOrder.MK, "group_size": 0, "zero_point": False}
 
 
@@ -181,15 +183,22 @@ class Problem(AnyProblem):
             sizes = b.batch, self.n, self.k
             operands[Slot.B] = weights.weight_operand("b", Slot.B, *sizes, self.ldb)
             operands += weights.scale_operands(WEIGHT_SCALE_NAMES, slots, self.dtype, *sizes)
+        fill = _INT8_SCALES if self.dtype is DataType.INT8 else _FLOAT8_SCALES
         for name, scale in zip(SCALE_NAMES, self.scales, strict=False):
             # A weight's scales are usually kept as (N, 1), like the weight, and not as a row of C.
             broadcasts = name == "scale_a" and self.scale is not Scale.BLOCK
             operands.append(
-                OperandSpec(name, next(slots), scale, vectorised=False, broadcasts=broadcasts)
+                OperandSpec(
+                    name, next(slots), scale, fill=fill, vectorised=False, broadcasts=broadcasts
+                )
             )
         if self.has_output_scale:
             scale = Matrix("C's scale", DataType.FP32, 1, 1, 1, True, 1)
-            operands.append(OperandSpec(OUTPUT_SCALE, next(slots), scale, vectorised=False))
+            # Sums of test data grow as the root of K, and few of them should saturate.
+            shrinking = Repeated(6 / 2 ** ceil_div(self.k.bit_length(), 2))
+            operands.append(
+                OperandSpec(OUTPUT_SCALE, next(slots), scale, fill=shrinking, vectorised=False)
+            )
         operands += [
             OperandSpec(d.name, next(slots), d, vectorised=False, broadcasts=True)
             for d in self.d_tensors

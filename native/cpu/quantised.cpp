@@ -1,0 +1,123 @@
+// The CPU GEMM of 8-bit and 4-bit operands. It is cpu/gemm.cpp, but each step of K is dequantised
+// into the fp32 panels, with its scales.
+//
+// cktune/kernels/cpu_quantised.py defines the constants ahead of this file.
+#include "common/reflection.h"
+#include "cpu/cache_tile.h"
+#include "cpu/output.h"
+
+namespace cpu {
+
+// A matrix with a line for each of A's rows or B's columns.
+template <class T>
+struct Lines {
+  const T* data;
+  i64 batch_step, line_step, step;
+
+  CKTUNE_INLINE const T* at(i64 batch, i64 line, i64 place) const {
+    return data + batch * batch_step + line * line_step + place * step;
+  }
+};
+
+template <class T, class Scale>
+struct Operand {
+  Lines<T> values;
+  Lines<Scale> scales;  // Null if there are none.
+  i64 lines_per_scale, group_size;
+  const u8* zeros;  // They lie as the scales do. Null where every zero is 8.
+
+  // The kLanes elements from `k` on, which is a multiple of kLanes, and so within one group.
+  CKTUNE_INLINE Vector vector_at(i64 batch, i64 line, i64 k, i64 count) const {
+    const Scale* scale = scales.at(batch, line / lines_per_scale, k / group_size);
+    if constexpr (kSame<T, u8>) {
+      return weights(values.at(batch, line, k / 2), scale);
+    } else {
+      T gathered[kLanes] = {};
+      for (int i = 0; i < smaller<i64>(kLanes, count); ++i)
+        gathered[i] = *values.at(batch, line, k + i);
+      return scales.data ? load(gathered) * *scale : load(gathered);
+    }
+  }
+
+  CKTUNE_INLINE Vector weights(const u8* packed, const Scale* scale) const {
+    constexpr float kE2m1[] = {0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.f, -0.5, -1, -1.5, -2, -3, -4, -6};
+    const int zero = zeros ? zeros[scale - scales.data] : 8;
+    Vector exact;
+    for (int i = 0; i < kLanes; ++i) {
+      const int nibble = packed[i / 2] >> i % 2 * 4 & 15;
+      exact[i] = kSame<Scale, u8> ? kE2m1[nibble] : nibble - zero;
+    }
+    if constexpr (kSame<Scale, u8>) {
+      const u32 bits = *scale == 255 ? 0x7fc00000 : *scale == 0 ? 1 << 22 : *scale << 23;
+      exact *= bit_cast<float>(bits);
+    } else {
+      exact *= load_first(scale, 1)[0];
+    }
+    Element rounded[kLanes];
+    store(rounded, exact);
+    return load(rounded);
+  }
+};
+
+using OperandA = Operand<Element, float>;
+using OperandB = Operand<Either<kFourBit, u8, BElement>::Type, Either<kMxfp4, u8, BScale>::Type>;
+
+CKTUNE_KERNEL gemm(OperandA a, OperandB b, float* partials, i64 m, i64 n, i64 k, Output c,
+                   Window window) {
+  Scratch& scratch = *static_cast<Scratch*>(host::this_block.shared);
+  const i64 row_tiles = ceil_div<i64>(m, kRows), column_tiles = ceil_div<i64>(n, kColumns);
+  const i64 tile = host::this_block.index % (row_tiles * column_tiles);
+  const i64 part = host::this_block.index / (row_tiles * column_tiles);
+  const i64 batch = part / kSplitK, slice = part % kSplitK;
+  const i64 first_row = tile % row_tiles * kRows, first_column = tile / row_tiles * kColumns;
+  const int rows = smaller<i64>(kRows, m - first_row);
+  const int columns = smaller<i64>(kColumns, n - first_column);
+
+  // Slices are whole vectors of K, so some may be empty.
+  const i64 vectors = ceil_div<i64>(k, kLanes), begin = vectors * slice / kSplitK * kLanes;
+  const i64 end = smaller(k, vectors * (slice + 1) / kSplitK * kLanes);
+  __builtin_memset(&scratch, 0, sizeof(scratch));
+  for (i64 at = begin; at < end; at += kDepth) {
+    const int depth = smaller<i64>(kDepth, end - at);
+    for (int row = 0; row < rows; ++row) {
+      for (int i = 0; i < depth; i += kLanes)
+        store(&scratch.a[row][i], a.vector_at(batch, first_row + row, at + i, depth - i));
+    }
+    for (int column = 0; column < columns; ++column) {
+      for (int i = 0; i < depth; i += kLanes) {
+        const Vector values = b.vector_at(batch, first_column + column, at + i, depth - i);
+        for (int lane = 0; lane < kLanes; ++lane)
+          scratch.b[column / kRegisterColumns][i + lane][column % kRegisterColumns] = values[lane];
+      }
+    }
+    multiply_panels(scratch, rows, columns, depth, true);
+  }
+
+  for (int row = 0; row < rows; ++row) {
+    const float* sums = scratch.sums[row];
+    if constexpr (kSplitK > 1) {
+      float* to = partials + (part * m + first_row + row) * n + first_column;
+      __builtin_memcpy(to, sums, columns * sizeof(float));
+    } else {
+      c.finish(window, batch, first_row + row, first_column, columns,
+               [&](i64 column) { return load(sums + column); });
+    }
+  }
+}
+CKTUNE_EXPORT(gemm)
+
+CKTUNE_DATA reflect::Instance cktune_instance =
+    reflect::Instance("cpu_quantised")
+        .with("dtype", reflect::type_name<Element>())
+        .with_layout(kARowMajor, kBRowMajor)
+        .with("pipeline", "dequantise")
+        .with("b_dtype", kMxfp4     ? "mxfp4"
+                         : kFourBit ? "int4"
+                                    : reflect::type_name<BElement>())
+        .with("out_dtype", reflect::type_name<Result>())
+        .with("tile", reflect::Shape{kRows, kColumns, kDepth})
+        .with("wave", reflect::Shape{1, 1, 1})
+        .with("warp", reflect::Shape{kRegisterRows, kRegisterColumns, 1})
+        .with("split_k", kSplitK);
+
+}  // namespace cpu
