@@ -15,7 +15,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from cktune.workloads.scan import MOST_DISTINCT
+from cktune.workloads.readings import MOST_DISTINCT
 
 _LOGS = {
     "hipblaslt": (

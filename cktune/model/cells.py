@@ -7,9 +7,12 @@ from functools import lru_cache
 from cktune.errors import InputError
 from cktune.model.types import DataType
 
-BLOCK_SCALED = "block-scaled GEMMs are not supported."
-FOUR_BIT = "4-bit integer operands are not supported."
-GROUPED = "grouped (mixture-of-experts) GEMMs are not supported."
+BLOCK_SCALED = "the only block-scaled 4-bit or MX type is mxfp4, for weights with 16-bit inputs."
+FOUR_BIT = "the only 4-bit integers are int4 weights with a stated group_size."
+GROUPED = (
+    "grouped (mixture-of-experts) GEMMs are not read from this log. "
+    "Write one as grouped,m=M,n=N,k=K,groups=G."
+)
 
 _SWITCHES = {
     **dict.fromkeys(("true", "1", "1.0", "yes", "y", "on"), True),
@@ -27,8 +30,8 @@ _SPELLINGS = {
     "bf8": "bf8_r e5m2",
     "fp8_ocp": "fp8_ocp float8_e4m3fn 8f_e4m3",
     "bf8_ocp": "bf8_ocp float8_e5m2 8f_e5m2",
-    "fp8_fnuz": "fp8_fnuz f8_fnuz_r float8_e4m3fnuz",
-    "bf8_fnuz": "bf8_fnuz bf8_fnuz_r float8_e5m2fnuz",
+    "fp8_fnuz": "fp8_fnuz f8_fnuz_r float8_e4m3fnuz 8f_e4m3_fnuz",
+    "bf8_fnuz": "bf8_fnuz bf8_fnuz_r float8_e5m2fnuz 8f_e5m2_fnuz",
 }
 _TYPES = {spelling: name for name, each in _SPELLINGS.items() for spelling in each.split()}
 _UNSUPPORTED_TYPES = {

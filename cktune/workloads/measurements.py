@@ -166,7 +166,7 @@ def _plain(cells: Fields, defaults: Defaults) -> tuple[NamedProblem, str]:
 def _check_plain_gemm(cells: Fields) -> None:
     """tile_engine's other operations write much the same columns, and differ in their names."""
     tables.check_unread(cells, _COLUMNS)
-    if aiter.is_a8w8(cells["name"]) or _OTHER_OPERATION.search(cells["name"].lower()):
+    if aiter.scale_shown_by(cells["name"]) or _OTHER_OPERATION.search(cells["name"].lower()):
         raise UnsupportedError("the kernel's name shows that it is not a plain GEMM.")
     if cells.type("dtype_acc") not in (None, "fp32", "int32"):
         raise UnsupportedError(f"sums in {cells['dtype_acc']} are not supported.")

@@ -76,9 +76,17 @@ def check_usable(scan: Scan) -> None:
         raise InputError(f"{scan.origin} has no problems that can be used. {reason}")
     if any(skip.kind is Kind.HEADER for skip in scan.skipped):
         raise InputError(f"{scan.origin} has a header but no problems.")
+    if scan.unit == "event":
+        raise InputError(
+            f"{scan.origin} has no GEMM or convolution. Profile with ProfilerActivity.CPU too, "
+            "and without CUDA graphs, whose replays hide their operators."
+        )
     raise InputError(
         f"{scan.origin} has no problems: no line is a library's call, and no header row names the "
-        "columns m, n and k. It must be UTF-8 or UTF-16 text, plain or gzipped."
+        "columns m, n and k. It must be UTF-8 or UTF-16 text, plain or gzipped. To log a "
+        "program's calls, set CUBLASLT_LOG_LEVEL=2 on NVIDIA, or HIPBLASLT_LOG_MASK=32, "
+        "ROCBLAS_LAYER=2 and MIOPEN_ENABLE_LOGGING_CMD=1 on AMD. A model's config.json will do "
+        "too, or a PyTorch profiler trace with record_shapes=True."
     )
 
 
@@ -94,15 +102,15 @@ def _warn_of_skips(scan: Scan) -> None:
 def _skips(scan: Scan) -> Iterator[str]:
     """Those that may have been calls."""
     for reason, numbers in scan.not_runnable().items():
-        yield _skipping(numbers, reason)
+        yield _skipping(scan, numbers, reason)
     for skip, lines in scan.skipped.items():
         if skip.kind in (Kind.ERROR, Kind.UNSUPPORTED) or skip == DISABLED_ROW:
-            yield _skipping(lines.numbers, skip.reason)
+            yield _skipping(scan, lines.numbers, skip.reason)
 
 
-def _skipping(numbers: Sequence[int], reason: str) -> str:
+def _skipping(scan: Scan, numbers: Sequence[int], reason: str) -> str:
     others = f" and {len(numbers) - 1:,} more" if len(numbers) > 1 else ""
-    return f"Skipping line {numbers[0]}{others}: {reason}"
+    return f"Skipping {scan.unit} {numbers[0]}{others}: {reason}"
 
 
 def _scan(argument: str, defaults: Defaults) -> Scan:

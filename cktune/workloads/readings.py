@@ -1,11 +1,15 @@
 """What comes of a workload's line: calls, or the reason that it is skipped."""
 
+from collections.abc import Sized
 from typing import Any, NamedTuple
 
 from cktune.errors import InputError
 from cktune.model.cells import UnsupportedError
 from cktune.model.reading import Reading
 from cktune.model.types import Choice
+
+MOST_DISTINCT = 50_000
+"""Problems in one file, and reasons for skipping its lines."""
 
 
 class Kind(Choice):
@@ -57,3 +61,12 @@ class WorkloadCall(NamedTuple):
     """How many calls the line stands for. A library's search for an algorithm is none."""
     name: str | None = None
     prior: Prior | None = None
+
+
+Outcome = list[WorkloadCall] | Skip
+
+
+def check_room(found: Sized, what: str) -> None:
+    """Before one more is added."""
+    if len(found) >= MOST_DISTINCT:
+        raise InputError(f"it has over {MOST_DISTINCT:,} distinct {what}, which is the limit.")

@@ -18,14 +18,20 @@ from cktune.model.cells import Fields, data_type
 from cktune.model.fusion import canonical_epilogue
 from cktune.model.reading import Reading
 from cktune.model.types import Layout
-from cktune.workloads.formats import logs, tables
+from cktune.workloads.formats import ckprofiler, ckprofiler_output, inductor, logs, tables, trace
 from cktune.workloads.formats.rows import Header
-from cktune.workloads.readings import Kind, Prior, Skip, WorkloadCall
+from cktune.workloads.readings import (
+    MOST_DISTINCT,
+    Kind,
+    Outcome,
+    Prior,
+    Skip,
+    WorkloadCall,
+    check_room,
+)
 from cktune.workloads.sizes import read_sizes
 from cktune.workloads.source import Source, is_comment, statements
 
-MOST_DISTINCT = 50_000
-"""Problems in one file, and reasons for skipping its lines."""
 _LONGEST_KEPT = 2000
 _JSON = re.compile(r'\s*(\[\s*\{\s*"|\{.*?"problems"\s*:)', re.DOTALL | re.IGNORECASE)
 _BLANK = Skip(Kind.NOISE, "it is blank.")
@@ -33,8 +39,6 @@ _COMMENT = Skip(Kind.NOISE, "it is a comment.")
 DISABLED_ROW = Skip(Kind.NOISE, "it starts with #, and so is a comment rather than a row.")
 _OTHER = Skip(Kind.NOISE, "it records no call.")
 _HEADER = Skip(Kind.HEADER, "it names the columns.")
-
-Outcome = list[WorkloadCall] | Skip
 
 
 @dataclass(frozen=True)
@@ -70,6 +74,12 @@ class Defaults:
             reading = reading.with_epilogue(self.epilogue)
         return call._replace(reading=reading)
 
+    def completed(self, outcome: Outcome) -> Outcome:
+        try:
+            return outcome if isinstance(outcome, Skip) else [self.typed(call) for call in outcome]
+        except InputError as error:
+            return Skip.of(error)
+
 
 @dataclass
 class Lines:
@@ -98,7 +108,10 @@ class Scan:
         self.origin, self._defaults = origin, defaults
         self._entries: dict[tuple[Reading, Prior | None], ScanEntry] = {}
         self.skipped: dict[Skip, Lines] = {}
+        self.unit = "line"
+        """What its numbers count: a file's lines, a trace's events or a model's layers."""
         self._file_name = ""
+        self._has_ckprofiler_command = False
         self._first_bad_row: str | None = None
         self._has_rows = False
         self._header: Header | None = None
@@ -109,11 +122,15 @@ class Scan:
     def of(cls, source: Source, defaults: Defaults) -> Self:
         scan = cls(source.name, defaults)
         scan._file_name = Path(source.name).name
-        if _JSON.match(source.head):
+        if trace.is_trace(source.head):
+            scan.unit = "event"
+            for place, text, outcome in trace.read(source):
+                scan._add([place], text, defaults.completed(outcome))
+        elif _JSON.match(source.head):
             for place, item in enumerate(_objects(source.text()), start=1):
                 scan._add_row([place], json.dumps(item), scan._parse(scan._read_object, item))
         else:
-            for numbers, line in statements(source.lines()):
+            for numbers, line in inductor.joined(statements(source.lines())):
                 scan._add_line(numbers, line)
         scan._remembered.cache_clear()
         scan._cross()
@@ -157,13 +174,13 @@ class Scan:
     def _add(self, numbers: Iterable[int], source: str, outcome: Outcome, times: int = 1) -> None:
         if isinstance(outcome, Skip):
             if (lines := self.skipped.get(outcome)) is None:
-                _check_room(self.skipped, "reasons for skipping a line")
+                check_room(self.skipped, "reasons for skipping a line")
                 lines = self.skipped[outcome] = Lines(source[:_LONGEST_KEPT])
             lines.numbers.extend(numbers)
             return
         for reading, calls, name, prior in outcome:
             if (entry := self._entries.get((reading, prior))) is None:
-                _check_room(self._entries, "problems")
+                check_room(self._entries, "problems")
                 entry = ScanEntry(source[:_LONGEST_KEPT], reading=reading, name=name, prior=prior)
                 self._entries[reading, prior] = entry
             entry.numbers.extend(numbers)
@@ -191,8 +208,12 @@ class Scan:
         if not line:
             self._add(numbers, line, _BLANK)
         elif not is_comment(line) and (found := logs.recognise(line)):
-            read, text, times = found
-            self._add(numbers, line, self._outcome(read, text), times)
+            log, text, times = found
+            context = [self._defaults.layout] if log.takes_layout else []
+            self._has_ckprofiler_command |= log.read is ckprofiler.read
+            self._add(numbers, line, self._outcome(log.read, text, *context), times)
+        elif not self._has_ckprofiler_command and ckprofiler_output.is_summary(line):
+            self._add(numbers, line, self._outcome(ckprofiler_output.read_summary, line))
         elif self._header and is_comment(line):
             is_row = line.count(self._header.delimiter) + 1 == len(self._header.names)
             self._add(numbers, line, DISABLED_ROW if is_row else _COMMENT)
@@ -225,7 +246,7 @@ class Scan:
 
     def _parse(self, read: Callable[..., list[WorkloadCall]], *arguments: Any) -> Outcome:
         try:
-            return [self._defaults.typed(call) for call in read(*arguments)]
+            return self._defaults.completed(read(*arguments))
         except InputError as error:
             return Skip.of(error)
 
@@ -253,8 +274,3 @@ def _objects(text: str) -> list[Any]:
     if not isinstance(document, list):
         raise InputError('a JSON workload is a list of problems, or has one under "problems".')
     return document
-
-
-def _check_room(found: Collection[Any], what: str) -> None:
-    if len(found) >= MOST_DISTINCT:
-        raise InputError(f"it has over {MOST_DISTINCT:,} distinct {what}, which is the limit.")

@@ -23,8 +23,8 @@ _YAML_MORE = re.compile(r"""(\s+)([{}#]|-\s|["']?(\w+|<<)["']?\s*:)""")
 
 
 class Source:
-    def __init__(self, name: str, stream: TextIO) -> None:
-        self.name, self._stream = name, stream
+    def __init__(self, name: str, stream: TextIO, is_seekable: bool = False) -> None:
+        self.name, self._stream, self._is_seekable = name, stream, is_seekable
         self.head = stream.read(_PIECE)
         """Enough to tell what kind of file this is."""
 
@@ -32,6 +32,29 @@ class Source:
         if len(text := self.head + self._stream.read(LONGEST_DOCUMENT)) > LONGEST_DOCUMENT:
             raise InputError(f"a JSON workload can have {LONGEST_DOCUMENT:,} characters at most.")
         return text
+
+    def pieces(self, length: int, limit: int, noun: str) -> Iterator[str]:
+        """The text, `length` characters at a time. Only a pipe is read to find it too large."""
+        too_large = InputError(
+            f"{noun} can have {limit:,} bytes at most, after decompressing. Record fewer steps."
+        )
+        if self._is_seekable and self._has_more_than(limit):
+            raise too_large
+        for start in range(0, len(self.head), length):
+            yield self.head[start : start + length]
+        total = len(self.head)
+        while piece := self._stream.read(length):
+            if (total := total + len(piece)) > limit:
+                raise too_large
+            yield piece
+
+    def _has_more_than(self, size: int) -> bool:
+        data = self._stream.buffer
+        position = data.tell()
+        data.seek(size)
+        has_more = bool(data.read(1))
+        data.seek(position)
+        return has_more
 
     def lines(self) -> Iterator[str]:
         piece, unfinished, number = self.head, "", 1
@@ -56,10 +79,11 @@ def opened(argument: str | Path) -> Iterator[Source]:
         with ExitStack() as cleanup:
             file: Any = 0 if argument == STANDARD_INPUT else argument
             data: Any = cleanup.enter_context(open(file, "rb", closefd=file is argument))
+            is_seekable = data.seekable()
             if data.peek(2).startswith(b"\x1f\x8b"):
                 data = gzip.GzipFile(fileobj=data)
             text = io.TextIOWrapper(data, encoding_of(data.peek(2)), errors="replace")
-            yield Source(name, cleanup.enter_context(text))
+            yield Source(name, cleanup.enter_context(text), is_seekable)
     except (OSError, EOFError, zlib.error) as error:
         raise InputError(f"Cannot read {name}: {getattr(error, 'strerror', 0) or error}.") from None
     except RecursionError:

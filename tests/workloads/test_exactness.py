@@ -150,15 +150,14 @@ NOT_RUNNABLE = [
     (MIOPEN.replace("fp16", "int8"), "no kernel has int8"),
     (f"ckProfiler grouped_conv_bwd_weight 2 2 {CK_SIZES} 1 1 1 1 1 1 1 1 1", "fp32 weight"),
     (f"ckProfiler grouped_conv_bwd_data 3 1 {CK_SIZES} 1 1 1 1 1 1 1 1", "no kernel has tf32"),
-    (row("q_dtype_w", "torch.int8"), "scales on int8"),
     (row("dtype,scaleAB", "torch.float8_e4m3fnuz,True"), "which scales"),
     (row("cu_num,kernelName", "256,made_up_f4gemm_bf16_per1x32Fp4_64x128"), "block-scaled"),
     (row("cu_num,kernelName", "256,made_up_a16w8_64x128"), "a16w8"),
     (row("cu_num,kernelName", "256,made_up_fp8gemm_bf16_64x128"), "scales on bf16"),
     (row("dtype,kernel", "fp8,a8w8_rowwise"), "which scales"),
     (row("q_dtype_w,q_type", "torch.float8_e4m3fn,per_1x128"), "q_type"),
-    (row("dtype,b_dtype", "bf16,int4"), "4-bit"),
-    (row("dtype,group_size", "bf16,128"), "group_size"),
+    (row("dtype,b_dtype", "bf16,uint4"), "4-bit"),
+    (row("dtype,weight_bits", "bf16,4"), "weight_bits"),
     (row("precision", "fp8"), "precision"),
     (row("dtype,g", "bf16,4"), "column 'g'"),
     (row("dtype,activation", "bf16,leaky_relu"), "activation leaky_relu"),
@@ -195,16 +194,6 @@ def test_import_says_which_readings_the_other_commands_skip(capsys, tmp_path):
     assert (note["lines"], note["reason"]) == ([2, 3], "cktune cannot run it with use_e.")
     assert "skip 1 of the problems" in done.err
     assert f"(unsupported: {note['reason']})" in cli(capsys, "import", tmp_path / "w.log").out
-
-
-def test_aiters_a8w8_table_has_row_scales_and_bf16_output(capsys, tmp_path):
-    (table := tmp_path / "a8w8_bpreshuffle_untuned_gemm.csv").write_text(
-        "M,N,K,q_dtype_w\n24,1408,2816,torch.float8_e4m3fn\n24,1408,2816,torch.int8\n"
-    )
-    done = cli(capsys, "select", table, "--arch=gfx950", "--json")
-    wanted = Problem(24, 1408, 2816, "fp8", scale="row", out_dtype="bf16").to_json()
-    assert [each["problem"] for each in done.json["selections"]] == [wanted | {"count": 1}]
-    assert (done.code, "line 3: scales on int8" in " ".join(done.err.split())) == (0, True)
 
 
 def test_a_table_with_only_sizes_is_as_quantised_as_its_name(tmp_path):

@@ -190,8 +190,8 @@ def test_what_the_samples_lack_reads_too(capsys, tmp_path, line, wanted):
         (f"{HIPBLASLT} --scaleA 3 --scaleB 3", "unsupported", "block-scaled"),
         (f"{HIPBLASLT} -r f4_r", "unsupported", "block-scaled"),
         (cublaslt("aScaleMode=VEC32_UE8M0"), "unsupported", "block-scaled"),
-        ("M,N,K,kernelName\n1,2,3,a8w8_blockscale_1x128", "unsupported", "block-scaled"),
-        ("ckProfiler gemm_ab_scale 7 1 1 0 2 0 1 8 8 8", "unsupported", "block-scaled"),
+        ("M,N,K,kernelName\n1,2,3,a8w8_mxscale_1x32", "unsupported", "block-scaled"),
+        ("ckProfiler gemm_mx 1 1 0 2 0 1 8 8 8", "unsupported", "block-scaled"),
         (f"{HIPBLASLT} -m 8 -n 2 -k 4", "unsupported", "mixture-of-experts"),
         ("token,model_dim,inter_dim,expert,topk\n1,2,3,8,2", "unsupported", "mixture-of-experts"),
         ("ckProfiler grouped_gemm 1 0 1 2 0 1 8,8 8,8", "unsupported", "mixture-of-experts"),
@@ -226,7 +226,8 @@ def test_a_line_that_is_no_problem_is_skipped_with_its_reason(capsys, tmp_path, 
 
 def test_aiters_block_scaled_tables_are_known_by_their_names(capsys, tmp_path):
     done = imported(capsys, tmp_path, "M,N,K\n1,2,3", name="a8w8_blockscale_untuned_gemm.csv")
-    assert (done.code, "block-scaled" in done.err) == (2, True)
+    (problem,) = done.json["problems"]
+    assert (problem["dtype"], problem["scale"], problem["out_dtype"]) == ("fp8", "block", "bf16")
 
 
 def test_real_files_import_with_nothing_skipped_but_headers_and_blanks(capsys):

@@ -196,7 +196,7 @@ def test_a_line_past_the_limit_is_refused(capsys, tmp_path, text):
 
 @pytest.mark.parametrize(("cell", "what"), [("{}", "problems"), ("x{}", "reasons")])
 def test_distinct_lines_past_the_limit_are_refused(capsys, monkeypatch, tmp_path, cell, what):
-    monkeypatch.setattr(scan, "MOST_DISTINCT", 20)
+    monkeypatch.setattr("cktune.workloads.readings.MOST_DISTINCT", 20)
     rows = [f"1,{cell.format(n)},1,fp16\n" for n in range(1, 22)]
     assert "limit" not in imported(capsys, tmp_path, "".join(["m,n,k,dtype\n", *rows[:19] * 9])).err
     done = imported(capsys, tmp_path, "".join(["m,n,k,dtype\n", *rows]))

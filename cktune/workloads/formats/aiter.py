@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 from cktune.errors import InputError
 from cktune.model.cells import BLOCK_SCALED, FOUR_BIT, Fields, UnsupportedError, duration
 from cktune.model.records import VENDOR
-from cktune.ops.gemm.reading import Gemm
+from cktune.ops.gemm.reading import Gemm, plain_type
 from cktune.workloads.readings import Prior
 
 COLUMNS = {
@@ -21,7 +21,8 @@ COLUMNS = {
     "solidx",
     "kernelname",
 }
-_BLOCK_SCALED = re.compile(r"block_?scale|mxscale|mxfp\d|fp4|f4gemm|per_?1x\d")
+_BLOCK_SCALED = re.compile(r"block_?scale|per_?1x128")
+_MICROSCALED = re.compile(r"mxscale|mxfp\d|fp4|f4gemm|per_?1x(?!128)\d+|group32")
 _WIDTHS = re.compile(r"(?<![a-z0-9])(a\d\d?w\d\d?|w\d\d?a\d\d?)(?!\d)")
 _INT4 = re.compile(r"(?<![a-z0-9])u?int4(?!\d)")
 _EIGHT_BIT = re.compile(r"(?<![a-z0-9])(fp8|f8|int8|i8)(?!\d)")
@@ -49,20 +50,22 @@ class Solution(NamedTuple):
         return cls(match[1], int(match[2]), int(match[3]), match[4]) if match else None
 
 
-def is_a8w8(names: str) -> bool:
-    """Whether the names of a file or a kernel show scaled 8-bit operands.
+def scale_shown_by(names: str) -> str | None:
+    """The scales of the 8-bit GEMM that the names of a file or a kernel show, if they show one.
 
     Raises if they show any other quantisation.
     """
     names = names.lower()
-    if found := _BLOCK_SCALED.search(names):
+    if found := _MICROSCALED.search(names):
         raise _shown_by(found[0], BLOCK_SCALED)
     if found := _INT4.search(names):
         raise _shown_by(found[0], FOUR_BIT)
     widths = {found[0] for found in _WIDTHS.finditer(names)} - {"a16w16", "w16a16"}
     if others := widths - {"a8w8", "w8a8"}:
         raise _shown_by(min(others), "that quantisation is not supported.")
-    return bool(widths)
+    if _BLOCK_SCALED.search(names):
+        return "block"
+    return "rowwise" if widths else None
 
 
 def _shown_by(word: str, reason: str) -> UnsupportedError:
@@ -71,20 +74,25 @@ def _shown_by(word: str, reason: str) -> UnsupportedError:
 
 def with_quantisation(gemm: Gemm, row: Fields, names: str) -> Gemm:
     """Adds what AITER's columns and these names say. A `scale` that the row states stands."""
-    scale = "unspecified" if row.switch("scaleab") else None
-    if is_a8w8(names) or "q_dtype_w" in row:
-        # There is a scale for each token and each channel, and the tuners' output is bf16.
-        scale = "rowwise"
-        operands = row.type("q_dtype_w") or gemm.dtype
-        output = gemm.dtype if gemm.dtype != operands else "bf16"
-        gemm = gemm._replace(dtype=operands, out_dtype=gemm.out_dtype or output or "bf16")
-    elif not gemm.dtype and _EIGHT_BIT.search(row.get("kernelname", "").lower()):
+    scale = scale_shown_by(names) or ("rowwise" if "q_dtype_w" in row else None)
+    names_8_bits = _EIGHT_BIT.search(row.get("kernelname", "").lower())
+    if scale:
+        gemm = _with_8_bit_operands(gemm, row.type("q_dtype_w"), scale)
+    elif row.switch("scaleab") or (not gemm.dtype and names_8_bits):
         scale = "unspecified"
     is_preshuffled = row.switch("bpreshuffle") or "preshuffle" in names.lower()
-    return gemm._replace(
-        scale=gemm.scale if "scale" in row else scale,
-        b_preshuffled=gemm.b_preshuffled or is_preshuffled or None,
-    ).checked()
+    if "scale" not in row:
+        # A's block scales are row-major, and transposed for the kernels with preshuffled weights.
+        gemm = gemm._replace(scale=scale, scale_order="mk" if is_preshuffled else "kk")
+    return gemm._replace(b_preshuffled=gemm.b_preshuffled or is_preshuffled or None).checked()
+
+
+def _with_8_bit_operands(gemm: Gemm, stated: str | None, scale: str) -> Gemm:
+    """A wider `dtype` is the output's, which is bf16 in AITER's tuners. Block scales mean fp8."""
+    is_narrow = gemm.dtype is not None and plain_type(gemm.dtype).size == 1
+    operands = stated or (gemm.dtype if is_narrow or scale != "block" else "fp8")
+    output = None if is_narrow or gemm.dtype == operands else gemm.dtype
+    return gemm._replace(dtype=operands, out_dtype=gemm.out_dtype or output or "bf16")
 
 
 def result(row: Fields) -> Prior | None:

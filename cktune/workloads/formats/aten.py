@@ -28,6 +28,7 @@ PRODUCTS = {
 """What each operator calls A and B."""
 CONVOLUTIONS = ("convolution", "_convolution", "convolution_backward")
 HIDDEN_PRODUCT = "it multiplies matrices in its own way, and is not one GEMM."
+NOT_DENSE = "sparse and nested tensors are not supported."
 
 _HIDES_PRODUCTS = re.compile(
     r"attention|rnn|gemm|matmul|trilinear$|(?<![a-z])linear(?!1d)|(b|_|add|sp)mm(_|$)|mv_?$"

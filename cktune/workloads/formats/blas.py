@@ -9,11 +9,11 @@ from typing import Any, NamedTuple, Self
 from cktune.errors import InputError
 from cktune.model.cells import UnsupportedError
 from cktune.ops.gemm.problem import Problem
-from cktune.ops.gemm.reading import Gemm
+from cktune.ops.gemm.reading import Gemm, plain_type
 
 OTHER_BLOCKS = (
-    "its block scales are not supported. The supported ones are fp32, with one for each 1x128 of "
-    "the activations and each 128x128 of the weights."
+    "the only block-scaled 8-bit GEMM that cktune runs has an fp32 scale for each 1x128 of the "
+    "activations and each 128x128 of the weights."
 )
 
 
@@ -97,6 +97,15 @@ def scale_of(a: str | None, b: str | None) -> str | None:
     if "rowwise" in (a, b) and a != b:
         raise UnsupportedError("a vector of scales on only one operand is not supported.")
     return a or b
+
+
+def is_float8(operand: Operand) -> bool:
+    return operand.dtype is not None and plain_type(operand.dtype).is_float8
+
+
+def has_output_scale(a: Operand, b: Operand, d: Operand) -> bool:
+    """Whether a problem of these types can multiply its output by a scale as it stores it."""
+    return all(map(is_float8, (a, b, d)))
 
 
 def is_same_storage(c: Operand, d: Operand, m: int, n: int, batch: int) -> bool:

@@ -11,11 +11,10 @@ from dataclasses import dataclass, field
 from cktune.errors import InputError
 from cktune.model.cells import UnsupportedError, data_type
 from cktune.model.records import IMPORTED
-from cktune.model.workload import NamedProblem
 from cktune.ops.gemm.reading import Gemm, plain_type
 from cktune.workloads.formats import ckprofiler, logs
 from cktune.workloads.problems import named_problem
-from cktune.workloads.readings import WorkloadCall
+from cktune.workloads.readings import Prior, WorkloadCall
 from cktune.workloads.source import is_comment
 from cktune.workloads.timings import Reading, Timing, positive_time
 
@@ -46,9 +45,21 @@ def is_output(head: str) -> bool:
     return bool(_SIGNS.search(head))
 
 
+def is_summary(line: str) -> bool:
+    return "best perf for datatype" in line.lower() and not is_comment(line)
+
+
+def read_summary(line: str) -> list[WorkloadCall]:
+    """The problem of a run whose command is not in the file."""
+    summary = _PERF.split(line, maxsplit=1)[-1]
+    kernel, milliseconds, _, moved_bytes = _result(summary)
+    prior = Prior(kernel=kernel, us=round(milliseconds * 1000, 6))
+    return [WorkloadCall(_summarised(summary, kernel, moved_bytes), prior=prior)]
+
+
 def _command_in(line: str) -> str | None:
     found = None if is_comment(line) else logs.recognise(line)
-    return found[1] if found and found[0] is ckprofiler.read else None
+    return found[1] if found and found[0].read is ckprofiler.read else None
 
 
 def read(lines: Iterable[str]) -> Reading:
@@ -82,20 +93,26 @@ def _add(run: _Run, reading: Reading) -> None:
 def _timing(run: _Run, number: int, text: str) -> Timing:
     if run.has_wrong_result:  # Some operations report that before the time, and others after.
         raise UnsupportedError("an instance of this run gave wrong results, and may be this one.")
-    if not (timed := _TIME.search(text)) or not timed["name"].isprintable() or not timed["name"]:
-        raise InputError("a time in ms, TFlops, GB/s and an instance's name were expected.")
-    milliseconds, kernel = positive_time(timed["time"]), timed["name"]
-    flops = _rate(timed["tflops"]) * 1e9 * milliseconds
+    kernel, milliseconds, flops, moved_bytes = _result(text)
     if run.command:
         (call,) = ckprofiler.read(run.command)
-        item = named_problem(call)
     else:
-        item = _summarised(run, kernel, _rate(timed["rate"]) * 1e6 * milliseconds)
+        call = WorkloadCall(_summarised(run.summary or "", kernel, moved_bytes))
+    item = named_problem(call)
     if not math.isclose(flops, item.problem.flops, rel_tol=_TOLERANCE):
         raise InputError(f"its time and TFlops are not those of {item.problem}. {_ASK_FOR_COMMAND}")
     if text == run.summary and (split := _settings(text).get("kbatch")):
         kernel += f", KBatch {split}"  # As its own line names it.
     return Timing(number, item, kernel, round(milliseconds * 1000, 6), IMPORTED, None)
+
+
+def _result(text: str) -> tuple[str, float, float, float]:
+    """The instance, its milliseconds, and the operations and bytes that its rates stand for."""
+    if not (timed := _TIME.search(text)) or not timed["name"].isprintable() or not timed["name"]:
+        raise InputError("a time in ms, TFlops, GB/s and an instance's name were expected.")
+    milliseconds = positive_time(timed["time"])
+    flops = _rate(timed["tflops"]) * 1e9 * milliseconds
+    return timed["name"], milliseconds, flops, _rate(timed["rate"]) * 1e6 * milliseconds
 
 
 def _rate(text: str) -> float:
@@ -109,9 +126,9 @@ def _settings(summary: str) -> dict[str, str]:
     return {name.lower(): value.lower() for name, value in _SETTING.findall(summary)}
 
 
-def _summarised(run: _Run, kernel: str, moved_bytes: float) -> NamedProblem:
+def _summarised(summary: str, kernel: str, moved_bytes: float) -> Gemm:
     """The summary gives only C's type. The bytes moved show whether A and B have it too."""
-    settings = _settings(run.summary or "")
+    settings = _settings(summary)
     sizes = [settings.get(name, "") for name in ("m", "n", "k", "stridea", "strideb", "stridec")]
     is_gemm = {"datatype", "alayout", "blayout"} <= settings.keys() and not _FUSED.search(kernel)
     if not (is_gemm and all(size.isdecimal() and len(size) < 19 for size in sizes)):
@@ -122,5 +139,4 @@ def _summarised(run: _Run, kernel: str, moved_bytes: float) -> NamedProblem:
     if not math.isclose(moved_bytes, expected_bytes, rel_tol=_TOLERANCE):
         raise InputError(f"its GB/s are not those of three {dtype} matrices. {_ASK_FOR_COMMAND}")
     layout = f"{settings['alayout'][0]}{settings['blayout'][0]}r"
-    gemm = Gemm(m, n, k, 1, dtype, dtype, layout, lda, ldb, ldc)
-    return named_problem(WorkloadCall(gemm.checked()))
+    return Gemm(m, n, k, 1, dtype, dtype, layout, lda, ldb, ldc).checked()

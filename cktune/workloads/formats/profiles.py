@@ -22,14 +22,19 @@ def without_count(entry: str) -> tuple[str, int]:
 
 
 def read(entry: str) -> list[WorkloadCall]:
+    fields = fields_of(entry)
+    if not fields.keys() & {"function", "rocblas_function"}:
+        raise InputError("the entry names no function.")
+    return rocm.read_entry(fields)
+
+
+def fields_of(entry: str) -> Fields:
     words = _scalars(entry)
     fields = Fields(zip((name.lower() for name in words[::2]), words[1::2], strict=True))
     for name in fields:
         if not (fields[name] or name.endswith("name")) or ":" in name:
             raise InputError(f"{name!r} has no value.")
-    if not fields.keys() & {"function", "rocblas_function"}:
-        raise InputError("the entry names no function.")
-    return rocm.read_entry(fields)
+    return fields
 
 
 def _scalars(entry: str) -> list[str]:

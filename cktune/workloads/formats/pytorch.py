@@ -49,7 +49,7 @@ def _described(value: Any) -> Any:
     if not isinstance(value, torch.Tensor):
         return value
     if value.layout is not torch.strided or value.is_nested:
-        raise UnsupportedError("sparse and nested tensors are not supported.")
+        raise UnsupportedError(aten.NOT_DENSE)
     return aten.Tensor(tuple(value.shape), value.stride(), str(value.dtype))
 
 

@@ -4,12 +4,14 @@ import math
 import re
 
 from cktune.errors import InputError
-from cktune.model.cells import BLOCK_SCALED, GROUPED, Fields, UnsupportedError, duration, whole
+from cktune.model.cells import GROUPED, Fields, UnsupportedError, duration, whole
 from cktune.ops.gemm.reading import Gemm
 from cktune.workloads.formats.blas import (
+    OTHER_BLOCKS,
     Operand,
     activation_name,
     from_column_major,
+    has_output_scale,
     is_same_storage,
     is_transposed,
     scale_of,
@@ -51,9 +53,18 @@ COLUMNS = (
 _SIZES = dict.fromkeys("mnk", "128")
 _ROCBLAS_GEMM = re.compile(r"(?:rocblas_)?([sdhcz]?)gemm((?:_strided)?_batched)?(_ex3?)?(?:_64)?")
 _SCALE_MODES = {"false": "0", "none": "0", "s": "1", "true": "1", "v": "2"}
+_BLOCK_MODES = {
+    3: "Block_32_UE8M0",
+    4: "Block_16_UE8M0",
+    5: "Block_32_UE4M3",
+    6: "Block_16_UE4M3",
+    7: "Block_32_UE5M3",
+    8: "Block_16_UE5M3",
+    1001: "Block_32_UE8M0_32_8_EXT",
+}
+_MX_MODE = 3
 _EXTRA_WORK = (
     "scaleC",
-    "scaleD",
     "scaleAlpha_vector",
     "amaxScaleA",
     "amaxScaleB",
@@ -65,6 +76,7 @@ _EXTRA_WORK = (
 _KNOWN = {
     *COLUMNS,
     *(name.lower() for name in _EXTRA_WORK),
+    "scaled",
     "precision",
     "alpha",
     "beta",
@@ -166,8 +178,16 @@ def _gemm(fields: Fields) -> Gemm:
     bias, activation = fields.switch("bias_vector"), fields.word("activation_type", "none")
     if fields.switch("gradient") and (bias or activation != "none"):
         raise UnsupportedError("the gradient of a bias or an activation is not supported.")
+    if _has_mxfp4_weights(fields):
+        fields = Fields(fields | {"a_type": "mxfp4", "scalea": "0"})
     scale = _scale(fields)
     a, b, d = (_operand(fields, name) for name in "abd")
+    other_work = _other_work(fields, d)
+    if fields.switch("scaled"):
+        if has_output_scale(a, b, d):
+            scale = scale or "tensor"
+        else:
+            other_work.append("scaleD")
     epilogue = _clamp(fields, bias) if activation == "clamp" else None
     is_tf32 = _compute_type(fields) in _TF32_COMPUTE or fields.get("math_mode") == "1"
     m, n, k = map(fields.whole, "mnk")
@@ -187,7 +207,7 @@ def _gemm(fields: Fields) -> Gemm:
         scale=scale,
         compute="tf32" if is_tf32 else None,
         b_preshuffled=fields.switch("swizzlea") or None,
-        ignored=" ".join(_other_work(fields, d)) or None,
+        ignored=" ".join(other_work) or None,
     )
 
 
@@ -260,12 +280,22 @@ def _operand(fields: Fields, name: str) -> Operand:
     )
 
 
-def _scale(fields: Fields) -> str | None:
+def _scale_mode(fields: Fields, name: str) -> int:
     """Modes were once letters, and before that switches."""
+    word = fields.get(name, "0").lower()
+    return whole(name, _SCALE_MODES.get(word, word))
+
+
+def _has_mxfp4_weights(fields: Fields) -> bool:
+    modes = _scale_mode(fields, "scalea"), _scale_mode(fields, "scaleb")
+    return fields.get("a_type", "").lower() == "f4_r" and modes == (_MX_MODE, 0)
+
+
+def _scale(fields: Fields) -> str | None:
     kinds = []
     for name in ("scalea", "scaleb"):
-        word = fields.get(name, "0").lower()
-        if (mode := whole(name, _SCALE_MODES.get(word, word))) > 2:
-            raise UnsupportedError(BLOCK_SCALED)
+        if (mode := _scale_mode(fields, name)) > 2:
+            described = _BLOCK_MODES.get(mode, f"the scale mode {mode}")
+            raise UnsupportedError(f"it has {described}, and {OTHER_BLOCKS}")
         kinds.append((None, "tensor", "rowwise")[max(0, mode)])
     return scale_of(*kinds)

@@ -11,10 +11,11 @@ from typing import NamedTuple
 from cktune.errors import InputError
 from cktune.model.cells import Fields, UnsupportedError
 from cktune.model.operation_registry import operation_named, operation_names
-from cktune.workloads.formats.tables import column_name
+from cktune.workloads.formats.tables import column_name, column_names
 from cktune.workloads.readings import NoiseError
 
 _AITER_EXPERT_COLUMNS = "model_dim", "top_k"
+_CUTLASS_COLUMNS = "operationkind", "disposition"
 _TAGS = re.compile(r"(\s*\[[^\]]*\]:?)+\s*")
 _DIGIT = re.compile(r"\d")
 _SUMMARY = re.compile(r"((grand |sub)?totals?|sum|average|mean):?", re.IGNORECASE)
@@ -35,7 +36,8 @@ class _Signs(NamedTuple):
 @cache
 def _signs_of(ops: tuple[str, ...]) -> _Signs:
     known = [operation_named(op) for op in ops]
-    required = [*(operation.required_columns for operation in known), _AITER_EXPERT_COLUMNS]
+    required = [operation.required_columns for operation in known]
+    required += [_AITER_EXPERT_COLUMNS, _CUTLASS_COLUMNS]
     sizes = [name for operation in known for name in operation.size_columns]
     # A short name must be a word of its own. Looking behind only after a match is the quicker.
     patterns = (
@@ -107,7 +109,7 @@ class Header(NamedTuple):
                 cells = split(text, delimiter)
             except InputError:
                 continue
-            names = tuple(map(column_name, cells))
+            names = column_names(cells)
             wanted = {*sizes}, *signs.column_sets
             if any(each <= {*names} for each in wanted) and not _is_prose(text, cells, delimiter):
                 return cls(names, delimiter, bool(tags and tags[0][-1].isspace()))

@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ from cktune.model.operation_registry import DEFAULT_OP, operation_named, operati
 from cktune.ops.gemm import GEMM
 from cktune.ops.gemm.operation import read_gemm
 from cktune.ops.gemm.reading import Gemm
-from cktune.workloads.formats import aiter, rocm
+from cktune.workloads.formats import aiter, cutlass, rocm
 from cktune.workloads.formats.unread import names_work, unread_work
 from cktune.workloads.readings import WorkloadCall
 
@@ -69,9 +69,16 @@ def column_name(cell: str) -> str:
     return _known_columns(operation_names()).by_letters.get(name.replace("_", ""), name)
 
 
+def column_names(cells: Sequence[str]) -> tuple[str, ...]:
+    """In CUTLASS's table `B` is an operand, and elsewhere the batch."""
+    as_written = tuple(cell.strip().lower() for cell in cells)
+    return as_written if cutlass.is_table(as_written) else tuple(map(column_name, cells))
+
+
 def unknown_columns(names: Collection[str]) -> list[str]:
     """Those that are passed over. Another tool's tables gain some with each release."""
-    if is_column_major(names) or "model_dim" in names or not aiter.COLUMNS.isdisjoint(names):
+    is_aiters = "model_dim" in names or not aiter.COLUMNS.isdisjoint(names)
+    if is_aiters or is_column_major(names) or cutlass.is_table(names):
         return []
     return [name for name in names if not (_is_own(name) or names_work(name) or _meant(name))]
 
@@ -86,6 +93,8 @@ def read(
     """`layout` serves where the row has none. `file` is the name of the file."""
     if "model_dim" in columns:
         raise UnsupportedError(GROUPED)
+    if cutlass.is_table(columns):
+        return cutlass.read_row(cells)
     if is_column_major(columns):
         return rocm.read_row(cells)
     operation = _operation_of(cells)
@@ -154,12 +163,13 @@ def _name(row: Fields) -> str | None:
 def _any_gemm(row: Fields, columns: Collection[str], layout: str, file: str) -> Gemm:
     """cktune's own, or AITER's, whose tables are `rcr` and may have no columns but M, N and K."""
     names = row.get("kernelname", "")
-    if "dtype" not in columns:
+    if "dtype" not in columns and "b_dtype" not in columns:
         names += f" {file}"
-    if not aiter.COLUMNS.isdisjoint(columns) or aiter.is_a8w8(names):
+    if not aiter.COLUMNS.isdisjoint(columns) or aiter.scale_shown_by(names):
         gemm = read_gemm(row, "rcr")._replace(split_k=None)  # Its split of K is a result.
         return aiter.with_quantisation(gemm, row, names)
     gemm = read_gemm(row, layout).with_output()
-    if "scale" not in row and aiter.is_a8w8(row.get("kernel", "")):
+    is_stated = "scale" in row or "b_dtype" in row
+    if not is_stated and aiter.scale_shown_by(row.get("kernel", "")):
         return gemm._replace(scale="unspecified")
     return gemm
