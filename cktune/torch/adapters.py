@@ -17,6 +17,7 @@ from cktune.ops.conv.problem import ConvProblem
 from cktune.ops.gemm.problem import Problem
 from cktune.torch import policy as policies
 from cktune.torch.convolutions import for_each_axis, padded_input, routed_convolution
+from cktune.torch.direct import Tally
 from cktune.torch.operators import (
     autocast_type,
     linear_if_graphed,
@@ -26,7 +27,7 @@ from cktune.torch.operators import (
 )
 from cktune.torch.policy import Autograd, CompiledInput, Decision, Policy
 from cktune.torch.products import LayerProblem
-from cktune.torch.router import Route, Router, Tally, router_by_number, tensor_key
+from cktune.torch.router import Route, Router, router_by_number, tensor_key
 
 _MOST_DECISIONS = 1024  # For each layer. A service keeps meeting new sequence lengths.
 
@@ -44,6 +45,8 @@ class Adapter(ABC):
         # Declined eager calls, by a key that is quicker to make than a decision's. It is coarser,
         # which at worst leaves to PyTorch a call that could have been served.
         self._declined = BoundedCache[Hashable, Tally](_MOST_DECISIONS)
+        self._served = BoundedCache[Hashable, tuple[int, ...]](_MOST_DECISIONS)
+        """By the same key, the strides of inputs that are served where autograd is not needed."""
         self._has_plain_parameters = not any(
             hasattr(type(layer), name) for name in ("weight", "bias")
         )
@@ -111,7 +114,13 @@ class Adapter(ABC):
         if self._modes.eager:
             key = key, torch.is_grad_enabled(), is_autocast_enabled()
         tally = self._declined.get(key)
-        if tally is None or (self._modes.captured and policies.is_capturing(x)):
+        if tally is None:
+            strides = self._served.get(key)
+            is_served = strides and x.layout is torch.strided and x.stride() == strides
+            if is_served and not needs_gradient(x, weight, bias):
+                return self._on_kernel(layer, x, weight, bias)
+            return self._as_decided(key, layer, x, weight, bias)
+        if self._modes.captured and policies.is_capturing(x):
             return self._as_decided(key, layer, x, weight, bias)
         tally.count += 1
         return self._on_pytorch(layer, x, weight, bias)
@@ -135,6 +144,8 @@ class Adapter(ABC):
                 return race.run(partial(self._on_kernel, layer, x, weight, bias), on_pytorch)
             decision.when_eager, decision.race = race.kernel_wins, None
         if decision.when_eager:
+            if not needs_gradient(x, weight, bias):
+                self._served[key] = x.stride()
             return self._on_kernel(layer, x, weight, bias)
         if has_kernels:  # Otherwise the model may yet be moved there.
             self._declined[key] = decision.declined
@@ -218,7 +229,7 @@ class LinearAdapter(Adapter):
     def _on_kernel(
         self, layer: nn.Module, x: Tensor, weight: Tensor, bias: Tensor | None
     ) -> Tensor:
-        return routed_linear(x, self._n_by_k(weight), bias, self.policy.router)
+        return routed_linear(x, weight, bias, self.policy.router)
 
     def _route(
         self, router: Router, layer: nn.Module, x: Tensor, weight: Tensor, bias: Tensor | None
@@ -263,6 +274,11 @@ class TransposedLinearAdapter(LinearAdapter):
         self, layer: nn.Module, x: Tensor, weight: Tensor, bias: Tensor | None
     ) -> Tensor:
         return functional.linear(x, weight.t(), bias)
+
+    def _on_kernel(
+        self, layer: nn.Module, x: Tensor, weight: Tensor, bias: Tensor | None
+    ) -> Tensor:
+        return routed_linear(x, weight.t(), bias, self.policy.router)
 
     @staticmethod
     def _n_by_k(weight: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 from torch._C import (
     _are_functorch_transforms_active,
     _is_any_autocast_enabled,
@@ -54,10 +54,12 @@ def matmul(input: Tensor, other: Tensor) -> Tensor:
 def routed_linear(x: Tensor, weight: Tensor, bias: Tensor | None, router: int) -> Tensor:
     if _is_ordinary_eager_mode():  # The usual call, in as few Python calls as it can take.
         owner = router_by_number(router)
-        if key := owner.plain_key(x, weight, bias):
-            if needs_gradient(x, weight, bias):
+        if route := owner.plain_route(x, weight, bias):
+            if is_grad_enabled() and needs_gradient(x, weight, bias):
                 return _LINEAR(x, weight, bias, router)
-            output = owner.run(owner.linear_route(x, weight, bias, key), x, weight, bias)
+            if route.direct and (output := route.direct(x, weight, bias)) is not None:
+                return output
+            output = owner.run(route, x, weight, bias)
             return functional.linear(x, weight, bias) if output is None else output
     if needs_pytorch(x, weight, bias, router):
         return functional.linear(x, weight, bias)
@@ -134,7 +136,7 @@ def _needs_operator(a: Tensor, b: Tensor, bias: Tensor | None) -> bool:
 
 def needs_gradient(a: Tensor, b: Tensor, bias: Tensor | None) -> bool:
     return bool(
-        torch.is_grad_enabled()
+        is_grad_enabled()
         and (a.requires_grad or b.requires_grad or (bias is not None and bias.requires_grad))
     )
 

@@ -15,10 +15,11 @@ import torch
 from torch import Tensor
 
 from cktune.dispatch.nearby import layer_of
+from cktune.torch.direct import Tally
 from cktune.torch.loading import Choice, Choices, Loaded, Timing
 from cktune.torch.products import LayerProblem, stored_type
 from cktune.torch.racing import LEAST_SPEEDUP, CpuRace, race_on_gpu
-from cktune.torch.router import Route, Tally, new_router, router_by_number
+from cktune.torch.router import Route, new_router, router_by_number
 
 # The host time that a served call takes beyond PyTorch's own, in round figures from what
 # benchmarks/torch_overhead.py measures.

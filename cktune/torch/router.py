@@ -18,6 +18,7 @@ from cktune.runtime import launcher
 from cktune.runtime.fork_safety import freed_in_child
 from cktune.runtime.operands import stream_handle
 from cktune.torch import products
+from cktune.torch.direct import DirectCall, Tally, direct_call
 from cktune.torch.loading import Choice, Choices, Loaded, RankingSource, Timing, load
 from cktune.torch.products import Geometry, LayerProblem, NotAGemmError, Product, in_memory_order
 
@@ -57,17 +58,14 @@ class Calls:
         )
 
 
-@dataclass(slots=True)
-class Tally:
-    count: int = 0
-
-
 @dataclass(frozen=True, slots=True)
 class Route:
     product: Product | None
     loaded: Loaded | None
     tally: Tally
     timing: Timing | None = None
+    direct: DirectCall | None = None
+    """A quicker `Router.run`, for a linear layer's usual calls."""
 
 
 class Router:
@@ -77,7 +75,7 @@ class Router:
         self._choices: Choices = {}
         self._by_layer: dict[torch.device, dict[Hashable, list[LayerProblem]]] = {}
         """The prepared problems, in rising order of M."""
-        self._routes = BoundedCache[tuple[Any, ...], Route](_MOST_ROUTES)
+        self._routes = BoundedCache[Hashable, Route](_MOST_ROUTES)
         self._tallies: dict[tuple[LayerProblem | None, str | None, str], Tally] = {}
         self._lock = freed_in_child(threading.RLock())
         self._screen: Screen = lambda problem, at_larger: None
@@ -110,18 +108,18 @@ class Router:
     def count_fallback(self, reason: str, problem: LayerProblem | None = None) -> None:
         self.tally(problem, None, reason).count += 1
 
-    def plain_key(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Any, ...] | None:
-        """A key for `linear_route` that is quicker to make than its own. None unless the launcher
-        can read all the operands, which shows that they are plain, dense tensors."""
-        if x is None or weight is None or (signature := self._signature(x, weight, bias)) is None:
+    def plain_route(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Route | None:
+        """`linear_route`, by a key that is quicker to make. None unless the launcher can read all
+        the operands, which shows that they are plain, dense tensors."""
+        key: Hashable
+        if x is None or weight is None or (key := self._signature(x, weight, bias)) is None:
             return None
-        return signature, x.dtype is torch.float32 and x.is_cuda and products.allows_tf32()
+        if x.is_cuda and x.dtype is torch.float32:
+            key = key, products.allows_tf32()
+        return self._routes.get(key) or self._route(key, products.of_linear, x, weight, bias)
 
-    def linear_route(
-        self, x: Tensor, weight: Tensor, bias: Tensor | None, key: tuple[Any, ...] | None = None
-    ) -> Route:
-        if key is None:
-            key = tensor_key(x), tensor_key(weight), None if bias is None else tensor_key(bias)
+    def linear_route(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Route:
+        key = tensor_key(x), tensor_key(weight), None if bias is None else tensor_key(bias)
         return self._routes.get(key) or self._route(key, products.of_linear, x, weight, bias)
 
     def convolution_route(
@@ -137,7 +135,7 @@ class Router:
         return self._routes.get(key) or self._route(key, read, x, weight, bias, geometry)
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
-        route = self.linear_route(x, weight, bias, self.plain_key(x, weight, bias))
+        route = self.plain_route(x, weight, bias) or self.linear_route(x, weight, bias)
         return self.run(route, x, weight, bias)
 
     def matmul(self, a: Tensor, b: Tensor) -> Tensor | None:
@@ -180,7 +178,7 @@ class Router:
         route.tally.count += 1
         return output
 
-    def _route(self, key: tuple[Any, ...], read: Callable[..., Product], *tensors: Any) -> Route:
+    def _route(self, key: Hashable, read: Callable[..., Product], *tensors: Any) -> Route:
         with self._lock:
             try:
                 product = read(*tensors)
@@ -193,7 +191,10 @@ class Router:
                     product, choice = self._by_plain_product(product, tensors[0].device)
                 kernel = choice.loaded.kernel.id if choice.loaded else None
                 tally = self.tally(product.problem, kernel, choice.reason)
-                route = Route(product, choice.loaded, tally, choice.timing)
+                direct = None
+                if choice.loaded and read is products.of_linear:
+                    direct = direct_call(product, choice.loaded, tensors[2] is not None, tally)
+                route = Route(product, choice.loaded, tally, choice.timing, direct)
             self._routes[key] = route
             return route
 
