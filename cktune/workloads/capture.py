@@ -16,6 +16,7 @@ from cktune.model.reading import Reading
 from cktune.outputs import FileKind, check_outputs
 from cktune.wording import counted
 from cktune.workloads.formats import pytorch
+from cktune.workloads.formats.aten import HIDDEN_PRODUCT
 from cktune.workloads.problems import problem_of, workload_of
 from cktune.workloads.readings import WorkloadCall
 from cktune.workloads.saving import as_csv
@@ -59,11 +60,17 @@ class Capture:
         return [WorkloadCall(reading, count) for reading, count in self._seen.items()]
 
     def _record(self, operator: Any, arguments: Any, options: Any, result: Any) -> None:
+        try:
+            readings = pytorch.read(operator, arguments, options, result)
+        except InputError as error:
+            self._skip(operator, str(error))
+        else:
+            with self._lock:
+                self._seen.update(readings)
+
+    def _skip(self, operator: Any, reason: str) -> None:
         with self._lock:
-            try:
-                self._seen.update(pytorch.read(operator, arguments, options, result))
-            except InputError as error:
-                self._skipped[f"{operator.overloadpacket}: {error}"] += 1
+            self._skipped[f"{operator.overloadpacket}: {reason}"] += 1
 
 
 @contextmanager
@@ -73,11 +80,13 @@ def capture() -> Iterator[Capture]:
         import torch
     except ModuleNotFoundError:
         raise DeviceError("capture() needs PyTorch. Install it with pip install torch.") from None
+    from cktune.workloads.meta_device import fused_operators_kept_whole
+
     captured, was_fused = Capture(), torch.backends.mha.get_fastpath_enabled()
     # The fast path runs a whole transformer layer as one operator, which hides its GEMMs.
     torch.backends.mha.set_fastpath_enabled(False)
     try:
-        with _observer(captured):
+        with fused_operators_kept_whole(), _observer(captured):
             yield captured
     finally:
         torch.backends.mha.set_fastpath_enabled(was_fused)
@@ -91,11 +100,16 @@ def _observer(captured: Capture) -> Any:
     from torch.overrides import enable_reentrant_dispatch
     from torch.utils._python_dispatch import TorchDispatchMode
 
+    from cktune.workloads.meta_device import is_fused_on_a_gpu
+
     class Observer(TorchDispatchMode):  # type: ignore[misc]
         def __torch_dispatch__(
             self, operator: Any, types: Any, arguments: Any = (), options: Any = None
         ) -> Any:
             options = options or {}
+            if is_fused_on_a_gpu(operator, arguments):
+                captured._skip(operator, HIDDEN_PRODUCT)
+                return operator(*arguments, **options)
             # In inference mode `linear`, `matmul` and `conv2d` arrive whole. Their C++ must run
             # in the caller's state, since it chooses between mm and bmm by `requires_grad`.
             if pytorch.is_composite(operator):

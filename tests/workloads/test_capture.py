@@ -40,6 +40,45 @@ def test_a_transformers_layers_are_counted_in_every_mode(saved, device, mode):
     assert torch.backends.mha.get_fastpath_enabled()
 
 
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_on_meta_a_model_has_the_problems_that_it_has_on_a_real_device(mode):
+    transformers = pytest.importorskip("transformers", reason="builds a Llama")
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4}
+    config = transformers.LlamaConfig(
+        vocab_size=64, num_hidden_layers=1, num_key_value_heads=2, **sizes
+    )
+    found = {}
+    for device in ("cpu", "meta"):
+        with torch.device(device):
+            model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+        with pytest.warns(UserWarning, match="attention"), mode(), cktune.capture() as captured:
+            logits = model(torch.zeros(2, 8, dtype=torch.long, device=device)).logits
+            if logits.requires_grad:
+                logits.backward(torch.ones_like(logits))
+        found[device] = captured.problems
+    assert found["meta"] == found["cpu"]
+
+
+def test_on_meta_only_what_a_gpu_fuses_is_kept_whole_and_only_during_a_capture():
+    attend, q = nn.functional.scaled_dot_product_attention, torch.ones(1, 2, 4, 8, device="meta")
+    layer = nn.LSTM(8, 6, device="meta")
+    with pytest.warns(UserWarning, match="lstm"), cktune.capture() as outer, cktune.capture():
+        layer(q[0])[0].sum().backward()
+    assert (outer.problems, layer.weight_hh_l0.grad.shape) == ({}, (24, 6))
+    with nn.attention.sdpa_kernel(nn.attention.SDPBackend.MATH), cktune.capture() as captured:
+        attend(q, q, q)
+    assert len(captured.problems) == 2
+    assert "WholeCall" not in attend(q.requires_grad_(), q, q).grad_fn.name()
+
+
+def test_on_meta_a_call_that_autocast_would_narrow_is_not_recorded_as_fp32():
+    x = torch.ones(4, 4, device="meta")
+    skipped = pytest.warns(UserWarning, match="autocast does not apply")
+    with skipped, torch.autocast("cpu", torch.bfloat16), cktune.capture() as captured:
+        x @ x
+    assert captured.problems == {}
+
+
 def test_the_backward_pass_and_autocast_are_seen_and_results_do_not_change():
     layer, x = nn.Linear(8, 6, bias=False), torch.randn(4, 8, requires_grad=True)
     with torch.autocast("cpu", torch.bfloat16):

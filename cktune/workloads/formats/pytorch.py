@@ -28,6 +28,10 @@ def read(
         if aten.may_hide_products(name):
             raise UnsupportedError(aten.HIDDEN_PRODUCT)
         return []
+    if _escapes_autocast(arguments[0]):
+        raise UnsupportedError(
+            "autocast does not apply on `meta`. Capture the model in the type that it runs in."
+        )
     names = (argument.name for argument in operator._schema.arguments)
     given = dict(zip(names, arguments, strict=False)) | dict(options) | {"out": result}
     described = {argument: _described(value) for argument, value in given.items()}
@@ -51,6 +55,15 @@ def _described(value: Any) -> Any:
     if value.layout is not torch.strided or value.is_nested:
         raise UnsupportedError(aten.NOT_DENSE)
     return aten.Tensor(tuple(value.shape), value.stride(), str(value.dtype))
+
+
+def _escapes_autocast(operand: Any) -> bool:
+    import torch
+
+    if not (operand.is_meta and operand.dtype is torch.float32):
+        return False
+    with torch.overrides.enable_reentrant_dispatch():  # This brings back the caller's settings.
+        return any(map(torch.is_autocast_enabled, ("cpu", "cuda")))
 
 
 def _backend(operand: Any) -> aten.Backend:
