@@ -164,6 +164,7 @@ class WorkerSession:
             size = executable.workspace_bytes
             kernel = KernelUnderTest(data.checks, executable, size, candidate.accuracy)
             for _ in range(executable.warm_up_launches):
+                kernel.make_ready(data.verifier.random.operands)
                 kernel.launch(data.verifier.random.operands, 0)
             return kernel
 

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from cktune.errors import CompileError, KernelRaisedError
 from cktune.model.accuracy import Accuracy
+from cktune.model.operands import Role
 from cktune.model.source import CodeObject
 from cktune.ops.gemm.problem import Problem
 from cktune.runtime.device import Device
@@ -23,6 +24,7 @@ from cktune.runtime.torch_memory import TorchMemory, matrix_form, why_torch_cann
 
 if TYPE_CHECKING:  # NumPy comes with it, and listing kernels should not wait for that.
     from cktune.runtime.executable import Executable
+    from cktune.runtime.torch_repacking import TorchRepack
 
 _LONGEST_MESSAGE = 400
 
@@ -43,6 +45,8 @@ class PythonProgram:
     compile_seconds: float
     dependencies: Mapping[str, str]
     """The version or digest of each module that it imports."""
+    prepare: str | None = None
+    """The function that lays out the constant operands, once."""
 
     @cached_property
     def digest(self) -> str:
@@ -60,6 +64,7 @@ class PythonProgram:
             "accuracy": self.accuracy.to_json(),
             "compile_seconds": self.compile_seconds,
             "dependencies": dict(self.dependencies),
+            **({"prepare": self.prepare} if self.prepare else {}),
         }
 
     @classmethod
@@ -74,13 +79,16 @@ class PythonProgram:
             accuracy=Accuracy.from_json(stored["accuracy"]),
             compile_seconds=float(stored["compile_seconds"]),
             dependencies=dict(stored["dependencies"]),
+            prepare=stored.get("prepare") and str(stored["prepare"]),
         )
 
     def load(self, device: Device) -> Executable:
-        """The file is first run by the first launch, which also compiles a JIT's kernels."""
+        """Without `prepare`, the file is first run by the first launch, as is a JIT compiler."""
         from cktune.runtime.executable import Executable
 
-        executable = Executable([_Call(self, device)], alignment=self.alignment)
+        call = _Call(self, device)
+        executable = Executable([call], alignment=self.alignment)
+        executable.repacks = [call.repack.bound] if call.repack else []
         executable.warm_up_launches = 1
         executable.may_escape_capture = True
         return executable
@@ -91,6 +99,7 @@ class _Call:
 
     def __init__(self, program: PythonProgram, device: Device) -> None:
         self._program, self._device = program, device
+        self.repack = self._repack() if program.prepare else None
 
     @cached_property
     def _memory(self) -> TorchMemory:
@@ -110,13 +119,51 @@ class _Call:
         return views
 
     def __call__(self, addresses: Sequence[int], stream: int) -> None:
-        memory, function = self._memory, self._function
-        tensors = {name: view(addresses[slot]) for name, slot, view in self._views}
-        a, b, c = tensors.pop("a"), tensors.pop("b"), tensors.pop("c")
+        program = self._program
+        operands = {name: view(addresses[slot]) for name, slot, view in self._views}
+        if self.repack:
+            operands |= self.repack.prepared_at(addresses[self.repack.slot])
+        matrices = operands.pop("a"), operands.pop("b"), operands.pop("c")
         is_capturing = self._device.capture_in_progress(stream) is not None
+        with self._memory.on_stream(stream):
+            self._run(program.function, matrices, {**operands, **program.keywords}, is_capturing)
+
+    def _repack(self) -> TorchRepack:
+        from cktune.runtime.torch_repacking import TorchRepack
+
+        program, problem = self._program, self._program.problem
+        constants = {
+            x: value for x, value in program.keywords.items() if x not in ("alpha", "beta")
+        }
+        forms = {
+            operand: matrix_form(operand.tensor, problem.batch)
+            for operand in problem.operands
+            if operand.role is Role.CONSTANT
+        }
+
+        def prepare(operands: dict[str, Any]) -> Mapping[str, Any]:
+            prepared = self._run(str(program.prepare), (), operands | constants)
+            if not (isinstance(prepared, Mapping) and "b" in prepared):
+                raise KernelRaisedError(
+                    f"{program.prepare} must return a dictionary that has `b`, the repacked weights"
+                )
+            return prepared
+
+        return TorchRepack(self._memory, forms, prepare, f"python {program.digest}")
+
+    def _run(
+        self,
+        name: str,
+        arguments: Sequence[Any],
+        keywords: Mapping[str, Any],
+        is_capturing: bool = False,
+    ) -> Any:
+        memory, function = self._memory, getattr(self._module, name, None)
+        if not callable(function):
+            raise CompileError(f"{self._program.path.name} has no function {name}")
         try:
-            with memory.on_device(), memory.on_stream(stream), memory.without_autocast():
-                function(a, b, c, **tensors, **self._program.keywords)
+            with memory.on_device(), memory.without_autocast():
+                return function(*arguments, **keywords)
         except (Exception, SystemExit) as error:
             message = _describe(error, self._program)
             if _is_compilers(error):
@@ -126,16 +173,11 @@ class _Call:
             raise KernelRaisedError(message) from error
 
     @cached_property
-    def _function(self) -> Callable[..., Any]:
-        program = self._program
+    def _module(self) -> ModuleType:
         try:
-            module = _import(program.code, program.path)
+            return _import(self._program.code, self._program.path)
         except (Exception, SystemExit) as error:
-            raise CompileError(_describe(error, program)) from error
-        function: Callable[..., Any] | None = getattr(module, program.function, None)
-        if not callable(function):
-            raise CompileError(f"{program.path.name} has no function {program.function}")
-        return function
+            raise CompileError(_describe(error, self._program)) from error
 
 
 @cache

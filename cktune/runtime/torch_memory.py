@@ -62,6 +62,9 @@ class TorchMemory:
         )
         return context
 
+    def zero_bytes(self, size: int) -> Any:
+        return self.torch.zeros(size, dtype=self.torch.uint8, device=self.device)
+
     def viewer(self, matrix: Matrix, form: Form) -> Callable[[int], Any]:
         """Views own no memory, and building one costs more than a small GEMM."""
         dtype = getattr(self.torch, self._arch.array_name(matrix.dtype))

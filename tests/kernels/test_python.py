@@ -17,6 +17,7 @@ from cktune import (
     Registry,
 )
 from cktune.compile import python_files
+from cktune.errors import CktuneError
 from cktune.gate.baseline import Baseline
 from cktune.measure import supervisor
 from cktune.measure.messages import Contender, Options
@@ -25,7 +26,9 @@ from cktune.model.plan import ALIGNED
 from cktune.model.source import CodeObject
 from cktune.runtime import python_program
 from cktune.runtime.cpu import CpuDevice, _Replay
+from cktune.runtime.discovery import open_device
 from tests.own_kernels import write_python_set
+from tests.providers.proof import fault_of
 from tests.support import CPU, ROOT, assert_computes, cli, cpu_kernel
 
 torch = pytest.importorskip("torch", reason="needs the torch extra")
@@ -290,3 +293,51 @@ def test_a_set_takes_a_function_from_python(tmp_path):
         f"{tmp_path}/mine.py:product", dtype="fp32", layout="rcr"
     )
     assert [key.id for key in kernel_set.expand(CPU)] == [ID]
+
+
+INT4 = Problem(5, 24, 128, "bf16", b_dtype="int4", group_size=32)
+UNPACKING = """
+calls = []
+def unpacked(b, scale_b):
+    calls.append(1)
+    values = torch.stack((b & 15, b >> 4), -1).flatten(1).to(torch.int8) - 8
+    return {"b": values.T, "group": values.shape[1] // scale_b.shape[1], "calls": calls}
+"""
+WITH_UNPACKED = """
+weights = b * named["scale_b"].repeat_interleave(named["group"], 1).T
+c.copy_(a.float() @ weights.float())
+"""
+
+
+def int4_kernel(folder, top=UNPACKING, **fields):
+    fields = {"dtype": "bf16", "b_dtype": "int4", "prepare": "unpacked"} | fields
+    return kernel_of(write_python_set(folder, WITH_UNPACKED, top, **fields))
+
+
+def test_weights_are_prepared_once_and_outside_the_timing(tmp_path):
+    kernel, session = int4_kernel(tmp_path), WorkerSession("cpu")
+    code = CodeObject(kernel.source().text.encode())
+    session.load(INT4, Options(timed=True))
+    session.add_candidate(Contender.of(kernel, INT4, ALIGNED, code))
+    assert (session.verify(kernel.id), session.recheck(kernel.id, 3)) == (None, None)
+    calls = python_program._import(code, tmp_path.resolve() / "mine.py").calls
+    before = len(calls)
+    session.time([(kernel.id, 5)])
+    assert len(calls) == before > 0
+    with_zeros = Problem(5, 24, 128, "bf16", b_dtype="int4", group_size=32, zero_point=True)
+    assert "lacks zero_point" in kernel.why_not(with_zeros)
+
+
+@pytest.mark.parametrize(
+    ("top", "fields", "reason"),
+    [
+        ("", {}, "has no function unpacked"),
+        ("def unpacked(b, scale_b): return b", {}, "must return a dictionary"),
+        ("def unpacked(b, scale_b): return {'b': b[b > 0]}", {}, "depend on the operands' values"),
+        ("", {"b_dtype": "bf16"}, "b_dtype must be int4 or mxfp4"),
+        ("", {"prepare": "mine.py:unpacked"}, "Name a function in mine.py"),
+    ],
+)
+def test_a_mistake_in_prepare_is_named(tmp_path, top, fields, reason):
+    with pytest.raises(CktuneError, match=reason):
+        fault_of(int4_kernel(tmp_path, top, **fields), INT4, open_device("cpu"))

@@ -6,7 +6,11 @@ import time
 import pytest
 
 from cktune import ConvProblem, Dispatcher, ElementwiseProblem, Problem, Ranking
+from cktune.measure.messages import Contender, Options
+from cktune.measure.worker_session import WorkerSession
 from cktune.model.plan import ALIGNED
+from cktune.ops.grouped.problem import GroupedProblem
+from cktune.ops.moe.problem import MoeProblem
 from cktune.providers.cublaslt.algorithm import Algorithm
 from cktune.providers.registry import provider_named, resolve
 from cktune.runtime.discovery import open_device
@@ -117,3 +121,25 @@ def test_the_libraries_winners_are_ranked_dispatched_captured_and_gated(capsys, 
         dispatcher.launch_fused(x, filters, y, [bias], conv)
     graph.replay()
     assert (c[3, 5].item(), y[1, 2, 3, 4].item()) == pytest.approx((14336, 9 * 128 + 1), 0.02)
+
+
+@pytest.mark.parametrize(
+    "problem",
+    [
+        Problem(16, 2112, 1024, "fp8", out_dtype="bf16", scale="block"),
+        Problem(16, 512, 1024, "bf16", b_dtype="int4"),
+        Problem(256, 512, 1024, "bf16", b_dtype="mxfp4"),
+        Problem(5, 512, 1024, "int8", scale="row"),
+        GroupedProblem(300, 256, 128, 8),
+        GroupedProblem(256, 128, 300, 8, layout="crr"),
+        MoeProblem(33, 8, 2, 256, 128, gate="clamped", interleaved=True, bias=True),
+    ],
+    ids=str,
+)
+def test_pytorchs_quantised_and_grouped_calls_are_right_in_a_graph(problem):
+    device, session = open_device(), WorkerSession(open_device().spec)
+    session.load(problem, Options(timed=True))
+    call = provider_named("torch").default_call(problem, device)
+    session.add_candidate(Contender.of(call, problem, ALIGNED))
+    print(call.name, session.screen("vendor", hopeless_us=1e6).times_us)
+    assert (session.verify("vendor"), session.recheck("vendor", 4)) == (None, None)

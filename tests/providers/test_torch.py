@@ -12,7 +12,10 @@ from cktune import ConvProblem, Dispatcher, ElementwiseProblem, Problem, Ranking
 from cktune.measure.messages import Options
 from cktune.measure.worker_session import WorkerSession
 from cktune.model.arch import Backend, DeviceModel
+from cktune.model.fusion import BIAS
 from cktune.model.types import DIRECTIONS
+from cktune.ops.grouped.problem import GroupedProblem
+from cktune.ops.moe.problem import MoeProblem
 from cktune.providers.registry import provider_named, resolve
 from cktune.providers.torch import calls
 from cktune.providers.torch.convolution_search import BestOfSearches
@@ -55,6 +58,15 @@ BASELINES = [
     Problem(40, 24, 4096, "bf16", "rrr"),
     Problem(40, 24, 300, "fp16", "crr", alpha=0.3, beta=-1, batch=2),
     Problem(40, 24, 64, "bf16", epilogue="acc + bias"),
+    Problem(5, 140, 200, "fp8", out_dtype="bf16", scale="block", scale_order="kn", epilogue=BIAS),
+    Problem(5, 24, 128, "bf16", b_dtype="int4", group_size=32, zero_point=True, epilogue=BIAS),
+    Problem(5, 24, 64, "fp16", b_dtype="mxfp4"),
+    Problem(5, 24, 70, "int8", scale="row"),
+    *(GroupedProblem(37, 24, 16, 5, layout=layout) for layout in ("rcr", "rrr", "crr")),
+    GroupedProblem(37, 21, 19, 5, layout="crr"),
+    MoeProblem(9, 5, 2, 64, 32),
+    MoeProblem(9, 3, 2, 35, 19, layout="rrr", gate="clamped", interleaved=True, bias=True),
+    MoeProblem(9, 3, 2, 64, 32, gate="geglu", expert_parallel=2, b_dtype="int4", group_size=32),
 ]
 
 

@@ -47,14 +47,17 @@ def test_on_meta_a_model_has_the_problems_that_it_has_on_a_real_device(mode):
     config = transformers.LlamaConfig(
         vocab_size=64, num_hidden_layers=1, num_key_value_heads=2, **sizes
     )
+
+    def step(model, tokens):
+        if (logits := model(tokens).logits).requires_grad:
+            logits.backward(torch.ones_like(logits))
+
     found = {}
     for device in ("cpu", "meta"):
         with torch.device(device):
             model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
         with pytest.warns(UserWarning, match="attention"), mode(), cktune.capture() as captured:
-            logits = model(torch.zeros(2, 8, dtype=torch.long, device=device)).logits
-            if logits.requires_grad:
-                logits.backward(torch.ones_like(logits))
+            step(model, torch.zeros(2, 8, dtype=torch.long, device=device))
         found[device] = captured.problems
     assert found["meta"] == found["cpu"]
 

@@ -13,7 +13,7 @@ from cktune.model.source import CodeObject, Source
 from cktune.ops.gemm.problem import Problem
 from cktune.runtime.python_program import PythonProgram
 
-_DEFAULTS = {"batch": 1, "alpha": 1, "beta": 0}
+_DEFAULTS = {"batch": 1, "alpha": 1, "beta": 0, "zero_point": False}
 
 
 class PythonFunction(Generator[KernelAlgorithm, Problem]):
@@ -44,7 +44,8 @@ class PythonFunction(Generator[KernelAlgorithm, Problem]):
         recipe = self._recipe
         return {
             **self._key.traits,
-            "Accepts": ", ".join(sorted(recipe.accepts)) or "none of batch, alpha and beta",
+            "Accepts": ", ".join(sorted(recipe.accepts))
+            or "none of batch, alpha, beta and zero_point",
             "Scale": " or ".join(recipe.scales),
             "Epilogue": self._epilogues,
             "Accuracy": ", ".join(self.accuracy.to_json()) or "full",
@@ -63,7 +64,7 @@ class PythonFunction(Generator[KernelAlgorithm, Problem]):
 
     def program(self, problem: Problem, code: CodeObject, plan: LaunchPlan) -> PythonProgram:
         recipe = self._recipe
-        scalars = {name: getattr(problem, name) for name in recipe.accepts - {"batch"}}
+        scalars = {name: getattr(problem, name) for name in recipe.accepts & {"alpha", "beta"}}
         return PythonProgram(
             code=code,
             path=recipe.source,
@@ -74,4 +75,5 @@ class PythonFunction(Generator[KernelAlgorithm, Problem]):
             accuracy=recipe.accuracy,
             compile_seconds=recipe.compile_seconds,
             dependencies=recipe.dependencies,
+            prepare=recipe.prepare,
         )

@@ -13,8 +13,8 @@ from cktune.model.accuracy import Accuracy
 from cktune.model.fusion import canonical_epilogue
 from cktune.model.types import Scale
 
-_ACCEPTABLE = "batch", "alpha", "beta"
-_OPTIONAL = "accepts", "scale", "epilogue", "accuracy", "compile_seconds"
+_ACCEPTABLE = "batch", "alpha", "beta", "zero_point"
+_OPTIONAL = "accepts", "scale", "epilogue", "accuracy", "compile_seconds", "prepare"
 _USUAL_COMPILE_SECONDS, _MOST_COMPILE_SECONDS = 120, 86_400
 
 
@@ -27,6 +27,8 @@ class PythonRecipe(Recipe):
     epilogues: tuple[str, ...]
     accuracy: Accuracy
     compile_seconds: float
+    prepare: str | None
+    """The function in the same file that repacks the constant operands."""
 
     @classmethod
     def read(cls, table: Mapping[str, Any], folder: Path) -> Self:
@@ -49,8 +51,14 @@ class PythonRecipe(Recipe):
         scales, epilogues = listed(table.get("scale", "none")), listed(table.get("epilogue", ""))
         if not (scales and epilogues):
             raise InputError("scale and epilogue cannot be empty lists.")
+        fields = shared_fields(table, function, {"python": f"{source}:{function}"})
+        if (prepare := table.get("prepare")) is not None:
+            if not (isinstance(prepare, str) and prepare.isidentifier()):
+                raise InputError(f"prepare is {prepare!r}. Name a function in {source.name}.")
+            if not fields["types"][1].is_four_bit:
+                raise InputError("prepare repacks 4-bit weights, so b_dtype must be int4 or mxfp4.")
         return cls(
-            **shared_fields(table, function, {"python": f"{source}:{function}"}),
+            **fields,
             source=source,
             entry=function,
             text=read_text(source),
@@ -59,6 +67,7 @@ class PythonRecipe(Recipe):
             epilogues=tuple(map(canonical_epilogue, epilogues)),
             accuracy=Accuracy.from_json(listed(table.get("accuracy", ()))),
             compile_seconds=float(seconds),
+            prepare=prepare,
         )
 
     @property

@@ -8,17 +8,22 @@ from functools import cache, partial
 from typing import Any
 
 from cktune.model.arch import Backend, rotation_bytes
-from cktune.model.matrix import dense
+from cktune.model.matrix import Form, Matrix, dense
+from cktune.model.operands import Role
 from cktune.model.plan import Slot, ceil_div
 from cktune.model.problems import AnyProblem
+from cktune.model.routed_problem import RoutedProblem
 from cktune.ops.conv import CONV
 from cktune.ops.gemm.problem import Problem
 from cktune.providers.torch.convolution_search import BestOfSearches
 from cktune.providers.torch.eager import EagerProgram, broadcast_form
+from cktune.providers.torch.experts import RoutedProgram
+from cktune.providers.torch.quantised import Method, QuantisedProgram, packed_for_int4_mm
 from cktune.runtime.device import Device
 from cktune.runtime.executable import Executable
 from cktune.runtime.fork_safety import lock_delaying_fork
 from cktune.runtime.torch_memory import TorchMemory, matrix_form
+from cktune.runtime.torch_repacking import TorchRepack
 
 _MOST_RESULTS = 256
 _MOST_RESULTS_ON_AMD = 2048  # The Infinity Cache is several times as large as NVIDIA's L2.
@@ -62,15 +67,42 @@ def blas_call(torch: Any, device: Device, problem: Problem) -> Executable:
 
 
 def eager_call(torch: Any, device: Device, problem: AnyProblem) -> Executable:
-    """The calls that a PyTorch program would make, and then a copy of their result into C."""
-    memory, guard = TorchMemory(torch, device), _fork_guard(torch, device)
-    views = {
-        operand.slot: memory.viewer(operand.tensor, broadcast_form(problem, operand.tensor))
-        for operand in problem.operands
-    }
+    """For a convolution, a formula, or a GEMM that is more than one call."""
+    memory = TorchMemory(torch, device)
     compute: Callable[..., Any] = EagerProgram(torch, memory.device, problem)
     if problem.op == CONV and device.backend is not Backend.CPU:
         compute = BestOfSearches(torch, device, problem, compute)
+    return _copying_call(memory, device, problem, compute, partial(broadcast_form, problem))
+
+
+def quantised_call(torch: Any, device: Device, problem: Problem, method: Method) -> Executable:
+    memory, form_of, repack = TorchMemory(torch, device), partial(broadcast_form, problem), None
+    if method is Method.PACKED_INT4_MM:
+        weights = {x: form_of(x.tensor) for x in problem.operands if x.role is Role.CONSTANT}
+        repack = TorchRepack(memory, weights, packed_for_int4_mm, "PyTorch's int4 packing")
+    compute = QuantisedProgram(memory.device, problem, method)
+    return _copying_call(memory, device, problem, compute, form_of, repack)
+
+
+def routed_call(torch: Any, device: Device, problem: RoutedProblem) -> Executable:
+    memory, compute = TorchMemory(torch, device), RoutedProgram(problem)
+    return _copying_call(memory, device, problem, compute, lambda x: (x.shape, x.strides))
+
+
+def _copying_call(
+    memory: TorchMemory,
+    device: Device,
+    problem: AnyProblem,
+    compute: Callable[[dict[int, Any]], Any],
+    form_of: Callable[[Matrix], Form],
+    repack: TorchRepack | None = None,
+) -> Executable:
+    """The calls that a PyTorch program would make, and then a copy of their result into C."""
+    guard = _fork_guard(memory.torch, device)
+    views = {x.slot: memory.viewer(x.tensor, form_of(x.tensor)) for x in problem.operands}
+    sizes = {operand.slot: operand.tensor.span_bytes for operand in problem.operands}
+    if repack:
+        views[repack.slot], sizes[repack.slot] = repack.prepared_at, repack.bound.plan.size
     held = results_held(device, problem)
     results: deque[Any] = deque()
 
@@ -91,12 +123,7 @@ def eager_call(torch: Any, device: Device, problem: AnyProblem) -> Executable:
     def warm_up(stream: int) -> None:
         """Searching for an algorithm and making constants cannot be captured in a graph."""
         with memory.on_stream(stream):
-            scratch = {
-                operand.slot: torch.zeros(
-                    operand.tensor.span_bytes, dtype=torch.uint8, device=memory.device
-                )
-                for operand in problem.operands
-            }
+            scratch = {slot: memory.zero_bytes(size) for slot, size in sizes.items()}
             slots = range(max(scratch) + 1)
             addresses = [scratch[slot].data_ptr() if slot in scratch else 0 for slot in slots]
             call(addresses, stream)
@@ -104,6 +131,7 @@ def eager_call(torch: Any, device: Device, problem: AnyProblem) -> Executable:
     executable, without_copy = Executable([call]), Executable([call_without_copy])
     if device.backend is not Backend.CPU:
         executable.warm_up = warm_up
+    executable.repacks = without_copy.repacks = [repack.bound] if repack else []
     executable.without_copy = without_copy
     executable.warm_up_launches, without_copy.warm_up_launches = 1, 2 * held + 2
     return executable

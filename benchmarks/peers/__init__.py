@@ -1,0 +1,1 @@
+"""Other projects' kernels, as kernel sets that race in the same rounds as cktune's."""
