@@ -74,6 +74,17 @@ inline void* check_shared(unsigned offset, unsigned size, unsigned alignment, un
   return shared_memory + offset;
 }
 
+// Atomic updates of a word do not race with each other, but do with any other access.
+inline unsigned* check_shared_atomic(unsigned offset, unsigned limit) {
+  const History& first = histories[offset < limit ? offset : 0];
+  if (offset < limit && first.written == machine.interval && first.writer == kSeveralThreads)
+    return reinterpret_cast<unsigned*>(shared_memory + offset);
+  check_shared(offset, 4, 4, limit, false);
+  void* word = check_shared(offset, 4, 4, limit, true);
+  for (unsigned byte = offset; byte < offset + 4; ++byte) histories[byte].writer = kSeveralThreads;
+  return static_cast<unsigned*>(word);
+}
+
 // A copy straight to shared memory (cp.async, or gfx950's direct load) may land at any time until
 // it is waited for. So it counts as a write at both ends, and its place holds NaNs in between.
 constexpr unsigned kMostCopies = 1024;

@@ -37,7 +37,7 @@ class Gate(Choice):
 
     @property
     def code(self) -> int:
-        """The value of `experts::Gate` in native/experts/gate.h."""
+        """Its number in native/verify/moe.h."""
         return list(Gate).index(self)
 
 
