@@ -39,6 +39,8 @@ def bench(
     dtype: options.Dtype = None,
     layout: options.LayoutName = None,
     m: options.Sizes = None,
+    tp: options.TensorParallel = None,
+    ep: options.ExpertParallel = None,
     epilogue: options.Epilogue = None,
     vendor: options.Vendor = True,
     dependent_launch: Annotated[
@@ -74,7 +76,7 @@ def bench(
     from cktune.workloads.reader import read_workloads
 
     check_ranking_outputs(output, records, [*workload_files(workloads), *(sets or ()), ranking])
-    workload = read_workloads(workloads, dtype, layout, m, epilogue)
+    workload = read_workloads(workloads, dtype, layout, m, epilogue, tp, ep)
     target = open_for_timing(device)
     choice = kernel_choice(target.model.arch, sets, kernels, ranking, providers)
     others = choice.other_providers(libraries=vendor)

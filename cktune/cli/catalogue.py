@@ -205,6 +205,8 @@ def select(
     dtype: options.Dtype = None,
     layout: options.LayoutName = None,
     m: options.Sizes = None,
+    tp: options.TensorParallel = None,
+    ep: options.ExpertParallel = None,
     epilogue: options.Epilogue = None,
     as_json: options.Json = False,
 ) -> None:
@@ -216,7 +218,7 @@ def select(
     from cktune.runtime.discovery import resolve_arch
     from cktune.workloads.reader import read_workloads
 
-    workload = read_workloads(workloads, dtype, layout, m, epilogue)
+    workload = read_workloads(workloads, dtype, layout, m, epilogue, tp, ep)
     ranked = Ranking.load(ranking) if ranking else None
     target = ranked.device.arch if ranked and arch is None else resolve_arch(arch)
     if ranked:

@@ -73,6 +73,8 @@ def record(
     dtype: options.Dtype = None,
     layout: options.LayoutName = None,
     m: options.Sizes = None,
+    tp: options.TensorParallel = None,
+    ep: options.ExpertParallel = None,
     epilogue: options.Epilogue = None,
     timeout: options.Timeout = None,
     as_json: options.Json = False,
@@ -94,8 +96,8 @@ def record(
 
     inputs = [*workload_files(workloads), *(sets or ()), ranking]
     check_outputs([(output, FileKind.BASELINE)], inputs)
-    workload = read_workloads(workloads or [], dtype, layout, m, epilogue)
-    source = WorkloadSource.of(workloads or [], dtype, layout, m, epilogue)
+    workload = read_workloads(workloads or [], dtype, layout, m, epilogue, tp, ep)
+    source = WorkloadSource.of(workloads or [], dtype, layout, m, epilogue, tp, ep)
     problems = tuple(item.problem for item in workload)
     progress = ProgressDisplay(console(stderr=True))
     if providers and ranking:
@@ -177,6 +179,8 @@ def check(
     dtype: options.Dtype = None,
     layout: options.LayoutName = None,
     m: options.Sizes = None,
+    tp: options.TensorParallel = None,
+    ep: options.ExpertParallel = None,
     epilogue: options.Epilogue = None,
     threshold: Threshold = "3%",
     strict: Strict = False,
@@ -215,7 +219,9 @@ def check(
     target = None if static or not baseline.entries else _like_device(device, baseline, path)
     given = kernel_choice(baseline.choice.arch, sets, kernels, ranking)
     choice = _todays_choice(baseline.choice, given)
-    source = (baseline.workload or WorkloadSource()).with_options(dtype, layout, m, epilogue)
+    source = (baseline.workload or WorkloadSource()).with_options(
+        dtype, layout, m, epilogue, tp, ep
+    )
     notes = [] if workloads else _unseen_workloads(baseline)
     if not (target or ranking) and choice.ranking and not Path(choice.ranking).exists():
         # A job without a device may lack the ranking, and can still judge the recorded kernels.

@@ -43,6 +43,8 @@ def import_files(
     dtype: options.Dtype = None,
     layout: options.LayoutName = None,
     m: options.Sizes = None,
+    tp: options.TensorParallel = None,
+    ep: options.ExpertParallel = None,
     epilogue: options.Epilogue = None,
     records: options.RecordFolder = None,
     arch: Annotated[
@@ -79,7 +81,7 @@ def import_files(
     It can save them as CSV. It also takes in times that were measured elsewhere.
     """
     from cktune.workloads.measurements import holds_measurements, read_measurements
-    from cktune.workloads.reader import located
+    from cktune.workloads.reader import located, warn_of_unused_parallelism
     from cktune.workloads.scan import Defaults, Scan
     from cktune.workloads.source import opened
 
@@ -94,7 +96,7 @@ def import_files(
         check_ranking_outputs(output, records, workload_files(paths))
     else:
         check_outputs([(output, FileKind.WORKLOAD)], workload_files(paths))
-    defaults, scans, readings = Defaults.of(dtype, layout, m, epilogue), [], {}
+    defaults, scans, readings = Defaults.of(dtype, layout, m, epilogue, tp, ep), [], {}
     for path in paths:
         with opened(located(path)) as source:
             if wants_times or (holds_measurements(source) and not wants_workload):
@@ -105,6 +107,7 @@ def import_files(
         raise InputError(
             f"{next(iter(readings))} holds times, and {scans[0].origin} none. Import them apart."
         )
+    warn_of_unused_parallelism(scans, defaults)
     if scans:
         return _import_workloads(scans, output, as_json)
     from cktune.tuning.imports import keep_one_device

@@ -24,7 +24,8 @@ def _set_names(incomplete: str) -> list[str]:
 
 _WORKLOADS = Argument(
     metavar="WORKLOAD...",
-    help=f"MxNxK, a log or table (- for stdin), or a name: {', '.join(shipped('workloads'))}.",
+    help="MxNxK, a model's config.json or folder, a trace, log or table (- for stdin), or a name: "
+    f"{', '.join(shipped('workloads'))}.",
     autocompletion=_workload_names,
     show_default=False,
 )
@@ -100,6 +101,26 @@ Sizes = Annotated[
         "--m",
         metavar="M,M..M,...",
         help="Cross each (N, K) with these M instead. A range, such as 1..8192, picks a few sizes.",
+        rich_help_panel=PROBLEMS,
+    ),
+]
+TensorParallel = Annotated[
+    int | None,
+    Option(
+        "--tp",
+        metavar="N",
+        min=1,
+        help="Shard a model's config.json over this many GPUs, by tensor parallelism.",
+        rich_help_panel=PROBLEMS,
+    ),
+]
+ExpertParallel = Annotated[
+    int | None,
+    Option(
+        "--ep",
+        metavar="N",
+        min=1,
+        help="Divide its experts into this many groups, by expert parallelism.",
         rich_help_panel=PROBLEMS,
     ),
 ]

@@ -17,8 +17,10 @@ _STANDARD_INPUT = 0
 
 def workload_files(arguments: Iterable[str] | None) -> list[Input]:
     """A shell may have connected standard input to a file."""
+    from cktune.workloads.source import file_of
+
     known: dict[str, Input] = {**shipped("workloads"), "-": _STANDARD_INPUT}
-    return [known.get(argument, argument) for argument in arguments or ()]
+    return [known.get(argument, file_of(argument)) for argument in arguments or ()]
 
 
 def kernel_files(choice: KernelChoice) -> list[Input]:

@@ -31,6 +31,8 @@ def report(
     dtype: options.Dtype = None,
     layout: options.LayoutName = None,
     m: options.Sizes = None,
+    tp: options.TensorParallel = None,
+    ep: options.ExpertParallel = None,
     epilogue: options.Epilogue = None,
     as_json: options.Json = False,
 ) -> None:
@@ -53,7 +55,7 @@ def report(
     check_outputs([(output, FileKind.REPORT)], [path, records, *workload_files(workloads)])
     ranking, workload = (
         Ranking.load(path),
-        read_workloads(workloads or [], dtype, layout, m, epilogue),
+        read_workloads(workloads or [], dtype, layout, m, epilogue, tp, ep),
     )
     folder = records or records_beside(path)
     stored = list(read_records(folder)) if records or folder.exists() else []

@@ -89,6 +89,8 @@ def tune(
     dtype: options.Dtype = None,
     layout: options.LayoutName = None,
     m: options.Sizes = None,
+    tp: options.TensorParallel = None,
+    ep: options.ExpertParallel = None,
     epilogue: options.Epilogue = None,
     vendor: options.Vendor = True,
     timeout: options.Timeout = None,
@@ -120,7 +122,9 @@ def tune(
     check_ranking_outputs(output, records, [*workload_files(workloads), *(sets or ()), model])
     seconds = _seconds(budget)
     deadline = began + seconds - min(_CLOSING_SECONDS, _CLOSING_SHARE * seconds)
-    workload = shard_of(read_workloads(workloads, dtype, layout, m, epilogue), *_shard(shard))
+    workload = shard_of(
+        read_workloads(workloads, dtype, layout, m, epilogue, tp, ep), *_shard(shard)
+    )
     wanted, named = ranked_device(output), tuple(providers or ())
     writer = RecordWriter(folder := records or records_beside(output))
     with ExitStack() as cleanup:

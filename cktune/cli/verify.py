@@ -41,6 +41,8 @@ def verify(
     dtype: options.Dtype = None,
     layout: options.LayoutName = None,
     m: options.Sizes = None,
+    tp: options.TensorParallel = None,
+    ep: options.ExpertParallel = None,
     epilogue: options.Epilogue = None,
     timeout: options.Timeout = None,
     as_json: options.Json = False,
@@ -60,7 +62,7 @@ def verify(
         raise InputError("Name a workload, such as 130x70x64, or pass --edges.")
     if edges and (offset or repeat > 1):
         raise InputError("--edges chooses the offsets and repeats. Drop --offset and --repeat.")
-    workload = read_workloads(workloads or [], dtype, layout, m, epilogue)
+    workload = read_workloads(workloads or [], dtype, layout, m, epilogue, tp, ep)
     target = open_device(device)
     choice = kernel_choice(target.model.arch, sets, kernels, None, providers)
     require(choice.providers, target)

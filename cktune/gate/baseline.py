@@ -187,7 +187,7 @@ class Baseline:
         if self.gated_kernels is None:
             return []
         gated = {
-            "workload": self.workload and dataclasses.asdict(self.workload),
+            "workload": self.workload and self.workload.to_json(),
             "other_kernels": sorted(self.gated_kernels - self.footprints.keys()),
             "broken_kernels": sorted(self.broken_kernels),
             "static_problems": [problem.to_json() for problem in self.static_problems],

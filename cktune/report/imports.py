@@ -52,7 +52,7 @@ def rows(scan: Scan, width: int | None = None) -> Iterator[Row]:
         *((entry, f"{entry.count:,}", *_verdict(entry.reading)) for entry in scan.entries),
         *((lines, "", f"{kind}: {why}", kind) for (kind, why), lines in scan.skipped.items()),
     ]
-    cells = [("Line", "Count", "Reading", printable(scan.origin), None)] + [
+    cells = [(scan.unit.title(), "Count", "Reading", printable(scan.origin), None)] + [
         (_numbers(lines), count, printable(text), printable(" ".join(lines.source.split())), kind)
         for lines, count, text, kind in sorted(groups, key=lambda group: group[0].numbers[0])
     ]
@@ -76,9 +76,11 @@ def tally(scans: Sequence[Scan]) -> str:
     entries = [entry for scan in scans for entry in scan.entries]
     kinds = ", ".join(f"{skipped[kind]:,} {kind}" for kind in Kind if skipped[kind])
     calls = sum(entry.count for entry in entries)
+    units = {scan.unit for scan in scans}
+    unit = units.pop() if len(units) == 1 else "line"
     text = (
         f"Read {counted(len(entries), 'problem')} in {counted(calls, 'call')}, "
-        f"and skipped {counted(skipped.total(), 'line')}{kinds and f': {kinds}'}."
+        f"and skipped {counted(skipped.total(), unit)}{kinds and f': {kinds}'}."
     )
     if number := sum(entry.reading.why_not_runnable() is not None for entry in entries):
         text += f" Other commands skip {number:,} of the problems, which cannot run as stated."

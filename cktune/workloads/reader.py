@@ -17,7 +17,7 @@ from cktune.wording import counted
 from cktune.workloads.problems import NO_TYPE, workload_of
 from cktune.workloads.readings import Kind, WorkloadCall
 from cktune.workloads.scan import DISABLED_ROW, Defaults, Scan
-from cktune.workloads.source import STANDARD_INPUT, opened
+from cktune.workloads.source import STANDARD_INPUT, file_of, opened
 
 _SIZES = re.compile(r"(-?\d{1,18})x(-?\d{1,18})x(-?\d{1,18})(,.*)?", re.IGNORECASE)
 _NEXT_SETTING = re.compile(r",(?![^()]*\))")  # A formula's commas are within brackets.
@@ -30,13 +30,17 @@ def read_workloads(
     layout: str | None = None,
     m: str | None = None,
     epilogue: str | None = None,
+    tp: int | None = None,
+    ep: int | None = None,
 ) -> list[NamedProblem]:
     """The options fill in what is left unsaid, but `m` lists sizes to replace each M.
 
+    `tp` and `ep` are the tensor and expert parallelism of a model's config.json.
     A line that cannot run exactly as it is stated is skipped, and named in a warning.
     """
-    defaults = Defaults.of(dtype, layout, m, epilogue)
+    defaults = Defaults.of(dtype, layout, m, epilogue, tp, ep)
     scans = [_scan(argument, defaults) for argument in arguments]
+    warn_of_unused_parallelism(scans, defaults)
     for scan in scans:
         check_usable(scan)
         _warn_of_skips(scan)
@@ -52,7 +56,7 @@ def located(argument: str, *other_forms: str) -> str | Path:
     is_file = Path(argument).suffix or os.path.exists(argument)  # noqa: PTH110 (Path raises on an overlong name)
     if not (argument in known or argument == STANDARD_INPUT or is_file):
         raise unknown_name("workload", argument, [*known, *other_forms, "a file"])
-    return known.get(argument, argument)
+    return known.get(argument) or file_of(argument)
 
 
 def distinct_calls(scans: Iterable[Scan]) -> list[WorkloadCall]:
@@ -63,6 +67,12 @@ def distinct_calls(scans: Iterable[Scan]) -> list[WorkloadCall]:
         calls = 0 if entry.prior else entry.calls
         found[entry.reading] = first._replace(times=first.times + calls)
     return [call._replace(times=max(1, call.times)) for call in found.values()]
+
+
+def warn_of_unused_parallelism(scans: Sequence[Scan], defaults: Defaults) -> None:
+    if max(defaults.parallelism) > 1 and not any(scan.unit == "layer" for scan in scans):
+        message = "--tp and --ep shard only a model's config.json, and no workload here is one."
+        warnings.warn(message, stacklevel=1)
 
 
 def check_usable(scan: Scan) -> None:

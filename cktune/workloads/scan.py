@@ -20,6 +20,8 @@ from cktune.model.reading import Reading
 from cktune.model.types import Layout
 from cktune.workloads.formats import ckprofiler, ckprofiler_output, inductor, logs, tables, trace
 from cktune.workloads.formats.rows import Header
+from cktune.workloads.models import reader as models
+from cktune.workloads.models.layers import Parallelism
 from cktune.workloads.readings import (
     MOST_DISTINCT,
     Kind,
@@ -49,6 +51,7 @@ class Defaults:
     layout: str = "rcr"
     m: tuple[int, ...] = ()
     epilogue: str | None = None
+    parallelism: Parallelism = field(default_factory=Parallelism)
 
     @classmethod
     def of(
@@ -57,12 +60,18 @@ class Defaults:
         layout: str | None,
         m: str | None = None,
         epilogue: str | None = None,
+        tp: int | None = None,
+        ep: int | None = None,
     ) -> Self:
+        parallelism = Parallelism(1 if tp is None else tp, 1 if ep is None else ep)
+        if min(parallelism) < 1:
+            raise InputError("--tp and --ep must be at least 1.")
         return cls(
             None if dtype is None else data_type(dtype.strip()),
             Layout.of_gemm("rcr" if layout is None else layout).value,
             () if m is None else read_sizes(m),
             canonical_epilogue(epilogue) or None,
+            parallelism,
         )
 
     def typed(self, call: WorkloadCall) -> WorkloadCall:
@@ -122,10 +131,13 @@ class Scan:
     def of(cls, source: Source, defaults: Defaults) -> Self:
         scan = cls(source.name, defaults)
         scan._file_name = Path(source.name).name
+        sizes = defaults.m
         if trace.is_trace(source.head):
-            scan.unit = "event"
-            for place, text, outcome in trace.read(source):
-                scan._add([place], text, defaults.completed(outcome))
+            scan._add_numbered("event", trace.read(source))
+        elif _is_model(source.head):
+            document = _document(source.text())
+            scan._add_numbered("layer", models.read(document, defaults.dtype, defaults.parallelism))
+            sizes = sizes or models.USUAL_TOKENS
         elif _JSON.match(source.head):
             for place, item in enumerate(_objects(source.text()), start=1):
                 scan._add_row([place], json.dumps(item), scan._parse(scan._read_object, item))
@@ -133,7 +145,7 @@ class Scan:
             for numbers, line in inductor.joined(statements(source.lines())):
                 scan._add_line(numbers, line)
         scan._remembered.cache_clear()
-        scan._cross()
+        scan._cross(sizes)
         return scan
 
     @classmethod
@@ -146,7 +158,7 @@ class Scan:
             if reason := call.reading.why_not_runnable():
                 raise InputError(f"{origin}: {reason}")
         scan._add([1], origin, outcome)
-        scan._cross()
+        scan._cross(defaults.m)
         return scan
 
     @property
@@ -186,9 +198,14 @@ class Scan:
             entry.numbers.extend(numbers)
             entry.calls += calls * times
 
-    def _cross(self) -> None:
+    def _add_numbered(self, unit: str, outcomes: Iterable[tuple[int, str, Outcome]]) -> None:
+        self.unit = unit
+        for number, text, outcome in outcomes:
+            self._add([number], text, self._defaults.completed(outcome))
+
+    def _cross(self, sizes: Sequence[int]) -> None:
         """Each new M takes the whole count of its (N, K). A list with no counts gains none."""
-        if not (sizes := self._defaults.m):
+        if not sizes:
             return
         old, self._entries = self.entries, {}
         for entry in old:
@@ -264,11 +281,20 @@ class Scan:
         return tables.read(cells, columns, self._defaults.layout, self._file_name)
 
 
-def _objects(text: str) -> list[Any]:
+def _is_model(head: str) -> bool:
+    """A program may print its model's configuration at the top of its log."""
+    return models.is_config(head) and not any(map(logs.recognise, head.splitlines()))
+
+
+def _document(text: str) -> Any:
     try:
-        document = json.loads(text)
+        return json.loads(text)
     except ValueError as error:
         raise InputError(f"it is not valid JSON: {error}.") from None
+
+
+def _objects(text: str) -> list[Any]:
+    document = _document(text)
     if isinstance(document, dict):
         document = {name.lower(): value for name, value in document.items()}.get("problems")
     if not isinstance(document, list):

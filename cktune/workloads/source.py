@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import os
 import re
 import zlib
 from collections.abc import Iterable, Iterator
@@ -66,6 +67,12 @@ class Source:
             piece, number = self._stream.read(_PIECE), number + len(lines)
         if unfinished:
             yield _plain(unfinished)
+
+
+def file_of(argument: str) -> str:
+    """A model's folder stands for the config.json in it."""
+    is_folder = argument != STANDARD_INPUT and os.path.isdir(argument)  # noqa: PTH112 (Path raises on an overlong name)
+    return str(Path(argument, "config.json")) if is_folder else argument
 
 
 @contextmanager

@@ -193,7 +193,6 @@ def test_what_the_samples_lack_reads_too(capsys, tmp_path, line, wanted):
         ("M,N,K,kernelName\n1,2,3,a8w8_mxscale_1x32", "unsupported", "block-scaled"),
         ("ckProfiler gemm_mx 1 1 0 2 0 1 8 8 8", "unsupported", "block-scaled"),
         (f"{HIPBLASLT} -m 8 -n 2 -k 4", "unsupported", "mixture-of-experts"),
-        ("token,model_dim,inter_dim,expert,topk\n1,2,3,8,2", "unsupported", "mixture-of-experts"),
         ("ckProfiler grouped_gemm 1 0 1 2 0 1 8,8 8,8", "unsupported", "mixture-of-experts"),
         (cublaslt(a="batchMode=GROUPED"), "unsupported", "mixture-of-experts"),
         (cublaslt("epilogue=EPILOGUE_BGRADB"), "unsupported", "BGRADB"),

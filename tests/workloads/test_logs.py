@@ -3,6 +3,7 @@
 import pytest
 
 from cktune import InputError, Problem
+from cktune.ops.moe.problem import MoeProblem
 from cktune.workloads.reader import read_workloads
 
 BF16 = "torch.bfloat16"
@@ -43,6 +44,19 @@ def cutlass(cells, columns="m,n,k,A,B,C,D", kind="gemm"):
     return f"Problem,OperationKind,Disposition,{columns}\n1,{kind},passed,{cells}"
 
 
+def fmoe(act="Silu", weights=BF16, blocks="No", switches="1,0"):
+    return (
+        "cu_num,token,model_dim,inter_dim,expert,topk,act_type,dtype,q_dtype_a,q_dtype_w,q_type,"
+        "use_g1u1,doweight_stage1,block_m,kernelName1,total_us\n"
+        f"256,24,512,256,8,2,ActivationType.{act},{BF16},{weights},{weights},QuantType.{blocks},"
+        f"{switches},32,made_up,12.5"
+    )
+
+
+def experts(**fields):
+    return MoeProblem(24, 8, 2, 512, 256, **fields)
+
+
 def read(folder, text, name="w.log", **options):
     (folder / name).write_text(text)
     return read_workloads([str(folder / name)], **options)
@@ -63,6 +77,18 @@ def read(folder, text, name="w.log", **options):
         (
             "M,N,K,kernelName\n24,256,512,a8w8_blockscale_1x128x128_256x16x128",
             scaled("block", scale_order="kk"),
+        ),
+        (fmoe(), experts()),
+        (fmoe("Gelu", f"{E4M3}uz", "per_1x128"), experts(gate="geglu", b_dtype="fp8")),
+        (
+            fmoe("Swiglu", "torch.float4_e2m1fn_x2", "per_1x32"),
+            experts(gate="clamped", interleaved=True, bias=True, b_dtype="mxfp4"),
+        ),
+        (
+            "[aiter] [fused_moe] using 2stage (kernelName1='a', kernelName2='b') for ('gfx950', "
+            f"256, 24, 512, 256, 8, 2, <ActivationType.Silu: 0>, '{BF16}', '{E4M3}', '{E4M3}', "
+            "'QuantType.per_1x128', True, False)",
+            experts(b_dtype="fp8"),
         ),
         (inductor("mm(24x512, 512x256)", "[1, 24], [256, 1]"), gemm(layout="crr")),
         (inductor("mm(24x512, 512x256)", "[s3, 1], [1, s3]"), gemm()),
@@ -153,6 +179,10 @@ def test_a_line_runs_as_the_problem_that_it_states(tmp_path, text, wanted):
         (aiter("", "a8w8_blockscale_mxscale_tuned_gemm.csv"), "mxscale"),
         (aiter("", "CKGEMM"), "names no type"),
         (aiter("", "bf16_tuned_gemm.csv")[:34], "cut short"),
+        (fmoe(weights=E4M3, blocks="per_Token"), "q_type per_token"),
+        (fmoe(weights="torch.int8", blocks="per_1x128"), "torch.int8"),
+        (fmoe(switches="0,0"), "use_g1u1"),
+        (fmoe(switches="1,1"), "doweight_stage1"),
         ("AUTOTUNE convolution(8x3x9x9, 4x3x3x3)", "stride and padding"),
         ("AUTOTUNE flex_attention(1x2x8x16, 1x2x8x16)", "flex_attention"),
         (inductor("mm(24x512, 64x256)", "[512, 1], [1, 64]"), "cannot be multiplied"),

@@ -8,6 +8,7 @@ import pytest
 
 import cktune
 from cktune import InputError, Problem
+from cktune.ops.grouped.problem import GroupedProblem
 from cktune.workloads.formats import trace
 from cktune.workloads.reader import read_workloads
 from tests.support import cli
@@ -72,7 +73,24 @@ def scaled():
     )
 
 
-@pytest.mark.parametrize("work", [training, autocast, convolutions, batches, overloads, scaled])
+def grouped():
+    x, w = torch.ones(16, 32).bfloat16(), torch.ones(2, 24, 32).bfloat16()
+    offsets = torch.tensor([8, 16], dtype=torch.int32)
+    y = torch._grouped_mm(x.requires_grad_(), w.requires_grad_().mT, offsets)
+    y.backward(torch.ones_like(y))
+
+
+def test_a_grouped_gemm_and_its_gradients_are_read_without_their_loops(tmp_path):
+    assert counts(profiled(tmp_path / "trace.json", grouped)) == {
+        GroupedProblem(16, 24, 32, 2): 1,
+        GroupedProblem(16, 32, 24, 2, layout="rrr"): 1,
+        GroupedProblem(24, 32, 16, 2, layout="crr"): 1,
+    }
+
+
+@pytest.mark.parametrize(
+    "work", [training, autocast, convolutions, batches, overloads, scaled, grouped]
+)
 def test_a_trace_has_the_problems_and_counts_of_a_capture(tmp_path, work):
     with cktune.capture() as captured:
         work()

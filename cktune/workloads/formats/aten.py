@@ -12,12 +12,13 @@ from typing import Any, NamedTuple
 from cktune.errors import InputError
 from cktune.model.cells import UnsupportedError, data_type
 from cktune.model.plan import ceil_div, round_up
-from cktune.model.reading import Reading
+from cktune.model.reading import ProblemReading, Reading
 from cktune.model.types import DIRECTIONS
 from cktune.model.weights import SCALE_BLOCK
 from cktune.ops.conv.problem import layout_name
 from cktune.ops.conv.reading import Convolution
 from cktune.ops.gemm.reading import Gemm
+from cktune.ops.grouped.problem import GroupedProblem
 from cktune.workloads.formats.blas import OTHER_BLOCKS, scale_of
 
 PRODUCTS = {
@@ -27,6 +28,7 @@ PRODUCTS = {
 }
 """What each operator calls A and B."""
 CONVOLUTIONS = ("convolution", "_convolution", "convolution_backward")
+GROUPED_PRODUCT = "_grouped_mm"
 HIDDEN_PRODUCT = "it multiplies matrices in its own way, and is not one GEMM."
 NOT_DENSE = "sparse and nested tensors are not supported."
 
@@ -71,7 +73,7 @@ Arguments = Mapping[str, Any]
 
 
 def is_read(operator: str) -> bool:
-    return operator in PRODUCTS or operator in CONVOLUTIONS
+    return operator in PRODUCTS or operator in CONVOLUTIONS or operator == GROUPED_PRODUCT
 
 
 def may_hide_products(operator: str) -> bool:
@@ -83,6 +85,8 @@ def read(operator: str, given: Arguments, backend: Backend) -> list[Reading]:
     """A product's result is the argument `out`, or else is contiguous and has `out_dtype`."""
     if operator in CONVOLUTIONS:
         return _convolutions(given, backend)
+    if operator == GROUPED_PRODUCT:
+        return [_grouped(given)] if given["self"].size else []
     a, b = (given[operand] for operand in PRODUCTS[operator])
     return [gemm(operator, given, backend)] if a.size and b.size else []
 
@@ -177,6 +181,25 @@ def _only_scale(scales: Tensor | list[Tensor]) -> Tensor:
     if len(tensors) != 1 or tensors[0].dtype not in (None, "float", "torch.float32"):
         raise UnsupportedError(OTHER_BLOCKS)
     return tensors[0]
+
+
+def _grouped(given: Arguments) -> Reading:
+    a, b, offsets = given["self"], given["mat2"], given.get("offs")
+    if offsets is None or len(a.shape) != 2 or given.get("bias") is not None:
+        raise UnsupportedError("only a grouped GEMM with a 2D A, offsets and no bias is supported.")
+    if data_type(given.get("out_dtype") or a.dtype) != a.type:
+        raise UnsupportedError("a grouped GEMM's output must have its inputs' type.")
+    (m, k), n = a.shape, b.shape[-1]
+    (a_order, lda, _), (b_order, ldb, step) = _storage(a), _storage(b)
+    layout = f"{a_order}{b_order}r"
+    # Of two matrices, the offsets divide K. That is the weight gradient.
+    layouts = ("rcr", "rrr") if len(b.shape) == 3 else ("crr",)
+    tight = (k if a_order == "r" else m), (n if b_order == "r" else k), k * n
+    is_tight = all(own in (None, size) for own, size in zip((lda, ldb, step), tight, strict=True))
+    if layout not in layouts or not is_tight:
+        raise UnsupportedError("a grouped GEMM with these strides is not supported.")
+    problem = GroupedProblem(m, n, k, offsets.size, layout=layout)
+    return ProblemReading(problem, None).with_dtype(a.type)
 
 
 def has_channels_last(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:

@@ -7,6 +7,9 @@ from cktune.model.cells import Fields, UnsupportedError, duration
 from cktune.ops.gemm.reading import Gemm
 from cktune.workloads.readings import Prior, WorkloadCall
 
+SIGNS = "operationkind", "disposition"
+"""The columns that show a table to be one of these."""
+
 _TYPES = {
     "f16": "fp16",
     "bf16": "bf16",
@@ -22,7 +25,7 @@ _TRANSPOSED = {"r": "c", "c": "r"}
 
 
 def is_table(columns: Collection[str]) -> bool:
-    return "operationkind" in columns
+    return SIGNS[0] in columns
 
 
 def read_row(row: Fields) -> list[WorkloadCall]:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from cktune.model.cells import UnsupportedError
 from cktune.workloads.formats import (
+    aiter_experts,
     aiter_log,
     ckprofiler,
     cublaslt,
@@ -75,6 +76,7 @@ _FORMATS = (
         cublaslt.without_addresses,
     ),
     Format("shape is ", aiter_log.GEMM_START, aiter_log.read_gemm_line),
+    Format("[fused_moe]", aiter_experts.LOG_START, aiter_experts.read_log_line),
     Format("autotune ", inductor.START, inductor.read, takes_layout=True),
     Format(
         "miopendriver",

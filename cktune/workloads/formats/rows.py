@@ -11,11 +11,10 @@ from typing import NamedTuple
 from cktune.errors import InputError
 from cktune.model.cells import Fields, UnsupportedError
 from cktune.model.operation_registry import operation_named, operation_names
+from cktune.workloads.formats import aiter_experts, cutlass
 from cktune.workloads.formats.tables import column_name, column_names
 from cktune.workloads.readings import NoiseError
 
-_AITER_EXPERT_COLUMNS = "model_dim", "top_k"
-_CUTLASS_COLUMNS = "operationkind", "disposition"
 _TAGS = re.compile(r"(\s*\[[^\]]*\]:?)+\s*")
 _DIGIT = re.compile(r"\d")
 _SUMMARY = re.compile(r"((grand |sub)?totals?|sum|average|mean):?", re.IGNORECASE)
@@ -37,7 +36,7 @@ class _Signs(NamedTuple):
 def _signs_of(ops: tuple[str, ...]) -> _Signs:
     known = [operation_named(op) for op in ops]
     required = [operation.required_columns for operation in known]
-    required += [_AITER_EXPERT_COLUMNS, _CUTLASS_COLUMNS]
+    required += [aiter_experts.SIGNS, cutlass.SIGNS]
     sizes = [name for operation in known for name in operation.size_columns]
     # A short name must be a word of its own. Looking behind only after a match is the quicker.
     patterns = (
@@ -46,7 +45,7 @@ def _signs_of(ops: tuple[str, ...]) -> _Signs:
     )
     return _Signs(
         [set(columns) for columns in required],
-        list(dict.fromkeys([*sizes, _AITER_EXPERT_COLUMNS[0]])),
+        list(dict.fromkeys([*sizes, aiter_experts.SIGNS[0]])),
         re.compile("|".join(patterns)),
     )
 

@@ -7,13 +7,13 @@ from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 from cktune.errors import InputError
-from cktune.model.cells import GROUPED, Fields, UnsupportedError
+from cktune.model.cells import Fields, UnsupportedError
 from cktune.model.operation import Operation
 from cktune.model.operation_registry import DEFAULT_OP, operation_named, operation_names, operations
 from cktune.ops.gemm import GEMM
 from cktune.ops.gemm.operation import read_gemm
 from cktune.ops.gemm.reading import Gemm
-from cktune.workloads.formats import aiter, cutlass, rocm
+from cktune.workloads.formats import aiter, aiter_experts, cutlass, rocm
 from cktune.workloads.formats.unread import names_work, unread_work
 from cktune.workloads.readings import WorkloadCall
 
@@ -77,7 +77,7 @@ def column_names(cells: Sequence[str]) -> tuple[str, ...]:
 
 def unknown_columns(names: Collection[str]) -> list[str]:
     """Those that are passed over. Another tool's tables gain some with each release."""
-    is_aiters = "model_dim" in names or not aiter.COLUMNS.isdisjoint(names)
+    is_aiters = aiter_experts.is_table(names) or not aiter.COLUMNS.isdisjoint(names)
     if is_aiters or is_column_major(names) or cutlass.is_table(names):
         return []
     return [name for name in names if not (_is_own(name) or names_work(name) or _meant(name))]
@@ -91,8 +91,8 @@ def read(
     cells: Fields, columns: Collection[str], layout: str, file: str = ""
 ) -> list[WorkloadCall]:
     """`layout` serves where the row has none. `file` is the name of the file."""
-    if "model_dim" in columns:
-        raise UnsupportedError(GROUPED)
+    if aiter_experts.is_table(columns):
+        return aiter_experts.read_row(cells)
     if cutlass.is_table(columns):
         return cutlass.read_row(cells)
     if is_column_major(columns):

@@ -1,0 +1,1 @@
+"""A Hugging Face config.json as the workload of one GPU of a server."""
