@@ -11,6 +11,7 @@ import pytest
 
 from cktune import DeviceError
 from cktune.compile.amd_compilers import Hiprtc, ZigClang
+from cktune.compile.compilers import compiler_for
 from cktune.model.arch import architecture
 from cktune.model.source import Compiler
 
@@ -36,6 +37,14 @@ def amd_compilers(arch: str) -> list[Compiler]:
         except DeviceError as error:
             reasons.append(str(error))
     return found or unavailable(f"needs a compiler for {arch}: {' '.join(reasons)}")
+
+
+def gpu_compiler(arch: str) -> Compiler:
+    """The one that cktune would choose, for either vendor."""
+    try:
+        return compiler_for(arch)
+    except DeviceError as error:
+        unavailable(str(error))
 
 
 def disassemble(binary: bytes, arch: str) -> str:

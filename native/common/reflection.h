@@ -3,6 +3,11 @@
 #pragma once
 #include "common/platform.h"
 
+namespace four_bit {
+struct int4;
+struct mxfp4;
+}  // namespace four_bit
+
 namespace reflect {
 
 struct Shape {
@@ -17,6 +22,8 @@ constexpr const char* type_name() {
   if (kSame<T, bf8>) return "bf8";
   if (kSame<T, int8>) return "int8";
   if (kSame<T, tf32>) return "tf32";
+  if (kSame<T, four_bit::int4>) return "int4";
+  if (kSame<T, four_bit::mxfp4>) return "mxfp4";
   return kSame<T, int32> ? "int32" : "fp32";
 }
 

@@ -40,9 +40,26 @@ struct Index {
 #define blockDim (emulator::Index{unsigned(emulator::machine.launch->threads)})
 #define gridDim (emulator::Index{unsigned(emulator::machine.launch->blocks)})
 
+// Each digit of `order` picks one of the eight bytes.
+inline unsigned __byte_perm(unsigned low, unsigned high, unsigned order) {
+  const uint64_t bytes = uint64_t{high} << 32 | low;
+  unsigned result = 0;
+  for (int i = 0; i < 4; ++i) result |= unsigned(bytes >> 8 * (order >> 4 * i & 7) & 0xff) << 8 * i;
+  return result;
+}
+
 inline void __syncthreads() { emulator::pause(emulator::Pause::kBarrier); }
 
 #else
+
+// Each byte of `order` picks one of the eight bytes.
+inline unsigned __builtin_amdgcn_perm(unsigned high, unsigned low, unsigned order) {
+  if (order & 0xf8f8f8f8) emulator::fail("uses a form of v_perm_b32 that is not emulated");
+  const uint64_t bytes = uint64_t{high} << 32 | low;
+  unsigned result = 0;
+  for (int i = 0; i < 4; ++i) result |= unsigned(bytes >> 8 * (order >> 8 * i & 7) & 0xff) << 8 * i;
+  return result;
+}
 
 #define __bf16 short
 #define __builtin_amdgcn_workitem_id_x() emulator::machine.thread

@@ -39,6 +39,9 @@ struct Steps {
   bool ragged;
 
   CKTUNE_INLINE u32 count() const { return end - first + ragged; }
+
+  // The step that is multiplied when so many are left. A ragged one goes first.
+  CKTUNE_INLINE u32 next(u32 left) const { return left > end - first ? end : end - left; }
 };
 
 // The single instructions of a main loop, and the registers that they pass data through.
@@ -138,7 +141,7 @@ struct Pipeline {
       const Wave::Fragments& slice = fragments[index / kSliceMfmas];
       const int i = index / kColumnRepeats % kRowRepeats, j = index % kColumnRepeats;
       const int part = index % kSliceMfmas / (kRowRepeats * kColumnRepeats);
-      Instruction::multiply_part(wave.sums[i][j], slice.a[i], slice.b[j], part);
+      Instruction::multiply_part(wave.products(i, j), slice.a[i], slice.b[j], part);
     }
   }
 
@@ -168,6 +171,7 @@ CKTUNE_INLINE void run_interleaved_compv3(Pipeline& pipeline) {
     pipeline.wave.read(pipeline.fragments[slice], 0, slice);
   CKTUNE_NO_UNROLL
   for (u32 left = pipeline.steps.count(); left; --left) {
+    pipeline.wave.begin_step(pipeline.steps.next(left));
     Wave::Fragments next[kEarly];
     pipeline.interleave<0, kWritesBegin, kLate * kSliceReads>([&](auto index) CKTUNE_LAMBDA {
       const int slice = kEarly + index.value / kSliceReads;
@@ -183,6 +187,7 @@ CKTUNE_INLINE void run_interleaved_compv3(Pipeline& pipeline) {
     });
     CKTUNE_UNROLL
     for (int slice = 0; slice < kEarly; ++slice) pipeline.fragments[slice] = next[slice];
+    pipeline.wave.end_step();
   }
 }
 
@@ -195,6 +200,7 @@ CKTUNE_INLINE void run_interleaved_compv4(Pipeline& pipeline) {
   pipeline.wave.read(pipeline.fragments[0], buffer, 0);
   CKTUNE_NO_UNROLL
   for (u32 left = pipeline.steps.count(); left; --left) {
+    pipeline.wave.begin_step(pipeline.steps.next(left));
     for_each_index<0, kPhases>([&](auto phase) CKTUNE_LAMBDA {
       constexpr int kPhase = phase.value, kFirst = kTransfers * kPhase / kPhases;
       constexpr int kCount = kReads + kTransfers * (kPhase + 1) / kPhases - kFirst;
@@ -214,6 +220,7 @@ CKTUNE_INLINE void run_interleaved_compv4(Pipeline& pipeline) {
     pipeline.interleave<kPhases * kPhaseMfmas, kMfmas, kSliceReads>(
         [&](auto index) CKTUNE_LAMBDA { pipeline.wave.read_one(next, buffer, 0, index.value); });
     pipeline.fragments[0] = next;
+    pipeline.wave.end_step();
   }
 }
 
@@ -225,6 +232,7 @@ CKTUNE_INLINE void run_direct_compv4(Pipeline& pipeline) {
   pipeline.wave.read(pipeline.fragments[0], buffer, 0);
   CKTUNE_NO_UNROLL
   for (u32 left = pipeline.steps.count(); left; --left) {
+    pipeline.wave.begin_step(pipeline.steps.next(left));
     for_each_index<1, kSlices>([&](auto slice) CKTUNE_LAMBDA {
       constexpr int kSlice = slice.value;
       pipeline.interleave<(kSlice - 1) * kSliceMfmas, kSlice * kSliceMfmas, kSliceReads>(
@@ -245,6 +253,7 @@ CKTUNE_INLINE void run_direct_compv4(Pipeline& pipeline) {
     });
     pipeline.fragments[0] = next;
     buffer = kBufferBytes - buffer;
+    pipeline.wave.end_step();
   }
   finish_direct_loads();
 }
@@ -261,6 +270,7 @@ CKTUNE_INLINE void run_ping_pong(Pipeline& pipeline) {
   if (behind) block_sync();
   CKTUNE_NO_UNROLL
   for (u32 left = pipeline.steps.count(); left; --left) {
+    pipeline.wave.begin_step(pipeline.steps.next(left));
     for_each_index<0, kClusters>([&](auto cluster) CKTUNE_LAMBDA {
       constexpr int kCluster = cluster.value, kSlice = kCluster / 2;
       constexpr int kTop = kCluster % 2 * kHalfRows;
@@ -298,6 +308,7 @@ CKTUNE_INLINE void run_ping_pong(Pipeline& pipeline) {
       keep_order();
     });
     buffer = kBufferBytes - buffer;
+    pipeline.wave.end_step();
   }
   if (!behind) block_sync();
 }

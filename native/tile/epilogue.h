@@ -1,37 +1,53 @@
 // From a wave's sums to memory: straight from registers, or rearranged in shared memory first.
 #pragma once
 #include "common/conversions.h"
+#include "common/float8.h"
 #include "common/fusion.h"
 #include "tile/pipelines.h"
 
 namespace tile {
 
+// An int8 GEMM with a floating-point C is scaled in fp32, as an fp8 one is.
+using Scalar = Either<kSame<Output, int32>, int32, float>::Type;
+constexpr bool kScaled = sizeof(Element) == 1 && kSame<Scalar, float>;
+
 struct Factors {
   const float *a_scales, *b_scales;  // Null if there are none.
   u32 a_batch_step, b_batch_step;
   u32 scales_per_line;  // Otherwise each operand has a single one.
-  Sum alpha, beta;      // C is not read when beta is zero, so it may hold NaN.
+  Scalar alpha, beta;   // C is not read when beta is zero, so it may hold NaN.
   Fusion fusion;
+#if defined(CKTUNE_OUTPUT_SCALE)
+  const float* c_scale;
+#endif
+#if defined(CKTUNE_BLOCK_SCALES)
+  BlockScales a_blocks, b_blocks;  // The main loop applies these.
+#endif
 
   // The same, for the part of C from this element on. Single scales join alpha.
   CKTUNE_INLINE Factors from(u32 batch, u32 row, u32 column) const {
     Factors moved = *this;
     moved.fusion = fusion.from(batch, row, column);
-    if (kFloat8 && scales_per_line) {
+    if (kScaled && scales_per_line) {
       moved.a_scales += i64{batch} * a_batch_step + row;
       moved.b_scales += i64{batch} * b_batch_step + column;
-    } else if (kFloat8 && a_scales) {
+    } else if (kScaled && a_scales) {
       moved.alpha = alpha * load_global<float>(a_scales) * load_global<float>(b_scales);
     }
     return moved;
   }
 
-  CKTUNE_INLINE void update(Output& value, Sum sum, u32 row, u32 column) const {
-    if (kFloat8 && scales_per_line) {
+  CKTUNE_INLINE void update(Output& value, Sum product, u32 row, u32 column) const {
+    Scalar sum = product;
+    if (kScaled && scales_per_line) {
       sum *= load_global<float>(a_scales + row) * load_global<float>(b_scales + column);
     }
     sum = beta == 0 ? alpha * sum : alpha * sum + beta * widen(value);
-    narrow(value, fusion.apply(sum, row, column));
+    sum = fusion.apply(sum, row, column);
+#if defined(CKTUNE_OUTPUT_SCALE)
+    sum *= load_global<float>(c_scale);
+#endif
+    narrow(value, sum);
   }
 };
 
@@ -145,7 +161,8 @@ template <class Target>
 struct WholeTileStore {
   using Stored = typename Target::Stored;
   static constexpr int kHeight = kRowRepeats * kWarpSide, kWidth = kColumnRepeats * kWarpSide;
-  static constexpr int kPitch = (kWidth + 8) * sizeof(Stored), kPatchBytes = kHeight * kPitch;
+  static constexpr int kPitch = kWidth * sizeof(Stored) + larger<int>(16, 8 * sizeof(Stored)),
+                       kPatchBytes = kHeight * kPitch;
   static constexpr int kCount = 16 / sizeof(Stored), kRunsAcross = kWidth / kCount;
   static constexpr bool kFits = kWaveRows * kWaveColumns * kPatchBytes <= kSharedBytes;
 

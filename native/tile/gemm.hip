@@ -5,9 +5,8 @@
 // cktune/kernels/tile/ defines the constants ahead of this file.
 #include "common/reflection.h"
 #include "common/relayout.h"
-#include "tile/cdna_pipelines.h"
+#include "tile/main_loop.h"
 #include "tile/recompute.h"
-#include "tile/ring_pipeline.h"
 #include "tile/stream.h"
 
 namespace tile {
@@ -41,15 +40,6 @@ CKTUNE_INLINE Work locate(u32 index, u32 count, u32 tile_rows, u32 tile_columns)
           in_strip / height * kColumns};
 }
 
-// How many steps of K both operands load as whole vectors. Only on CDNA can they differ.
-CKTUNE_INLINE u32 vector_steps(u32 m, u32 n, u32 k) {
-#if defined(CKTUNE_CDNA)
-  return smaller(OperandA::vector_steps(k, m), OperandB::vector_steps(k, n));
-#else
-  return OperandA::vector_steps(k, m);
-#endif
-}
-
 // The compiler keeps to few enough registers for kResidentWaves waves to share a SIMD.
 #if defined(CKTUNE_CDNA) && !defined(CKTUNE_EMULATOR)
 #define CKTUNE_OCCUPANCY __attribute__((amdgpu_waves_per_eu(kResidentWaves)))
@@ -59,9 +49,8 @@ CKTUNE_INLINE u32 vector_steps(u32 m, u32 n, u32 k) {
 
 CKTUNE_KERNEL_OF(kThreads)
 CKTUNE_OCCUPANCY
-gemm(const Element* a, const Element* b, Output* c, Sum* partials, i64 lda, i64 ldb, i64 ldc,
-     i64 a_step, i64 b_step, i64 c_step, u32 m, u32 n, u32 k, u32 batches, Factors factors,
-     Window all) {
+gemm(const Element* a, Weights b, Output* c, Sum* partials, i64 lda, i64 ldb, i64 ldc, i64 a_step,
+     i64 b_step, i64 c_step, u32 m, u32 n, u32 k, u32 batches, Factors factors, Window all) {
   const u32 tile_rows = ceil_div<u32>(m, kRows), tile_columns = ceil_div<u32>(n, kColumns);
   const u32 count = tile_rows * tile_columns * kSplitK * batches;
   const u32 steps = ceil_div<u32>(k, kDepth), steps_each = ceil_div<u32>(steps, kSplitK);
@@ -75,45 +64,20 @@ gemm(const Element* a, const Element* b, Output* c, Sum* partials, i64 lda, i64 
     const Work work = locate(item.unit, count, tile_rows, tile_columns);
     const Window window = all.of_batch(work.batch);
     const u32 batch = window.group(work.batch), depth = window.depth(k);
-    const Operands operands{{a + batch * a_step, lda, m, work.row, window, depth},
-                            {b + batch * b_step, ldb, n, work.column, window, depth}};
+    const Operands operands{
+        {a + batch * a_step, lda, m, work.row, window, depth},
+        {weights_of_batch(b, batch, b_step), ldb, n, work.column, window, depth}};
     const u32 begin = kStreamK ? item.first_step : work.slice * steps_each;
     u32 end = kStreamK ? begin + item.steps : smaller(begin + steps_each, steps);
     if constexpr (kPhased) end = smaller(end, ceil_div<u32>(depth, kDepth));
-    const u32 vectors_end = vectors ? larger(begin, smaller(end, vector_steps(m, n, k))) : begin;
 
     Wave wave;
-#if defined(CKTUNE_CDNA)
-    if constexpr (kCompV3 || kCompV4) {
-      if (vectors && begin < end) {
-        run_overlapped(wave, operands, {begin, vectors_end, kPadDepth && vectors_end < end}, k);
-      } else if (kPadDepth && begin < end) {
-        run_checked(wave, operands, begin, end - 1, k);
-      }
-    } else
+#if defined(CKTUNE_BLOCK_SCALES)
+    wave.scales.locate(factors.a_blocks, factors.b_blocks, batch, work.row + wave.row,
+                       work.column + wave.column, wave.lane, m, n);
 #endif
-    {
-      if (begin < vectors_end) {
-#if defined(CKTUNE_SM)
-        if constexpr (kStages > 0) {
-          run_ring(wave, operands, begin, vectors_end - 1, smaller(k, vectors_end * kDepth));
-        } else
-#endif
-            if constexpr (kCompV4) {
-          run_compv4(wave, operands, begin, vectors_end - 1);
-        } else if constexpr (kCompV3) {
-          run_compv3(wave, operands, begin, vectors_end - 1);
-        } else {
-          run_mem(wave, operands, begin, vectors_end - 1);
-        }
-      }
-      if (kPadDepth && vectors_end < end) run_checked(wave, operands, vectors_end, end - 1, k);
-    }
+    run_main_loop(wave, operands, begin, end, vectors, m, n, k);
 
-#if defined(CKTUNE_CDNA)
-    // Found again, so that the epilogue's addresses are not held in registers through the loop.
-    static_cast<WavePlace&>(wave) = WavePlace();
-#endif
     const u32 rows = m - work.row, columns = n - work.column;
     const u32 first_k = kSplitK > 1 ? begin * kDepth : 0;  // Stream-K stores only whole sums.
     const Origin origin{a, b, all, n, work.batch, work.row, work.column, first_k, end * kDepth};
@@ -161,7 +125,7 @@ CKTUNE_DATA reflect::Instance cktune_instance =
         .with("pipeline", kCompV4   ? "compv4"
                           : kCompV3 ? "compv3"
                                     : "mem")
-        .with("b_dtype", reflect::type_name<BElement>())
+        .with("b_dtype", reflect::type_name<Weight>())
         .with("out_dtype", reflect::type_name<Output>())
         .with("tile", reflect::Shape{kRows, kColumns, kDepth})
         .with("warp", reflect::Shape{kWarpSide, kWarpSide, kWarpDepth})

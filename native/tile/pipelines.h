@@ -4,19 +4,28 @@
 // CDNA has a compv3 and a compv4 of its own, in tile/cdna_pipelines.h, and NVIDIA a compv4 with
 // more buffers, in tile/ring_pipeline.h.
 #pragma once
+#include "tile/block_scales.h"
 #include "tile/gathered.h"
 #include "tile/instruction.h"
 #include "tile/operand.h"
+#include "tile/weights.h"
 
 namespace tile {
 
 #if defined(CKTUNE_CONVOLUTION)
 using OperandA = Gathered<kRows, kARowMajor, ViewOfA>;
-using OperandB = Gathered<kColumns, !kBRowMajor, ViewOfB>;
 #else
 using OperandA = Operand<kRows, kARowMajor, kPadRows>;
+#endif
+
+#if defined(CKTUNE_CONVOLUTION)
+using OperandB = Gathered<kColumns, !kBRowMajor, ViewOfB>;
+#elif defined(CKTUNE_QUANTISED_WEIGHTS)
+using OperandB = QuantisedOperand<kColumns>;
+#else
 using OperandB = Operand<kColumns, !kBRowMajor, kPadColumns>;
 #endif
+
 constexpr int kBufferBytes = OperandA::kBytes + OperandB::kBytes;
 constexpr int kRowRepeats = kRows / (kWaveRows * kWarpSide);
 constexpr int kColumnRepeats = kColumns / (kWaveColumns * kWarpSide);
@@ -35,6 +44,39 @@ struct WavePlace {
 // A wave's part of the tile.
 struct Wave : WavePlace {
   Instruction::Sums sums[kRowRepeats][kColumnRepeats] = {};
+
+  // A loop brackets each step's multiplications with begin_step() and end_step(), and has them add
+  // to products().
+#if defined(CKTUNE_BLOCK_SCALES)
+  Instruction::Sums step_sums[kRowRepeats][kColumnRepeats];
+  LaneScales<kRowRepeats, kColumnRepeats> scales;
+
+  CKTUNE_INLINE Instruction::Sums& products(int i, int j) { return step_sums[i][j]; }
+
+  CKTUNE_INLINE void begin_step(u32 step) {
+    scales.load(step);
+    for_each_sum([&](int i, int j, int e) { step_sums[i][j][e] = 0; });
+  }
+
+  CKTUNE_INLINE void end_step() {
+    for_each_sum(
+        [&](int i, int j, int e) { sums[i][j][e] += step_sums[i][j][e] * scales.at(i, j, e); });
+  }
+
+  template <class Visit>
+  CKTUNE_INLINE static void for_each_sum(Visit visit) {
+    CKTUNE_UNROLL
+    for (int tile = 0; tile < kRowRepeats * kColumnRepeats; ++tile) {
+      CKTUNE_UNROLL
+      for (int e = 0; e < Instruction::kSums; ++e)
+        visit(tile / kColumnRepeats, tile % kColumnRepeats, e);
+    }
+  }
+#else
+  CKTUNE_INLINE Instruction::Sums& products(int i, int j) { return sums[i][j]; }
+  CKTUNE_INLINE void begin_step(u32) {}
+  CKTUNE_INLINE void end_step() {}
+#endif
 
   // Its operands for one slice of K.
   struct Fragments {
@@ -75,7 +117,7 @@ struct Wave : WavePlace {
     for (int i = 0; i < kRowRepeats; ++i) {
       CKTUNE_UNROLL
       for (int j = 0; j < kColumnRepeats; ++j)
-        Instruction::multiply(sums[i][j], fragments.a[i], fragments.b[j]);
+        Instruction::multiply(products(i, j), fragments.a[i], fragments.b[j]);
     }
   }
 
@@ -132,9 +174,11 @@ CKTUNE_INLINE void run_mem(Wave& wave, const Operands& operands, u32 first, u32 
     for (int i = 0; i < kRingSteps; ++i) {
       block_sync();
       operands.write(0, ring[i]);
+      wave.begin_step(lap + i);
       operands.load(ring[i], smaller(lap + i + kRingSteps, last));
       block_sync();
       wave.multiply_buffer();
+      wave.end_step();
       if (lap + i == last) return;
     }
   }
@@ -151,6 +195,7 @@ CKTUNE_INLINE void run_compv3(Wave& wave, const Operands& operands, u32 first, u
   CKTUNE_NO_UNROLL
   for (u32 step = first; step <= last; ++step) {
     Wave::Fragments fragments[kSlices];
+    wave.begin_step(step);
     block_sync();
     CKTUNE_UNROLL
     for (int slice = 0; slice < kSlices; ++slice) wave.read(fragments[slice], 0, slice);
@@ -159,6 +204,7 @@ CKTUNE_INLINE void run_compv3(Wave& wave, const Operands& operands, u32 first, u
     operands.load(staged, smaller(step + 2, last));
     CKTUNE_UNROLL
     for (int slice = 0; slice < kSlices; ++slice) wave.multiply(fragments[slice]);
+    wave.end_step();
   }
 }
 
@@ -188,6 +234,7 @@ CKTUNE_INLINE void run_compv4(Wave& wave, const Operands& operands, u32 first, u
   change_buffer();
   CKTUNE_NO_UNROLL
   for (u32 step = first; step <= last; ++step) {
+    wave.begin_step(step);
     CKTUNE_UNROLL
     for (int slice = 0; slice < kSlices; ++slice) {
       const Wave::Fragments current = next;
@@ -196,6 +243,7 @@ CKTUNE_INLINE void run_compv4(Wave& wave, const Operands& operands, u32 first, u
       if (slice + 1 == kSlices) change_buffer();
       wave.multiply(current);
     }
+    wave.end_step();
   }
   finish_copies();
 }
@@ -209,7 +257,9 @@ CKTUNE_INLINE void run_checked(Wave& wave, const Operands& operands, u32 first, 
     operands.a.copy_checked({0}, step, depth);
     operands.b.copy_checked({OperandA::kBytes}, step, depth);
     block_sync();
+    wave.begin_step(step);
     wave.multiply_buffer();
+    wave.end_step();
   }
 }
 

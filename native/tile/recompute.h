@@ -7,7 +7,8 @@ namespace tile {
 
 // Which sums a block stores: a tile's corner in the product, and the elements of K that they cover.
 struct Origin {
-  const Element *a, *b;  // The whole operands.
+  const Element* a;  // The whole operands.
+  Weights b;
   const Window& all;
   u32 columns;  // Of the product.
   u32 batch, row, column, begin, end;

@@ -6,14 +6,14 @@
 #pragma once
 #include "tile/pipelines.h"
 
-#if defined(CKTUNE_SM)
-
 namespace tile {
 
 constexpr int kCopies = OperandA::kPasses + OperandB::kPasses;  // Of each thread, in one step.
 
 // Steps past the last copy zeros, and so does the part of a last step that is past `end_k`.
-CKTUNE_INLINE void run_ring(Wave& wave, const Operands& operands, u32 first, u32 last, u32 end_k) {
+// It is a template, since not every kind of operand can be copied.
+template <class Copyable>
+CKTUNE_INLINE void run_ring(Wave& wave, const Copyable& operands, u32 first, u32 last, u32 end_k) {
   constexpr u32 kLastBuffer = larger(kStages - 1, 0) * kBufferBytes;
   // The barrier comes ahead of a step's last slice, which then covers the next step's first reads.
   // That slice makes the first of a buffer's copies, and the next step's other slices the rest.
@@ -47,6 +47,7 @@ CKTUNE_INLINE void run_ring(Wave& wave, const Operands& operands, u32 first, u32
 
   CKTUNE_NO_UNROLL
   for (u32 step = first; step <= last; ++step) {
+    wave.begin_step(step);
     CKTUNE_UNROLL
     for (int slice = 0; slice < kSlices; ++slice) {
       const Wave::Fragments current = next;
@@ -64,10 +65,9 @@ CKTUNE_INLINE void run_ring(Wave& wave, const Operands& operands, u32 first, u32
       copy(kCopies * next_slice / kSlices, kCopies * (next_slice + 1) / kSlices);
       wave.multiply(current);
     }
+    wave.end_step();
   }
   finish_copies();
 }
 
 }  // namespace tile
-
-#endif

@@ -4,9 +4,9 @@ from functools import partial
 
 import pytest
 
-from cktune import DeviceError, InputError, Kernel, KernelKeyBuilder, Problem
-from cktune.compile.compilers import compiler_for
+from cktune import InputError, Kernel, KernelKeyBuilder, Problem
 from cktune.kernels.reflection import describe, instance_of, parse_instance
+from tests.amd import gpu_compiler
 from tests.support import assert_computes
 
 
@@ -33,10 +33,7 @@ def test_any_layout_edge_and_tail_of_k_is_exact(builder):
 
 @pytest.mark.parametrize("layout", ["rcr", "crr"])
 def test_the_largest_tile_does_not_spill_and_spells_its_stages(layout):
-    try:
-        compiler_for("sm80")
-    except DeviceError as error:
-        pytest.skip(str(error))
+    gpu_compiler("sm80")
     key = ring(layout).tile(128, 256, 64).wave(2, 4, 1).persistent().build("sm80")
     described = describe(Kernel(key))
     assert described.resources.spills == 0

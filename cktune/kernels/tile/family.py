@@ -6,11 +6,10 @@ from itertools import product
 
 from cktune.kernels.common import (
     alpha_and_beta,
-    b_types,
     has_block_scales,
     has_row_scales,
     layout_knobs,
-    output_types,
+    output_scale_members,
     scale_pointers,
     scale_steps,
     stream_k_choices,
@@ -20,16 +19,24 @@ from cktune.kernels.family import CostTraits, Fields, Knob
 from cktune.kernels.key import UNIT, Epilogue, KernelKey, Scheduler, Shape
 from cktune.kernels.matrix_family import MatrixFamily
 from cktune.kernels.relayout import Relayout
-from cktune.kernels.specialising import assemble, fusion_members
+from cktune.kernels.specialising import fusion_members
 from cktune.kernels.tile.algorithm import TileAlgorithm, TileKey, TilePipeline
-from cktune.kernels.tile.banks import best_swizzle, packed
 from cktune.kernels.tile.geometry import (
     COMFORTABLE_LOAD,
+    LONGEST_VECTOR_LD,
     STREAM_K_BLOCKS_PER_UNIT,
     VECTOR_BYTES,
     Geometry,
     warp_tiles,
 )
+from cktune.kernels.tile.quantisation import (
+    b_types,
+    block_scale_members,
+    output_types,
+    weights_argument,
+    why_not_block_scales,
+)
+from cktune.kernels.tile.source import gemm_source
 from cktune.kernels.window import MatrixProblem, gathered_channels, strides_of, window_of
 from cktune.model.arch import SIMDS, Architecture, Backend
 from cktune.model.plan import (
@@ -49,8 +56,8 @@ from cktune.model.types import DataType, Direction, Layout
 from cktune.ops.conv import CONV
 from cktune.ops.conv.problem import CONVOLUTION_TYPES, ConvProblem
 from cktune.ops.gemm import GEMM
+from cktune.ops.gemm.problem import WEIGHT_SCALE_NAMES, Problem
 
-_LONGEST_VECTOR_LD = 1 << 22  # Offsets within a tile then fit in 32 bits.
 _MOST_THREADS = 2**32 - 1  # HIP counts a grid in threads, in 32 bits.
 _AS_MANY_AS_FIT = 32
 _STREAMING_BLOCKS = 304 * STREAM_K_BLOCKS_PER_UNIT  # For the compute units of an MI300X.
@@ -76,7 +83,7 @@ class Tile(MatrixFamily[TileAlgorithm, MatrixProblem]):
             "dtype": [dtype for dtype in dtypes if warp_tiles(arch.name, dtype)],
             **layout_knobs(op),
             "pipeline": self.pipelines,
-            "b_dtype": b_types,
+            "b_dtype": partial(b_types, op),
             "out_dtype": partial(output_types, op),
             "tile": _tiles,
             "warp": partial(_warps, arch),
@@ -112,8 +119,8 @@ class Tile(MatrixFamily[TileAlgorithm, MatrixProblem]):
         if isinstance(problem, ConvProblem):
             relayout = relayout_of(problem)
             return relayout.why_not() or self._why_not_product(key, relayout.inner)
-        if has_block_scales(problem):
-            return "it has no block scales"
+        if has_block_scales(problem) and (reason := why_not_block_scales(Geometry(key), problem)):
+            return reason
         return self._why_not_product(key, problem)
 
     def _why_not_product(self, key: TileKey, problem: MatrixProblem) -> str | None:
@@ -125,7 +132,7 @@ class Tile(MatrixFamily[TileAlgorithm, MatrixProblem]):
         if not algorithm.pad_k:  # Only the padded loop can load element by element.
             vector = VECTOR_BYTES // problem.dtype.size
             for matrix in problem.matrices[:2]:
-                if matrix.ld % vector or matrix.inner % vector or matrix.ld >= _LONGEST_VECTOR_LD:
+                if matrix.ld % vector or matrix.inner % vector or matrix.ld >= LONGEST_VECTOR_LD:
                     return (
                         f"without pad_k, {matrix.name}'s lines must be whole 16-byte vectors, "
                         "and fewer than 2^22 elements apart"
@@ -155,6 +162,8 @@ class Tile(MatrixFamily[TileAlgorithm, MatrixProblem]):
             pipelines[TilePipeline.COMPV4] = (
                 f"a ring of {algorithm.stages} shared buffers, filled by cp.async"
             )
+        if geometry.dequantises:
+            pipelines[algorithm.pipeline] += "; weights are dequantised on their way there"
         instruction = "plain FMA"
         if step := geometry.instruction:
             instruction = (
@@ -175,51 +184,7 @@ class Tile(MatrixFamily[TileAlgorithm, MatrixProblem]):
         }
 
     def source(self, key: TileKey, problem: MatrixProblem | None) -> Source:
-        geometry, signature, algorithm = Geometry(key), key.signature, key.algorithm
-        constants: dict[str, int | DataType] = {
-            "Element": signature.dtype,
-            "BElement": signature.b_dtype,
-            "kFloat8": signature.dtype.is_float8,
-            "Sum": signature.acc_dtype,
-            "Output": signature.out_dtype,
-            "kARowMajor": signature.product_layout.a_row_major,
-            "kBRowMajor": signature.product_layout.b_row_major,
-            "kRows": algorithm.tile.m,
-            "kColumns": algorithm.tile.n,
-            "kDepth": algorithm.tile.k,
-            "kWaveRows": algorithm.wave.m,
-            "kWaveColumns": algorithm.wave.n,
-            "kWaveSize": geometry.arch.wave_size,
-            "kWarpSide": algorithm.warp.m,
-            "kWarpDepth": algorithm.warp.k,
-            "kPlainFma": geometry.instruction is None,
-            "kInstructionDepth": (geometry.instruction or algorithm.warp).k,
-            "kCompV3": algorithm.pipeline is TilePipeline.COMPV3,
-            "kCompV4": algorithm.pipeline is TilePipeline.COMPV4,
-            "kDirectCopies": geometry.direct_copies,
-            "kStages": algorithm.stages,
-            "kRingSteps": geometry.ring_steps,
-            "kInterwave": algorithm.scheduler is Scheduler.INTERWAVE,
-            "kShuffle": algorithm.epilogue is Epilogue.CSHUFFLE,
-            "kShuffleRepeats": geometry.shuffle_repeats,
-            "kSharedBytes": geometry.shared_bytes,
-            "kPadRows": algorithm.pad_m,
-            "kPadColumns": algorithm.pad_n,
-            "kPadDepth": algorithm.pad_k,
-            "kLongestVectorLd": _LONGEST_VECTOR_LD,
-            "kSplitK": signature.split_k,
-            "kPersistent": algorithm.persistent,
-            "kStreamK": algorithm.stream_k,
-            "kDies": geometry.arch.dies,
-        }
-        if geometry.is_cdna:
-            constants |= {
-                "kSwizzle": packed(best_swizzle(geometry.tile_access(k_major=True))),
-                "kTransposedSwizzle": packed(best_swizzle(geometry.tile_access(k_major=False))),
-                "kDirectLoads": geometry.direct_loads,
-                "kResidentWaves": geometry.resident_waves(),
-            }
-        return assemble("tile/gemm.hip", key, problem, constants)
+        return gemm_source(key, problem)
 
     def plan(self, key: TileKey, problem: MatrixProblem, alignments: Alignments) -> LaunchPlan:
         if isinstance(problem, ConvProblem):
@@ -238,20 +203,12 @@ class Tile(MatrixFamily[TileAlgorithm, MatrixProblem]):
             workspace_bytes = blocks * (4 * tile.m * tile.n + 128)
             per_unit = STREAM_K_BLOCKS_PER_UNIT
         strides, window = strides_of(problem), Group(window_of(problem))
-        a, b, c = (Pointer(slot, matrix.span_bytes) for slot, matrix in enumerate(problem.matrices))
+        a, c = (Pointer(slot, problem.matrices[slot].span_bytes) for slot in (Slot.A, Slot.C))
         partials = Pointer(Slot.WORKSPACE, workspace_bytes)
-        factors = Group(
-            (
-                *scale_pointers(problem),
-                *map(uint32, scale_steps(problem)),
-                uint32(has_row_scales(problem)),
-                *alpha_and_beta(problem),
-                *fusion_members(problem),
-            )
-        )
+        factors = _factors(problem)
         arguments: tuple[Argument, ...] = (
             a,
-            b,
+            _b_argument(problem),
             c,
             partials,
             *(int64(each.ld) for each in strides),
@@ -274,6 +231,30 @@ class Tile(MatrixFamily[TileAlgorithm, MatrixProblem]):
         return LaunchPlan(
             tuple(launches), workspace_bytes, 1 if key.algorithm.pad_k else VECTOR_BYTES
         )
+
+
+def _b_argument(problem: MatrixProblem) -> Argument:
+    if isinstance(problem, Problem) and problem.weight_format:
+        return weights_argument(problem, "b", *WEIGHT_SCALE_NAMES)
+    return Pointer(Slot.B, problem.matrices[Slot.B].span_bytes)
+
+
+def _factors(problem: MatrixProblem) -> Group:
+    """A Factors of native/tile/epilogue.h."""
+    scales, block_scales = scale_pointers(problem), []
+    if isinstance(problem, Problem) and has_block_scales(problem):
+        scales, block_scales = [int64(0), int64(0)], block_scale_members(problem)
+    return Group(
+        (
+            *scales,
+            *map(uint32, scale_steps(problem)),
+            uint32(has_row_scales(problem)),
+            *alpha_and_beta(problem),
+            *fusion_members(problem),
+            *output_scale_members(problem),
+            *block_scales,
+        )
+    )
 
 
 def _cdna_cost_traits(geometry: Geometry) -> CostTraits:

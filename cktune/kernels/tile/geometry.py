@@ -12,6 +12,8 @@ from cktune.model.types import DataType, Layout
 from cktune.ops.conv import CONV
 
 VECTOR_BYTES = 16
+LONGEST_VECTOR_LD = 1 << 22
+"""Below it, offsets within a tile fit in 32 bits."""
 COMFORTABLE_LOAD = 0.7
 """The share of its registers that a thread can need and still leave the compiler enough."""
 STREAM_K_BLOCKS_PER_UNIT = 2
@@ -20,6 +22,7 @@ _LARGEST_SPLIT = 64
 _FEWEST_STAGES, _MOST_STAGES = 3, 8
 _BYTES_IN_FLIGHT = 32 << 10  # What the mem pipeline aims to keep loading on each compute unit.
 _OTHER_REGISTERS = 24  # Addresses and counters.
+_DECODING_REGISTERS = 8
 
 
 @cache
@@ -54,6 +57,8 @@ class Geometry:
         self.waves = self.wave.m * self.wave.n
         self.threads = self.waves * self.arch.wave_size
         self.buffer_bytes = (self.tile.m + self.tile.n) * self.tile.k * self.element_bytes
+        self.dequantises = key.signature.b_dtype.bits < key.signature.dtype.bits
+        """Whether B is quantised weights, which become A's type on their way to shared memory."""
         self.direct_copies = (
             algorithm.pipeline is TilePipeline.COMPV4 and self.arch.backend is Backend.CUDA
         )
@@ -64,8 +69,9 @@ class Geometry:
         self.ring_steps = 1
         if algorithm.pipeline is TilePipeline.MEM:
             resident_blocks = max(1, 4 // self.waves)
+            step_bytes = self.tile.m * self.tile.k * self.element_bytes + self._b_step_bytes
             self.ring_steps = max(
-                2, min(8, ceil_div(_BYTES_IN_FLIGHT // resident_blocks, self.buffer_bytes))
+                2, min(8, ceil_div(_BYTES_IN_FLIGHT // resident_blocks, step_bytes))
             )
             # Compilers unpack the bytes of a transposed operand as soon as they are loaded.
             if self.element_bytes == 1 and key.signature.layout is not Layout.RCR:
@@ -84,6 +90,11 @@ class Geometry:
         self.shared_bytes = loop_bytes
         if algorithm.epilogue is Epilogue.CSHUFFLE:  # It reuses the main loop's shared memory.
             self.shared_bytes = max(loop_bytes, self._shuffle_bytes(self.shuffle_repeats))
+
+    @property
+    def _b_step_bytes(self) -> int:
+        """In global memory."""
+        return self.tile.n * self.tile.k * self.key.signature.b_dtype.bits // 8
 
     def _shuffle_bytes(self, repeats: int) -> int:
         return self.waves * self.warp.m * (4 * repeats * self.warp.n + 16)
@@ -105,6 +116,7 @@ class Geometry:
             self.arch.direct_lds_loads
             and self.key.algorithm.pipeline is TilePipeline.COMPV4
             and self.key.signature.layout is Layout.RCR
+            and not self.dequantises
             and self.tile.m % pass_lines == self.tile.n % pass_lines == 0
         )
 
@@ -135,7 +147,8 @@ class Geometry:
         unit, blocks = self.arch.unit, STREAM_K_BLOCKS_PER_UNIT
         if not (unit and self.key.algorithm.stream_k):
             return 1
-        if self.key.algorithm.pipeline is TilePipeline.MEM or self.key.signature.op == CONV:
+        is_conv = self.key.signature.op == CONV
+        if self.key.algorithm.pipeline is TilePipeline.MEM or is_conv or self.dequantises:
             return 1  # Their registers are too hard to predict, and a spill costs more.
         registers = 4 * self.least_registers() // 3
         fitting = min(unit.resident_blocks(self.waves, registers, self.shared_bytes).values())
@@ -146,10 +159,13 @@ class Geometry:
         rows, columns = self.tile.m // self.wave.m, self.tile.n // self.wave.n
         sums = rows * columns // self.arch.wave_size
         layout, staged = self.key.signature.product_layout, 0
-        for lines, k_major in (
-            (self.tile.m, layout.a_row_major),
-            (self.tile.n, not layout.b_row_major),
-        ):
+        plain_operands = [(self.tile.m, layout.a_row_major)]
+        if self.dequantises:  # Each vector has a scale, a zero point and two offsets.
+            vectors = ceil_div(self._b_step_bytes, VECTOR_BYTES * self.threads)
+            staged += vectors * (6 * self.ring_steps + 2) + _DECODING_REGISTERS
+        else:
+            plain_operands.append((self.tile.n, not layout.b_row_major))
+        for lines, k_major in plain_operands:
             vectors = ceil_div(
                 lines * self.tile.k * self.element_bytes, VECTOR_BYTES * self.threads
             )
@@ -179,6 +195,15 @@ class Geometry:
     def register_load(self) -> float:
         """Beyond 256 registers CDNA has only accumulation ones, which hold nothing but sums."""
         needed, sums = self.least_registers(), self.tile.m * self.tile.n // self.threads
+        return max(needed / self.register_budget, (needed - sums) / 256)
+
+    def block_scaled_register_load(self) -> float:
+        """With block scales a thread also holds a step's own sums, and its rows' scales and their
+        offsets. The total is not an MFMA's, so on CDNA it counts against the first 256."""
+        sums = self.tile.m * self.tile.n // self.threads
+        rows = self.tile.m // (self.wave.m * self.warp.m)
+        rows *= 2 if self.arch.backend is Backend.CUDA else 1
+        needed = self.least_registers() + sums + 2 * rows
         return max(needed / self.register_budget, (needed - sums) / 256)
 
     def violation(self) -> str | None:
@@ -239,6 +264,8 @@ class Geometry:
             return "only compv4 has a ring of stages"
         if not _FEWEST_STAGES <= stages <= _MOST_STAGES:
             return f"stages must be 0, for two buffers, or from {_FEWEST_STAGES} to {_MOST_STAGES}"
+        if self.dequantises:
+            return "quantised weights go through registers, so they take no ring of stages"
         if self.instruction is None:
             return "a ring of stages needs mma.sync, which has no fp32"
         if self.element_bytes == 1 and self.key.signature.product_layout is not Layout.RCR:
