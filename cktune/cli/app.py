@@ -17,6 +17,7 @@ from cktune.cli.help import INSPECT, TRACK, TUNE, USE, Command, Group
 from cktune.cli.imports import import_files
 from cktune.cli.report import report
 from cktune.cli.streams import guarded_stderr, guarded_stdout
+from cktune.cli.trend import trend
 from cktune.cli.tune import tune
 from cktune.cli.verify import verify
 from cktune.cli.write import write
@@ -117,6 +118,7 @@ _add(
     "baseline.json",
     "baseline.json --threshold 5% --junit gate.xml",
 )
+_add(TRACK, "trend", trend, "history/*.json -o trend.html", "ranking.json --json")
 _add(TRACK, "compare", gate.compare, "old.json new.json", "monday.records tuesday.records --json")
 _add(
     INSPECT,

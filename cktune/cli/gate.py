@@ -197,6 +197,10 @@ def check(
     ] = None,
     device: options.DeviceName = "auto",
     timeout: options.Timeout = None,
+    commit: Annotated[
+        str | None,
+        Option(metavar="ID", help="What --json names for `cktune trend`; by default git's HEAD."),
+    ] = None,
     markdown: Markdown = None,
     junit: Junit = None,
     as_json: options.Json = False,
@@ -206,10 +210,12 @@ def check(
     The baseline's own kernels are timed in the same rounds as today's.
     """
     from cktune.gate.baseline import Baseline
+    from cktune.gate.commit import checked_out_commit
     from cktune.gate.gated_set import GatedSet
     from cktune.gate.static import check_static
     from cktune.gate.timed import TimedGate
     from cktune.gate.workload import WorkloadSource
+    from cktune.model.records import now
     from cktune.report.progress import ProgressDisplay
     from cktune.runtime.discovery import resolve_arch
 
@@ -239,7 +245,8 @@ def check(
             outcome = TimedGate(target, timeout, progress).check(gated, share)
         else:
             outcome = check_static(gated, progress)
-    outcome = replace(outcome, notes=(*outcome.notes, *notes))
+    commit = commit or checked_out_commit()
+    outcome = replace(outcome, notes=(*outcome.notes, *notes), timestamp=now(), commit=commit)
     _conclude(outcome.under(accept or [], strict), markdown, junit, as_json)
 
 

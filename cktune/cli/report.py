@@ -8,7 +8,7 @@ from typer import Argument, Option
 from cktune.cli import options
 from cktune.cli.console import note, say, show_json
 from cktune.cli.paths import workload_files
-from cktune.errors import InputError, extra
+from cktune.errors import InputError
 from cktune.files import parsing, replace_file
 from cktune.outputs import FileKind, check_outputs
 
@@ -67,8 +67,7 @@ def report(
     if output and ending == ".md":
         replace_file(output, summary.as_markdown(savings).encode())
     elif output:
-        with extra("report"):
-            from cktune.report.page import as_html
+        from cktune.report.page import as_html
 
         replace_file(output, as_html(savings, path.name).encode())
     if as_json:

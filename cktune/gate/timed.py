@@ -111,7 +111,16 @@ class TimedGate:
                 "That is the machine, which affects both sides alike, and no verdict rests on it."
             )
         title = f"Gate on {self._device.model}"
-        return Outcome(title, choice.arch, tuple(findings), threshold, tuple(notes), drift)
+        return Outcome(
+            title,
+            choice.arch,
+            tuple(findings),
+            threshold,
+            tuple(notes),
+            drift,
+            device=self._device.model,
+            method=METHOD,
+        )
 
     def _changes(self, baseline: Baseline, compiler: str) -> list[str]:
         then, today = baseline.environment, environment_of(self._device)
@@ -332,6 +341,8 @@ def _look(
     return replace(
         blank,
         **evidence._asdict(),
+        digest=today.digest,
+        baseline_digest=entry.contender.digest,
         time_us=old_us * evidence.ratio,
         baseline_time_us=old_us,
         drift=old_us / entry.time_us,

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from typing import Self
 
+from cktune.model.arch import DeviceModel
 from cktune.model.problems import AnyProblem
 from cktune.model.records import Status
 from cktune.model.types import Choice
@@ -60,6 +61,9 @@ class Finding:
     interval: Interval | None = None
     kernel: str | None = None
     baseline_kernel: str | None = None
+    digest: str | None = None
+    """Of the kernel's machine code and plan. A library's kernel has none."""
+    baseline_digest: str | None = None
     time_us: float | None = None
     baseline_time_us: float | None = None
     drift: float | None = None
@@ -81,6 +85,11 @@ class Outcome:
     drift: float | None = None
     advisory: bool = False
     strict: bool = False
+    device: DeviceModel | None = None
+    """This and the method are those of a timed check."""
+    method: str | None = None
+    timestamp: str | None = None
+    commit: str | None = None
 
     def under(self, accept: Sequence[str], strict: bool) -> Self:
         """`accept` are names or patterns whose slowdown is allowed. No fault ever is."""

@@ -1,4 +1,4 @@
-"""The report's figures."""
+"""The figures of reports and trends."""
 
 import html
 import math
@@ -8,14 +8,17 @@ from typing import Any
 
 from plotly import graph_objects as go
 
+from cktune.gate.trend import Trend
 from cktune.report.escaping import printable
 from cktune.report.savings import Line, Savings
 from cktune.report.speedups import Result
 from cktune.report.summary import speedup_text, winner
+from cktune.report.tables import short_name
+from cktune.report.trend import label, largest_steps, percent
 
 MOST_SHOWN = 48
 """Problems in a chart that names each. The roofline and the table have them all."""
-_LONGEST_LABEL = 44
+_LONGEST_LABEL, _MOST_TICKS = 44, 5
 _OURS, _LOSS, _VENDOR, _INK, _GRID = "#1f6feb", "#d9730d", "#8c959f", "#24292f", "#e6eaef"
 _TIE = "#afb8c1"
 _TINTS = ("#a5c8f7", "#a7e0b8", "#f9d98c", "#d9bdf5", "#f7b3b8", "#9fe0e0", "#d5e69a", "#f5c6a0")
@@ -126,6 +129,44 @@ def winners(savings: Savings) -> go.Figure:
         _ticks(rows), title_text="N x K" if plain else "", autorange="reversed", zeroline=False
     )
     return figure.update_layout(barmode="overlay")
+
+
+def history(trend: Trend) -> go.Figure:
+    """Runs are evenly spaced, as commits are in a log."""
+    places, labels = list(range(len(trend.runs))), list(map(label, trend.runs))
+    facts = (
+        [
+            name,
+            f"{run.timestamp:%Y-%m-%d %H:%M} UTC" if run.timestamp else "",
+            f"measured {run.time_us:,.2f} µs",
+            short_name(run.kernel, run.device.arch),
+        ]
+        for name, run in zip(labels, trend.runs, strict=True)
+    )
+    hover = {"hovertext": ["<br>".join(map(_text, filter(None, each))) for each in facts]}
+    figure = _figure(240)
+    for times, marker in (
+        ([run.time_us for run in trend.runs], {"color": _TIE, "symbol": "circle-open"}),
+        (trend.corrected_us, {"color": _OURS}),
+    ):
+        figure.add_scatter(
+            x=places, y=times, mode="markers", marker=marker, hoverinfo="text", **hover
+        )
+    line = {"color": _INK, "width": 1.5, "shape": "hvh" if trend.steps else "linear"}
+    figure.add_scatter(x=places, y=trend.fitted_us, mode="lines", line=line, hoverinfo="skip")
+    for run, change in largest_steps(trend):
+        figure.add_annotation(
+            x=run,
+            y=trend.fitted_us[run],
+            text=f"{percent(change)} at {_label(labels[run])}",
+            font_color=_LOSS if change > 0 else _OURS,
+            bgcolor="white",
+            ax=-50 if run > len(places) / 2 else 50,
+            ay=-36,
+        )
+    ticks = places[:: math.ceil(len(places) / _MOST_TICKS)]
+    figure.update_xaxes(_ticks([labels[place] for place in ticks]), zeroline=False)
+    return figure.update_xaxes(tickvals=ticks).update_yaxes(title_text="µs")
 
 
 def _tile_or_library(line: Line, arch: str) -> str:

@@ -1,18 +1,14 @@
 """Records as a pandas DataFrame."""
 
-from __future__ import annotations
-
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from cktune.errors import extra
+from pandas import DataFrame
+
 from cktune.model.records import Record
 from cktune.report import results
 from cktune.tuning.merging import gather_records
-
-if TYPE_CHECKING:
-    from pandas import DataFrame
 
 
 def load_records(
@@ -23,9 +19,6 @@ def load_records(
     A source is a folder or file of records, or a ranking, which stands for those beside it.
     With `libraries`, the vendor libraries' kernels get rows too.
     """
-    with extra("report"):
-        from pandas import DataFrame
-
     records = gather_records([Path(each) for each in (source, *others)])
     return DataFrame([row for record in records for row in _rows(record, libraries)])
 

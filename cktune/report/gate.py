@@ -25,6 +25,10 @@ def document(outcome: Outcome) -> dict[str, Any]:
         "threshold": outcome.threshold,
         "advisory": outcome.advisory,
         "drift": outcome.drift,
+        "device": outcome.device and vars(outcome.device),
+        "method": outcome.method,
+        "timestamp": outcome.timestamp,
+        "commit": outcome.commit,
         "notes": outcome.notes,
         "results": [
             vars(finding) | {"problem": finding.problem and finding.problem.to_json()}

@@ -30,11 +30,14 @@ class _Column:
     width: int
 
     @property
-    def typical_word(self) -> int:
-        """The median length of a cell's longest word."""
-        words = (cell.plain.split() for cell in self.cells[1:])
-        longest = [max(map(cell_len, each)) for each in words if each]
-        return statistics.median_high(longest or [0])
+    def room_to_wrap(self) -> int:
+        """The least width in which most cells stay whole, or else wrap as readable prose."""
+        needs = [
+            max(min(cell.cell_len, _NARROWEST_PROSE), *map(cell_len, cell.plain.split()))
+            for cell in self.cells
+            if cell.plain.strip()
+        ]
+        return statistics.median_high(needs)
 
 
 class Table:
@@ -98,7 +101,7 @@ def _bands(columns: list[_Column], width: int) -> list[list[_Column]]:
     bands = [columns[:beside_name]]
     for column in columns[beside_name:]:
         room = width - _width_of(bands[-1]) - len(_GAP)
-        can_wrap = column is columns[-1] and room >= max(_NARROWEST_PROSE, column.typical_word)
+        can_wrap = column is columns[-1] and room >= column.room_to_wrap
         if column.width > room and not can_wrap:
             indent = _Column([Text()] * len(column.cells), False, 0)
             bands.append([indent])

@@ -27,6 +27,7 @@ WRITERS = {
     "import w.csv -o {}": (".csv", None),
     "import times.csv --arch=gfx942 -o {}": (".json", "r.json"),
     "report r.json -o {}": (".md", None),
+    "trend r.json -o {}": (".html", None),
     "compare r.json r.json --markdown {}": (".md", None),
     "compare r.json r.json --junit {}": ("", None),
     "gate check static.json --markdown {}": (".md", None),

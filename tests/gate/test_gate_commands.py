@@ -15,7 +15,7 @@ from cktune.gate.baseline import Baseline
 from cktune.model.plan import LaunchPlan
 from cktune.model.source import CodeObject
 from tests.own_kernels import host_source, write_set
-from tests.support import ROOT, cli, cpu_kernel, python
+from tests.support import CPU, ROOT, cli, cpu_kernel, python
 
 SLOW_ON_M_16 = "if (m == 16) usleep(3000)"
 NAME = "[bold]a|b`<img>@x\x1b]"
@@ -53,6 +53,28 @@ def test_an_unchanged_build_is_timed_and_passes(baseline, capsys):
     for result in done.json["results"]:
         assert result["interval"][0] < result["ratio"] < result["interval"][1]
     assert cli(capsys, "compare", baseline, baseline, "--threshold=900%").code == 0
+
+
+def test_checks_say_where_and_when_they_ran_and_make_a_trend(
+    recorded, baseline, capsys, monkeypatch
+):
+    monkeypatch.chdir(baseline.parent)
+    git = "git", "-c", "user.name=n", "-c", "user.email=n@example.invalid"
+    subprocess.run([*git, "init", "-q"], check=True)
+    subprocess.run([*git, "commit", "-q", "--allow-empty", "-m", "First"], check=True)
+    head = subprocess.check_output([*git, "rev-parse", "HEAD"], text=True).strip()
+    before = check(capsys, baseline)
+    assert (before.json["commit"], before.json["device"]["arch"]) == (head, CPU)
+    write_set(recorded, host_source(before=SLOW_ON_M_16))
+    after = check(capsys, baseline, "--commit=v2")
+    (baseline.parent / "z.json").write_text(before.out)
+    (baseline.parent / "a.json").write_text(after.out)
+    slowed = cli(capsys, "trend", "a.json", "z.json", "--json").json["results"][0]
+    assert (slowed["name"], slowed["verdict"]) == (NAME, "slower")
+    assert (slowed["steps"][-1]["commit"], slowed["steps"][-1]["previous"]["commit"]) == (
+        "v2",
+        head,
+    )
 
 
 def test_an_edit_that_slows_one_problem_fails_in_every_report(recorded, baseline, capsys):

@@ -1,8 +1,6 @@
 """`report`, on made-up records whose sums are easy to follow, and on an H100's."""
 
-import shutil
 import statistics
-import sys
 from dataclasses import replace
 
 import pytest
@@ -144,54 +142,16 @@ def test_bad_input_exits_2(capsys, monkeypatch, ranking, arguments, message):
     assert (done.code, done.out, message in done.err) == (2, "", True)
 
 
-def test_a_missing_extra_exits_3_with_the_fix(capsys, monkeypatch, ranking):
-    monkeypatch.delitem(sys.modules, "cktune.report.page", raising=False)
-    monkeypatch.setitem(sys.modules, "jinja2", None)
-    done = cli(capsys, "report", ranking, "-o", ranking.with_suffix(".html"))
-    assert (done.code, '".[report]"' in done.err) == (3, True)
-
-
 def test_records_load_as_a_data_frame(ranking):
-    pytest.importorskip("pandas", reason="needs the report extra")
     frame = cktune.load_records(ranking)
     assert list(frame["status"]) == ["ok", "wrong", "ok", "ok", "ok", "unsupported"]
     assert (frame["count"] * (frame.vendor_time_us - frame.time_us)).sum() == 20
     assert frame.query("m == 2 and dtype == 'fp16'").samples_us.item() == (40,) * 7
 
 
-@pytest.fixture(scope="module")
-def browser():
-    pytest.importorskip("plotly", reason="needs the report extra")
-    playwright = pytest.importorskip("playwright.sync_api", reason="drives the browser")
-    if not (path := shutil.which("chromium") or shutil.which("google-chrome")):
-        pytest.skip("needs chromium on PATH")
-    with playwright.sync_playwright() as driver:
-        yield driver.chromium.launch(executable_path=path)
-
-
-@pytest.fixture
-def show(browser, capsys, tmp_path):
-    """Opens a report with no network. An error, a dialog or a request fails the test."""
-    context, events = browser.new_context(offline=True), []
-
-    def opened(source):
-        assert cli(capsys, "report", source, "-o", tmp_path / "r.html").code == 0
-        page = context.new_page()
-        page.on("pageerror", events.append)
-        page.on("dialog", lambda dialog: (events.append(dialog.message), dialog.dismiss()))
-        page.on("console", lambda message: message.type == "error" and events.append(message.text))
-        page.on("request", lambda r: r.is_navigation_request() or events.append(r.url))
-        page.goto((tmp_path / "r.html").as_uri())
-        return page
-
-    yield opened
-    context.close()
-    assert events == []
-
-
 def test_the_page_draws_its_charts_offline_and_fits_a_phone(show, tmp_path):
     records = (record(f"layer_{m}", m, 1, 8 + m / 10, 10) for m in range(1, 61))
-    page = show(store(tmp_path / "r.json", *records))
+    page = show("report", store(tmp_path / "r.json", *records))
     for chart in ("saved", "speedups", "winners"):
         assert page.locator(f"#{chart} .bars .point").count() == 48  # The most, of 60.
     assert page.locator("#roofline .scatterlayer path.point").count() == 120
@@ -201,7 +161,7 @@ def test_the_page_draws_its_charts_offline_and_fits_a_phone(show, tmp_path):
 
 
 def test_on_the_page_a_loss_points_left_and_users_text_stays_text(show, ranking):
-    page = show(ranking)
+    page = show("report", ranking)
     *wins, loss = (bar.bounding_box() for bar in page.locator("#speedups .bars .point").all())
     assert loss["x"] + loss["width"] == pytest.approx(wins[0]["x"], abs=1.5)
     assert page.inner_text("h1") == (
@@ -215,7 +175,7 @@ def test_on_the_page_a_loss_points_left_and_users_text_stays_text(show, ranking)
 
 
 def test_with_no_vendor_the_page_claims_no_saving(show, tmp_path):
-    page = show(store(tmp_path / "r.json", record("one", 1, 2, 15, None)))
+    page = show("report", store(tmp_path / "r.json", record("one", 1, 2, 15, None)))
     assert "no saving" in page.inner_text("h1")
     assert [chart.get_attribute("id") for chart in page.locator(".chart").all()] == [
         "winners",
