@@ -75,6 +75,7 @@ _add(
     "tune",
     tune,
     "llm_decode -o ranking.json --budget 2m",
+    "llm_decode --dry-run --arch H100",
     "shapes.csv -o ranking.json --device all",
     "shapes.csv -o part3.json --shard 3/8",
 )

@@ -20,14 +20,14 @@ Rows = list[tuple[str, str]]
 
 class Command(TyperCommand):
     def collect_usage_pieces(self, ctx: Any) -> list[str]:
-        pieces = []
+        arguments, options = [], []
         for parameter in self.params:
             if isinstance(parameter, TyperArgument):
                 name = str(parameter.metavar)
-                pieces.append(name if parameter.required else f"[{name}]")
+                arguments.append(name if parameter.required else f"[{name}]")
             elif parameter.required:
-                pieces.append(f"{min(parameter.opts, key=len)} {parameter.metavar}")
-        return [*pieces, "[OPTIONS]"]
+                options.append(f"{min(parameter.opts, key=len)} {parameter.metavar}")
+        return [*arguments, *options, "[OPTIONS]"]
 
     def format_help(self, ctx: Any, formatter: Any) -> None:
         _write_help(self, ctx, formatter, {})

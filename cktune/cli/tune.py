@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from collections.abc import Sequence
 
     from cktune.dispatch.ranking import Ranking
+    from cktune.model.arch import DeviceModel
     from cktune.model.problems import AnyProblem
     from cktune.model.records import Record
     from cktune.tuning.multi_device import DeviceTuner
@@ -38,9 +39,14 @@ _CLOSING_SECONDS, _CLOSING_SHARE = 1.0, 0.1
 def tune(
     workloads: options.Workloads,
     output: Annotated[
-        Path,
-        Option("--output", "-o", metavar="RANKING", help="Merge the winners into this ranking."),
-    ],
+        Path | None,
+        Option(
+            "--output",
+            "-o",
+            metavar="RANKING",
+            help="Merge the winners into this ranking. Required, except with --dry-run.",
+        ),
+    ] = None,
     budget: Annotated[
         str, Option(metavar="TIME", help="When to stop, compiling included: 90s, 10m or 2h.")
     ] = "10m",
@@ -86,6 +92,14 @@ def tune(
         ),
     ] = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Show the plan, and run nothing.")] = False,
+    arch: Annotated[
+        str | None,
+        Option(
+            "--arch",
+            metavar="ARCH",
+            help="With --dry-run, plan for a GPU that is not here: sm90, MI300X and so on.",
+        ),
+    ] = None,
     dtype: options.Dtype = None,
     layout: options.LayoutName = None,
     m: options.Sizes = None,
@@ -101,7 +115,7 @@ def tune(
     It searches every legal kernel, or only those of --set. The same command resumes.
     """
     began = time.monotonic()  # The imports take a share of a short budget.
-    from cktune.dispatch.ranking import editing, open_for_merging, ranked_device
+    from cktune.dispatch.ranking import Ranking, editing, open_for_merging, ranked_device
     from cktune.measure.compiler_pool import CompilerPool
     from cktune.measure.messages import Options
     from cktune.providers.registry import require
@@ -119,34 +133,45 @@ def tune(
 
     if scheduler and device.lower() == "all":
         raise InputError("A Dask worker has one device, so --device all does not go with it.")
+    if not (output or dry_run):
+        raise InputError("Name the ranking that the winners go into, as in -o ranking.json.")
+    if arch and (not dry_run or scheduler or device != "auto"):
+        raise InputError("--arch goes only with --dry-run, in place of --device and --scheduler.")
     check_ranking_outputs(output, records, [*workload_files(workloads), *(sets or ()), model])
     seconds = _seconds(budget)
     deadline = began + seconds - min(_CLOSING_SECONDS, _CLOSING_SHARE * seconds)
     workload = shard_of(
         read_workloads(workloads, dtype, layout, m, epilogue, tp, ep), *_shard(shard)
     )
-    wanted, named = ranked_device(output), tuple(providers or ())
-    writer = RecordWriter(folder := records or records_beside(output))
+    wanted, named = ranked_device(output) if output else None, tuple(providers or ())
+    folder = records or (records_beside(output) if output else None)
     with ExitStack() as cleanup:
-        if scheduler:
+        if arch:
+            devices = {arch: _absent_device(arch, wanted)}
+        elif scheduler:
             cluster = cleanup.enter_context(closing(Cluster(scheduler)))
             devices = multi_device.same_model(cluster.devices(device), wanted)
         else:
             local = every_device() if device.lower() == "all" else [open_for_timing(device)]
             devices = multi_device.same_model({one.spec: one.model for one in local}, wanted)
             require(named, next(one for one in local if one.spec in devices))
-        ranking = open_for_merging(output, kind := next(iter(devices.values())))
+        kind = next(iter(devices.values()))
+        ranking = open_for_merging(output, kind) if output else Ranking(kind)
         guide, names = guiding_model(model, ranking), tuple(map(_from_anywhere, sets or ()))
         space = SearchSpace(names, kind, guide, named)
         others = space.choice.other_providers(vendor, seconds)
         settings = Options(True, others, timeout, providers_suffice=space.choice.providers_suffice)
-        schedule = Schedule(workload, ranking, read_like(folder, kind), deadline, patience or 0)
-        note(f"Using {', '.join(devices)}: {kind}")
+        stored = read_like(folder, kind) if folder else []
+        schedule = Schedule(workload, ranking, stored, deadline, patience or 0)
+        note(f"Planning for {kind}" if arch else f"Using {', '.join(devices)}: {kind}")
         if dry_run:
             plan = report.plan(schedule, space, seconds * len(devices))
             if as_json:
                 return show_json({"device": vars(kind), "results": [], "plan": plan})
             return show(report.plan_table(schedule, plan))
+        assert output
+        assert folder
+        writer = RecordWriter(folder)
         for item in workload:
             if (name := ranking.incumbent(item.problem)) and not space.kernel(name):
                 warn_of_absence(name, item.problem)
@@ -172,6 +197,17 @@ def tune(
     outcome = report.outcome(workload, finished, schedule, kind)
     _show_results(outcome, finished, kept, open_for_merging(output, kind), as_json)
     raise Exit(0 if all(is_solved(record, settings) for record in outcome) else 1)
+
+
+def _absent_device(arch: str, ranked: DeviceModel | None) -> DeviceModel:
+    """The ranking's own device, so that the plan shows what is left to do, or a typical one."""
+    from cktune.model.arch import DeviceModel, architecture
+    from cktune.runtime.discovery import resolve_arch
+
+    target = architecture(resolve_arch(arch))
+    if ranked and ranked.arch == target.name:
+        return ranked
+    return DeviceModel("a typical device", target.name, target.typical.compute_units)
 
 
 def _seconds(text: str) -> float:

@@ -51,8 +51,9 @@ def test_help_fits_and_describes_every_command_and_option(capsys):
 
 
 def test_help_shows_what_is_required_and_the_defaults(capsys):
+    usage = cli(capsys, "gate", "record", "--help").out.splitlines()[0]
+    assert usage == "Usage: cktune gate record [WORKLOAD...] -o BASELINE [OPTIONS]"
     text = cli(capsys, "tune", "--help").out
-    assert text.startswith("Usage: cktune tune WORKLOAD... -o RANKING [OPTIONS]\n")
     assert "Default: 10m." in " ".join(text.split())
     problems = text.split("\nProblems:\n")[1].split("\n\n")[0]
     assert ("--dtype" in problems, "--device" in problems) == (True, False)
