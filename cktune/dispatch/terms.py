@@ -53,7 +53,7 @@ class Sizes(NamedTuple):
     @classmethod
     def of(cls, problem: AnyProblem) -> Self:
         dtype, _, out_dtype, *_ = problem.variant
-        numbers = [*problem.product, dtype.size, out_dtype.size]
+        numbers = [*problem.tiled_product, dtype.size, out_dtype.size]
         if matrices := problem.product_matrices:
             a, b, _ = matrices
             numbers += [a.row_major, not b.row_major]

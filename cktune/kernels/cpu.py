@@ -78,7 +78,7 @@ class Cpu(MatrixFamily[KernelAlgorithm, MatrixProblem]):
             return f"the tile's m and n must be multiples of warp {warp}'s"
         if tile.k % 16:
             return "tile k must be a multiple of 16, a cache line of fp32"
-        if (scratch := _scratch_bytes(key)) > _LARGEST_SCRATCH:
+        if (scratch := scratch_bytes(key)) > _LARGEST_SCRATCH:
             return f"the tile needs {scratch >> 20} MiB for each thread, and the limit is 16"
         if key.signature.split_k > _LARGEST_SPLIT:
             return f"split_k must be at most {_LARGEST_SPLIT}"
@@ -97,9 +97,9 @@ class Cpu(MatrixFamily[KernelAlgorithm, MatrixProblem]):
         }
 
     def source(self, key: KernelKey, problem: MatrixProblem | None) -> Source:
-        return assemble("cpu/gemm.cpp", key, problem, self._constants(key))
+        return assemble("cpu/gemm.cpp", key, problem, self.constants(key))
 
-    def _constants(self, key: KernelKey) -> dict[str, int | DataType]:
+    def constants(self, key: KernelKey) -> dict[str, int | DataType]:
         signature, tile, warp = key.signature, key.algorithm.tile, key.algorithm.warp
         return {
             "Element": signature.dtype,
@@ -113,7 +113,7 @@ class Cpu(MatrixFamily[KernelAlgorithm, MatrixProblem]):
             "kRegisterRows": warp.m,
             "kRegisterColumns": warp.n,
             "kSplitK": signature.split_k,
-            "kScratchBytes": _scratch_bytes(key),
+            "kScratchBytes": scratch_bytes(key),
         }
 
     def plan(self, key: KernelKey, problem: MatrixProblem, alignments: Alignments) -> LaunchPlan:
@@ -131,7 +131,7 @@ class Cpu(MatrixFamily[KernelAlgorithm, MatrixProblem]):
         epilogue = *fusion_members(problem), *output_scale_members(problem)
         last = Group((*output, *alpha_and_beta(problem), *epilogue)), Group(window_of(problem))
         blocks = ceil_div(m, tile.m) * ceil_div(n, tile.n) * batch * slices
-        multiply = Launch("gemm", blocks, 1, (*self._inputs(problem), *last), _scratch_bytes(key))
+        multiply = Launch("gemm", blocks, 1, (*self._inputs(problem), *last), scratch_bytes(key))
         if slices == 1:
             return LaunchPlan((multiply,))
         arguments = Pointer(Slot.WORKSPACE), int64(batch), int64(m), int64(n), *last
@@ -162,6 +162,6 @@ def _register_tiles(arch: Architecture) -> list[Shape]:
     ]
 
 
-def _scratch_bytes(key: KernelKey) -> int:
+def scratch_bytes(key: KernelKey) -> int:
     m, n, k = key.algorithm.tile
     return 4 * (n * k + m * n + (m + 16) * (k + 16)) + 64

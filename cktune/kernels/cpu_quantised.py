@@ -50,7 +50,7 @@ class CpuQuantised(Cpu):
     def source(self, key: KernelKey, problem: MatrixProblem | None) -> Source:
         dtype, b_dtype = key.signature.dtype, key.signature.b_dtype
         constants: dict[str, int | DataType] = {
-            **self._constants(key),
+            **self.constants(key),
             "BElement": b_dtype,
             "BScale": dtype if b_dtype.is_four_bit else DataType.FP32,
             "kFourBit": b_dtype.is_four_bit,
@@ -78,7 +78,7 @@ def _output_types(fields: Fields) -> tuple[DataType, ...]:
 
 
 def _operand(problem: Problem, name: str) -> Group:
-    """An Operand of native/cpu/quantised.cpp."""
+    """An Operand of native/cpu/operand.h."""
     operands = {operand.name: operand for operand in problem.operands}
     values, scales = operands[name], operands.get(f"scale_{name}")
     is_weights = name == "b" and problem.weight_format is not None

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from cktune.errors import InputError
 from cktune.kernels.cpu import Cpu
+from cktune.kernels.cpu_experts import CpuExperts
 from cktune.kernels.cpu_quantised import CpuQuantised
 from cktune.kernels.elementwise import Elementwise
 from cktune.kernels.family import Family, Fields, Knob
@@ -26,6 +27,7 @@ _BUILT_IN: tuple[Family[Any, Any], ...] = (
     Outer(),
     Cpu(),
     CpuQuantised(),
+    CpuExperts(),
     Patch(),
     Elementwise(),
 )

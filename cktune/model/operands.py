@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 from cktune.model.matrix import Matrix
 from cktune.model.plan import Pointer, Slot
-from cktune.model.routing import RoutingFill
+from cktune.model.routing import Router, RoutingFill
 
 
 class Role(Enum):
@@ -94,6 +94,8 @@ class OperandSpec:
     fill: Fill = _RANDOM_VALUES
     touched_elements: int | None = None
     """How many elements a launch uses, where that is not all of them."""
+    routed_by: Router | None = None
+    """Set where it has an equal part for each expert, and a launch uses those that get a row."""
     vectorised: bool = True
     """Whether kernels may access it in vectors, so that a plan's alignment applies to it."""
     broadcasts: bool = False
@@ -102,6 +104,8 @@ class OperandSpec:
     @property
     def touched_bytes(self) -> int:
         """What one launch uses of it, for rotation and the roofline. Padding is never used."""
+        if router := self.routed_by:
+            return self.tensor.payload_bytes // router.experts * router.touched_experts
         if self.touched_elements is None:
             return self.tensor.payload_bytes
         return self.tensor.bytes_of(self.touched_elements)

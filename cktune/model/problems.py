@@ -129,6 +129,11 @@ class AnyProblem(ABC):
         return None
 
     @property
+    def tiled_product(self) -> Product:
+        """Its `product` as kernels divide it into tiles, for the analytic model."""
+        return self.product
+
+    @property
     def reuse(self) -> float:
         """How often its `product` holds each element of the real inputs."""
         return 1.0

@@ -1,6 +1,7 @@
 """What grouped GEMMs and expert layers share: a stack of weight matrices, and a router."""
 
 import dataclasses
+import math
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar, Self
@@ -8,7 +9,7 @@ from typing import Any, ClassVar, Self
 from cktune.errors import InputError, unknown_name
 from cktune.model.matrix import Matrix
 from cktune.model.operands import OperandSpec, Role
-from cktune.model.problem_base import LARGEST_SIZE, Variant, whole
+from cktune.model.problem_base import LARGEST_SIZE, Product, Variant, whole
 from cktune.model.problems import AnyProblem
 from cktune.model.routing import Router
 from cktune.model.types import DataType, Layout, Scale
@@ -25,7 +26,7 @@ class RoutedProblem(AnyProblem):
     """Each row of activations is multiplied by the weights of the expert that it is routed to."""
 
     size_names: ClassVar[tuple[str, ...]]
-    """The fields that have no default. The first is the `load`."""
+    """The fields that have no default."""
 
     layout: Layout
     b_dtype: DataType
@@ -46,14 +47,13 @@ class RoutedProblem(AnyProblem):
         """The last fields of each subclass. `dtype` must have been set."""
         b_type = self.dtype if b_dtype is None else DataType.of(b_dtype)
         stated_group = None if group_size is None else whole("group_size", group_size)
-        usual_scale = Scale.BLOCK if b_type is DataType.FP8 else Scale.NONE
         if not isinstance(skew, int | float):
             raise InputError(f"skew must be a number, not {skew!r}.")
         vars(self).update(
             b_dtype=b_type,
             group_size=group_size_of(b_type, stated_group, row_length),
             zero_point=switch("zero_point", zero_point),
-            scale=usual_scale if scale is None else Scale.of(scale),
+            scale=_scale_of(b_type) if scale is None else Scale.of(scale),
             skew=float(skew),
         )
 
@@ -93,9 +93,7 @@ class RoutedProblem(AnyProblem):
 
     def _per_expert(self, operand: OperandSpec) -> OperandSpec:
         """An operand of which a launch reads only the part of each expert that gets a row."""
-        router, matrix = self.router, operand.tensor
-        each = matrix.batch * matrix.rows * matrix.columns // router.experts
-        return dataclasses.replace(operand, touched_elements=each * router.touched_experts)
+        return dataclasses.replace(operand, routed_by=self.router)
 
     def _why_invalid_sizes(self) -> str | None:
         for name in self.size_names:
@@ -114,10 +112,7 @@ class RoutedProblem(AnyProblem):
 
     def _why_invalid_weights(self, row_lengths: Mapping[str, int]) -> str | None:
         """`row_lengths` has the K of each product, under the name of its field."""
-        if (self.scale is Scale.BLOCK) != (self.b_dtype is DataType.FP8) or self.scale not in (
-            Scale.NONE,
-            Scale.BLOCK,
-        ):
+        if self.scale is not _scale_of(self.b_dtype):
             return "scale must be block for fp8 weights, and none for any others"
         if (self.group_size or self.zero_point) and not self.b_dtype.is_four_bit:
             return "only int4 and mxfp4 have a group_size or a zero_point"
@@ -131,9 +126,29 @@ class RoutedProblem(AnyProblem):
         return next(filter(None, reasons), None)
 
     @property
+    def load_name(self) -> str:
+        """The field that holds its `load`."""
+        return self.size_names[0]
+
+    @property
     def load(self) -> int:
-        size: int = getattr(self, self.size_names[0])
+        size: int = getattr(self, self.load_name)
         return size
+
+    def with_load(self, load: int) -> Self:
+        return self.changed(**{self.load_name: load})
+
+    @property
+    def tiled_product(self) -> Product:
+        """One product for each expert that is touched.
+
+        An expert's rows vary by their square root, and a few too many cost a whole tile more.
+        """
+        rows, n, k, _ = self.product
+        router = self.router
+        usual = rows / router.touched_experts
+        spread = math.sqrt(usual) if router.experts * router.ranks > router.top_k else 0
+        return Product(min(router.tokens, math.ceil(usual + spread)), n, k, router.touched_experts)
 
     def changed(self, **changes: Any) -> Self:
         """As `dataclasses.replace`, but weights that have the activations' type keep doing so."""
@@ -170,6 +185,10 @@ class RoutedProblem(AnyProblem):
     def __str__(self) -> str:
         unusual = (f"{name}={value}" for name, value in self.unusual.items())
         return " ".join([self.title, self.dtype, *unusual])
+
+
+def _scale_of(b_dtype: DataType) -> Scale:
+    return Scale.BLOCK if b_dtype is DataType.FP8 else Scale.NONE
 
 
 def switch(name: str, value: Any) -> bool:

@@ -28,7 +28,10 @@ class OperandOrder:
         later = [operand.name for operand in operands if operand.slot > Slot.C]
         in_formula = problem.fusion.tensors if problem.fusion else ()
         self._scale_names = [x for x in later if x in _ALL_SCALES and x not in in_formula]
-        self._d_names = dict.fromkeys(later[len(self._scale_names) :]).keys()
+        self._d_names = dict.fromkeys(x for x in later if x not in self._scale_names).keys()
+        as_passed = [*self._scale_names, *self._d_names]
+        self._later_places = None if as_passed == later else list(map(as_passed.index, later))
+        """Set where the scales are not the first of the later operands."""
 
     def by_name(self, operands: Mapping[str, Operand]) -> Sequence[Operand]:
         if operands.keys() == self._names:
@@ -53,6 +56,9 @@ class OperandOrder:
             operands += self._listed_scales(scales)
         if self._d_names or d_tensors is not None:
             operands += self._listed_d_tensors(d_tensors)
+        if places := self._later_places:
+            passed = operands[-len(places) :]
+            operands[-len(places) :] = [passed[place] for place in places]
         return operands
 
     def _listed_scales(self, scales: Scales) -> Sequence[Operand]:

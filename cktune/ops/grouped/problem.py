@@ -2,11 +2,10 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Self
 
 from cktune.model.matrix import Matrix
 from cktune.model.operands import OperandSpec, Role, operand_slots
-from cktune.model.plan import Slot
+from cktune.model.plan import Slot, ceil_div
 from cktune.model.problem_base import Product, whole
 from cktune.model.routed_problem import RoutedProblem
 from cktune.model.routing import GroupOffsets, Router
@@ -77,12 +76,9 @@ class GroupedProblem(RoutedProblem):
         return self.layout is Layout.CRR
 
     @property
-    def load(self) -> int:
+    def load_name(self) -> str:
         """The rows that the offsets divide."""
-        return self.k if self.is_weight_gradient else self.m
-
-    def with_load(self, load: int) -> Self:
-        return self.changed(k=load) if self.is_weight_gradient else self.changed(m=load)
+        return "k" if self.is_weight_gradient else "m"
 
     @property
     def router(self) -> Router:
@@ -115,6 +111,12 @@ class GroupedProblem(RoutedProblem):
     @property
     def product(self) -> Product:
         return Product(self.m, self.n, self.k, 1)
+
+    @property
+    def tiled_product(self) -> Product:
+        if self.is_weight_gradient:
+            return Product(self.m, self.n, ceil_div(self.k, self.groups), self.groups)
+        return super().tiled_product
 
     @property
     def flops(self) -> int:

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Self
 
 from cktune.model.matrix import Matrix
 from cktune.model.operands import OperandSpec, RandomValues, Role, operand_slots
@@ -122,9 +121,6 @@ class MoeProblem(RoutedProblem):
     def slots(self) -> int:
         """The number of (token, choice) pairs. Slot `t * top_k + j` is token t's j-th choice."""
         return self.tokens * self.top_k
-
-    def with_load(self, load: int) -> Self:
-        return self.changed(tokens=load)
 
     @property
     def router(self) -> Router:
