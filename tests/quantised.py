@@ -6,12 +6,10 @@ import numpy as np
 from cktune.model.arch import architecture
 from cktune.model.formula import Formula
 from cktune.model.operands import RandomBytes
-from cktune.model.plan import ALIGNED
 from cktune.runtime.buffers import numpy_type
 from cktune.runtime.discovery import open_device
-from cktune.verify.checks import Checks
-from cktune.verify.verifier import KernelUnderTest, Verifier
 from tests.formula_reference import evaluate
+from tests.providers import proof
 from tests.support import CPU, array_for
 
 E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
@@ -86,6 +84,4 @@ def assert_exact(kernel, problem, device="cpu", seed=0):
 
 def fault_of(kernel, problem, device="cpu"):
     """What cktune's own two passes find wrong with it, or None."""
-    checks = Checks(open_device(device), problem, 0)
-    executable = kernel.executable(problem, checks.device, ALIGNED)
-    return Verifier(checks).fault(KernelUnderTest(checks, executable, executable.workspace_bytes))
+    return proof.fault_of(kernel, problem, open_device(device))

@@ -44,21 +44,31 @@ CKTUNE_INLINE fp32 widen(bf8 value) { return float8::Format<2>::widen(value.bits
 
 #if defined(__CUDACC_RTC__) && __CUDA_ARCH__ >= 890
 
-CKTUNE_INLINE void narrow(fp8& to, fp32 value) {
+template <class Element>
+CKTUNE_INLINE u16 round_float8_pair(fp32 low, fp32 high) {
   u16 pair;
-  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %1;" : "=h"(pair) : "f"(value));
-  to.bits = pair;
+  if constexpr (kSame<Element, fp8>) {
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+  }
+  return pair;
 }
 
-CKTUNE_INLINE void narrow(bf8& to, fp32 value) {
-  u16 pair;
-  asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %1;" : "=h"(pair) : "f"(value));
-  to.bits = pair;
-}
+CKTUNE_INLINE void narrow(fp8& to, fp32 value) { to.bits = round_float8_pair<fp8>(value, 0); }
+CKTUNE_INLINE void narrow(bf8& to, fp32 value) { to.bits = round_float8_pair<bf8>(value, 0); }
 
 #else
 
 CKTUNE_INLINE void narrow(fp8& to, fp32 value) { to.bits = float8::Format<3>::narrow(value); }
 CKTUNE_INLINE void narrow(bf8& to, fp32 value) { to.bits = float8::Format<2>::narrow(value); }
+
+template <class Element>
+CKTUNE_INLINE u16 round_float8_pair(fp32 low, fp32 high) {
+  Element pair[2];
+  narrow(pair[0], low);
+  narrow(pair[1], high);
+  return pair[1].bits << 8 | pair[0].bits;
+}
 
 #endif

@@ -87,6 +87,13 @@ struct Barrier {
   void arrive_and_expect(unsigned bytes) const {
     arrive_at(emulator::mbarrier(emulator::own_rank(), address), bytes);
   }
+  void arrive_after_copies() const {
+    emulator::MBarrier& barrier = emulator::mbarrier(emulator::own_rank(), address);
+    emulator::defer([&barrier] { arrive_at(barrier, 0); });
+  }
+  bool has_passed(unsigned phase) const {
+    return emulator::mbarrier(emulator::own_rank(), address).phase % 2 != phase;
+  }
   void wait(unsigned phase) const { emulator::await_phase(address, phase); }
   void wait_for_cluster(unsigned phase) const { wait(phase); }
 };
@@ -187,6 +194,16 @@ inline void send_to_block(unsigned rank, unsigned to, const void* four, Barrier 
                            [=](unsigned char* place) { memcpy(place, &words, 16); });
 }
 
+// As with TMA, the destination is poisoned at once and filled as late as possible.
+inline void copy_word(unsigned to, const void* from) {
+  unsigned char* place = own_shared(to, 4, 4);
+  memset(place, emulator::kPoison, 4);
+  emulator::check_global(from, 4, 4);
+  emulator::defer([=] { memcpy(place, from, 4); });
+}
+
+inline void wait_for_copied_words() {}
+
 inline void store_to_l2(void* to, const void* four) {
   memcpy(emulator::check_global(to, 16, 16), four, 16);
 }
@@ -231,6 +248,7 @@ template <int kRegisters>
 void claim_registers() {}
 template <class Coordinates>
 void tma_prefetch(const TensorMap&, Coordinates) {}
+inline unsigned kept_in_register(unsigned value) { return value; }
 inline void prefetch_map(const TensorMap&) {}
 inline void prefetch_line(const void*) {}
 inline void prefetch_to_l2(const void*) {}
@@ -238,5 +256,6 @@ inline void fence_for_tma() {}
 inline void wgmma_fence() {}
 inline void fence_operand(float&) {}
 inline void fence_operand(int&) {}
+inline void fence_operand(unsigned long long&) {}
 
 }  // namespace hopper

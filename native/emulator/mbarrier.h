@@ -42,6 +42,15 @@ inline void await_phase(unsigned address, unsigned parity) {
   while (barrier.phase % 2 == parity) await_change(barrier.phase, "an mbarrier");
 }
 
+// Runs the action for this thread, after all earlier transfers, when no thread can go on without.
+template <class Action>
+void defer(Action action) {
+  cluster->transfers.add([=, block = machine.block, thread = machine.thread] {
+    machine.block = block, machine.thread = thread, machine.too_early = false;
+    action();
+  });
+}
+
 // The destination is poisoned now, and write(destination) fills it only when no thread can go on
 // without. So a kernel gets NaN both if it refills a buffer too early and if it reads one too
 // early.
@@ -50,8 +59,7 @@ void start_transfer(unsigned rank, unsigned to, unsigned size, unsigned alignmen
                     Write write) {
   memset(shared_bytes(rank, to, size, alignment), kPoison, size);
   mbarrier(rank, landed);
-  cluster->transfers.add([=, block = machine.block, thread = machine.thread] {
-    machine.block = block, machine.thread = thread, machine.too_early = false;
+  defer([=] {
     write(shared_bytes(rank, to, size, alignment));
     MBarrier& barrier = mbarrier(rank, landed);
     barrier.bytes -= size;

@@ -22,7 +22,9 @@ struct DefaultChoices {
   using ColumnElement = fp16;
   using Sum = fp32;
   using Result = fp16;
-  static constexpr bool kFloat8 = false;  // The operands may have scales.
+  static constexpr bool kFloat8 = false;
+  // The instruction sums in int32. Its sums then become Sums, to be scaled.
+  static constexpr bool kConvertsIntegers = false;
   // The rows are the problem's N, so that a small M wastes little.
   static constexpr bool kSwapped = false;
   static constexpr bool kRowsKMajor = true;
@@ -41,6 +43,10 @@ struct DefaultChoices {
   static constexpr int kStages = 2;
   static constexpr int kPromotionBuffers = 0;
   static constexpr bool kInterwave = false;
+
+  // Block scales, as in hopper/block_scales.h. There are none unless they take some bytes.
+  static constexpr int kScaleBytes = 0;  // For each stage.
+  static constexpr int kScaleSegment = 128;
 
   // The schedule.
   static constexpr int kClusterM = 1;
@@ -71,6 +77,10 @@ struct DefaultChoices {
 template <class Choices>
 struct KernelConfig : Choices {
   static constexpr int kTileN = Choices::kWarpgroupsN * Choices::kWgmmaN;
+  static constexpr bool kBlockScaled = Choices::kScaleBytes > 0;
+  // Whether the epilogue may be given scales: one for each operand, or for each row and column.
+  static constexpr bool kScalesSums =
+      (Choices::kFloat8 && !kBlockScaled) || Choices::kConvertsIntegers;
   // The warpgroups and the warps that share one tile.
   static constexpr int kTileConsumers = Choices::kPingPong ? 1 : Choices::kConsumers;
   static constexpr int kTileWarps = 4 * kTileConsumers;

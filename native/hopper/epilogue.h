@@ -16,10 +16,13 @@ T& checked(T& element) {
 #define CKTUNE_CHECKED(element) element
 #endif
 
+// Only an 8-bit C has a scale.
 template <class Result, class Sum>
-CKTUNE_INLINE ResultPair<Result> rounded(Sum low, Sum high) {
+CKTUNE_INLINE ResultPair<Result> rounded(Sum low, Sum high, Sum scale = 1) {
   if constexpr (sizeof(Result) == 2) {
     return bit_cast<ResultPair<Result>>(round_pair<Result>(low, high));
+  } else if constexpr (sizeof(Result) == 1) {
+    return bit_cast<ResultPair<Result>>(round_float8_pair<Result>(low * scale, high * scale));
   } else {
     ResultPair<Result> pair;
     narrow(pair.at[0], low);
@@ -39,12 +42,12 @@ struct DirectStore {
   Result* first;
   i64 ld;
   int rows, columns;
-  Sum beta;
+  Sum beta, scale;
   bool pairs;
   FusedEpilogue<Config> fused;
 
   CKTUNE_INLINE DirectStore(const Output<Config>& c, const Extent& extent, WarpOrigin origin)
-      : ld(c.ld), beta(c.beta), fused(c, extent, origin) {
+      : ld(c.ld), beta(c.beta), scale(c.result_scale()), fused(c, extent, origin) {
     const int row = origin.row + lane() / 4, column = origin.column + lane() % 4 * 2;
     first = c.data + origin.batch * c.batch_stride + offset(row, column);
     rows = extent.rows - row;
@@ -77,7 +80,7 @@ struct DirectStore {
     for (int half = 0; half < 2; ++half) {
       const int row = 64 * mma + 8 * half, column = 8 * group;
       if (row >= rows || column >= columns) continue;
-      const Pair pair = rounded<Result>(four[2 * half], four[2 * half + 1]);
+      const Pair pair = rounded<Result>(four[2 * half], four[2 * half + 1], scale);
       Result* to = first + offset(row, column);
       if (pairs && column + 1 < columns) {
         CKTUNE_CHECKED(*reinterpret_cast<Pair*>(to)) = pair;
@@ -118,6 +121,7 @@ struct StagedStore {
   u32 buffers;
   Barrier old_landed;
   u32 next = 0, old_phase = 0;
+  u32 first_matrix = Config::kBlockScaled ? kept_in_register(swizzled_matrix_offset(0)) : 0;
 
   CKTUNE_INLINE static u32 swizzled(u32 offset) {
     return offset ^ (offset / 128 % (kLineBytes / 16) * 16);
@@ -129,9 +133,14 @@ struct StagedStore {
   }
 
   // The line that this lane names to stmatrix, for the 16 x 16 elements from `column` on.
-  CKTUNE_INLINE static u32 matrix_offset(int column) {
+  CKTUNE_INLINE static u32 swizzled_matrix_offset(int column) {
     return Config::kSwapped ? offset(lane() / 8 % 2 * 8, column + lane() / 16 * 8 + lane() % 8)
                             : offset(lane() % 16, column + lane() / 16 * 8);
+  }
+
+  CKTUNE_INLINE u32 matrix_offset(int column) const {
+    if constexpr (!Config::kBlockScaled) return swizzled_matrix_offset(column);
+    return first_matrix ^ column * (Config::kSwapped ? kLineBytes : sizeof(Result));
   }
 
   // Where the thread's accumulator i of those 16 x 16 goes.
@@ -239,6 +248,7 @@ struct StagedStore {
     if (!kConvolution && c.beta != 0) add_old(sums, origin);
     const FusedEpilogue<Config> fused(c, extent, origin);
     const Window window = extent.window(origin.batch);
+    const Sum scale = c.result_scale();
     for_each_box(sums, origin, [&](Sum* box, Coordinates at, int repeats, int mma, int first) {
       fused.apply(box + repeats / 2, mma, first + repeats, (Config::kStoreColumns - repeats) / 8);
       const u32 buffer = buffers + next * kBufferBytes;
@@ -248,10 +258,14 @@ struct StagedStore {
       CKTUNE_UNROLL
       for (int column = 0; column < Config::kStoreColumns; column += 16) {
         const Sum* v = box + column / 2;
-        const Pair pairs[4] = {rounded<Result>(v[0], v[1]), rounded<Result>(v[2], v[3]),
-                               rounded<Result>(v[4], v[5]), rounded<Result>(v[6], v[7])};
+        const Pair pairs[4] = {
+            rounded<Result>(v[0], v[1], scale), rounded<Result>(v[2], v[3], scale),
+            rounded<Result>(v[4], v[5], scale), rounded<Result>(v[6], v[7], scale)};
         if constexpr (sizeof(Result) == 2) {
           store_four_matrices<Config::kSwapped>(buffer + matrix_offset(column), pairs);
+        } else if constexpr (sizeof(Result) == 1 && !Config::kSwapped) {
+          CKTUNE_UNROLL
+          for (int i = 0; i < 4; ++i) store_element(buffer + sum_offset(column, 2 * i), pairs[i]);
         } else {
           CKTUNE_UNROLL
           for (int i = 0; i < 8; ++i) {

@@ -20,7 +20,7 @@ struct FusedEpilogue {
   static constexpr bool kOneVector = kTensorCount == 1 && Fusion::spread(0) != Fusion::kFull;
   static constexpr int kRun = kFewFreeRegisters && !kOneVector ? 4 : 8;
 
-  using Pair = ResultPair<typename Config::Result>;
+  using Pair = ResultPair<Stored>;
   using Packed = Words<sizeof(Pair)>;  // As a Pair, each 16-bit half would take a register.
 
   Fusion first;

@@ -4,8 +4,8 @@
 // It puts together the building blocks of this folder. A convolution differs only in its loads.
 #include "common/reflection.h"
 #include "common/relayout.h"
+#include "hopper/block_scales.h"
 #include "hopper/gemm_config.h"
-#include "hopper/main_loop.h"
 #include "hopper/packing.h"
 #include "hopper/partial_sums.h"
 #include "hopper/scheduler.h"
@@ -16,8 +16,8 @@ using RowTile = StageRing<Config>::RowTile;
 using ColumnTile = StageRing<Config>::ColumnTile;
 using ClusterSum = Either<Config::kStagedStore, SumByWarp<Config>, SumByGroup<Config>>::Type;
 
-// Shared memory: the ring, the epilogue's own space, then the barriers. Large partial sums reuse
-// the ring instead, at the price of one more cluster barrier.
+// Shared memory: the ring, the epilogue's own space, any scales, then the barriers. Large partial
+// sums reuse the ring instead, at the price of one more cluster barrier.
 constexpr bool kPartialsInRing =
     Config::kSplitInCluster && (Config::kStagedStore || Config::kEpilogueBytes == 0);
 static_assert(!Config::kStagedStore ||
@@ -26,13 +26,15 @@ static_assert(!Config::kSplitInCluster ||
               ClusterSum::kBytes <=
                   (kPartialsInRing ? StageRing<Config>::kBytes : Config::kEpilogueBytes));
 static_assert(StageRing<Config>::kBytes + Config::kEpilogueBytes +
+                  Config::kStages * Config::kScaleBytes +
                   8 * (2 * Config::kStages + 1 + 4 * Config::kConsumers) <=
               Config::kSharedBytes);
 
 // 384 threads enter with 168 registers each. ptxas does not check the sum, and a claim beyond it
-// would wait for ever.
+// would wait for ever. The warp that loads block scales needs the producers' larger share.
 constexpr bool kReallocateRegisters = Config::kThreads == 384;
 constexpr bool kManyAccumulators =
+    !Config::kBlockScaled &&
     4 * (Config::kGroups + Config::kPromotionBuffers * Config::kGroupsPerMma) > 176;
 constexpr int kProducerRegisters = kManyAccumulators ? 24 : 40;
 constexpr int kConsumerRegisters = kManyAccumulators ? 240 : 232;
@@ -141,6 +143,11 @@ CKTUNE_INLINE void consume(int warp, const Output<Config>& c, const TensorMap& o
   StagedStore<Config> staged{c, scheduler.extent, output_map,
                              ring.epilogue_space() + warp * StagedStore<Config>::kWarpBytes,
                              ring.old_landed(warp)};
+#if defined(CKTUNE_BLOCK_SCALED)
+  const ScaleReader<Config> scale_reader(warp);
+  // A shuffle keeps ptxas from reading the base again, from a special register, in every step.
+  ring.base = __shfl_sync(~0u, ring.base, 0);
+#endif
   WorkItem item = scheduler.first();
   const auto skip_item = [&] {
     ring.skip(item.steps);
@@ -151,8 +158,10 @@ CKTUNE_INLINE void consume(int warp, const Output<Config>& c, const TensorMap& o
   const Config::Sum factor = c.factor();  // Any scales arrive while the first stage does.
   if (Config::kInterwave && consumer == 1) OrderedBarrier{consumer}.signal();
 
+  constexpr bool kLooksAhead = Config::kBlockScaled && Config::kPersistent && !Config::kStreamK;
+  UpcomingTiles<Config> upcoming;
   for (bool second = consumer == 1; item.steps; second = true) {
-    const Tile tile = scheduler.tile(item.unit);
+    const Tile tile = kLooksAhead ? upcoming.take(scheduler, item.unit) : scheduler.tile(item.unit);
     const WarpOrigin origin{tile.batch, tile.row + 64 * offset.mma + warp % 4 * 16,
                             tile.column + offset.column};
     const Scaling<Config> scaling{c, scheduler.extent, origin, factor};
@@ -164,12 +173,20 @@ CKTUNE_INLINE void consume(int warp, const Output<Config>& c, const TensorMap& o
     FusedEpilogue<Config>::prefetch(c, scheduler.extent, origin);
     if (Config::kPingPong && second) OrderedBarrier{consumer}.wait();
     Accumulators<Config> sums;
+#if defined(CKTUNE_BLOCK_SCALED)
+    multiply_block_scaled<Config>(sums, scheduler, ring, scale_reader, consumer, item.steps);
+    signal_other_consumer();
+#else
     if constexpr (Config::kFloat8) {
       multiply_promoting<Config>(sums, scheduler, ring, consumer, item.steps);
       signal_other_consumer();
+    } else if constexpr (Config::kConvertsIntegers) {
+      multiply_and_convert<Config>(sums, scheduler, ring, offset, item.steps,
+                                   signal_other_consumer);
     } else {
       multiply<Config>(sums, scheduler, ring, offset, item.steps, signal_other_consumer);
     }
+#endif
 
     if constexpr (kPartialsInRing) cluster_sync();
     if constexpr (Config::kSplitInMemory) {
@@ -223,7 +240,7 @@ gemm(const __grid_constant__ TensorMap row_map, const __grid_constant__ TensorMa
   if (warp == 0) {
     static_assert(Config::kStages <= 32);
     if (threadIdx.x < Config::kStages) {
-      ring.barrier(threadIdx.x).initialise(1);
+      ring.barrier(threadIdx.x).initialise(Config::kBlockScaled ? 1 + 32 : 1);
       ring.barrier(Config::kStages + threadIdx.x)
           .initialise(Config::kTileWarps * Config::kMulticastBlocks);
     }
@@ -240,6 +257,11 @@ gemm(const __grid_constant__ TensorMap row_map, const __grid_constant__ TensorMa
 
   if (warp >= kProducerWarp) {
     if constexpr (kReallocateRegisters) release_registers<kProducerRegisters>();
+#if defined(CKTUNE_BLOCK_SCALED)
+    // It comes first, so that ptxas knows the warp to be converged and uses uniform registers.
+    if (warp == kProducerWarp + 1)
+      load_block_scales(extent.a_scales, extent.b_scales, scheduler, ring);
+#endif
     if (warp == kProducerWarp && elect_one()) produce(row_map, column_map, scheduler, ring);
     if constexpr (kPartialsInRing) {
       __syncwarp();

@@ -42,6 +42,10 @@ CKTUNE_INLINE bool elect_one() {
   return elected;
 }
 
+// The same value, through a shuffle. ptxas would otherwise make it again from a slow special
+// register, in the middle of a main loop. The whole warp must call this.
+CKTUNE_INLINE u32 kept_in_register(u32 value) { return __shfl_sync(~0u, value, threadIdx.x % 32); }
+
 CKTUNE_INLINE void named_barrier_sync(int id, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
@@ -85,6 +89,24 @@ struct Barrier {
                  : "memory");
   }
 
+  // Counts as this thread's arrival, once its copy_word()s so far have landed.
+  CKTUNE_INLINE void arrive_after_copies() const {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address) : "memory");
+  }
+
+  // Whether wait() would return at once. If so, this orders memory as that does.
+  CKTUNE_INLINE bool has_passed(u32 phase) const {
+    u32 passed;
+    asm volatile(
+        "{.reg .pred done;\n"
+        "mbarrier.test_wait.parity.shared::cta.b64 done, [%1], %2;\n"
+        "selp.u32 %0, 1, 0, done;}"
+        : "=r"(passed)
+        : "r"(address), "r"(phase)
+        : "memory");
+    return passed;
+  }
+
   // No watchdog: a trap in this loop makes ptxas spill the accumulators of large tiles.
   CKTUNE_INLINE void wait(u32 phase) const {
     asm volatile(
@@ -105,6 +127,12 @@ struct Barrier {
         : "memory");
   }
 };
+
+CKTUNE_INLINE void copy_word(u32 to, const void* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
+}
+
+CKTUNE_INLINE void wait_for_copied_words() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 CKTUNE_INLINE void prefetch_map(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
@@ -295,6 +323,7 @@ CKTUNE_INLINE void wgmma_wait() {
 CKTUNE_INLINE void fence_operand(float& accumulator) {
   asm volatile("" : "+f"(accumulator)::"memory");
 }
+CKTUNE_INLINE void fence_operand(u64& descriptor) { asm volatile("" : "+l"(descriptor)); }
 CKTUNE_INLINE void fence_operand(int& accumulator) {
   asm volatile("" : "+r"(accumulator)::"memory");
 }

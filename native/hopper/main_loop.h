@@ -4,7 +4,7 @@
 
 namespace hopper {
 
-// The descriptors of the ring's present stage. Making one waits until the stage has landed.
+// The descriptors of the ring's present stage. By default, making one waits until it has landed.
 template <class Config>
 struct Stage {
   using RowTile = typename StageRing<Config>::RowTile;
@@ -15,20 +15,22 @@ struct Stage {
 
   u64 rows, columns;
 
-  CKTUNE_INLINE Stage(const StageRing<Config>& ring, WarpgroupOffset<Config> offset)
+  CKTUNE_INLINE Stage(const StageRing<Config>& ring, WarpgroupOffset<Config> offset,
+                      bool waits = true)
       : rows(RowTile::descriptor(ring.row_tile()) + RowTile::advance(offset.mma, 0)),
         columns(ColumnTile::descriptor(ring.column_tile()) +
                 offset.column * ColumnTile::kLineBytes / 16) {
-    ring.full().wait(ring.phase);
+    if (waits) ring.full().wait(ring.phase);
   }
 
-  CKTUNE_INLINE void multiply(MmaAccumulators<Config>& sums, int mma, int step,
-                              bool accumulate) const {
+  template <class Sums>
+  CKTUNE_INLINE void multiply(Sums& sums, int mma, int step, bool accumulate) const {
     Config::wgmma(sums, rows + RowTile::advance(mma, step), columns + ColumnTile::advance(0, step),
                   accumulate);
   }
 
-  CKTUNE_INLINE void multiply(Accumulators<Config>& sums, bool accumulate) const {
+  template <class Sums>
+  CKTUNE_INLINE void multiply(Sums& sums, bool accumulate) const {
     wgmma_fence();
     CKTUNE_UNROLL
     for (int step = 0; step < 4 * kSlabs; ++step) {
@@ -41,11 +43,10 @@ struct Stage {
 };
 
 // One stage's wgmmas stay in flight while the next stage's are issued. `issued` is called when the
-// last are.
-template <class Config, class Scheduler, class Issued>
-CKTUNE_INLINE void multiply(Accumulators<Config>& sums, const Scheduler& scheduler,
-                            StageRing<Config>& ring, WarpgroupOffset<Config> offset, int steps,
-                            Issued issued) {
+// last are. The sums have the shape of Accumulators, and the instruction's type.
+template <class Config, class Sums, class Scheduler, class Issued>
+CKTUNE_INLINE void multiply(Sums& sums, const Scheduler& scheduler, StageRing<Config>& ring,
+                            WarpgroupOffset<Config> offset, int steps, Issued issued) {
   fence_operand(sums);
   Stage<Config>(ring, offset).multiply(sums, false);
   CKTUNE_NO_UNROLL
@@ -61,6 +62,19 @@ CKTUNE_INLINE void multiply(Accumulators<Config>& sums, const Scheduler& schedul
   fence_operand(sums);
   release_stage<Config>(ring.empty(), scheduler);
   ring.advance();
+}
+
+// For int8 with a floating-point C.
+template <class Config, class Scheduler, class Issued>
+CKTUNE_INLINE void multiply_and_convert(Accumulators<Config>& sums, const Scheduler& scheduler,
+                                        StageRing<Config>& ring, WarpgroupOffset<Config> offset,
+                                        int steps, Issued issued) {
+  int32 whole[Config::kMmasM][4 * Config::kGroupsPerMma];
+  multiply<Config>(whole, scheduler, ring, offset, steps, issued);
+  for_each_group(sums, [&](auto* four, int mma, int group) {
+    CKTUNE_UNROLL
+    for (int i = 0; i < 4; ++i) four[i] = whole[mma][4 * group + i];
+  });
 }
 
 // Makes two consumers take the tensor cores in turn.

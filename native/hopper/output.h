@@ -1,6 +1,7 @@
 // C, and what is done to a finished sum on its way there.
 #pragma once
 #include "common/conversions.h"
+#include "common/float8.h"
 #include "common/fusion.h"
 #include "hopper/accumulators.h"
 #include "hopper/extent.h"
@@ -27,11 +28,24 @@ struct Output {
 #if defined(CKTUNE_FUSED)
   Fusion fusion;
 #endif
+#if defined(CKTUNE_OUTPUT_SCALE)
+  const float* scale;
+#endif
+
+  // What a finished element is multiplied by, before it is rounded.
+  CKTUNE_INLINE Sum result_scale() const {
+#if defined(CKTUNE_OUTPUT_SCALE)
+    return load_global<float>(scale);
+#else
+    return 1;
+#endif
+  }
 
   // What every element is multiplied by.
   CKTUNE_INLINE Sum factor() const {
-    return Config::kFloat8 && row_scales && !scales_per_line ? alpha * *row_scales * *column_scales
-                                                             : alpha;
+    return Config::kScalesSums && row_scales && !scales_per_line
+               ? alpha * *row_scales * *column_scales
+               : alpha;
   }
 };
 
@@ -45,7 +59,7 @@ struct Scaling {
   WarpOrigin origin;
   Sum factor;
 
-  CKTUNE_INLINE bool per_line() const { return Config::kFloat8 && c.scales_per_line; }
+  CKTUNE_INLINE bool per_line() const { return Config::kScalesSums && c.scales_per_line; }
 
   CKTUNE_INLINE const float* of_row(int row) const {
     const i64 first = i64{origin.batch & extent.row_batches} * extent.rows;
@@ -74,6 +88,27 @@ struct Scaling {
     }
   }
 
+  // int8 has the widest tiles, with no registers for an address of each column. So these loads have
+  // predicates, and constant offsets from the first.
+  CKTUNE_INLINE void apply_lines_of_wide_tile(Accumulators<Config>& sums) const {
+    float of_rows[Config::kMmasM][2];
+    CKTUNE_UNROLL
+    for (int i = 0; i < 2 * Config::kMmasM; ++i)
+      of_rows[i / 2][i % 2] = *of_row(i / 2 * 64 + i % 2 * 8 + lane() / 4);
+    const float* first = of_column(lane() % 4 * 2);
+    const int columns = extent.columns - origin.column - lane() % 4 * 2;
+    CKTUNE_UNROLL
+    for (int i = 0; i < 2 * Config::kGroupsPerMma; ++i) {
+      const int column = i / 2 * 8 + i % 2, place = i / 2 * 4 + i % 2;
+      const float scale = column < columns ? load_global<float>(first + column) : 0;
+      CKTUNE_UNROLL
+      for (int mma = 0; mma < Config::kMmasM; ++mma) {
+        sums[mma][place] *= of_rows[mma][0] * scale;
+        sums[mma][place + 2] *= of_rows[mma][1] * scale;
+      }
+    }
+  }
+
   CKTUNE_INLINE void apply(Sum* four, int mma, int group) const {
     if (per_line()) apply_lines(four, mma, group);
     CKTUNE_UNROLL
@@ -81,7 +116,9 @@ struct Scaling {
   }
 
   CKTUNE_INLINE void apply(Accumulators<Config>& sums) const {
-    if (per_line()) {
+    if constexpr (Config::kConvertsIntegers) {
+      if (per_line()) apply_lines_of_wide_tile(sums);
+    } else if (per_line()) {
       for_each_group(sums, [&](Sum* four, int mma, int group) { apply_lines(four, mma, group); });
     }
     if (factor != 1) {

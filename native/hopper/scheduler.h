@@ -1,7 +1,7 @@
 // Which tiles a block works on, and which steps of K.
 #pragma once
 #include "common/stream_k.h"
-#include "hopper/config.h"
+#include "hopper/accumulators.h"
 #include "hopper/extent.h"
 
 namespace hopper {
@@ -86,6 +86,22 @@ struct TileScheduler {
             smaller(int(row * Config::kClusterM + cluster_row) * Config::kTileM, extent.last_row),
             smaller(int(column * Config::kClusterN + cluster_column) * Config::kTileN,
                     extent.last_column)};
+  }
+};
+
+// Finding a tile takes three divisions, during which the tensor cores would idle. So each lane of a
+// consumer warp finds one of the next 32. It is for units that lie a fixed number apart.
+template <class Config>
+struct UpcomingTiles {
+  Tile own = {};
+  u32 taken = 0;
+
+  CKTUNE_INLINE Tile take(const TileScheduler<Config>& scheduler, u32 unit) {
+    const u32 stride = (Config::kPingPong ? 2 : 1) * scheduler.clusters();
+    const u32 holder = taken++ % 32;
+    if (holder == 0) own = scheduler.tile(unit + lane() * stride);
+    const auto of_holder = [&](int value) { return int(__shfl_sync(~0u, value, holder)); };
+    return {of_holder(own.batch), of_holder(own.row), of_holder(own.column)};
   }
 };
 

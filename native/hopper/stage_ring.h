@@ -6,7 +6,7 @@
 namespace hopper {
 
 // A position in the ring. It carries on from one tile to the next. The stages start at `base`, and
-// are followed by the epilogue's space and then the barriers.
+// are followed by the epilogue's space, any block scales, and then the barriers.
 template <class Config>
 struct StageRing {
   using RowTile = OperandTile<typename Config::RowElement, Config::kTileM, Config::kTileK,
@@ -22,7 +22,10 @@ struct StageRing {
 
   CKTUNE_INLINE u32 epilogue_space() const { return base + kBytes; }
   CKTUNE_INLINE Barrier barrier(u32 i) const {
-    return {epilogue_space() + Config::kEpilogueBytes + 8 * i};
+    return {epilogue_space() + Config::kEpilogueBytes + kStages * Config::kScaleBytes + 8 * i};
+  }
+  CKTUNE_INLINE u32 scales() const {
+    return epilogue_space() + Config::kEpilogueBytes + stage * Config::kScaleBytes;
   }
   CKTUNE_INLINE Barrier full() const { return barrier(stage); }
   CKTUNE_INLINE Barrier empty() const { return barrier(kStages + stage); }

@@ -4,6 +4,7 @@ import random
 from functools import cache
 
 from cktune import KernelKey
+from cktune.kernels.common import output_types
 from cktune.kernels.families import spaces
 from cktune.kernels.patterns import _combinations, read_alternatives
 from cktune.model.types import DataType
@@ -34,6 +35,8 @@ def sample_keys(count=96):
     generator, keys, space = random.Random(90), {}, spaces("sm90")[0]
     while len(keys) < count:
         fields = {name: generator.choice(values) for name, values in _CHOICES.items()}
+        # hopper_quantised_cases.py has the outputs that need scales.
+        fields["out_dtype"] = output_types("gemm", {"dtype": DataType(fields["dtype"])})
         sides = [
             generator.choice([64, 128, 192, 256]),
             generator.choice([8, 16, 24, 40, 64, 104, 128, 192, 208, 256]),

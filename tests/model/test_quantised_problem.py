@@ -18,7 +18,7 @@ def test_it_is_stored_as_version_2_and_spelt_as_an_argument(problem, capsys):
     assert (read_problem(problem.to_json()), problem.format_version) == (problem, 2)
     selection = cli(capsys, "select", problem.as_argument(), "--arch", "avx2", "--json")
     assert selection.code == 0, selection.err
-    assert read_problem(selection.json["selections"][0]["problem"]) == problem
+    assert selection.json["selections"][0]["problem"] == problem.to_json() | {"count": 1}
 
 
 def test_other_problems_are_stored_as_before():

@@ -1,5 +1,6 @@
-// A stand-in for cuBLASLt that computes fp32 and bf16 products in host memory, column-major as the
-// library is. It refuses an attribute whose number or size is not that of CUDA 13's cublasLt.h.
+// A stand-in for cuBLASLt that computes fp32, bf16 and block-scaled fp8 products in host memory,
+// column-major as the library is. It refuses an attribute whose number or size is not that of CUDA
+// 13's cublasLt.h.
 //
 // It has one algorithm, with tiles 15, 20 and 23, which may split K. The heuristic offers tile 20
 // whole, and split with its sums in C's type. Tile 23 is the fastest, and tile 15 loses a term.
@@ -13,7 +14,7 @@
 namespace {
 
 constexpr int kSuccess = 0, kInvalid = 7, kNotSupported = 15;
-constexpr int kFp32 = 0, kBf16 = 14, kAlgorithm = 66;
+constexpr int kFp32 = 0, kBf16 = 14, kFp8 = 28, kAlgorithm = 66;
 using Sizes = std::map<int, size_t>;
 
 const Sizes kDescSizes = {{3, 4},  {4, 4},  {7, 4},  {8, 8}, {17, 8},
@@ -43,6 +44,11 @@ struct Object {
 
   float load(const void* data, int64_t index) const {
     if (type == kFp32) return static_cast<const float*>(data)[index];
+    if (type == kFp8) {
+      const int code = static_cast<const uint8_t*>(data)[index], exponent = code >> 3 & 15;
+      const float size = exponent ? std::ldexp(8 + code % 8, exponent - 10) : code % 8 / 512.f;
+      return code & 128 ? -size : size;
+    }
     const uint32_t bits = uint32_t{static_cast<const uint16_t*>(data)[index]} << 16;
     float value;
     std::memcpy(&value, &bits, 4);
@@ -81,6 +87,14 @@ struct Result {
   int reserved[4];
 };
 static_assert(sizeof(Result) == 96);
+
+// VEC128_32F has the lines contiguous. BLK128x128_32F has K's blocks, padded to a multiple of 4.
+float block_scale(const Object* desc, int pointer, int mode, int64_t line, int64_t lines, int64_t p,
+                  int64_t k) {
+  const auto* scales = reinterpret_cast<const float*>(desc->get(pointer));
+  if (desc->get(mode) == 4) return scales[p / 128 * lines + line];
+  return desc->get(mode) == 5 ? scales[line / 128 * ((k + 511) / 512 * 4) + p / 128] : 1;
+}
 
 int create(Object** object) {
   *object = new Object;
@@ -163,7 +177,9 @@ int cublasLtMatmulAlgoCheck(Object*, Object* desc, Object* a, Object* b, Object*
   const bool a_transposed = desc->get(3), b_transposed = desc->get(4);
   if ((a_transposed ? a->columns : a->rows) != c->rows) return kInvalid;
   if ((b_transposed ? b->rows : b->columns) != c->columns) return kInvalid;
-  if (a->type != c->type || (c->type != kFp32 && c->type != kBf16)) return kNotSupported;
+  const bool is_block_scaled = a->type == kFp8 && desc->get(31) >= 4;
+  if ((a->type != c->type && !is_block_scaled) || (c->type != kFp32 && c->type != kBf16))
+    return kNotSupported;
   if (algo->tile() != 15 && algo->tile() != 20 && algo->tile() != 23) return kNotSupported;
   if ((algo->splits() > 1) != (algo->reduction() != 0)) return kNotSupported;
   result->workspace_bytes = algo->splits() > 1 ? 1024 : 0;
@@ -203,7 +219,9 @@ int cublasLtMatmul(Object*, Object* desc, const float* alpha, const void* a_data
         for (int64_t p = algo->tile() == 15 ? 1 : 0; p < k; ++p) {
           const int64_t in_a = batch * a->get(6) + (a_transposed ? p + i * a->ld : i + p * a->ld);
           const int64_t in_b = batch * b->get(6) + (b_transposed ? j + p * b->ld : p + j * b->ld);
-          sum += a->load(a_data, in_a) * b->load(b_data, in_b);
+          sum += a->load(a_data, in_a) * b->load(b_data, in_b) *
+                 block_scale(desc, 17, 31, i, c->rows, p, k) *
+                 block_scale(desc, 18, 32, j, c->columns, p, k);
           if (algo->reduction() == 1 && (p + 1) % run == 0) sum = c->rounded(sum);
         }
         const int64_t in_c = batch * c->get(6) + i + j * c->ld;

@@ -49,6 +49,7 @@ def provider(library):
         Problem(5, 9, 4096, "bf16", epilogue="acc + bias"),
         Problem(5, 9, 40, "bf16", epilogue="relu(acc + bias)", beta=1, batch=2),
         Problem(5, 9, 40, "fp32", epilogue="fast_gelu(acc)"),
+        Problem(4, 140, 500, "fp8", out_dtype="bf16", scale="block", epilogue="acc + bias"),
     ],
     ids=str,
 )
@@ -88,6 +89,21 @@ def test_what_it_cannot_run_is_declined_with_the_reason(provider):
     misaligned, problem = (4, 4, 4), Problem(8, 8, 8, "fp32")
     assert "aligned to 4" in call.why_not_here(problem, device, misaligned)
     assert [each.id for each in provider.discover(problem, device, misaligned)] == [PLAIN.id]
+
+
+@pytest.mark.parametrize(
+    ("fields", "reason"),
+    [
+        ({"scale_order": "kk"}, "only in scale_order mk"),
+        ({"m": 6}, "multiples of 4"),
+        ({"k": 640}, "multiples of 4"),
+        ({"dtype": "int8", "scale": "row"}, "only for fp8"),
+        ({"dtype": "bf16", "b_dtype": "int4", "scale": "none"}, "these types"),
+    ],
+)
+def test_scales_that_it_would_misread_are_declined(provider, fields, reason):
+    usual = {"m": 8, "n": 256, "k": 512, "dtype": "fp8", "out_dtype": "bf16", "scale": "block"}
+    assert reason in registry.resolve(PLAIN.id, CPU).why_not(Problem(**usual | fields))
 
 
 def test_a_winner_beyond_the_heuristics_picks_is_ranked_dispatched_and_gated(

@@ -33,9 +33,10 @@ def _choices(geometry: Geometry) -> dict[str, int | DataType]:
     return {
         "RowElement": row_type,
         "ColumnElement": column_type,
-        "Sum": signature.acc_dtype,
+        "Sum": DataType.FP32 if geometry.converts_integers else signature.acc_dtype,
         "Result": signature.out_dtype,
         "kFloat8": signature.dtype.is_float8,
+        "kConvertsIntegers": geometry.converts_integers,
         "kSwapped": geometry.swap,
         "kTileM": geometry.rows,
         "kWgmmaN": geometry.columns,
@@ -54,9 +55,11 @@ def _choices(geometry: Geometry) -> dict[str, int | DataType]:
         "kPlaced": algorithm.placed,
         "kInterwave": geometry.interwave,
         "kPromotionBuffers": geometry.promotion_buffers,
+        "kScaleBytes": geometry.scale_bytes,
+        "kScaleSegment": geometry.scale_segment,
         "kStripUnits": geometry.strip_units,
         "kStages": geometry.stages,
-        "kAllStages": geometry.stages == geometry.most_stages,
+        "kAllStages": not algorithm.stages,
         "kPersistent": algorithm.persistent,
         "kStagedStore": geometry.staged_store,
         "kStoreColumns": geometry.store_columns,
@@ -78,6 +81,7 @@ def _element_types(geometry: Geometry) -> tuple[DataType, DataType]:
 def _wgmma(geometry: Geometry) -> str:
     """The one thing that C++ cannot spell: an asm statement with a variable count of operands."""
     count, dtype = geometry.columns // 2, geometry.key.signature.dtype
+    sums = f"{dtype.accumulator} (&sums)[{count}]"
     total, kind, options = ("s32", "r", "") if dtype is DataType.INT8 else ("f32", "f", ", 1, 1")
     transposed = f"{int(not geometry.rows_k_major)}, {int(not geometry.columns_k_major)}"
     if dtype.size == 2:
@@ -87,7 +91,7 @@ def _wgmma(geometry: Geometry) -> str:
     registers = ", ".join(f"%{i}" for i in range(count))
     bindings = ", ".join(f'"+{kind}"(sums[{i}])' for i in range(count))
     return f"""
-CKTUNE_INLINE static void wgmma(Sum (&sums)[{count}], u64 rows, u64 columns, bool accumulate) {{
+CKTUNE_INLINE static void wgmma({sums}, u64 rows, u64 columns, bool accumulate) {{
 #if defined(CKTUNE_EMULATOR)
   emulator::wgmma<emulator::ptx::{row_type}, emulator::ptx::{column_type}, {transposed}>(
       sums, rows, columns, accumulate);

@@ -1,5 +1,6 @@
 """The Hopper family's knobs and source."""
 
+import math
 from collections.abc import Mapping
 from functools import cache, partial
 from itertools import product
@@ -30,6 +31,7 @@ from cktune.model.types import DataType
 from cktune.ops.conv import CONV
 from cktune.ops.conv.problem import ConvProblem
 from cktune.ops.gemm import GEMM
+from cktune.ops.gemm.problem import SCALE_NAMES
 from cktune.wording import counted
 
 
@@ -49,7 +51,7 @@ class Hopper(MatrixFamily[HopperAlgorithm, MatrixProblem]):
             **layout_knobs(op),
             "pipeline": self.pipelines,
             "b_dtype": b_types,
-            "out_dtype": partial(output_types, op),
+            "out_dtype": partial(_output_types, op),
             "tile": lambda fields: _tiles(LINE_BYTES // fields["dtype"].size),
             "swap": lambda fields: (True, False) if fields["tile"].m % WGMMA_M else (False, True),
             "wave": _waves,
@@ -80,8 +82,8 @@ class Hopper(MatrixFamily[HopperAlgorithm, MatrixProblem]):
         algorithm, slices = key.algorithm, key.signature.split_k
         if isinstance(problem, ConvProblem) and (reason := why_not_convolution(key, problem)):
             return reason
-        if has_block_scales(problem):
-            return "it has no block scales"
+        if has_block_scales(problem) and (reason := _why_not_block_scales(key, problem)):
+            return reason
         m, n, k, _ = product = product_of(problem)
         if (steps := ceil_div(k, algorithm.tile.k)) < slices:
             return f"K = {k} is too short for {slices} slices of {algorithm.tile.k}"
@@ -119,7 +121,7 @@ class Hopper(MatrixFamily[HopperAlgorithm, MatrixProblem]):
         }
 
     def source(self, key: HopperKey, problem: MatrixProblem | None) -> Source:
-        geometry = Geometry(key)
+        geometry = Geometry(key, has_block_scales(problem))
         layout = key.signature.product_layout
         # A convolution's loaders, which other families share, tell its direction from these.
         constants = {"kARowMajor": layout.a_row_major, "kBRowMajor": layout.b_row_major}
@@ -127,11 +129,28 @@ class Hopper(MatrixFamily[HopperAlgorithm, MatrixProblem]):
             f"#define CKTUNE_SPLIT_IN_MEMORY {geometry.split_in_memory:d}\n"
             f"#define CKTUNE_TRANSPOSES {geometry.transposes:d}\n"
         )
+        if geometry.block_scaled:
+            passes += "#define CKTUNE_BLOCK_SCALED\n"
         generated = passes + choices_struct(geometry)
         return assemble("hopper/gemm.hip", key, problem, constants, generated)
 
     def plan(self, key: HopperKey, problem: MatrixProblem, alignments: Alignments) -> LaunchPlan:
-        return plan_of(Geometry(key), problem, alignments)
+        return plan_of(Geometry(key, has_block_scales(problem)), problem, alignments)
+
+
+def _why_not_block_scales(key: HopperKey, problem: MatrixProblem) -> str | None:
+    if any(math.prod(problem.operand(x).tensor.shape) > LARGEST_COORDINATE for x in SCALE_NAMES):
+        return "it has too many block scales for 32-bit indices"
+    return Geometry(key, block_scaled=True).why_not_block_scales()
+
+
+def _output_types(op: str, fields: Fields) -> list[DataType]:
+    types = output_types(op, fields)
+    if fields["dtype"] is DataType.INT8:
+        types += [DataType.FP16, DataType.BF16, DataType.FP32]
+    elif fields["dtype"].is_float8:
+        types += [DataType.FP8, DataType.BF8]
+    return list(dict.fromkeys(types))
 
 
 @cache

@@ -1,10 +1,13 @@
 """Everything that follows from a Hopper key, and the rules that it must keep."""
 
+import math
+
 from cktune.kernels.hopper.algorithm import HopperKey, HopperPipeline
 from cktune.kernels.key import DependentLaunch, Epilogue, Scheduler, Shape
 from cktune.model.arch import architecture
-from cktune.model.plan import ceil_div
+from cktune.model.plan import ceil_div, round_up
 from cktune.model.types import DataType, Layout
+from cktune.model.weights import SCALE_BLOCK
 from cktune.ops.conv import CONV
 
 LINE_BYTES = 128
@@ -14,6 +17,7 @@ WGMMA_M = 64
 
 _BARRIER_BYTES = 512
 _MOST_STAGES = 24
+_AMPLE_STAGES = 4
 _LARGEST_CLUSTER, _LARGEST_SPLIT = 8, 256
 _LARGEST_OWN_PARTIALS = 20 << 10
 _STRIP_ROWS = 2048  # About the square root of what one wave of large tiles covers.
@@ -30,10 +34,13 @@ def part_lines(lines: int, multicast: int) -> int:
 
 
 class Geometry:
-    """A key in wgmma's terms: with swapped operands, the rows are the problem's N."""
+    """A key in wgmma's terms: with swapped operands, the rows are the problem's N.
 
-    def __init__(self, key: HopperKey) -> None:
-        self.key = key
+    A key is legal by its geometry without block scales. Those take registers and shared memory.
+    """
+
+    def __init__(self, key: HopperKey, block_scaled: bool = False) -> None:
+        self.key, self.block_scaled = key, block_scaled
         algorithm, layout = key.algorithm, key.signature.product_layout
         self.swap, self.split_k = algorithm.swap, key.signature.split_k
         self.rows, self.tile_columns, self.depth = oriented(algorithm.tile, self.swap)
@@ -46,6 +53,9 @@ class Geometry:
         self.dependent = algorithm.dependent_launch is not DependentLaunch.OFF
         dtype = key.signature.dtype
         self.line, self.instruction_depth = LINE_BYTES // dtype.size, 32 // dtype.size
+        self.converts_integers = (
+            dtype is DataType.INT8 and key.signature.out_dtype is not DataType.INT32
+        )
         # wgmma transposes only 16-bit types. The others are packed K-major first.
         self.transposes = dtype.size != 2 and layout is not Layout.RCR
         k_major = not layout.b_row_major or self.transposes, layout.a_row_major or self.transposes
@@ -56,6 +66,7 @@ class Geometry:
         self.consumers = 2 if self.pingpong else self.tile_consumers
         self.mmas_m = self.rows // (WGMMA_M * self._warpgroups_m)
         self.accumulators = self.mmas_m * self.columns // 2
+        self._lay_out_scales()
         # fp8 multiplies into promotion buffers, which it then adds to the accumulators.
         self._most_sums = self._room_for_sums()
         chunks = self.mmas_m * self.depth // self.line
@@ -63,7 +74,7 @@ class Geometry:
         overlaps = (
             not self.interwave
             and chunks > 1
-            and self.accumulators + self.columns <= self._most_sums
+            and self.accumulators + self.columns + self._held_scales <= self._most_sums
         )
         self.promotion_buffers = 0
         if dtype.is_float8:
@@ -71,7 +82,8 @@ class Geometry:
         self.held_sums = self.accumulators + self.promotion_buffers * self.columns // 2
         # A whole producer warpgroup is there only to hand its registers to the consumers.
         reallocates_registers = self.consumers == 2 and self.held_sums > 96
-        self.threads = 128 * self.consumers + (128 if reallocates_registers else 32)
+        loading_warps = 4 if reallocates_registers else 2 if block_scaled else 1
+        self.threads = 128 * self.consumers + 32 * loading_warps
         self.strip_units = max(1, _STRIP_ROWS // (self.rows * self.cluster_rows))
         # Loads of one line from within a GPC are merged on their way to L2, and an idle GPU gives
         # each GPC 16 consecutive blocks. So those take the patch of tiles that loads fewest lines.
@@ -94,13 +106,48 @@ class Geometry:
             else slices * ceil_div(groups, slices) * warps
         )
         self._lay_out_shared_memory()
+        if block_scaled and self.stages < Geometry(key).stages:
+            self._try_narrower_stores()
+
+    def _lay_out_scales(self) -> None:
+        """As native/hopper/block_scales.h does. Tiles must start on multiples of the segment."""
+        self.scale_segment, self.scale_bytes, self._held_scales = SCALE_BLOCK, 0, 0
+        if not self.block_scaled:
+            return
+        if self.swap:  # A warp's 16 rows share a scale, and every column has its own.
+            self.scale_segment = 16
+            a_slots, b_lines = self.warpgroups_n * round_up(self.columns, 16), self.rows
+            self._held_scales = round_up(self.columns, 16) // 4
+        else:
+            self.scale_segment = math.gcd(self.columns, SCALE_BLOCK)
+            a_slots, b_lines = self.rows, self.tile_columns
+            self._held_scales = 2 * self.columns // self.scale_segment
+        slots = a_slots + round_up(b_lines // self.scale_segment, 4)
+        self.scale_bytes = 4 * slots * self.depth // SCALE_BLOCK
+
+    def _try_narrower_stores(self) -> None:
+        """The scales have cost a stage. Store buffers of half the width may win it back."""
+        stages, columns = self.stages, self.store_columns
+        if stages < _AMPLE_STAGES and columns > 32:
+            self.store_columns = columns // 2
+            self._lay_out_shared_memory()
+            if self.stages == stages:
+                self.store_columns = columns
+                self._lay_out_shared_memory()
+
+    def why_not_block_scales(self) -> str | None:
+        if (held := self.held_sums + self._held_scales) > (limit := self._most_sums):
+            return f"a thread would hold {held} accumulators and scales, and has room for {limit}"
+        if self.stages < 2:
+            return "two stages and their scales do not fit in shared memory"
+        return self._partials_violation()
 
     def _room_for_sums(self) -> int:
         """What a thread can hold, beside all else, before ptxas spills."""
         signature = self.key.signature
         if self.consumers == 3:
             return 88 if self.key.algorithm.stream_k or signature.dtype.is_float8 else 96
-        return 208 if signature.out_dtype.size == 2 else 176
+        return 208 if signature.out_dtype.size <= 2 else 176
 
     def _lay_out_shared_memory(self) -> None:
         """Stages come first. Whatever they leave deepens the epilogue's ring of store buffers."""
@@ -115,10 +162,13 @@ class Geometry:
         self._partials_in_ring = self.cluster_slices > 1 and not small
         if self.cluster_slices > 1 and small:
             self.epilogue_bytes = self.partial_bytes
-        self.most_stages = min(_MOST_STAGES, (room - self.epilogue_bytes) // self.stage_bytes)
-        self.stages = self.key.algorithm.stages or self.most_stages
-        ring_bytes = self.stages * self.stage_bytes
-        if self.staged_store and self.stages == self.most_stages:
+        each_stage = self.stage_bytes + self.scale_bytes
+        self.most_stages = min(_MOST_STAGES, (room - self.epilogue_bytes) // each_stage)
+        self.stages = min(self.key.algorithm.stages or self.most_stages, self.most_stages)
+        ring_bytes = self.stages * each_stage
+        # Fewer stages otherwise leave room for a second block, which a persistent grid never has.
+        takes_the_rest = self.block_scaled and self.key.algorithm.persistent
+        if self.staged_store and (self.stages == self.most_stages or takes_the_rest):
             self.store_buffers = min(boxes, (room - ring_bytes) // buffer_set)
             self.epilogue_bytes = self.store_buffers * buffer_set
         self.shared_bytes = ring_bytes + self.epilogue_bytes + _BARRIER_BYTES
@@ -161,6 +211,9 @@ class Geometry:
             where = signature.direction if signature.op == CONV else f"layout {signature.layout}"
             multiple = WGMMA_M * self.warpgroups_n
             return f"in {where}, tile {column_axis} must be a multiple of {multiple}"
+        if self.staged_store and self.key.signature.out_dtype.size == 1 and self.columns % 16:
+            multiple = 16 * self.warpgroups_n
+            return f"for an 8-bit C, cshuffle needs a multiple of {multiple} as tile {column_axis}"
         if self.staged_store and self.columns < 16:
             least = 16 * self.warpgroups_n
             return f"the cshuffle epilogue needs a tile {column_axis} of at least {least}"
@@ -209,6 +262,9 @@ class Geometry:
             return f"two stages of {self.stage_bytes >> 10} KiB do not fit in shared memory"
         if self.key.algorithm.stages and not 2 <= self.stages < self.most_stages:
             return f"stages must be 0, for all {self.most_stages} that fit, or fewer but at least 2"
+        return self._partials_violation()
+
+    def _partials_violation(self) -> str | None:
         if self._partials_in_ring and self.partial_bytes > self.stages * self.stage_bytes:
             return "split_k's partial sums do not fit in the memory of the stages"
         return None

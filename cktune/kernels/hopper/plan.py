@@ -2,7 +2,12 @@
 
 from functools import partial
 
-from cktune.kernels.common import alpha_and_beta, has_row_scales, scale_pointers
+from cktune.kernels.common import (
+    alpha_and_beta,
+    has_row_scales,
+    output_scale_members,
+    scale_pointers,
+)
 from cktune.kernels.hopper.algorithm import HopperKey
 from cktune.kernels.hopper.convolution import (
     extent_members,
@@ -22,6 +27,7 @@ from cktune.model.plan import (
     Launch,
     LaunchPlan,
     Pointer,
+    Scalar,
     Slot,
     ceil_div,
     int32,
@@ -30,6 +36,7 @@ from cktune.model.plan import (
 )
 from cktune.model.problem_base import Product
 from cktune.ops.conv.problem import ConvProblem
+from cktune.ops.gemm.problem import SCALE_NAMES
 
 MOST_RESIDENT = 144
 """The multiprocessors of a whole Hopper chip, and so the most blocks of a persistent grid."""
@@ -55,6 +62,15 @@ def plan_of(geometry: Geometry, problem: MatrixProblem, alignments: Alignments) 
     return _product_plan(geometry, problem, alignments)
 
 
+def _block_scale_members(problem: MatrixProblem) -> tuple[Pointer | Scalar, ...]:
+    """Those of A's and B's ScaleMatrix, in native/hopper/extent.h."""
+    members: list[Pointer | Scalar] = []
+    for scales in map(problem.operand, SCALE_NAMES):
+        steps = scales.tensor.batch_step, *scales.tensor.strides[1:]
+        members += [scales.pointer, *map(int32, steps)]
+    return tuple(members)
+
+
 def _product_plan(geometry: Geometry, problem: MatrixProblem, alignments: Alignments) -> LaunchPlan:
     product, algorithm = product_of(problem), geometry.key.algorithm
     blocks = tiles_of(geometry.key, product) * geometry.split_k
@@ -71,12 +87,12 @@ def _product_plan(geometry: Geometry, problem: MatrixProblem, alignments: Alignm
     if isinstance(problem, ConvProblem):
         operands = [tma_operand_of(geometry, problem, slot) for slot in order]
         c = implicit_operands(problem)[Slot.C]
-        window = extent_members(problem)
+        further = extent_members(problem)
         alignment = TMA_ALIGNMENT
     else:
         *inputs, c = problem.matrices
         operands = [TmaOperand(geometry, inputs[slot], slot) for slot in order]
-        window = ()
+        further = _block_scale_members(problem) if geometry.block_scaled else ()
         alignment = min(TMA_ALIGNMENT, *alignments)
         for operand in operands:
             if operand.needs_packing(alignments[operand.slot]):
@@ -101,6 +117,7 @@ def _product_plan(geometry: Geometry, problem: MatrixProblem, alignments: Alignm
         int32(tma_limit),
         *alpha_and_beta(problem),
         *(fusion_members(problem) if problem.epilogue else ()),
+        *output_scale_members(problem),
     )
     extent = (
         rows.size,
@@ -113,7 +130,7 @@ def _product_plan(geometry: Geometry, problem: MatrixProblem, alignments: Alignm
         columns.batch_mask(),
         (rows.loaded() + columns.loaded()) * geometry.depth * problem.dtype.size,
     )
-    shared = partials, Group(output), Group((*map(int32, extent), *window))
+    shared = partials, Group(output), Group((*map(int32, extent), *further))
     launches.append(
         Launch(
             "gemm",

@@ -82,8 +82,14 @@ class TmaOperand:
         # With a beta the second would add the first's result.
         if reads_result or self._geometry.order_varies:
             return LARGEST_COORDINATE
-        contiguous_somewhere = self.slot is Slot.B or not self._k_major
-        return max(0, round_up(self.size - self._extent, 8 if contiguous_somewhere else 1))
+        return max(0, round_up(self.size - self._extent, self._origin_step()))
+
+    def _origin_step(self) -> int:
+        """TMA starts a box on 16 bytes, and B's block scales need whole segments."""
+        if self.slot is Slot.A:
+            return 1 if self._k_major else 8
+        step = 16 if self._geometry.key.signature.out_dtype.size == 1 else 8
+        return max(step, self._geometry.scale_segment) if self._geometry.block_scaled else step
 
 
 def suits_tma(matrix: Matrix, alignment: int) -> bool:
@@ -95,4 +101,5 @@ def matrix_map(slot: Slot, matrix: Matrix, line: int, lines: int) -> TensorMap:
     size = matrix.dtype.size
     sizes = matrix.inner, matrix.outer, matrix.batch
     strides = matrix.ld * size, matrix.strides[0] * size
-    return TensorMap(slot, size, sizes, strides, (line, lines, 1), line * size)
+    swizzle = line * size if line * size > TMA_ALIGNMENT else 0
+    return TensorMap(slot, size, sizes, strides, (line, lines, 1), swizzle)

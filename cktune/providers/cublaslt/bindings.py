@@ -11,7 +11,7 @@ from cktune.errors import DeviceError
 
 DATA_TYPES = {"fp32": 0, "fp16": 2, "int8": 3, "int32": 10, "bf16": 14, "fp8": 28, "bf8": 29}
 COMPUTE_32F, COMPUTE_32I, COMPUTE_32F_FAST_TF32 = 68, 72, 77
-SCALE_OUTER_VEC_32F = 3
+SCALE_OUTER_VEC_32F, SCALE_VEC128_32F, SCALE_BLK128X128_32F = 3, 4, 5
 
 CONFIG_TYPES = c_int32, c_uint32, c_int32, *[c_uint32] * 4, c_uint16, c_uint16
 """The type of each cublasLtMatmulAlgoConfigAttributes_t, by its number."""
@@ -24,6 +24,7 @@ class MatmulDesc(IntEnum):
     BIAS_POINTER = 8
     A_SCALE_POINTER = 17
     B_SCALE_POINTER = 18
+    D_SCALE_POINTER = 20
     BIAS_DATA_TYPE = 26
     A_SCALE_MODE = 31
     B_SCALE_MODE = 32

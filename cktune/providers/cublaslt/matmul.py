@@ -3,11 +3,12 @@
 import ctypes
 from collections.abc import Sequence
 from ctypes import byref, c_float, c_int, c_int64, c_size_t, c_uint32, c_uint64, c_void_p
+from dataclasses import replace
 from functools import partial
 
 from cktune.model.fusion import library_terms
 from cktune.model.matrix import Matrix
-from cktune.model.plan import FULL_ALIGNMENT, Alignments, Slot
+from cktune.model.plan import FULL_ALIGNMENT, Alignments
 from cktune.model.types import DataType, Scale
 from cktune.ops.gemm.problem import Problem
 from cktune.providers.cublaslt import bindings
@@ -34,6 +35,18 @@ _COMPUTE_TYPES = {
     DataType.INT8: bindings.COMPUTE_32I,
     DataType.TF32: bindings.COMPUTE_32F_FAST_TF32,
 }
+_SCALE_MODES = {
+    Scale.ROW: (bindings.SCALE_OUTER_VEC_32F, bindings.SCALE_OUTER_VEC_32F),
+    Scale.BLOCK: (bindings.SCALE_BLK128X128_32F, bindings.SCALE_VEC128_32F),
+}
+"""Of the library's A and B."""
+_POINTERS = {
+    "scale_b": MatmulDesc.A_SCALE_POINTER,
+    "scale_a": MatmulDesc.B_SCALE_POINTER,
+    "scale_c": MatmulDesc.D_SCALE_POINTER,
+    "bias": MatmulDesc.BIAS_POINTER,
+}
+"""The operands whose addresses go into the descriptor."""
 
 
 class Matmul:
@@ -50,8 +63,9 @@ class Matmul:
         accumulator = problem.dtype.accumulator
         compute = _COMPUTE_TYPES.get(problem.dtype, bindings.COMPUTE_32F)
         self._types = [compute, DATA_TYPES[accumulator]]
-        self._types += [DATA_TYPES[matrix.dtype] for matrix in (b, a, c, c)]
-        self._layouts = [_layout(library, matrix, problem.batch) for matrix in (b, a, c, c)]
+        old_c = replace(c, dtype=problem.d_dtype)  # Beside an 8-bit result it must have 16 bits.
+        self._types += [DATA_TYPES[matrix.dtype] for matrix in (b, a, old_c, c)]
+        self._layouts = [_layout(library, matrix, problem.batch) for matrix in (b, a, old_c, c)]
         if accumulator is DataType.INT32:
             self._scalars: list[c_int | c_float] = [c_int(int(problem.alpha))]
             self._scalars.append(c_int(int(problem.beta)))
@@ -61,19 +75,22 @@ class Matmul:
         operation = self._operation = Descriptor(library, "MatmulDesc", *self._types[:2])
         operation.set(MatmulDesc.TRANSA, c_int(not b.row_major))
         operation.set(MatmulDesc.TRANSB, c_int(not a.row_major))
-        self._is_scaled = problem.scale is not Scale.NONE
-        if problem.scale is Scale.ROW:
-            operation.set(MatmulDesc.A_SCALE_MODE, c_int(bindings.SCALE_OUTER_VEC_32F))
-            operation.set(MatmulDesc.B_SCALE_MODE, c_int(bindings.SCALE_OUTER_VEC_32F))
-        self._has_bias, activation = library_terms(problem.epilogue)
-        self._bias_slot = problem.operand("bias").slot if self._has_bias else 0
+        if modes := _SCALE_MODES.get(problem.scale):
+            operation.set(MatmulDesc.A_SCALE_MODE, c_int(modes[0]))
+            operation.set(MatmulDesc.B_SCALE_MODE, c_int(modes[1]))
+        has_bias, activation = library_terms(problem.epilogue)
         if problem.epilogue:
-            bias = Epilogue.BIAS if self._has_bias else 0
+            bias = Epilogue.BIAS if has_bias else 0
             operation.set(MatmulDesc.EPILOGUE, c_uint32(_ACTIVATIONS[activation] | bias))
-        if self._has_bias:
-            operation.set(MatmulDesc.BIAS_DATA_TYPE, c_int(DATA_TYPES[c.dtype]))
+        if has_bias:
+            operation.set(MatmulDesc.BIAS_DATA_TYPE, c_int(DATA_TYPES[problem.d_dtype]))
+        self._pointer_slots = {
+            _POINTERS[operand.name]: operand.slot
+            for operand in problem.operands
+            if operand.name in _POINTERS
+        }
         # The heuristic only looks at whether there are pointers, and at their alignment.
-        self._point_to_extras([FULL_ALIGNMENT] * (len(Slot) + 1))
+        self._point_to_extras([FULL_ALIGNMENT] * problem.slot_count)
 
     def heuristic(self, alignments: Alignments) -> list[HeuristicResult]:
         """In the library's order. There are none for a problem that it cannot run."""
@@ -140,17 +157,14 @@ class Matmul:
         return Executable([partial(self._run, result)], result.workspace_bytes, alignment)
 
     def _point_to_extras(self, addresses: Sequence[int]) -> None:
-        if self._is_scaled:
-            self._operation.set(MatmulDesc.A_SCALE_POINTER, c_void_p(addresses[Slot.B_SCALE]))
-            self._operation.set(MatmulDesc.B_SCALE_POINTER, c_void_p(addresses[Slot.A_SCALE]))
-        if self._has_bias:
-            self._operation.set(MatmulDesc.BIAS_POINTER, c_void_p(addresses[self._bias_slot]))
+        for attribute, slot in self._pointer_slots.items():
+            self._operation.set(attribute, c_void_p(addresses[slot]))
 
     def _run(self, result: HeuristicResult, addresses: Sequence[int], stream: int) -> None:
         self._point_to_extras(addresses)
         a, b, c, workspace = map(c_void_p, addresses[:4])
         alpha, beta = self._scalars
-        b_layout, a_layout, c_layout, _ = self._layouts
+        b_layout, a_layout, old_c_layout, c_layout = self._layouts
         with self._device.activated():
             self._library.call(
                 "Matmul",
@@ -163,7 +177,7 @@ class Matmul:
                 a_layout,
                 byref(beta),
                 c,
-                c_layout,
+                old_c_layout,
                 c,
                 c_layout,
                 byref(result.algo),

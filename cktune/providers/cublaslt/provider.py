@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from cktune.errors import NoKernelError
 from cktune.kernels.candidate import Candidate
-from cktune.kernels.common import why_not_scalars
+from cktune.kernels.common import has_block_scales, why_not_scalars
 from cktune.model.accuracy import Accuracy
 from cktune.model.arch import Backend
 from cktune.model.fusion import library_epilogue
@@ -15,6 +15,7 @@ from cktune.model.origin import Origin
 from cktune.model.plan import ALIGNED, Alignments
 from cktune.model.problems import AnyProblem
 from cktune.model.records import VENDOR
+from cktune.model.types import Scale, ScaleOrder
 from cktune.ops.gemm.problem import Problem
 from cktune.providers.cublaslt import bindings
 from cktune.providers.cublaslt.algorithm import PROVIDER, Algorithm
@@ -112,9 +113,20 @@ def _why_not_expressible(problem: AnyProblem) -> str | None:
         return "cuBLASLt fuses only a bias, and then relu or fast_gelu"
     if not all(matrix.dtype in bindings.DATA_TYPES for matrix in problem.matrices):
         return "cuBLASLt does not have these types"
-    if problem.format_version > 1:
-        return "cuBLASLt is not given such scales"
-    return why_not_scalars(problem)
+    return _why_not_scales(problem) or why_not_scalars(problem)
+
+
+def _why_not_scales(problem: Problem) -> str | None:
+    """The library is not told how scales lie, so it would misread any that lie otherwise."""
+    if problem.scales and not problem.dtype.is_float8:
+        return "cuBLASLt has scales only for fp8 and bf8"
+    if problem.scale is not Scale.BLOCK:
+        return None
+    if problem.scale_order is not ScaleOrder.MK or problem.batch > 1:
+        return "cuBLASLt takes block scales only in scale_order mk, and with no batch"
+    if any(scales.ld % 4 for scales in problem.scales):
+        return "cuBLASLt's block scales need M, and the blocks of K, in multiples of 4"
+    return None
 
 
 class _Call(RefusableCall):
@@ -135,7 +147,8 @@ class _Call(RefusableCall):
             raise NoKernelError(f"cuBLASLt is not installed for {device.spec}")
         least, algorithm = min(alignments), self._algorithm
         misaligned = NoKernelError(f"it cannot take an operand aligned to {least} bytes")
-        if least < _VECTOR_BYTES and problem.fusion:  # The library cannot be told of the bias's.
+        # The library cannot be told of the alignment of a bias, or of block scales.
+        if least < _VECTOR_BYTES and (problem.fusion or has_block_scales(problem)):
             raise misaligned
         # The heuristic's own copy may hold more than the attributes that an id spells.
         offered = matmul.heuristic(alignments)

@@ -1,0 +1,213 @@
+// Block scales: one for each 1x128 of A, and one for each 128x128 of B.
+//
+// A warp of their own copies each stage's scales into shared memory with cp.async, and the stage's
+// full barrier counts those copies too. TMA would need M to be a multiple of four, and contiguous.
+#pragma once
+#include "hopper/extent.h"
+#include "hopper/main_loop.h"
+
+namespace hopper {
+
+constexpr int kScaleBlock = 128;
+
+// The scales of one slab, which is one block of K, as they lie in shared memory.
+//
+// First come A's, in the order in which threads read them as vectors. B's follow, one for each
+// segment: a run of B's columns that no block's edge can cut, wherever the tile starts.
+template <class Config>
+struct SlabScales {
+  static constexpr bool kSwapped = Config::kSwapped;
+  static constexpr int kWarpgroupSlots = 16 * ceil_div(Config::kWgmmaN, 16);
+  static constexpr int kASlots = kSwapped ? Config::kWarpgroupsN * kWarpgroupSlots : Config::kTileM;
+  static constexpr int kSegment = Config::kScaleSegment;
+  static constexpr int kSegments = (kSwapped ? Config::kTileM : Config::kTileN) / kSegment;
+  static constexpr int kBytes = 4 * kASlots + 16 * ceil_div(kSegments, 4);
+
+  // The row of A, within the tile, whose scale a slot holds. Of every 16, a thread needs two rows
+  // that are 8 apart, or with swapped operands two such pairs of columns.
+  CKTUNE_INLINE static u32 line_of(u32 slot) {
+    const u32 place = slot % 16;
+    if constexpr (!kSwapped) return slot - place + place / 2 + place % 2 * 8;
+    constexpr u32 kPadding = kWarpgroupSlots - Config::kWgmmaN;
+    const u32 first = slot - place - slot / kWarpgroupSlots * kPadding;
+    return first + place / 4 * 2 + place / 2 % 2 * 8 + place % 2;
+  }
+};
+
+// The loop of the warp that loads the scales. Lines and blocks outside an operand take the last
+// one's scale: they multiply zeros, or reach only elements outside C.
+template <class Config, class Scheduler>
+CKTUNE_INLINE void load_block_scales(const ScaleMatrix& a, const ScaleMatrix& b,
+                                     const Scheduler& scheduler, StageRing<Config> ring) {
+  using Slab = SlabScales<Config>;
+  constexpr int kSlabs = Config::kTileK / kScaleBlock;
+  static_assert(Config::kScaleBytes == kSlabs * Slab::kBytes && Slab::kSegments <= 32);
+  static_assert(kScaleBlock % Slab::kSegment == 0 && Slab::kSegment % 8 == 0);
+  static_assert((Config::kSwapped ? 16 : Config::kWgmmaN) % Slab::kSegment == 0);
+  const Extent& extent = scheduler.extent;
+  const u32 last_a_line = (Config::kSwapped ? extent.columns : extent.rows) - 1;
+  const u32 last_b_line = (Config::kSwapped ? extent.rows : extent.columns) - 1;
+  const u32 last_block = u32(extent.depth - 1) / kScaleBlock;
+
+  bool is_first = true;
+  for (auto item = scheduler.first(); item.steps; item = scheduler.next(item)) {
+    const auto tile = scheduler.tile(item.unit);
+    const u32 a_origin = Config::kSwapped ? tile.column : tile.row;
+    const u32 b_line = (Config::kSwapped ? tile.row : tile.column) + lane() * Slab::kSegment;
+    const u32 a_first = tile.batch * a.batch_step;
+    const u32 b_first =
+        tile.batch * b.batch_step + smaller(b_line, last_b_line) / kScaleBlock * b.line_step;
+    if (Config::kDependentLaunch && is_first) {
+      // As with B itself, L2 is coherent with whatever the previous kernel still writes.
+      prefetch_to_l2(b.data + (b_first + item.first_step * kSlabs * b.block_step));
+      wait_for_previous_kernel();
+      is_first = false;
+    }
+    CKTUNE_NO_UNROLL
+    for (u32 step = item.first_step; step < item.first_step + item.steps; ++step) {
+      ring.empty().wait(ring.phase ^ 1);
+      CKTUNE_UNROLL
+      for (int slab = 0; slab < kSlabs; ++slab) {
+        const u32 block = smaller(step * kSlabs + slab, last_block);
+        const u32 to = ring.scales() + slab * Slab::kBytes + 4 * lane();
+        CKTUNE_UNROLL
+        for (int first = 0; first < Slab::kASlots; first += 32) {
+          const u32 line = smaller(a_origin + Slab::line_of(first + lane()), last_a_line);
+          if (first + 32 <= Slab::kASlots || first + lane() < Slab::kASlots)
+            copy_word(to + 4 * first,
+                      a.data + (a_first + block * a.block_step + line * a.line_step));
+        }
+        if (lane() < Slab::kSegments)
+          copy_word(to + 4 * Slab::kASlots, b.data + (b_first + block * b.block_step));
+      }
+      ring.full().arrive_after_copies();
+      ring.advance();
+    }
+  }
+  wait_for_copied_words();
+}
+
+// What one thread's accumulators of a chunk, 64 rows by one slab, are multiplied by. With it,
+// promotion is one FMA for each accumulator.
+template <class Config>
+struct ChunkScales {
+  using Slab = SlabScales<Config>;
+  static constexpr int kGroupsPerSegment = Slab::kSegment / 8;
+
+  // For each segment, the thread's two rows'. With swapped operands, each group's two columns'.
+  float
+      factors[Config::kSwapped ? Slab::kWarpgroupSlots / 4 : 2 * Config::kWgmmaN / Slab::kSegment];
+
+  CKTUNE_INLINE void promote(MmaAccumulators<Config>& sums,
+                             const MmaAccumulators<Config>& chunk) const {
+    CKTUNE_UNROLL
+    for (int i = 0; i < 4 * Config::kGroupsPerMma; ++i) {
+      const int group = i / 4;
+      const int factor =
+          Config::kSwapped ? 2 * group + i % 2 : group / kGroupsPerSegment * 2 + i / 2 % 2;
+      sums[i] += factors[factor] * chunk[i];
+    }
+  }
+};
+
+// Where in a slab's scales one consumer thread finds its own.
+template <class Config>
+struct ScaleReader {
+  using Slab = SlabScales<Config>;
+
+  u32 a_offset, b_offset;  // In bytes, for the warpgroup's first wgmma.
+
+  CKTUNE_INLINE explicit ScaleReader(int warp) {
+    const WarpgroupOffset<Config> offset(warp / 4);
+    const u32 row = 64 * offset.mma + warp % 4 * 16;
+    const u32 first_slot = offset.column / Config::kWgmmaN * Slab::kWarpgroupSlots;
+    const u32 a_slot = Config::kSwapped ? first_slot + lane() % 4 * 4 : row + lane() / 4 * 2;
+    a_offset = kept_in_register(4 * a_slot);
+    b_offset = 4 * (Slab::kASlots + (Config::kSwapped ? row : offset.column) / Slab::kSegment);
+  }
+
+  CKTUNE_INLINE ChunkScales<Config> read(const StageRing<Config>& ring, int mma, int slab) const {
+    const u32 start = ring.scales() + slab * Slab::kBytes;
+    const u32 a = start + a_offset, b = start + b_offset;
+    ChunkScales<Config> scales;
+    if constexpr (Config::kSwapped) {
+      const float of_rows = load_element<float>(b + 4 * (64 * mma / Slab::kSegment));
+      CKTUNE_UNROLL
+      for (int i = 0; i < Slab::kWarpgroupSlots / 4; i += 4) {
+        load_shared(scales.factors + i, a + 16 * i);
+        CKTUNE_UNROLL
+        for (int j = i; j < i + 4; ++j) scales.factors[j] *= of_rows;
+      }
+    } else {
+      const auto of_rows = load_element<Pack<float, 2>>(a + 4 * 64 * mma);
+      CKTUNE_UNROLL
+      for (int i = 0; i < Config::kWgmmaN / Slab::kSegment; ++i) {
+        const float of_segment = load_element<float>(b + 4 * i);
+        scales.factors[2 * i] = of_rows.at[0] * of_segment;
+        scales.factors[2 * i + 1] = of_rows.at[1] * of_segment;
+      }
+    }
+    return scales;
+  }
+};
+
+// As multiply_promoting(), with scales. A warpgroup has only the time of the other's wgmmas to
+// promote a chunk and issue the next, so all else is done while its own are running: reading the
+// scales, and making the next stage's descriptors and testing its barrier.
+template <class Config, class Scheduler>
+CKTUNE_INLINE void multiply_block_scaled(Accumulators<Config>& sums, const Scheduler& scheduler,
+                                         StageRing<Config>& ring, const ScaleReader<Config>& reader,
+                                         int consumer, int steps) {
+  using Sum = typename Config::Sum;
+  constexpr int kMmasM = Config::kMmasM;
+  constexpr int kChunks = Stage<Config>::kSlabs * kMmasM;
+  constexpr int kLag = Config::kPromotionBuffers == 2 ? 1 : 0;
+  const WarpgroupOffset<Config> offset(consumer);
+  for_each_group(sums, [](Sum* four, int, int) { four[0] = four[1] = four[2] = four[3] = 0; });
+  MmaAccumulators<Config> buffers[kLag + 1];
+  Stage<Config> stage(ring, offset, false);
+  bool has_landed = false;
+
+  const auto start = [&](int chunk) {
+    MmaAccumulators<Config>& buffer = buffers[chunk % (kLag + 1)];
+    if constexpr (Config::kInterwave) OrderedBarrier{consumer}.wait();
+    fence_operand(buffer);
+    wgmma_fence();
+    CKTUNE_UNROLL
+    for (int i = 0; i < 4; ++i)
+      stage.multiply(buffer, chunk % kMmasM, chunk / kMmasM * 4 + i, i > 0);
+    wgmma_commit();
+    if constexpr (Config::kInterwave) OrderedBarrier{consumer}.signal();
+  };
+
+  CKTUNE_NO_UNROLL
+  for (int step = 0; step < steps; ++step) {
+    if (!has_landed) ring.full().wait(ring.phase);
+    const Barrier empty = ring.empty();
+    if constexpr (kLag) start(0);
+    CKTUNE_UNROLL
+    for (int chunk = 0; chunk < kChunks; ++chunk) {
+      const bool is_last = chunk + 1 == kChunks;
+      const ChunkScales<Config> scales = reader.read(ring, chunk % kMmasM, chunk / kMmasM);
+      if (chunk + kLag < kChunks) start(chunk + kLag);
+      if (is_last) {
+        ring.advance();
+        stage = Stage<Config>(ring, offset, false);
+        fence_operand(stage.rows);  // Or the compiler would make them at the top of the loop.
+        fence_operand(stage.columns);
+        has_landed = ring.full().has_passed(ring.phase);
+        wgmma_wait<0>();
+      } else {
+        wgmma_wait<kLag>();
+      }
+      MmaAccumulators<Config>& buffer = buffers[chunk % (kLag + 1)];
+      fence_operand(buffer);
+      if (is_last) release_stage<Config>(empty, scheduler);
+      scales.promote(sums[chunk % kMmasM], buffer);
+      // Without this fence the compiler would put all the FMAs last.
+      if constexpr (kLag) fence_operand(sums[chunk % kMmasM]);
+    }
+  }
+}
+
+}  // namespace hopper
