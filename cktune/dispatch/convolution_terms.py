@@ -15,7 +15,7 @@ from cktune.dispatch.terms import Machine, Numbers, Sizes, Traits
 from cktune.kernels.hopper import convolution as hopper
 from cktune.kernels.multistage.operands import is_pointwise, matrices_of
 from cktune.kernels.relayout import Relayout
-from cktune.kernels.tile import family as tile
+from cktune.kernels.tile import products as tile
 from cktune.kernels.window import gathered_channels
 from cktune.model.problem_base import Product
 from cktune.ops.conv.problem import ConvProblem

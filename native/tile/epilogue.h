@@ -119,13 +119,13 @@ CKTUNE_INLINE void store_direct(const Wave& wave, const Target& c) {
 }
 
 // Each wave passes kShuffleRepeats instruction tiles at a time through its own patch of shared
-// memory, and comes back with 16 bytes of C in each lane.
-template <class Target>
+// memory, and comes back with kCount adjacent sums in each lane.
+template <int kCount, class Target>
 CKTUNE_INLINE void store_shuffled(const Wave& wave, const Target& c) {
   constexpr int kWidth = kShuffleRepeats * kWarpSide;
   constexpr int kPitch = kWidth * sizeof(Sum) + 16;  // The padding staggers rows across the banks.
   constexpr int kPatchBytes = kWarpSide * kPitch;
-  constexpr int kCount = 16 / sizeof(typename Target::Stored), kRunsAcross = kWidth / kCount;
+  constexpr int kRunsAcross = kWidth / kCount;
   static_assert(kColumnRepeats % kShuffleRepeats == 0);
   static_assert(!kShuffle || kWaveRows * kWaveColumns * kPatchBytes <= kSharedBytes);
   const u32 patch = thread_index() / kWaveSize * kPatchBytes;
@@ -207,7 +207,7 @@ CKTUNE_INLINE void store(const Wave& wave, const Target& c) {
     if (WholeTileStore<Target>::suits(c)) return WholeTileStore<Target>::store_whole_tile(wave, c);
   }
   if constexpr (kShuffle) {
-    store_shuffled(wave, c);
+    store_shuffled<16 / sizeof(typename Target::Stored)>(wave, c);
   } else {
     store_direct(wave, c);
   }

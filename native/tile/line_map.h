@@ -5,19 +5,17 @@
 namespace tile {
 
 // How many adjacent columns of the gate's projection are followed by as many of the up projection.
-constexpr u32 kGateRun = 8;
+constexpr int kGateRun = 8;
 
 // By default the lines are in order.
 struct LineMap {
-  // An expert's rows are its tokens, each found through the slot of one of its top_k choices.
-  const u32* slots = nullptr;
-  u32 top_k = 1;
+  const u32* list = nullptr;  // Of an expert's tokens.
   // Where the gate's and the up projection's weights are two halves of this many lines, runs of
   // each take turns. So a tile has both factors of its outputs.
   u32 half = 0;
 
   CKTUNE_INLINE u32 at(u32 line) const {
-    if (slots) return load_global<u32>(slots + line) / top_k;
+    if (list) return load_global<u32>(list + line);
     if (!half) return line;
     return line / kGateRun % 2 * half + smaller(place_in_half(line), half - 1);
   }

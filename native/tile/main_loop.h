@@ -5,6 +5,8 @@
 
 namespace tile {
 
+constexpr const char* kPipelineName = kCompV4 ? "compv4" : kCompV3 ? "compv3" : "mem";
+
 // How many steps of K both operands load as whole vectors. Only on CDNA can they differ.
 CKTUNE_INLINE u32 vector_steps(u32 m, u32 n, u32 k) {
 #if defined(CKTUNE_CDNA)

@@ -6,6 +6,20 @@
 
 namespace tile {
 
+// A vector at any address, of which only the first `inside` elements are read. The rest are zero.
+CKTUNE_INLINE Pack<Element, kVector> load_up_to(const Element* from, i64 inside) {
+  Pack<Element, kVector> elements{};
+  if (inside >= kVector && is_aligned(from, 16)) {
+    elements = bit_cast<Pack<Element, kVector>>(load_global<Words<16>>(from));
+  } else {
+    CKTUNE_UNROLL
+    for (int i = 0; i < kVector; ++i) {
+      if (i < inside) elements.at[i] = load_global<Element>(from + i);
+    }
+  }
+  return elements;
+}
+
 template <int kExtent, bool kKMajor, bool kPadded>
 struct Operand : Staging<kExtent, kKMajor> {
   using Base = Staging<kExtent, kKMajor>;
@@ -62,9 +76,10 @@ struct Operand : Staging<kExtent, kKMajor> {
            (kKMajor || size % kVector == 0);
   }
 
-  // The ring's copies fill the rest of a last step with zeros, a vector at a time.
+  // The ring's copies fill the rest of a last step with zeros, where no vector spans K's end.
   CKTUNE_INLINE static u32 vector_steps(u32 depth, u32) {
-    return kStages && depth % kVector == 0 ? ceil_div<u32>(depth, kDepth) : depth / kDepth;
+    const bool ends_cleanly = depth % kVector == 0 || (!kARowMajor && kBRowMajor);
+    return kStages && ends_cleanly ? ceil_div<u32>(depth, kDepth) : depth / kDepth;
   }
 
   // One pass of a step, by cp.async. From `end_k` on it writes zeros.
@@ -137,16 +152,7 @@ struct Operand : Staging<kExtent, kKMajor> {
       const i64 k = step * kDepth + at.k;
       const Element* from = corner + (kKMajor ? at.line * ld + k : k * ld + at.line);
       const i64 inside = at.line >= lines || k >= depth ? 0 : kKMajor ? depth - k : lines - at.line;
-      Pack<Element, kVector> elements{};
-      if (inside >= kVector && is_aligned(from, 16)) {
-        elements = bit_cast<Pack<Element, kVector>>(load_global<Vector>(from));
-      } else {
-        CKTUNE_UNROLL
-        for (int i = 0; i < kVector; ++i) {
-          if (i < inside) elements.at[i] = load_global<Element>(from + i);
-        }
-      }
-      return elements;
+      return load_up_to(from, inside);
     });
   }
 };

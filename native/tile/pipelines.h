@@ -7,13 +7,15 @@
 #include "tile/block_scales.h"
 #include "tile/gathered.h"
 #include "tile/instruction.h"
-#include "tile/operand.h"
+#include "tile/mapped.h"
 #include "tile/weights.h"
 
 namespace tile {
 
 #if defined(CKTUNE_CONVOLUTION)
 using OperandA = Gathered<kRows, kARowMajor, ViewOfA>;
+#elif defined(CKTUNE_EXPERT_LAYER)
+using OperandA = MappedOperand<kRows, true>;
 #else
 using OperandA = Operand<kRows, kARowMajor, kPadRows>;
 #endif
@@ -22,6 +24,8 @@ using OperandA = Operand<kRows, kARowMajor, kPadRows>;
 using OperandB = Gathered<kColumns, !kBRowMajor, ViewOfB>;
 #elif defined(CKTUNE_QUANTISED_WEIGHTS)
 using OperandB = QuantisedOperand<kColumns>;
+#elif defined(CKTUNE_EXPERT_LAYER)
+using OperandB = MappedOperand<kColumns, !kBRowMajor>;
 #else
 using OperandB = Operand<kColumns, !kBRowMajor, kPadColumns>;
 #endif

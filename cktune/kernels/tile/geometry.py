@@ -10,10 +10,13 @@ from cktune.model.arch import SIMDS, Backend, architecture
 from cktune.model.plan import ceil_div, round_up
 from cktune.model.types import DataType, Layout
 from cktune.ops.conv import CONV
+from cktune.ops.moe import MOE
 
 VECTOR_BYTES = 16
 LONGEST_VECTOR_LD = 1 << 22
 """Below it, offsets within a tile fit in 32 bits."""
+MOST_GRID_THREADS = 2**32 - 1
+"""HIP counts a grid in threads, in 32 bits."""
 COMFORTABLE_LOAD = 0.7
 """The share of its registers that a thread can need and still leave the compiler enough."""
 STREAM_K_BLOCKS_PER_UNIT = 2
@@ -253,6 +256,8 @@ class Geometry:
         padded = algorithm.pad_m and algorithm.pad_n and algorithm.pad_k
         if self.key.signature.op == CONV and not padded:
             return "a convolution checks every load for its own padding, so all pads are on"
+        if self.key.signature.op == MOE and algorithm.epilogue is not Epilogue.CSHUFFLE:
+            return "the gate pairs its sums in shared memory, so the epilogue must be cshuffle"
         if self.key.signature.split_k > _LARGEST_SPLIT:
             return f"split_k must be at most {_LARGEST_SPLIT}"
         return None
