@@ -45,7 +45,7 @@ def operands(problem, seed=0, arch=CPU, offset=0):
             return fill.encode(draw(generator)).reshape(shape)
         if isinstance(fill, RandomBytes):
             return generator.integers(fill.least, fill.most + 1, shape)
-        return generator.uniform(-fill.largest, fill.largest, shape)
+        return generator.uniform(-1, 1, shape) * getattr(fill, "largest", 1)
 
     given = {x.name: array_for(x.tensor, values(x), arch, offset) for x in problem.operands}
     return given | ({"offsets": given["offsets"][0]} if "offsets" in given else {})

@@ -41,7 +41,7 @@ class CpuExperts(Family[KernelAlgorithm, RoutedProblem]):
     name = "cpu_experts"
     operations = GROUPED, MOE
     algorithm = KernelAlgorithm
-    pipelines = ("gather",)
+    pipelines = ("routed",)
     is_tiled_product = True
 
     def runs_on(self, arch: Architecture) -> bool:
@@ -66,7 +66,7 @@ class CpuExperts(Family[KernelAlgorithm, RoutedProblem]):
         return _GEMM_KERNELS.cost_traits(key)
 
     def traits(self, key: KernelKey) -> Mapping[str, str]:
-        pipeline = "gather: one expert's rows and weights are copied into fp32 panels"
+        pipeline = "routed: one expert's rows and weights are copied into fp32 panels"
         return {**_GEMM_KERNELS.traits(key), "Pipeline": pipeline}
 
     def nominal_problems(self, key: KernelKey) -> Sequence[RoutedProblem]:

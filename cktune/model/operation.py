@@ -22,6 +22,8 @@ class Operation(ABC, Generic[P]):
     noun: str
     """One of its problems in a sentence, such as "a convolution"."""
     dtypes: tuple[DataType, ...]
+    default_dtype = DataType.FP16
+    """That of a problem on the command line which states none."""
     layouts: tuple[Layout, ...] = (Layout.DENSE,)
     """Those of its kernels, the default first."""
     directions: tuple[Direction, ...] = ()

@@ -54,6 +54,8 @@ class ReferencePlan(ABC):
     """Whether the steps read `accuracy`."""
     accuracy = Accuracy.FULL
     """What the kernel under test has declared."""
+    is_for_test_data = True
+    """Otherwise it is for a caller's own operands."""
 
     def __init__(self, problem: AnyProblem) -> None:
         self.problem = problem

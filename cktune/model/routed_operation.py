@@ -17,6 +17,7 @@ _OTHER_SPELLINGS = {"fp8_ocp": "fp8", "fp8_fnuz": "fp8"}
 
 class RoutedOperation(Operation[R]):
     dtypes = DataType.BF16, DataType.FP16
+    default_dtype = DataType.BF16
     switch_columns: tuple[str, ...] = ("zero_point",)
     word_columns: tuple[str, ...] = ("layout", "scale")
 

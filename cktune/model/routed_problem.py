@@ -22,6 +22,18 @@ MOST_ROWS = 2**30
 _STEEPEST_SKEW = 8.0
 
 
+@dataclasses.dataclass(frozen=True)
+class _FourBitScales:
+    """Test data for the scales of fp8 weights, with four significant bits like those weights.
+
+    A kernel may round each scale and each scaled weight to the activations' type. With these that
+    changes nothing, so the verifier's bounds need not be widened for it.
+    """
+
+    def values(self, generator: Any, size: int) -> Any:
+        return generator.integers(8, 16, size) / generator.choice([16, -16, 32, -32], size)
+
+
 class RoutedProblem(AnyProblem):
     """Each row of activations is multiplied by the weights of the expert that it is routed to."""
 
@@ -89,6 +101,8 @@ class RoutedProblem(AnyProblem):
         if (weight_format := self.weight_format) is None:
             return []
         operands = weight_format.scale_operands(names, slots, self.dtype, self.router.experts, n, k)
+        if weight_format.dtype is DataType.FP8:
+            operands = [dataclasses.replace(operands[0], fill=_FourBitScales())]
         return [self._per_expert(operand) for operand in operands]
 
     def _per_expert(self, operand: OperandSpec) -> OperandSpec:

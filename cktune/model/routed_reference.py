@@ -24,8 +24,11 @@ class RoutedReference(ReferencePlan):
 
     @property
     def may_round_weights(self) -> bool:
-        """A kernel may round an fp8 block's scale, and each scaled weight, to that type."""
-        return self.problem.b_dtype is DataType.FP8
+        """A kernel may round an fp8 block's scale, and each scaled weight, to that type.
+
+        Test data has scales for which that is exact.
+        """
+        return self.problem.b_dtype is DataType.FP8 and not self.is_for_test_data
 
     def weights(self, name: str, scales: str, zeros: str) -> tuple[Pointer | int, ...]:
         """The members of a `Weights`, from the operands of these names."""

@@ -13,7 +13,7 @@ from cktune.model.bounds import Bound, limits, step_error
 from cktune.model.fusion import Fusion, Spread
 from cktune.model.matrix import Matrix, Tensor
 from cktune.model.problems import AnyProblem
-from cktune.model.reference import EXPECTED, ReferenceStep, Slab
+from cktune.model.reference import EXPECTED, ReferencePlan, ReferenceStep, Slab
 from cktune.model.types import DataType
 from cktune.runtime.buffers import GpuBuffer, numpy_type
 from cktune.verify.checks import Checks
@@ -35,14 +35,16 @@ class Reference:
         bound: Bound,
         tolerance: float | None = None,
         accuracy: Accuracy = Accuracy.FULL,
+        plan: ReferencePlan | None = None,
     ) -> None:
         """`inputs` are the operands' addresses by slot, with the result's old values in its own.
 
         A `tolerance` replaces the bound. `accuracy` says how a formula may be computed.
+        The `plan` is by default the problem's, for test data.
         """
         self._checks = checks
         problem = self._problem = checks.problem
-        self._plan = problem.operation.reference(problem)
+        self._plan = plan or problem.operation.reference(problem)
         self._plan.accuracy = accuracy
         self._c = c = problem.result.tensor
         self._bound, self._final = (

@@ -177,9 +177,11 @@ def validate_operands(
         before = list(operands)
         before[problem.operands.index(result)] = old_result
         inputs, _ = reader.read(before, handle)
-    bound = problem.operation.reference(problem).bound_for_any_data()
+    plan = problem.operation.reference(problem)
+    plan.is_for_test_data = False
+    bound = plan.bound_for_any_data()
     stated = None if tolerance is None else float(tolerance)
-    reference = Reference(Checks(device, problem, handle), inputs, bound, stated)
+    reference = Reference(Checks(device, problem, handle), inputs, bound, stated, plan=plan)
     return reference.compare(addresses[result.slot])
 
 

@@ -141,4 +141,6 @@ def _scan(argument: str, defaults: Defaults) -> Scan:
                 f"{argument}: after {head} come NAME=VALUE pairs, from {', '.join(known)}."
             )
         cells[name] = value
-    return Scan.of_cells(argument, cells, replace(defaults, dtype=defaults.dtype or "fp16"))
+    named = cells.get("op", GEMM).lower()
+    usual = operation_named(named if named in operation_names() else GEMM).default_dtype
+    return Scan.of_cells(argument, cells, replace(defaults, dtype=defaults.dtype or usual.value))

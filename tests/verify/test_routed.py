@@ -106,6 +106,16 @@ def test_a_faulty_layer_is_caught(problem, fault):
     assert "elements wrong; the worst is y[" in fault_of(problem, LAYER_FAULTS[fault])
 
 
+def test_fp8_weights_may_be_rounded_and_a_small_error_is_still_caught():
+    problem = LAYER.changed(b_dtype="fp8")
+    assert fault_of(problem, experts.result) is None
+    assert fault_of(problem, LAYER_FAULTS["2% too large"])
+    given = experts.operands(problem)
+    rounded = {name: given[name].astype(given["x"].dtype) for name in ("scale1", "scale2")}
+    given["y"][...] = experts.result(problem, given | rounded)
+    assert Dispatcher(device="cpu").validate_call(problem, **given)
+
+
 def test_a_kernel_that_says_so_may_round_every_step():
     def stepwise(problem, given):
         def rounded(values):

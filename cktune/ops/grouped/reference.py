@@ -28,21 +28,15 @@ class GroupedReference(RoutedReference):
         return [ReferenceStep("grouped_reference", work, arguments)]
 
     def bound_for_any_data(self) -> Bound:
-        return self._with_rounded_weights(super().bound_for_any_data(), 16, 2)
-
-    def bound_for_random_data(self) -> Bound:
-        return self._with_rounded_weights(super().bound_for_random_data(), 10, 1)
-
-    def _with_rounded_weights(self, bound: Bound, spread: float, leaning: int) -> Bound:
-        """Errors that add at random grow as the square root of K, and the terms' magnitudes as K.
-
-        `leaning` of the two roundings may go the same way for every term.
-        """
+        bound = super().bound_for_any_data()
         if not self.may_round_weights:
             return bound
-        at_random = self.roundoff * min(2, spread / math.sqrt(self.problem.k))
-        relative = bound.relative + leaning * self.roundoff
-        return Bound(bound.sum_error + at_random, relative, bound.absolute)
+        # Errors that add at random grow as the square root of K, and the terms' magnitudes as K.
+        # Both roundings may also go the same way for every term.
+        at_random = self.roundoff * min(2, 16 / math.sqrt(self.problem.k))
+        return Bound(
+            bound.sum_error + at_random, bound.relative + 2 * self.roundoff, bound.absolute
+        )
 
     def largest_whole_sum(self) -> float:
         return math.inf if self.problem.weight_format else super().largest_whole_sum()

@@ -19,7 +19,7 @@ MOST_CHOICES = 64
 
 # Root mean squares of test data. At a usual projection every gate bends, and some are clamped.
 _USUAL_PROJECTION, _USUAL_GATED, _USUAL_VALUE = 3.0, 6.0, 0.58
-_USUAL_WEIGHTS = {DataType.FP8: 0.33, DataType.INT4: 3.0, DataType.MXFP4: 1.5}
+_USUAL_WEIGHTS = {DataType.FP8: 0.32, DataType.INT4: 3.0, DataType.MXFP4: 1.5}
 
 
 class Gate(Choice):
