@@ -63,14 +63,18 @@ def measure(label: str, lines: Iterator[str]) -> None:
     with tempfile.TemporaryDirectory() as folder:
         with (path := Path(folder, "model.log")).open("w") as file:
             file.writelines(lines)
-        command = [sys.executable, "-m", "cktune", "import", str(path), "--json"]
-        start = time.perf_counter()
-        with subprocess.Popen(
-            command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True
-        ) as child:
-            said = child.stderr.read().strip() if child.stderr else ""
-            usage = os.wait4(child.pid, 0)[2]
-        seconds, busy = time.perf_counter() - start, usage.ru_utime + usage.ru_stime
+        measure_file(label, path)
+
+
+def measure_file(label: str, path: Path) -> None:
+    command = [sys.executable, "-m", "cktune", "import", str(path), "--json"]
+    start = time.perf_counter()
+    with subprocess.Popen(
+        command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True
+    ) as child:
+        said = child.stderr.read().strip() if child.stderr else ""
+        usage = os.wait4(child.pid, 0)[2]
+    seconds, busy = time.perf_counter() - start, usage.ru_utime + usage.ru_stime
     figures = f"{seconds:5.1f} s ({busy:4.1f} s of CPU) {usage.ru_maxrss * 1024 / 1e6:4.0f} MB"
     print(f"{label:<22}{figures}  {said.replace(str(path), path.name)}", flush=True)
 

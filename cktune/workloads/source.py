@@ -135,7 +135,9 @@ def _continues_item(line: str, indent: int) -> bool:
 
 
 def _plain(line: str) -> str:
-    """Files that were joined have byte-order marks inside, and a terminal's log has colours."""
+    """Files that were joined have byte-order marks inside, a terminal's log has colours, and a
+    line copied from a web page has no-break spaces."""
+    line = line.replace("\xa0", " ")
     return (_COLOUR.sub("", line) if "\x1b" in line else line).rstrip().lstrip("\ufeff")
 
 

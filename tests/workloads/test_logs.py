@@ -79,6 +79,17 @@ def read(folder, text, name="w.log", **options):
             scaled("block", scale_order="kk"),
         ),
         (fmoe(), experts()),
+        (fmoe().replace("model_dim,inter_dim", "Model Dim,Inter Dim"), experts()),
+        (
+            aiter("", "a8w8_blockscale_bpreshuffle_tuned_gemm.csv").replace(" ", "\xa0"),
+            scaled("block"),
+        ),
+        (
+            cutlass("24,256,512,bf16:t,bf16:n,bf16:t,3", "M,N,K,A,B,C,Batch Count").replace(
+                "OperationKind", "Operation Kind"
+            ),
+            gemm(batch=3),
+        ),
         (fmoe("Gelu", f"{E4M3}uz", "per_1x128"), experts(gate="geglu", b_dtype="fp8")),
         (
             fmoe("Swiglu", "torch.float4_e2m1fn_x2", "per_1x32"),

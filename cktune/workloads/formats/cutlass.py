@@ -7,7 +7,7 @@ from cktune.model.cells import Fields, UnsupportedError, duration
 from cktune.ops.gemm.reading import Gemm
 from cktune.workloads.readings import Prior, WorkloadCall
 
-SIGNS = "operationkind", "disposition"
+SIGNS = "operation_kind", "disposition"
 """The columns that show a table to be one of these."""
 
 _TYPES = {
@@ -29,7 +29,7 @@ def is_table(columns: Collection[str]) -> bool:
 
 
 def read_row(row: Fields) -> list[WorkloadCall]:
-    for column in ("operationkind", "gemm_kind"):
+    for column in ("operation_kind", "gemm_kind"):
         if (kind := row.word(column, "gemm")) not in ("gemm", "universal"):
             raise UnsupportedError(f"CUTLASS's {kind} is not supported.")
     m, n, k = map(row.whole, "mnk")
@@ -47,7 +47,7 @@ def read_row(row: Fields) -> list[WorkloadCall]:
         m=m,
         n=n,
         k=k,
-        batch=row.whole("batch_count", 1),
+        batch=row.whole("batch", 1),
         dtype=a_type,
         b_dtype=b_type,
         out_dtype=out_type,

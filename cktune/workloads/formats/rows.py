@@ -40,7 +40,7 @@ def _signs_of(ops: tuple[str, ...]) -> _Signs:
     sizes = [name for operation in known for name in operation.size_columns]
     # A short name must be a word of its own. Looking behind only after a match is the quicker.
     patterns = (
-        rf"{name}(?<!\w{name})(?!\w)" if len(name) == 1 else re.escape(name)
+        rf"{name}(?<!\w{name})(?!\w)" if len(name) == 1 else name.replace("_", "[ _-]?")
         for name in dict.fromkeys(columns[0] for columns in required)
     )
     return _Signs(

@@ -22,6 +22,7 @@ _ALIASES = {
     **dict.fromkeys(("b", "batchcount", "batchsize"), "batch"),
     **dict.fromkeys(("calls", "callcount"), "count"),
     "datatype": "dtype",
+    "operationkind": "operation_kind",
     "transposea": "transa",
     "transposeb": "transb",
 }
@@ -71,8 +72,11 @@ def column_name(cell: str) -> str:
 
 def column_names(cells: Sequence[str]) -> tuple[str, ...]:
     """In CUTLASS's table `B` is an operand, and elsewhere the batch."""
-    as_written = tuple(cell.strip().lower() for cell in cells)
-    return as_written if cutlass.is_table(as_written) else tuple(map(column_name, cells))
+    names = tuple(map(column_name, cells))
+    if not cutlass.is_table(names):
+        return names
+    pairs = zip(cells, names, strict=True)
+    return tuple("b" if cell.strip().lower() == "b" else name for cell, name in pairs)
 
 
 def unknown_columns(names: Collection[str]) -> list[str]:

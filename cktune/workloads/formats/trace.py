@@ -165,29 +165,40 @@ def _outcome(call: _Call, is_cpu: bool) -> Outcome:
         return Skip.of(error)
 
 
+class _BoundedFile:
+    """What the parser reads from. It stops an event that would exhaust the memory."""
+
+    def __init__(self, source: Source) -> None:
+        self._pieces = source.pieces(_PIECE, LARGEST_TRACE, "a trace")
+        self._unfinished: list[str] = []
+        self._depth = 0
+
+    def finish_event(self) -> None:
+        self._unfinished.clear()
+        self._depth = 0
+
+    def read(self, size: int) -> bytes:
+        if not size:  # The parser asks for nothing, to learn that this file gives bytes.
+            return b""
+        if self._unfinished:
+            last = self._unfinished[-1]
+            self._depth += sum(map(last.count, "[{")) - sum(map(last.count, "]}"))
+        if self._depth > DEEPEST_NESTING:
+            raise InputError("it is nested too deeply to be a trace.")
+        if len(self._unfinished) * _PIECE > LONGEST_EVENT:
+            raise InputError(f"an event has over {LONGEST_EVENT:,} characters, which is the limit.")
+        self._unfinished.append(next(self._pieces, ""))
+        return self._unfinished[-1].encode()
+
+
 def _stream(source: Source) -> Iterator[Any]:
     import ijson
 
-    events = ijson.sendable_list()
-    parser = ijson.items_coro(events, "traceEvents.item")
-    unfinished = depth = 0  # Since the last whole event.
+    file = _BoundedFile(source)
     try:
-        for piece in source.pieces(_PIECE, LARGEST_TRACE, "a trace"):
-            parser.send(piece.encode())
-            if events:
-                unfinished = depth = 0
-                yield from events
-                events.clear()
-                continue
-            unfinished += len(piece)
-            depth += sum(map(piece.count, "[{")) - sum(map(piece.count, "]}"))
-            if depth > DEEPEST_NESTING:
-                raise InputError("it is nested too deeply to be a trace.")
-            if unfinished > LONGEST_EVENT:
-                raise InputError(
-                    f"an event has over {LONGEST_EVENT:,} characters, which is the limit."
-                )
-        parser.close()
-    except (ijson.JSONError, UnicodeError) as error:
+        for event in ijson.items(file, "traceEvents.item"):
+            file.finish_event()
+            yield event
+    except (ijson.JSONError, UnicodeError, ArithmeticError) as error:
         cause = str(error).partition("\n")[0].rstrip(".")
         raise InputError(f"it is not valid JSON ({cause}). Is the trace cut short?") from None

@@ -29,7 +29,7 @@ class Config:
     def integer(self, name: str, default: int | None = None) -> int:
         """`default` serves where the setting is absent or null."""
         if self.get(name) is not None:
-            return whole(name, str(self.get(name))[:40].strip())
+            return _integer(name, self.get(name))
         if default is None:
             raise InputError(f"{self._name} has no {name}.")
         return default
@@ -53,8 +53,19 @@ class Config:
             raise InputError(f"{name} must be a string.")
         return word[:100].strip().lower()
 
-    def listed(self, name: str, kind: type[Any]) -> list[Any]:
-        items = self.get(name) or []
-        if not (isinstance(items, list) and all(isinstance(item, kind) for item in items)):
-            raise InputError(f"{name} must be a list of {'names' if kind is str else 'numbers'}.")
+    def strings(self, name: str) -> list[str]:
+        if not all(isinstance(item, str) for item in self._list(name)):
+            raise InputError(f"{name} must be a list of strings.")
+        return self._list(name)
+
+    def integers(self, name: str) -> list[int]:
+        return [_integer(f"an item of {name}", item) for item in self._list(name)]
+
+    def _list(self, name: str) -> list[Any]:
+        if not isinstance(items := self.get(name) or [], list):
+            raise InputError(f"{name} must be a list.")
         return items
+
+
+def _integer(name: str, value: Any) -> int:
+    return whole(name, str(value)[:40].strip())

@@ -97,7 +97,7 @@ def language_model(config: Config) -> tuple[Family, Config]:
         nested.word("model_type", _TEXT_TYPES.get(outer_type, "")) if nested else outer_type
     )
     if (family := FAMILIES.get(model_type)) is None:
-        names = [name[:100] for name in config.listed("architectures", str)[:1]]
+        names = [name[:100] for name in config.strings("architectures")[:1]]
         names.append(f"model_type {model_type or outer_type or None}")
         raise InputError(
             f"cktune does not know this architecture ({', '.join(names)}). Run the model inside "

@@ -127,7 +127,7 @@ class Decoder:
         config, style = self._config, self._family.experts
         if style is ExpertStyle.QWEN:
             is_sparse_step = (index + 1) % config.size("decoder_sparse_step", 1) == 0
-            return is_sparse_step and index not in config.listed("mlp_only_layers", int)
+            return is_sparse_step and index not in config.integers("mlp_only_layers")
         if style is ExpertStyle.DEEPSEEK:
             is_sparse_step = index % config.size("moe_layer_freq", 1) == 0
             return is_sparse_step and index >= config.integer("first_k_dense_replace")

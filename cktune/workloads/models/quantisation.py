@@ -57,7 +57,7 @@ class Quantisation:
         if config is None:
             return
         method = config.word("quant_method")
-        excluded = [entry for name in _EXCLUDING_SETTINGS for entry in config.listed(name, str)]
+        excluded = [entry for name in _EXCLUDING_SETTINGS for entry in config.strings(name)]
         if method != "compressed-tensors" and not config.switch("lm_head"):
             excluded.append("lm_head")
         self._rules.append((ModuleSet(excluded + _gptq_exclusions(config)), Scheme()))
@@ -82,7 +82,7 @@ def _compiled(pattern: str) -> re.Pattern[str]:
 
 def _scheme_of_method(method: str, config: Config) -> Scheme:
     if method == "fp8":
-        if block := config.listed("weight_block_size", int):
+        if block := config.integers("weight_block_size"):
             return _block_fp8(block)
         is_static = config.word("activation_scheme", "dynamic") == "static"
         return Scheme("fp8", "tensor" if is_static else "rowwise")
@@ -124,7 +124,7 @@ def _compressed_tensors(config: Config) -> list[tuple[ModuleSet, Scheme]]:
     named, general = [], []
     for name in groups.names():
         group = Config(groups.get(name), name)
-        targets, scheme = group.listed("targets", str), _scheme_of_group(group)
+        targets, scheme = group.strings("targets"), _scheme_of_group(group)
         named.append((ModuleSet(targets), scheme))
         if "Linear" in targets:
             general.append((ModuleSet(["*"]), scheme))
@@ -148,7 +148,7 @@ def _scheme_of_group(group: Config) -> Scheme:
     is_symmetric = weights.switch("symmetric", True) and activations.switch("symmetric", True)
     if kind in ("fp8", "int8") and _type_name(activations) == kind and is_symmetric:
         if kind == "fp8" and strategy == "block":
-            return _block_fp8(weights.listed("block_structure", int))
+            return _block_fp8(weights.integers("block_structure"))
         if {*strategies} <= {"tensor", "channel", "token"}:
             # With a vector on one side, a server expands the other side's scalar to a vector.
             return Scheme(kind, "tensor" if strategies == ("tensor", "tensor") else "rowwise")

@@ -70,7 +70,7 @@ class _Model:
         self.decoder = Decoder(family, config, parallelism)
         self.block_lists = _NESTED_BLOCKS if outer.section("text_config") else _BLOCKS
         self.is_tied = outer.switch("tie_word_embeddings", config.switch("tie_word_embeddings"))
-        classes = outer.listed("architectures", str)
+        classes = outer.strings("architectures")
         self.has_lm_head = not classes or classes[0].endswith(("LM", "ForConditionalGeneration"))
         self._dtype = dtype or _stated_type(outer) or _stated_type(config) or "bf16"
         if self._dtype not in _MODEL_TYPES:
