@@ -26,10 +26,10 @@ from cktune.torch.operators import (
     why_needs_pytorch,
 )
 from cktune.torch.policy import Autograd, CompiledInput, Decision, Policy
-from cktune.torch.products import LayerProblem
+from cktune.torch.products import LayerProblem, is_quantised
 from cktune.torch.router import Route, Router, router_by_number, tensor_key
 
-_MOST_DECISIONS = 1024  # For each layer. A service keeps meeting new sequence lengths.
+MOST_DECISIONS = 1024  # For each layer. A service keeps meeting new sequence lengths.
 
 
 class Adapter(ABC):
@@ -40,19 +40,15 @@ class Adapter(ABC):
 
     def __init__(self, layer: nn.Module, policy: Policy) -> None:
         self.policy = policy
-        self._decisions = BoundedCache[tuple[Any, ...], Decision](_MOST_DECISIONS)
         self._modes = policy.servable_modes(partial(self.runs_forward, layer))
-        # Declined eager calls, by a key that is quicker to make than a decision's. It is coarser,
-        # which at worst leaves to PyTorch a call that could have been served.
-        self._declined = BoundedCache[Hashable, Tally](_MOST_DECISIONS)
-        self._served = BoundedCache[Hashable, tuple[int, ...]](_MOST_DECISIONS)
-        """By the same key, the strides of inputs that are served where autograd is not needed."""
-        self._has_plain_parameters = not any(
-            hasattr(type(layer), name) for name in ("weight", "bias")
-        )
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self
+
+    @classmethod
+    def weight_of(cls, layer: nn.Module) -> Tensor:
+        """The tensor that shows the layer's device and type."""
+        return layer.weight
 
     @classmethod
     def runs_forward(cls, layer: nn.Module, problem: LayerProblem) -> bool:
@@ -70,6 +66,22 @@ class Adapter(ABC):
     @classmethod
     def _in_backward(cls, layer: nn.Module, problem: Any) -> bool:
         return False
+
+
+class ProductAdapter(Adapter):
+    """For a layer that has one input, a `weight` and perhaps a `bias`."""
+
+    def __init__(self, layer: nn.Module, policy: Policy) -> None:
+        super().__init__(layer, policy)
+        self._decisions = BoundedCache[tuple[Any, ...], Decision](MOST_DECISIONS)
+        # Declined eager calls, by a key that is quicker to make than a decision's. It is coarser,
+        # which at worst leaves to PyTorch a call that could have been served.
+        self._declined = BoundedCache[Hashable, Tally](MOST_DECISIONS)
+        self._served = BoundedCache[Hashable, tuple[int, ...]](MOST_DECISIONS)
+        """By the same key, the strides of inputs that are served where autograd is not needed."""
+        self._has_plain_parameters = not any(
+            hasattr(type(layer), name) for name in ("weight", "bias")
+        )
 
     @abstractmethod
     def _on_pytorch(
@@ -184,7 +196,7 @@ def _as_cast(tensor: Tensor) -> Tensor:
     return tensor if dtype is tensor.dtype else torch.empty_like(tensor, dtype=dtype)
 
 
-class LinearAdapter(Adapter):
+class LinearAdapter(ProductAdapter):
     """For `nn.Linear`."""
 
     problem_type = Problem
@@ -196,7 +208,7 @@ class LinearAdapter(Adapter):
 
     @classmethod
     def _in_forward(cls, layer: nn.Module, problem: Problem) -> bool:
-        if problem.batch > 1:
+        if problem.batch > 1 or is_quantised(problem):
             return False
         if (problem.n, problem.k) != cls.sizes(layer) or (problem.epilogue and layer.bias is None):
             return False
@@ -204,7 +216,7 @@ class LinearAdapter(Adapter):
 
     @classmethod
     def _in_backward(cls, layer: nn.Module, problem: Problem) -> bool:
-        if problem.batch > 1 or problem.epilogue:
+        if problem.batch > 1 or problem.epilogue or is_quantised(problem):
             return False
         n, k = cls.sizes(layer)
         if problem.n not in (n, k):
@@ -238,9 +250,9 @@ class LinearAdapter(Adapter):
 
     def _compiled(self, layer: nn.Module, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """Inductor cannot fuse through cktune's operator, so it is left out unless it pays."""
-        if self.policy.always or _is_one_of(x, self._modes.compiled):
+        if self.policy.always or is_one_of(x, self._modes.compiled):
             return self._on_kernel(layer, x, weight, bias)
-        if _is_one_of(x, self._modes.compiled_with_graphs):
+        if is_one_of(x, self._modes.compiled_with_graphs):
             return linear_if_graphed(x, self._n_by_k(weight), bias, self.policy.router)
         return self._on_pytorch(layer, x, weight, bias)
 
@@ -249,7 +261,7 @@ class LinearAdapter(Adapter):
         return weight
 
 
-def _is_one_of(x: Tensor, inputs: tuple[CompiledInput, ...]) -> bool:
+def is_one_of(x: Tensor, inputs: tuple[CompiledInput, ...]) -> bool:
     """For a traced `x`. A dynamic shape matches nothing, and so stays dynamic."""
     if not inputs or x.is_nested or x.dim() == 0 or torch.is_autocast_enabled(x.device.type):
         return False
@@ -285,7 +297,7 @@ class TransposedLinearAdapter(LinearAdapter):
         return weight.t()
 
 
-class ConvolutionAdapter(Adapter):
+class ConvolutionAdapter(ProductAdapter):
     """For `nn.Conv1d`, `2d` and `3d`. In compiled code Inductor runs them, and picks layouts."""
 
     problem_type = ConvProblem

@@ -28,7 +28,7 @@ def direct_call(
     product: Product, loaded: Loaded, has_bias: bool, tally: Tally
 ) -> DirectCall | None:
     """None for a route that copies an operand, or adds its bias in a second pass."""
-    if product.copies_a or product.copies_b or has_bias != bool(product.problem.epilogue):
+    if product.copies_a or product.copies_b or has_bias != product.fuses_bias:
         return None
     shape, executable = product.shape, loaded.executable
     alignment, workspace_bytes = executable.alignment, executable.workspace_bytes

@@ -6,7 +6,7 @@ parameters, hooks and ties are untouched, and `torch.compile` notices the change
 
 import copy
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any, Self
 
 from torch import Tensor, nn
@@ -14,13 +14,16 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.utils import parametrize
 
 from cktune.errors import InputError
+from cktune.model.cells import UnsupportedError
 from cktune.torch.adapters import (
     Adapter,
     ConvolutionAdapter,
     LinearAdapter,
     TransposedLinearAdapter,
 )
+from cktune.torch.expert_adapter import ExpertsAdapter
 from cktune.torch.products import LayerProblem
+from cktune.workloads import expert_layers
 
 _ADAPTER = "_cktune_adapter"
 _ORIGINAL = "_cktune_original"
@@ -51,7 +54,7 @@ class _EqualToOriginal(type):
 
 class _Patched(nn.Module):  # type: ignore[misc]
     _cktune_original: type
-    _cktune_adapter: Adapter | None = None
+    _cktune_adapter: Any = None
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         """Loaded kernels belong to a process, so a pickle holds the layer as it was before."""
@@ -79,12 +82,30 @@ class _PatchedConv1D(_Patched):
         return super().forward(x) if adapter is None else adapter.forward(self, x)
 
 
+class _PatchedExperts(_Patched):
+    def forward(self, *routing: Tensor, **named: Any) -> Tensor:
+        """The experts interface passes the tokens, their experts' ids, and those ids' weights."""
+        adapter = self._cktune_adapter
+        if adapter is None or named or len(routing) != 3:
+            return super().forward(*routing, **named)
+        return adapter.forward(self, partial(super().forward, *routing), *routing)
+
+
+_PATCHED_BASES = {TransposedLinearAdapter: _PatchedConv1D, ExpertsAdapter: _PatchedExperts}
+
+
+def _adapter_type(base: type) -> type[Adapter]:
+    if base in _ADAPTER_TYPES:
+        return _ADAPTER_TYPES[base]
+    return TransposedLinearAdapter if _is_conv1d(base) else ExpertsAdapter
+
+
 @cache
 def _patched_class(original: type, base: type) -> type:
     """Our `forward` comes just ahead of the base's, so a subclass reaches it through super()."""
     bases: tuple[type, type]
     if original is base:
-        bases = (_PatchedTorchLayer if base in _ADAPTER_TYPES else _PatchedConv1D, base)
+        bases = (_PATCHED_BASES.get(_adapter_type(base), _PatchedTorchLayer), base)
     else:
         bases = (original, _patched_class(base, base))
     metaclass: type = _EqualToOriginal
@@ -105,7 +126,11 @@ class Layer:
 
     @property
     def adapter_type(self) -> type[Adapter]:
-        return _ADAPTER_TYPES.get(self.base, TransposedLinearAdapter)
+        return _adapter_type(self.base)
+
+    @property
+    def weight(self) -> Tensor:
+        return self.adapter_type.weight_of(self.module)
 
     @property
     def adapter(self) -> Adapter | None:
@@ -126,6 +151,11 @@ class Layer:
             stock = self.base._conv_forward  # type: ignore[attr-defined]
             if getattr(module._conv_forward, "__func__", None) is not stock:
                 return "it has a _conv_forward of its own"
+        if self.adapter_type is ExpertsAdapter:
+            try:
+                expert_layers.gate_of(module)
+            except UnsupportedError as error:
+                return str(error).removesuffix(".")
         # These two change the layer's class themselves, and count on finding their own there.
         if isinstance(module, LazyModuleMixin):
             return "it is lazy, so run the model once first"
@@ -156,9 +186,12 @@ def layers_of(model: nn.Module) -> list[Layer]:
 
 
 def _base_of(module: nn.Module) -> type | None:
-    """transformers is no dependency, so its `Conv1D` is known by name."""
     for base in reversed(type(module).__mro__):
-        is_conv1d = base.__name__ == "Conv1D" and base.__module__.startswith("transformers.")
-        if is_conv1d or base in _ADAPTER_TYPES:
+        if _is_conv1d(base) or base in _ADAPTER_TYPES:
             return base
-    return None
+    return expert_layers.interface_class(module)
+
+
+def _is_conv1d(base: type) -> bool:
+    """transformers is no dependency, so its `Conv1D` is known by name."""
+    return base.__name__ == "Conv1D" and base.__module__.startswith("transformers.")

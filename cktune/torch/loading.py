@@ -10,7 +10,7 @@ from cktune import rocm
 from cktune.dispatch.dispatcher import Dispatcher
 from cktune.dispatch.preference import MEASURED
 from cktune.dispatch.ranking import Ranking
-from cktune.dispatch.selection import Selector
+from cktune.dispatch.selection import Selection, Selector
 from cktune.errors import CompileError, DeviceError, InputError, NotComparableError
 from cktune.kernels.candidate import Candidate, bind
 from cktune.kernels.kernel import Kernel
@@ -29,7 +29,7 @@ from cktune.runtime.device import Device
 from cktune.runtime.discovery import device_for, open_device
 from cktune.runtime.executable import Executable
 from cktune.runtime.launcher import launcher_source
-from cktune.torch.products import LayerProblem, can_arise, must_fuse_bias
+from cktune.torch.products import LayerProblem, as_called, can_arise, is_quantised, must_fuse_bias
 
 RankingSource = str | os.PathLike[str] | Ranking
 
@@ -77,7 +77,7 @@ class LoadedKernels:
         problem that the kernel will run: the same one, or that with a bias.
         """
         for offer in self._preference.offers(problem, self.ranking):
-            if origin_of(offer.name).is_baseline:
+            if origin_of(offer.name).is_baseline and not is_quantised(problem):
                 return None, _why_library(offer.source)
             if loaded := self.build_for(offer.name, built_for):
                 return loaded.rebound(built_for), offer.source
@@ -129,15 +129,12 @@ def load(
     ranking = read_ranking(source)
     asked = dict.fromkeys([*ranking.problems, *_asked_for(problems)])
     wanted: list[LayerProblem] = []
-    biased: set[LayerProblem] = set()
     for problem in filter(can_arise, asked):
-        if isinstance(problem, Problem):
+        if not isinstance(problem, ConvProblem) or takes_convolution(problem):
             wanted.append(problem)
-            if _needs_bias_variant(problem, biased_sizes):
-                biased.add(problem)
-        elif takes_convolution(problem):
-            wanted.append(problem)
-    biased -= {replace(each, epilogue="") for each in wanted if each.epilogue}
+    gemms = [problem for problem in wanted if isinstance(problem, Problem)]
+    biased = {problem for problem in gemms if _needs_bias_variant(problem, biased_sizes)}
+    biased -= {replace(each, epilogue="") for each in gemms if each.epilogue}
     return {
         torch_device: _choices(ranking, wanted, biased, _open(ranking, torch_device))
         for torch_device in _devices_to_load_on(ranking, device, occupied)
@@ -150,7 +147,7 @@ def _needs_bias_variant(problem: Problem, sizes: Collection[tuple[int, int]] | N
         return False
     if sizes is None:  # Other layouts come from backward passes, which have no bias.
         return problem.layout is Layout.RCR
-    return (problem.n, problem.k) in sizes
+    return (problem.n, problem.k) in sizes and not is_quantised(problem)
 
 
 def _asked_for(problems: AnyProblem | Iterable[AnyProblem]) -> list[AnyProblem]:
@@ -198,22 +195,24 @@ def _open(ranking: Ranking, torch_device: torch.device) -> Device:
 
 
 def _choices(
-    ranking: Ranking, problems: list[LayerProblem], biased: set[LayerProblem], device: Device
+    ranking: Ranking, problems: list[LayerProblem], biased: set[Problem], device: Device
 ) -> dict[LayerProblem, Choice]:
     """The kernels of the `biased` problems are loaded a second time, with a bias fused in."""
     dispatcher = Dispatcher(device=device.spec)
     dispatcher.set_heuristic(ranking)
-    picks = {problem: dispatcher.select_kernel(problem) for problem in problems}
+    selections = {problem: _select(dispatcher, ranking, problem, device) for problem in problems}
+    picks = {problem: selection.kernel for problem, selection in selections.items()}
     kernels = {problem: pick for problem, pick in picks.items() if isinstance(pick, Kernel)}
-    fused = {plain: replace(plain, epilogue=BIAS) for plain in biased & kernels.keys()}
+    fused: dict[LayerProblem, Problem] = {
+        plain: replace(plain, epilogue=BIAS) for plain in biased if plain in kernels
+    }
     fused = {plain: each for plain, each in fused.items() if kernels[plain].supports(each)}
     sources = {kernel.source(problem) for problem, kernel in kernels.items()}
     sources |= {kernels[plain].source(each) for plain, each in fused.items()}
     if len(sources) > 1:  # On a machine that did not tune them, each takes about a second.
         compile_all([launcher_source(), *sources], lambda done, total: None)
     choices, others = {}, LoadedKernels(ranking, device)
-    for problem in problems:
-        selection = dispatcher.explain(problem)
+    for problem, selection in selections.items():
         if (kernel := selection.kernel) is None:
             choices[problem] = Choice(None, str(selection.reason), others=others)
         elif kernel.origin.is_baseline:
@@ -228,7 +227,25 @@ def _choices(
                 others.add(with_bias, fused[problem])
             timing = _ranked_timing(ranking, problem, loaded)
             choices[problem] = Choice(loaded, reason, with_bias, timing, others)
-    return choices
+    # Of problems that calls cannot tell apart, the plainest comes last, and so is the one kept.
+    ordered = sorted(choices, key=lambda problem: problem == as_called(problem))
+    return {as_called(problem): choices[problem] for problem in ordered}
+
+
+def _select(
+    dispatcher: Dispatcher, ranking: Ranking, problem: LayerProblem, device: Device
+) -> Selection:
+    """A quantised call that is left to PyTorch may be dequantised whole, and be many times slower
+    than the baseline that was ranked. So it takes the best of cktune's own kernels instead."""
+    if not is_quantised(problem):
+        return dispatcher.explain(problem)
+    if problem.variant.b_dtype.is_float8 and architecture(device.model.arch).fnuz:
+        return Selection(None, None, reason="this GPU's fp8 is not float8_e4m3fn")
+    selection = dispatcher.explain(problem)
+    if not (selection.kernel and selection.kernel.origin.is_baseline):
+        return selection
+    selector = Selector(None, device.model.arch, device)
+    return selector.select(problem, ranking, libraries=False, veto=lambda *_: "it is not verified")
 
 
 def _why_library(source: str | None) -> str:
@@ -245,7 +262,7 @@ def _ranked_timing(ranking: Ranking, problem: LayerProblem, loaded: Loaded) -> T
     if entry is None or entry.method not in OWN_METHODS:
         return None
     kernel_us, pytorch_us = entry.times_us.get(loaded.kernel.id), entry.baseline_us
-    return Timing(problem, kernel_us, pytorch_us) if kernel_us and pytorch_us else None
+    return Timing(as_called(problem), kernel_us, pytorch_us) if kernel_us and pytorch_us else None
 
 
 def _with_bias(loaded: Loaded, fused: LayerProblem) -> Loaded | None:

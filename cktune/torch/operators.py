@@ -52,7 +52,7 @@ def matmul(input: Tensor, other: Tensor) -> Tensor:
 
 
 def routed_linear(x: Tensor, weight: Tensor, bias: Tensor | None, router: int) -> Tensor:
-    if _is_ordinary_eager_mode():  # The usual call, in as few Python calls as it can take.
+    if is_ordinary_eager_mode():  # The usual call, in as few Python calls as it can take.
         owner = router_by_number(router)
         if route := owner.plain_route(x, weight, bias):
             if is_grad_enabled() and needs_gradient(x, weight, bias):
@@ -108,7 +108,7 @@ def why_needs_pytorch(a: Tensor, b: Tensor, bias: Tensor | None) -> str | None:
     return None
 
 
-def _is_ordinary_eager_mode() -> bool:
+def is_ordinary_eager_mode() -> bool:
     """Whether no mode is on that `why_needs_pytorch` or `_needs_operator` would object to."""
     return not (
         is_dynamo_compiling()
@@ -139,6 +139,10 @@ def needs_gradient(a: Tensor, b: Tensor, bias: Tensor | None) -> bool:
         is_grad_enabled()
         and (a.requires_grad or b.requires_grad or (bias is not None and bias.requires_grad))
     )
+
+
+def needs_any_gradient(*tensors: Tensor | None) -> bool:
+    return is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
 
 
 def _run_linear(
@@ -184,6 +188,11 @@ def autocast_type(tensor: Tensor) -> torch.dtype:
     if eligible and torch.is_autocast_enabled(kind):
         return torch.get_autocast_dtype(kind)
     return tensor.dtype
+
+
+def as_autocast(tensor: Tensor) -> Tensor:
+    """Autocast does not apply on `meta`."""
+    return tensor if tensor.is_meta else tensor.to(autocast_type(tensor))
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

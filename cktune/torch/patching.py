@@ -12,7 +12,7 @@ from cktune.dispatch.ranking import Ranking
 from cktune.errors import InputError
 from cktune.model.problems import AnyProblem
 from cktune.model.types import DataType
-from cktune.torch.adapters import Adapter, ConvolutionAdapter, LinearAdapter
+from cktune.torch.adapters import Adapter, LinearAdapter
 from cktune.torch.layers import Layer, layers_of
 from cktune.torch.loading import Choices, RankingSource, load, read_ranking
 from cktune.torch.policy import Policy, worth_serving
@@ -33,7 +33,7 @@ def patch(
     device: str | torch.device | None = None,
     always: bool = False,
 ) -> Model:
-    """Makes the model's linear and convolution layers use a ranking's kernels, and returns it.
+    """Makes the linear, convolution and expert layers use a ranking's kernels. Returns the model.
 
     A call takes a kernel only where that is faster than PyTorch, or with `always` wherever one
     can run it. All compiling is done now, for `device` or else the devices that the layers are on.
@@ -111,14 +111,15 @@ def policy_for(layers: Sequence[Layer], choices: Choices, always: bool) -> Polic
 
 
 def adapters_for(layers: Sequence[Layer], policy: Policy) -> list[Adapter | None]:
-    """None for a convolution layer that nothing was loaded for, which then costs nothing."""
+    """None for a convolution or expert layer that nothing was loaded for. It costs nothing."""
     loaded = [problem for choices in policy.choices.values() for problem in choices]
-    return [
-        None
-        if layer.adapter_type is ConvolutionAdapter and not any(map(layer.runs_forward, loaded))
-        else layer.adapter_type(layer.module, policy)
-        for layer in layers
-    ]
+
+    def is_needed(layer: Layer) -> bool:
+        if issubclass(layer.adapter_type, LinearAdapter):
+            return True
+        return any(layer.runs_forward(each) or layer.runs_backward(each) for each in loaded)
+
+    return [x.adapter_type(x.module, policy) if is_needed(x) else None for x in layers]
 
 
 def attach(layers: Sequence[Layer], adapters: Sequence[Adapter | None]) -> None:
@@ -157,7 +158,7 @@ def _why_idle(
 ) -> str | None:
     """The likely mistakes that would leave every call to PyTorch."""
     if not layers:
-        return "The model has no nn.Linear, Conv1D or convolution layer to patch."
+        return "The model has no nn.Linear, Conv1D, convolution or expert layer to patch."
     torch_device, problems = next(iter(choices.items()))
     if torch_device not in torch_devices:
         models_device = torch_devices[0] if torch_devices else "no device"
@@ -166,7 +167,7 @@ def _why_idle(
             "They serve it only once it is there."
         )
     fitting = [
-        (problem, layer.module.weight)
+        (problem, layer.weight)
         for problem in problems
         for layer in layers
         if layer.runs_forward(problem) or layer.runs_backward(problem)

@@ -140,7 +140,7 @@ class Policy:
                 elif timing.kernel_us < timing.pytorch_us:
                     captured = True
                     eager = eager or pays_outside_a_graph(timing, DIRECT_CALL_US)
-                    graphed.append((problem.product.m, stored_type(problem), torch_device.type))
+                    graphed.append((problem.load, stored_type(problem), torch_device.type))
                     if pays_outside_a_graph(timing, OPERATOR_CALL_US):
                         compiled.append(graphed[-1])
         return ServableModes(eager, captured, tuple(compiled), tuple(graphed))

@@ -1,5 +1,6 @@
-"""The problem that a call of `linear`, `matmul` or a convolution computes."""
+"""The problem that a call computes."""
 
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeGuard
 
@@ -8,12 +9,16 @@ from torch import Tensor
 
 from cktune.errors import InputError
 from cktune.model.fusion import BIAS
-from cktune.model.types import DataType, Direction
+from cktune.model.operands import OperandSpec
+from cktune.model.plan import ceil_div
+from cktune.model.routed_problem import RoutedProblem
+from cktune.model.types import DataType, Direction, Scale
 from cktune.ops.conv.problem import ConvProblem, layout_name
 from cktune.ops.gemm.problem import Problem
+from cktune.ops.moe.problem import MoeProblem
 from cktune.workloads.formats.pytorch import is_channels_last
 
-LayerProblem = Problem | ConvProblem
+LayerProblem = Problem | ConvProblem | RoutedProblem
 
 _TYPES = {torch.float16: DataType.FP16, torch.bfloat16: DataType.BF16, torch.float32: DataType.FP32}
 
@@ -34,9 +39,42 @@ class Product:
     """The memory order of the copies."""
     strides: tuple[int, ...] | None = None
     """The output's strides, or None if it is contiguous."""
+    operands: tuple[OperandSpec, ...] = ()
+    """For a `NamedCall`: the problem's, which take long to list."""
+    converted: frozenset[str] = frozenset()
+    """The names of those that are first made contiguous, and of the problem's type."""
+
+    @property
+    def fuses_bias(self) -> bool:
+        return isinstance(self.problem, Problem | ConvProblem) and bool(self.problem.epilogue)
 
     def with_epilogue(self, epilogue: str) -> "Product":
-        return replace(self, problem=replace(self.problem, epilogue=epilogue))
+        assert not isinstance(self.problem, RoutedProblem)
+        problem = replace(self.problem, epilogue=epilogue)
+        return replace(self, problem=problem, operands=problem.operands if self.operands else ())
+
+
+class NamedCall(NamedTuple):
+    """A call whose tensors have the names of its problem's operands."""
+
+    read: Callable[..., Product]
+    """Takes the operands and the settings. It raises InputError for an invalid call."""
+    operands: dict[str, Tensor]
+    settings: tuple[Hashable, ...]
+
+    @classmethod
+    def of(
+        cls, read: Callable[..., Product], *settings: Hashable, **operands: Tensor | None
+    ) -> "NamedCall":
+        return cls(read, {name: x for name, x in operands.items() if x is not None}, settings)
+
+    @property
+    def first(self) -> Tensor:
+        """The activations, which say what device it is on."""
+        return next(iter(self.operands.values()))
+
+    def product(self) -> Product:
+        return self.read(self.operands, *self.settings)
 
 
 class Geometry(NamedTuple):
@@ -54,7 +92,11 @@ def can_arise(problem: object) -> TypeGuard[LayerProblem]:
         is_forward = problem.direction is Direction.FORWARD
         return is_forward and problem.pad == problem.pad_right and problem.epilogue in ("", BIAS)
     if not isinstance(problem, Problem):
-        return False
+        return isinstance(problem, RoutedProblem)
+    if is_quantised(problem):
+        free = {"scale", "scale_order", "out_dtype"} if problem.scale is Scale.BLOCK else set()
+        free |= {"b_dtype", "group_size", "zero_point"} if problem.weight_format else set()
+        return problem.epilogue in ("", BIAS) and problem.unusual.keys() <= free | {"epilogue"}
     plain = Problem(
         m=problem.m,
         n=problem.n,
@@ -70,6 +112,26 @@ def can_arise(problem: object) -> TypeGuard[LayerProblem]:
         plain,
         replace(plain, epilogue=BIAS),
     )
+
+
+def is_quantised(problem: LayerProblem) -> bool:
+    """Whether it has 4-bit weights or block scales."""
+    if isinstance(problem, ConvProblem):
+        return False
+    return problem.weight_format is not None or problem.scale is Scale.BLOCK
+
+
+def as_called(problem: LayerProblem) -> LayerProblem:
+    """Without the fields that only say how it is timed, which a call's tensors do not show."""
+    if isinstance(problem, MoeProblem):
+        return problem.changed(skew=0, expert_parallel=ceil_div(problem.top_k, problem.experts))
+    return problem.changed(skew=0) if isinstance(problem, RoutedProblem) else problem
+
+
+def activation_type(x: Tensor) -> DataType:
+    if x.dtype not in (torch.float16, torch.bfloat16):
+        raise InputError(f"The input is {x.dtype}, but must be torch.float16 or torch.bfloat16.")
+    return _TYPES[x.dtype]
 
 
 def must_fuse_bias(problem: LayerProblem) -> bool:

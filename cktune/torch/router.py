@@ -20,7 +20,14 @@ from cktune.runtime.operands import stream_handle
 from cktune.torch import products
 from cktune.torch.direct import DirectCall, Tally, direct_call
 from cktune.torch.loading import Choice, Choices, Loaded, RankingSource, Timing, load
-from cktune.torch.products import Geometry, LayerProblem, NotAGemmError, Product, in_memory_order
+from cktune.torch.products import (
+    Geometry,
+    LayerProblem,
+    NamedCall,
+    NotAGemmError,
+    Product,
+    in_memory_order,
+)
 
 SHARED = 0
 """The number of the router that has everything loaded in this process."""
@@ -46,7 +53,7 @@ class Calls:
     """How many calls of one problem ran on one kernel, for one reason."""
 
     problem: LayerProblem | None
-    """None for calls that are not one GEMM or convolution."""
+    """None for calls that are no problem of cktune's."""
     kernel: str | None
     """The id of cktune's kernel, or None for PyTorch's own."""
     reason: str
@@ -96,7 +103,7 @@ class Router:
             for torch_device, theirs in choices.items():
                 self._choices.setdefault(torch_device, {}).update(theirs)
                 by_layer: dict[Hashable, list[LayerProblem]] = {}
-                for problem in sorted(self._choices[torch_device], key=lambda each: each.product.m):
+                for problem in sorted(self._choices[torch_device], key=lambda each: each.load):
                     by_layer.setdefault(layer_of(problem), []).append(problem)
                 self._by_layer[torch_device] = by_layer
             self._routes.clear()
@@ -134,6 +141,14 @@ class Router:
         read = products.of_convolution
         return self._routes.get(key) or self._route(key, read, x, weight, bias, geometry)
 
+    def named_route(self, call: NamedCall) -> Route:
+        tensors = call.operands.values()
+        signature = self._signature(*tensors) or tuple(map(tensor_key, tensors))
+        key = call.read, call.settings, tuple(call.operands), signature
+        if route := self._routes.get(key):
+            return route
+        return self._route(key, lambda _: call.product(), call.first)
+
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
         route = self.plain_route(x, weight, bias) or self.linear_route(x, weight, bias)
         return self.run(route, x, weight, bias)
@@ -170,10 +185,10 @@ class Router:
             scratch = a.new_empty(size, dtype=torch.uint8)
             workspace = scratch.data_ptr()
         addresses, stream = [left, right, result, workspace], stream_handle(None, loaded.device)
-        if bias is not None and product.problem.epilogue:
+        if bias is not None and product.fuses_bias:
             addresses.append(bias.data_ptr())
         executable.launch(addresses, stream)
-        if bias is not None and not product.problem.epilogue:
+        if bias is not None and not product.fuses_bias:
             output.add_(bias)
         route.tally.count += 1
         return output
@@ -220,10 +235,10 @@ class Router:
             return Choice(None, f"no ranking is loaded on {torch_device}")
         if choice := choices.get(problem):
             return _with_fused_bias(choice, built_for) if built_for else choice
-        rows = problem.product.m
+        rows = problem.load
         prepared = self._by_layer[torch_device].get(layer_of(problem), [])
-        larger = next((other for other in prepared if other.product.m >= rows), None)
-        if larger is None or prepared[0].product.m > _FARTHEST_BELOW * rows:
+        larger = next((other for other in prepared if other.load >= rows), None)
+        if larger is None or prepared[0].load > _FARTHEST_BELOW * rows:
             return _UNPREPARED
         if reason := self._screen(problem, choices[larger]):
             return Choice(None, reason)
@@ -253,7 +268,7 @@ def _between_sizes(
 ) -> Choice:
     """The choice among the loaded kernels, given the next larger prepared size of the layer."""
     if (others := at_larger.others) is None:
-        return Choice(None, f"at M = {larger.product.m} {at_larger.reason}")
+        return Choice(None, f"at M = {larger.load} {at_larger.reason}")
     loaded, origin = others.choose(problem, built_for)
     if loaded is None:
         return Choice(None, origin)
@@ -273,8 +288,8 @@ def _between_sizes(
 def _has_strides_of(problem: LayerProblem, other: LayerProblem) -> bool:
     """Apart from A's leading dimension, which follows M where A is column-major."""
     ours, theirs = problem.product_matrices, other.product_matrices
-    if ours is None or theirs is None:
-        return False
+    if ours is None or theirs is None:  # Its operands are always contiguous.
+        return True
     return (ours[0].batch, ours[1]) == (theirs[0].batch, theirs[1])
 
 
@@ -315,7 +330,7 @@ def prepare(
     problems: AnyProblem | Iterable[AnyProblem] = (),
     device: str | torch.device | None = None,
 ) -> None:
-    """Compiles and loads a ranking's winners, for `linear` and `matmul` to use.
+    """Compiles and loads a ranking's winners, for `linear`, `experts` and the others to use.
 
     `problems` are extra problems to prepare, which get the dispatcher's pick. A later ranking adds
     to the earlier ones, and overrides them where they share a problem.

@@ -94,7 +94,7 @@ def tune(
     `tolerance` is the largest relative RMS difference that an output may show.
     """
     layers = [layer for layer in layers_of(model) if not layer.why_not_patchable()]
-    devices = list(dict.fromkeys(layer.module.weight.device for layer in layers))
+    devices = list(dict.fromkeys(layer.weight.device for layer in layers))
     _check_arguments(run, ranking, devices, graph, rounds, tolerance)
     before = [layer.adapter for layer in layers]
     unpatched = Side(run, partial(attach, layers, [None] * len(layers)))
@@ -145,7 +145,9 @@ def _check_arguments(
     if tolerance is not None and not (isinstance(tolerance, int | float) and tolerance >= 0):
         raise InputError(f"tolerance is {tolerance!r}, but must be a number from 0 up.")
     if not devices:
-        raise InputError("The model has no nn.Linear, Conv1D or convolution layer to patch.")
+        raise InputError(
+            "The model has no nn.Linear, Conv1D, convolution or expert layer to patch."
+        )
     kinds = sorted({device.type for device in devices})
     if kinds not in (["cpu"], ["cuda"]):
         raise InputError(

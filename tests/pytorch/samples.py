@@ -6,6 +6,7 @@ import pytest
 
 from cktune import Problem, Ranking
 from cktune.dispatch.ranking_entry import RankingEntry
+from cktune.dispatch.selection import Selector
 from cktune.runtime.discovery import open_device
 from tests.support import cpu_kernel
 
@@ -26,6 +27,13 @@ def ranking_of(winners, device="cpu"):
         RankingEntry(str(p), p, "test", dict.fromkeys(ids, 1.0)) for p, ids in listed.items()
     ]
     return Ranking(open_device(device).model, entries)
+
+
+def picked_ranking(*problems, device="cpu"):
+    """With the best of cktune's own kernels, as predicted, for each."""
+    opened = open_device(device)
+    select = Selector(None, opened.model.arch, opened).select
+    return ranking_of({p: select(p, None, libraries=False).kernel.id for p in problems}, device)
 
 
 def whole(*shape, dtype=torch.float32, **options):
@@ -55,3 +63,19 @@ def taken(model=None):
     for row in calls(model):
         counts[row.problem, row.kernel] += row.count
     return dict(counts)
+
+
+def served(model=None):
+    """The count of calls on cktune's kernels, by problem."""
+    return {problem: count for (problem, kernel), count in taken(model).items() if kernel}
+
+
+def int4_weights(*shape, group_size=32):
+    """As compressed-tensors stores them, and the values that they stand for."""
+    from cktune.torch import QuantisedWeights
+
+    values = torch.randint(-8, 8, shape)
+    scales = 2.0 ** whole(*shape[:-1], shape[-1] // group_size, dtype=torch.bfloat16).clamp(max=0)
+    packed = ((values + 8).unflatten(-1, (-1, 8)) << 4 * torch.arange(8)).sum(-1).int()
+    exact = values * scales.float().repeat_interleave(group_size, -1)
+    return QuantisedWeights.from_compressed_tensors(packed, scales), exact

@@ -29,6 +29,7 @@ PRODUCTS = {
 """What each operator calls A and B."""
 CONVOLUTIONS = ("convolution", "_convolution", "convolution_backward")
 GROUPED_PRODUCT = "_grouped_mm"
+INT4_PRODUCTS = "_weight_int4pack_mm", "_weight_int4pack_mm_for_cpu"
 HIDDEN_PRODUCT = "it multiplies matrices in its own way, and is not one GEMM."
 NOT_DENSE = "sparse and nested tensors are not supported."
 
@@ -73,7 +74,7 @@ Arguments = Mapping[str, Any]
 
 
 def is_read(operator: str) -> bool:
-    return operator in PRODUCTS or operator in CONVOLUTIONS or operator == GROUPED_PRODUCT
+    return operator in PRODUCTS or operator in (*CONVOLUTIONS, GROUPED_PRODUCT, *INT4_PRODUCTS)
 
 
 def may_hide_products(operator: str) -> bool:
@@ -85,6 +86,8 @@ def read(operator: str, given: Arguments, backend: Backend) -> list[Reading]:
     """A product's result is the argument `out`, or else is contiguous and has `out_dtype`."""
     if operator in CONVOLUTIONS:
         return _convolutions(given, backend)
+    if operator in INT4_PRODUCTS:
+        return [_int4(given)] if given["self"].size else []
     if operator == GROUPED_PRODUCT:
         return [_grouped(given)] if given["self"].size else []
     a, b = (given[operand] for operand in PRODUCTS[operator])
@@ -181,6 +184,13 @@ def _only_scale(scales: Tensor | list[Tensor]) -> Tensor:
     if len(tensors) != 1 or tensors[0].dtype not in (None, "float", "torch.float32"):
         raise UnsupportedError(OTHER_BLOCKS)
     return tensors[0]
+
+
+def _int4(given: Arguments) -> Gemm:
+    """Its scales are [K/group, N, 2]. Their offsets are floats, and so are no zero points."""
+    (m, k), n, dtype = given["self"].shape, given["qScaleAndZeros"].shape[1], given["self"].type
+    group_size = given["qGroupSize"]
+    return Gemm(m, n, k, 1, dtype, dtype, b_dtype="int4", group_size=group_size).checked()
 
 
 def _grouped(given: Arguments) -> Reading:

@@ -1,12 +1,19 @@
 """Live calls of PyTorch's operators, described so that `aten` can read them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
 from cktune.model.cells import UnsupportedError
-from cktune.model.reading import Reading
+from cktune.model.problems import AnyProblem
+from cktune.model.reading import ProblemReading, Reading
+from cktune.model.types import Scale
+from cktune.ops.gemm.problem import Problem
+from cktune.ops.gemm.reading import Gemm
 from cktune.workloads.formats import aten
+
+OWN_OPERATORS: dict[Any, Callable[..., AnyProblem]] = {}
+"""`cktune.torch` lists its quantised and grouped operators here, each with its calls' problems."""
 
 
 @cache
@@ -23,6 +30,8 @@ def is_composite(operator: Any) -> bool:
 def read(
     operator: Any, arguments: Sequence[Any], options: Mapping[str, Any], result: Any
 ) -> list[Reading]:
+    if problem_of_call := OWN_OPERATORS.get(operator):
+        return [_reading_of(problem_of_call(*arguments))] if result.numel() else []
     name = operator.overloadpacket.__name__
     if operator.namespace != "aten" or not aten.is_read(name):
         if aten.may_hide_products(name):
@@ -36,6 +45,25 @@ def read(
     given = dict(zip(names, arguments, strict=False)) | dict(options) | {"out": result}
     described = {argument: _described(value) for argument, value in given.items()}
     return aten.read(name, described, _backend(arguments[0]))
+
+
+def _reading_of(problem: AnyProblem) -> Reading:
+    if not isinstance(problem, Problem):
+        return ProblemReading(problem, problem.dtype.value)
+    gemm = Gemm(
+        m=problem.m,
+        n=problem.n,
+        k=problem.k,
+        dtype=problem.dtype.value,
+        b_dtype=problem.b_dtype.value,
+        out_dtype=problem.out_dtype.value,
+        bias=bool(problem.epilogue),
+        scale="block" if problem.scale is Scale.BLOCK else None,
+        scale_order=problem.scale_order.value,
+        group_size=problem.group_size,
+        zero_point=problem.zero_point,
+    )
+    return gemm.checked()
 
 
 def is_channels_last(x: Any, weight: Any) -> bool:

@@ -33,6 +33,7 @@ _SIGNATURES = {
         *("self", "mat2", "scale_a", "recipe_a", "swizzle_a", "scale_b", "recipe_b", "swizzle_b"),
         *("bias", "out_dtype", "contraction_dim", "use_fast_accum"),
     ),
+    **dict.fromkeys(aten.INT4_PRODUCTS, ("self", "mat2", "qGroupSize", "qScaleAndZeros")),
     "_grouped_mm": ("self", "mat2", "offs", "bias", "out_dtype"),
     "convolution": _CONVOLUTION,
     "_convolution": (*_CONVOLUTION, "benchmark", "deterministic", "cudnn_enabled", "allow_tf32"),
