@@ -2,6 +2,8 @@
 
 Usage: python -m benchmarks.whole_models ranking.json [--budget 30] [--model bert --model gpt2]
 
+The mixture of experts runs only when named: --model qwen3-moe-decode --model qwen3-moe-prefill
+
 It needs Hugging Face's transformers, and no network. The models' problems are tuned into the
 ranking. Each model is then timed against its unpatched twin in interleaved rounds: in eager mode,
 and on a GPU in a CUDA graph too. The exit code is 1 if a model failed or its outputs differ.
@@ -30,6 +32,8 @@ from cktune.torch.comparing import Comparison, Side
 from cktune.torch.layers import layers_of
 
 TOLERANCE = 0.2  # Rounding grows over 32 random layers. A wrong kernel gives about 1.
+# A rounding may change which experts a token picks. A wrong expert layer gives about 0.3.
+MOE_TOLERANCE = 0.1
 SAMPLE_SECONDS = 0.015
 WARM_UP_RUNS = 4  # On a CPU the layers race during these.
 # A search spends its time on the longest problems, and a decode step's are short beside a
@@ -46,6 +50,7 @@ transformers.AttentionInterface.register(UNMASKED_SDPA, transformers.AttentionIn
 class Case:
     model: nn.Module
     run: Callable[[nn.Module], Tensor]
+    tolerance: float = TOLERANCE
 
 
 def build(kind: Any, config: Any, dtype: torch.dtype = torch.bfloat16) -> nn.Module:
@@ -68,13 +73,38 @@ def llama(layers: int) -> nn.Module:
     return build(transformers.AutoModelForCausalLM, config)
 
 
-def llama_decode(layers: int, batch: int = 16, context: int = 128) -> Case:
-    model = llama(layers)
+@cache
+def qwen3_moe(layers: int) -> nn.Module:
+    """With the sizes of Qwen3-30B-A3B.
+
+    As transformers initialises it, attention makes all tokens alike, and they all choose the same
+    few experts. Larger embeddings and smaller attention outputs keep the routing spread out.
+    """
+    config = transformers.Qwen3MoeConfig(
+        vocab_size=151936,
+        hidden_size=2048,
+        moe_intermediate_size=768,
+        num_experts=128,
+        num_experts_per_tok=8,
+        norm_topk_prob=True,
+        num_hidden_layers=layers,
+        num_attention_heads=32,
+        num_key_value_heads=4,
+        head_dim=128,
+    )
+    model = build(transformers.AutoModelForCausalLM, config)
+    model.model.embed_tokens.weight.normal_()
+    for layer in model.model.layers:
+        layer.self_attn.o_proj.weight.mul_(0.1)
+    return model
+
+
+def decode(model: nn.Module, tolerance: float, batch: int = 16, context: int = 128) -> Case:
     tokens = torch.randint(1000, (batch, 1))
     shape = batch, model.config.num_key_value_heads, context, model.config.head_dim
     keys, values = (torch.randn(shape, dtype=model.dtype) for _ in range(2))
     cache = transformers.DynamicCache()
-    for index in range(layers):
+    for index in range(model.config.num_hidden_layers):
         cache.update(keys, values, index)
 
     def run(model: nn.Module) -> Tensor:
@@ -82,12 +112,16 @@ def llama_decode(layers: int, batch: int = 16, context: int = 128) -> Case:
             layer.keys, layer.values = keys, values
         return model(tokens, past_key_values=cache).logits
 
-    return Case(model, run)
+    return Case(model, run, tolerance)
 
 
-def llama_prefill(layers: int) -> Case:
-    tokens = torch.randint(1000, (1, 1024))
-    return Case(llama(layers), lambda model: model(tokens, use_cache=False, logits_to_keep=1)[0])
+def prefill(model: nn.Module, tolerance: float, length: int, logits: int = 1) -> Case:
+    tokens = torch.randint(model.config.vocab_size, (1, length))
+
+    def run(model: nn.Module) -> Tensor:
+        return model(tokens, use_cache=False, logits_to_keep=logits).logits
+
+    return Case(model, run, tolerance)
 
 
 def text_model(config: Any, batch: int, dtype: torch.dtype = torch.bfloat16) -> Case:
@@ -102,10 +136,12 @@ def image_model(config: Any, batch: int) -> Case:
     return Case(model, lambda model: model(images)[0])
 
 
-def builders(llama_layers: int) -> dict[str, Callable[[], Case]]:
+def builders(llama_layers: int, moe_layers: int) -> dict[str, Callable[[], Case]]:
     return {
-        "llama-decode": lambda: llama_decode(llama_layers),
-        "llama-prefill": lambda: llama_prefill(llama_layers),
+        "llama-decode": lambda: decode(llama(llama_layers), TOLERANCE),
+        "llama-prefill": lambda: prefill(llama(llama_layers), TOLERANCE, 1024),
+        "qwen3-moe-decode": lambda: decode(qwen3_moe(moe_layers), MOE_TOLERANCE),
+        "qwen3-moe-prefill": lambda: prefill(qwen3_moe(moe_layers), MOE_TOLERANCE, 4096, logits=16),
         "bert": lambda: text_model(transformers.BertConfig(), 8),
         "gpt2": lambda: text_model(transformers.GPT2Config(use_cache=False), 8),
         "vit": lambda: image_model(transformers.ViTConfig(), 8),
@@ -157,7 +193,7 @@ def compare(case: Case, patched: nn.Module, graph: bool, device: torch.device, r
         expected, found = (comparing.tensors_in(run()) for run in runs)
     times = comparing.interleaved_times([*map(Side, runs)], [device], rounds, SAMPLE_SECONDS)
     comparison = Comparison.of(times[0], times[1], comparing.relative_error(expected, found))
-    if comparison.error > TOLERANCE:
+    if comparison.error > case.tolerance:
         raise ValueError(f"The outputs differ too much: {comparison}")
     if not graph:
         counted_run()
@@ -213,13 +249,15 @@ def main(
     budget: Annotated[float, typer.Option(min=0, help="Seconds of tuning in all, or 0.")] = 84,
     always: Annotated[bool, typer.Option(help="As for patch.")] = False,
     llama_layers: Annotated[int, typer.Option(min=1)] = 32,
+    moe_layers: Annotated[int, typer.Option(min=1, help="Each takes 1.2 GB. It has 48.")] = 24,
     rounds: Annotated[int, typer.Option(min=comparing.LEAST_ROUNDS)] = 31,
     verbose: Annotated[bool, typer.Option(help="Show where each model's calls went.")] = False,
 ) -> None:
-    log, known = Log(), builders(llama_layers)
+    log, known = Log(), builders(llama_layers, moe_layers)
     place = torch.empty(0, device=device).device
     on_cpu = place.type == "cpu"
-    names = model or [name for name in known if name.startswith("distilbert") == on_cpu]
+    usual = (name for name in known if not name.startswith("qwen3-moe"))
+    names = model or [name for name in usual if name.startswith("distilbert") == on_cpu]
     if unknown := set(names) - known.keys():
         raise typer.BadParameter(f"{', '.join(unknown)}: choose from {', '.join(known)}.")
     where = "CPU" if on_cpu else torch.cuda.get_device_name(place)

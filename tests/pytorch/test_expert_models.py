@@ -13,7 +13,7 @@ ck = pytest.importorskip("cktune.torch")
 transformers = pytest.importorskip("transformers", reason="builds its models")
 
 SIZES = {"vocab_size": 64, "hidden_size": 64, "num_hidden_layers": 2, "num_experts_per_tok": 2}
-SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16, "use_cache": False}
+SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
 SWIGLU = MoeProblem(10, 4, 2, 64, 32)
 MODELS = {
     "mixtral": ({"num_local_experts": 4, "intermediate_size": 32}, SWIGLU),
@@ -66,16 +66,20 @@ def test_a_patched_model_agrees_with_transformers(name):
         assert torch.equal(unpatched(TOKENS).logits, expected)
 
 
-@pytest.mark.parametrize("implementation", ["eager", "grouped_mm", "batched_mm"])
-def test_a_capture_has_the_layer_and_not_its_parts_on_meta_too(implementation):
+@pytest.mark.parametrize(
+    ("implementation", "trains"), [("eager", False), ("batched_mm", False), ("grouped_mm", True)]
+)
+def test_a_capture_has_the_layer_and_only_in_training_its_parts_on_meta_too(implementation, trains):
     found = []
     for device in ("cpu", "meta"):
-        model = tiny("qwen3_moe", implementation).to(device)
+        model = tiny("qwen3_moe", implementation).to(device).requires_grad_(trains)
         with cktune.capture() as captured:
             model(TOKENS.to(device))
         found.append(captured.problems)
     assert found[0] == found[1]
-    assert {problem.op for problem in found[0] if problem.load != 10} == set()
+    assert {problem.op for problem in found[0] if problem.load != 10} == (
+        {"grouped"} if trains else set()
+    )
     assert found[0][SWIGLU] == 2
 
 
