@@ -33,7 +33,7 @@ def list_kernels(
         Option(
             "--op",
             metavar="OP",
-            help="gemm, which is the default, conv or elementwise.",
+            help="gemm, which is the default, conv, elementwise, grouped or moe.",
             rich_help_panel=_FILTERS,
         ),
     ] = None,

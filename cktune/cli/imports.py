@@ -29,7 +29,12 @@ _COLOURS = {"error": "red", "unsupported": "yellow"}
 
 def import_files(
     paths: Annotated[
-        list[str], Argument(metavar="FILE...", help="Plain or gzipped; - is standard input.")
+        list[str],
+        Argument(
+            metavar="FILE...",
+            help="A model's config.json or folder, or a trace, log or table, plain or gzipped. "
+            "- is standard input.",
+        ),
     ],
     output: Annotated[
         Path | None,

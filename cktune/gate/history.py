@@ -119,11 +119,12 @@ def _of_gate_output(document: dict[str, Any], path: Path) -> Iterator[Observatio
     timestamp = _moment(document["timestamp"])
     for row in document["results"]:
         if row["time_us"] is not None:
+            problem = read_problem(row["problem"])
             yield Observation(
                 device=device,
                 method=str(document["method"]),
-                problem=read_problem(row["problem"]),
-                name=str(row["name"]),
+                problem=problem,
+                name=str(row["name"] or problem.title),
                 file=str(path),
                 timestamp=timestamp,
                 commit=commit and str(commit),

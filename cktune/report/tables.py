@@ -147,7 +147,8 @@ def _summary(records: Sequence[Record]) -> list[str]:
             if low <= 1 <= high:
                 mean = "no clear difference overall"
             mean += f" (range {low:.3f}x to {high:.3f}x)"
-        lines.append(f"Vendor is the time of {results.vendor_label(records)} over ours: {mean}.")
+        lines.append(f"The vendor library is {results.vendor_label(records)}.")
+        lines.append(f"Vendor is its time over ours: {mean}.")
         lines.append(f"Our best kernel is {summary.tally()}.")
     winners = filter(None, map(results.winner, records))
     if any(record.vendor for record in records) and (
