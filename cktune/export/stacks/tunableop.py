@@ -67,6 +67,8 @@ class TunableOp(Consumer):
             is_plain = is_one_product and problem.alpha == 1 and problem.epilogue in ("", BIAS)
             if not (has_scales and is_plain and problem.layout == "rcr"):
                 raise LeftOutError("it is not a call that torch._scaled_mm makes")
+            if problem.has_output_scale:
+                raise LeftOutError("TunableOp's key does not say that C has a scale")
             bias = types[2].replace("float", "Float") if problem.epilogue else "None"
             scales = f"_rw_{int(problem.scale is Scale.ROW)}_bias_{bias}"
             return f"ScaledGemmTunableOp_{'_'.join(types)}_{transposes},{sizes}{strides}{scales}"
