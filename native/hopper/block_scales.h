@@ -169,15 +169,7 @@ CKTUNE_INLINE void multiply_block_scaled(Accumulators<Config>& sums, const Sched
   bool has_landed = false;
 
   const auto start = [&](int chunk) {
-    MmaAccumulators<Config>& buffer = buffers[chunk % (kLag + 1)];
-    if constexpr (Config::kInterwave) OrderedBarrier{consumer}.wait();
-    fence_operand(buffer);
-    wgmma_fence();
-    CKTUNE_UNROLL
-    for (int i = 0; i < 4; ++i)
-      stage.multiply(buffer, chunk % kMmasM, chunk / kMmasM * 4 + i, i > 0);
-    wgmma_commit();
-    if constexpr (Config::kInterwave) OrderedBarrier{consumer}.signal();
+    start_chunk<Config>(buffers[chunk % (kLag + 1)], stage, chunk, consumer);
   };
 
   CKTUNE_NO_UNROLL

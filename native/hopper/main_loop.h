@@ -85,6 +85,20 @@ struct OrderedBarrier {
   CKTUNE_INLINE void signal() const { named_barrier_arrive(2 - consumer, 256); }
 };
 
+// Issues the wgmmas of 64 rows of one slab, which overwrite the buffer.
+template <class Config>
+CKTUNE_INLINE void start_chunk(MmaAccumulators<Config>& buffer, const Stage<Config>& stage,
+                               int chunk, int consumer) {
+  if constexpr (Config::kInterwave) OrderedBarrier{consumer}.wait();
+  fence_operand(buffer);
+  wgmma_fence();
+  CKTUNE_UNROLL
+  for (int i = 0; i < 4; ++i)
+    stage.multiply(buffer, chunk % Config::kMmasM, chunk / Config::kMmasM * 4 + i, i > 0);
+  wgmma_commit();
+  if constexpr (Config::kInterwave) OrderedBarrier{consumer}.signal();
+}
+
 // The fp8 instruction keeps only about 14 bits of its sums. So each chunk, which is 64 rows of one
 // slab, goes to a promotion buffer and is then added to the accumulators in fp32. With one buffer,
 // only the other warpgroup keeps the tensor cores busy meanwhile. With two, so does the stage's
@@ -105,15 +119,7 @@ CKTUNE_INLINE void multiply_promoting(Accumulators<Config>& sums, const Schedule
     CKTUNE_UNROLL
     for (int chunk = 0; chunk < kChunks + kLag; ++chunk) {
       if (chunk < kChunks) {
-        MmaAccumulators<Config>& buffer = buffers[chunk % (kLag + 1)];
-        if constexpr (Config::kInterwave) OrderedBarrier{consumer}.wait();
-        fence_operand(buffer);
-        wgmma_fence();
-        CKTUNE_UNROLL
-        for (int i = 0; i < 4; ++i)
-          stage.multiply(buffer, chunk % kMmasM, chunk / kMmasM * 4 + i, i > 0);
-        wgmma_commit();
-        if constexpr (Config::kInterwave) OrderedBarrier{consumer}.signal();
+        start_chunk<Config>(buffers[chunk % (kLag + 1)], stage, chunk, consumer);
       }
       if (const int finished = chunk - kLag; finished >= 0) {
         if (chunk < kChunks) {

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from cktune import InputError, Problem
@@ -19,6 +21,16 @@ def test_it_is_stored_as_version_2_and_spelt_as_an_argument(problem, capsys):
     selection = cli(capsys, "select", problem.as_argument(), "--arch", "avx2", "--json")
     assert selection.code == 0, selection.err
     assert selection.json["selections"][0]["problem"] == problem.to_json() | {"count": 1}
+
+
+def test_a_ranking_that_holds_one_is_version_2_and_exports_as_a_table(capsys, tmp_path):
+    problem, ranking, table = NEW[3], tmp_path / "ranking.json", tmp_path / "table.csv"
+    options = "--device", "cpu", "--provider", "cktune", "-o", ranking
+    assert cli(capsys, "bench", problem.as_argument(), *options).code == 0
+    assert json.loads(ranking.read_text())["version"] == 2
+    assert cli(capsys, "export", ranking, "--format", "csv", "-o", table).code == 0
+    (row,) = cli(capsys, "select", table, "--arch", "avx2", "--json").json["selections"]
+    assert problem.to_json().items() <= row["problem"].items()
 
 
 def test_other_problems_are_stored_as_before():
