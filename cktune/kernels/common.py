@@ -46,6 +46,16 @@ def output_types(op: str, fields: Fields) -> list[DataType]:
     return list(dict.fromkeys([dtype.default_output, *others]))
 
 
+def scaled_output_types(op: str, fields: Fields) -> list[DataType]:
+    """For a family that also converts int8's sums, and stores 8-bit floats."""
+    types = output_types(op, fields)
+    if fields["dtype"] is DataType.INT8:
+        types += [DataType.FP16, DataType.BF16, DataType.FP32]
+    elif fields["dtype"].is_float8:
+        types += [DataType.FP8, DataType.BF8]
+    return list(dict.fromkeys(types))
+
+
 def why_not_scalars(problem: AnyProblem) -> str | None:
     if not isinstance(problem, Problem) or problem.out_dtype is not DataType.INT32:
         return None

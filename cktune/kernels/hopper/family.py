@@ -9,7 +9,7 @@ from cktune.kernels.common import (
     b_types,
     has_block_scales,
     layout_knobs,
-    output_types,
+    scaled_output_types,
     stream_k_choices,
     why_not_scalars,
 )
@@ -51,7 +51,7 @@ class Hopper(MatrixFamily[HopperAlgorithm, MatrixProblem]):
             **layout_knobs(op),
             "pipeline": self.pipelines,
             "b_dtype": b_types,
-            "out_dtype": partial(_output_types, op),
+            "out_dtype": partial(scaled_output_types, op),
             "tile": lambda fields: _tiles(LINE_BYTES // fields["dtype"].size),
             "swap": lambda fields: (True, False) if fields["tile"].m % WGMMA_M else (False, True),
             "wave": _waves,
@@ -142,15 +142,6 @@ def _why_not_block_scales(key: HopperKey, problem: MatrixProblem) -> str | None:
     if any(math.prod(problem.operand(x).tensor.shape) > LARGEST_COORDINATE for x in SCALE_NAMES):
         return "it has too many block scales for 32-bit indices"
     return Geometry(key, block_scaled=True).why_not_block_scales()
-
-
-def _output_types(op: str, fields: Fields) -> list[DataType]:
-    types = output_types(op, fields)
-    if fields["dtype"] is DataType.INT8:
-        types += [DataType.FP16, DataType.BF16, DataType.FP32]
-    elif fields["dtype"].is_float8:
-        types += [DataType.FP8, DataType.BF8]
-    return list(dict.fromkeys(types))
 
 
 @cache

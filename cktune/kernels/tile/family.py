@@ -6,6 +6,7 @@ from itertools import product
 
 from cktune.kernels.common import (
     layout_knobs,
+    scaled_output_types,
     stream_k_choices,
 )
 from cktune.kernels.family import CostTraits, Fields, Knob, SelfTest
@@ -20,7 +21,6 @@ from cktune.kernels.tile.geometry import (
 )
 from cktune.kernels.tile.quantisation import (
     b_types,
-    output_types,
 )
 from cktune.kernels.tile.source import gemm_source
 from cktune.kernels.window import MatrixProblem
@@ -65,7 +65,7 @@ class Tile(MatrixFamily[TileAlgorithm, TileProblem]):
             **layout_knobs(op),
             "pipeline": self.pipelines,
             "b_dtype": partial(b_types, op),
-            "out_dtype": partial(output_types, op),
+            "out_dtype": partial(scaled_output_types, op),
             "tile": _tiles,
             "warp": partial(_warps, arch),
             "wave": partial(_waves, arch),

@@ -22,15 +22,6 @@ def b_types(op: str, fields: Fields) -> list[DataType]:
     return four_bit if op == GEMM else [*four_bit, DataType.FP8]
 
 
-def output_types(op: str, fields: Fields) -> list[DataType]:
-    dtype, usual = fields["dtype"], common.output_types(op, fields)
-    if dtype is DataType.INT8:
-        usual += [DataType.FP16, DataType.BF16, DataType.FP32]
-    elif dtype.is_float8:
-        usual += [DataType.FP8, DataType.BF8]
-    return list(dict.fromkeys(usual))
-
-
 def why_not_block_scales(geometry: Geometry, problem: Problem) -> str | None:
     if geometry.tile.k > SCALE_BLOCK:
         return f"with block scales, tile k must be at most {SCALE_BLOCK}"

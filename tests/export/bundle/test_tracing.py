@@ -71,6 +71,14 @@ def test_tuned_hopper_kernels_are_traced_for_any_m_alpha_and_beta():
         traced.assert_agrees(random_points(12, seed))
 
 
+@pytest.mark.parametrize("tile", ["256x128x128", "16x64x512"])
+def test_hopper_kernels_are_traced_with_block_scales(tile):
+    kernel = Kernel(KernelKeyBuilder().dtype("fp8").tile(tile).build("sm90"))
+    traced = Traced(kernel, Problem(9, 300, 1024, "fp8", scale="block"))
+    assert traced.plans.variables is PlanVariables.EVERYTHING
+    traced.assert_agrees(random_points(20, 0))
+
+
 @pytest.mark.parametrize(
     ("fields", "problem"),
     [
