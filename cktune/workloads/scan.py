@@ -283,7 +283,9 @@ class Scan:
 
 def _is_model(head: str) -> bool:
     """A program may print its model's configuration at the top of its log."""
-    return models.is_config(head) and not any(map(logs.recognise, head.splitlines()))
+    if not models.is_config(head) or _JSON.match(head):
+        return False
+    return not any(map(logs.recognise, head.splitlines()))
 
 
 def _document(text: str) -> Any:

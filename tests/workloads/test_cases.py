@@ -50,6 +50,19 @@ def test_tritons_sizes_are_row_major():
     assert problems("triton-shapes-yaml/sizes.yaml", dtype="fp16") == wanted
 
 
+@pytest.mark.parametrize(
+    ("case", "arch", "problem_count"),
+    [
+        ("fp8-output/run.log", "gfx942", 1),
+        ("fp8-output/run.log", "sm90", 1),
+        ("aiter-a8w8-scales/a8w8_bpreshuffle_untuned_gemm.csv", "gfx950", 2),
+    ],
+)
+def test_a_quantised_case_has_a_kernel(capsys, case, arch, problem_count):
+    done = cli(capsys, "select", CASES / case, "--arch", arch, "--json")
+    assert (done.code, len(done.json["selections"])) == (0, problem_count)
+
+
 def test_ckprofilers_convolutions_read_but_for_an_fp32_weight_gradient():
     def layer(direction, dtype="fp16", **window):
         window = window or {"pad": 1}

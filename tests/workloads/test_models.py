@@ -271,6 +271,18 @@ def test_a_baseline_remembers_how_its_model_was_sharded(folder):
     assert stored.read() == read_workloads([folder(QWEN_MOE)], m="16", tp=4, ep=2)
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        json.dumps(LLAMA, indent=2) + "\nhipblaslt-bench -m 8 -n 16 -k 4 --transA T -r bf16_r",
+        json.dumps(LLAMA | {"problems": [{"m": 16, "n": 8, "k": 4, "dtype": "bf16"}]}),
+    ],
+)
+def test_a_workload_that_only_quotes_a_config_is_read_for_its_own_problems(tmp_path, text):
+    (tmp_path / "w.log").write_text(text)
+    assert [item.problem for item in read_workloads([str(tmp_path / "w.log")])] == [linear(8, 4)]
+
+
 def test_parallelism_without_a_model_is_pointed_out():
     with pytest.warns(UserWarning, match="shard only a model's config.json"):
         read_workloads(["8x8x8"], tp=2)

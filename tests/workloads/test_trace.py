@@ -97,6 +97,22 @@ def test_a_trace_has_the_problems_and_counts_of_a_capture(tmp_path, work):
     assert counts(profiled(tmp_path / "trace.json", work)) == captured.problems != {}
 
 
+@pytest.mark.gpu("any")
+def test_a_trace_with_a_gpus_events_has_the_problems_of_a_capture(tmp_path):
+    model = nn.Sequential(nn.Conv2d(8, 8, 3), nn.Flatten(), nn.Linear(392, 64)).cuda()
+
+    def work():
+        with torch.autocast("cuda", torch.bfloat16):
+            model(torch.ones(4, 8, 9, 9, device="cuda")).square().sum().backward()
+
+    with cktune.capture() as captured:
+        work()
+    with torch.profiler.profile(record_shapes=True) as profiler:
+        work()
+    profiler.export_chrome_trace(str(tmp_path / "trace.json.gz"))
+    assert counts(tmp_path / "trace.json.gz") == captured.problems
+
+
 @pytest.fixture(scope="module")
 def linear_trace(tmp_path_factory):
     def work():
