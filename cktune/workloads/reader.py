@@ -56,7 +56,11 @@ def located(argument: str, *other_forms: str) -> str | Path:
     is_file = Path(argument).suffix or os.path.exists(argument)  # noqa: PTH110 (Path raises on an overlong name)
     if not (argument in known or argument == STANDARD_INPUT or is_file):
         raise unknown_name("workload", argument, [*known, *other_forms, "a file"])
-    return known.get(argument) or file_of(argument)
+    if argument in known:
+        return known[argument]
+    if (file := file_of(argument)) != argument and not os.path.exists(file):  # noqa: PTH110 (as above)
+        raise InputError(f"{argument} is a folder with no config.json. Name the files in it.")
+    return file
 
 
 def distinct_calls(scans: Iterable[Scan]) -> list[WorkloadCall]:

@@ -164,7 +164,7 @@ def test_a_name_stays_text_in_the_csv_and_on_the_terminal(capsys, tmp_path):
         ("w.csv times.csv", "apart"),
         ("torn.gz", "Cannot read torn.gz"),
         ("deep.json", "nested too deeply"),
-        (".", "Is a directory"),
+        (".", "a folder with no config.json"),
         ("absent.log", "No such file"),
     ],
 )
