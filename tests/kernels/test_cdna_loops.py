@@ -8,16 +8,17 @@ from itertools import product
 
 import pytest
 
-from cktune import Kernel, KernelKeyBuilder, KernelSet, Problem
+from benchmarks import cdna_schedules
+from cktune import Kernel, KernelKeyBuilder, Problem
 from cktune.compile.amd_schedule import MainLoop, llvm_tool, main_loop
-from cktune.kernels.reflection import describe, describe_code
+from cktune.kernels.reflection import describe
 from cktune.kernels.tile import banks
 from cktune.kernels.tile.geometry import STREAM_K_BLOCKS_PER_UNIT, Geometry
 from cktune.model.source import Source
 from tests.amd import INSTALL_ROCM, amd_compilers, unavailable
 from tests.support import assert_computes, cli
 
-ARCHS = ["gfx942", "gfx950"]
+ARCHS = cdna_schedules.ARCHS
 PADDED = "fp16_rcr_compv3_cshuffle_intrawave_True_True_True_False"
 
 
@@ -28,17 +29,11 @@ def llvm_mca():
         unavailable(f"needs a recent llvm-mca: {INSTALL_ROCM}")
 
 
-@cache
-def compute_bound(arch):
-    return [
-        key
-        for key in KernelSet.load("default").expand(arch)
-        if key.algorithm.pipeline in ("compv3", "compv4") and min(key.algorithm.tile[:2]) >= 128
-    ]
+compute_bound = cache(cdna_schedules.compute_bound)
 
 
 def one_of_each_algorithm(arch):
-    """All would take many minutes to compile, so the algorithms take types and layouts in turn."""
+    """The algorithms take types and layouts in turn. benchmarks/cdna_schedules.py checks all."""
     alike = {}
     for key in compute_bound(arch):
         algorithm = key.algorithm
@@ -50,16 +45,13 @@ def one_of_each_algorithm(arch):
 
 @pytest.mark.parametrize("arch", ARCHS)
 def test_compute_bound_kernels_interleave_and_do_not_spill(arch, llvm_mca):
-    def described(job):
-        compiler, kernel = job[0], Kernel(job[1])
-        return describe_code(kernel, compiler.compile(kernel.source().text))
-
+    jobs = product(amd_compilers(arch), one_of_each_algorithm(arch))
     with ThreadPoolExecutor(2) as pool:
-        found = list(pool.map(described, product(amd_compilers(arch), one_of_each_algorithm(arch))))
+        found = list(pool.map(lambda job: cdna_schedules.described(*job), jobs))
     assert len(found) >= 12
     for one in found:
-        loop, key = one.main_loop, one.kernel.key
-        assert (one.resources.spills, 4 * loop.longest_run <= loop.mfmas) == (0, True), key.id
+        key = one.kernel.key
+        assert cdna_schedules.fault_of(one) is None, key.id
         if key.algorithm.stream_k and key.signature.dtype != "fp32":
             assert one.occupancy.blocks_per_unit >= STREAM_K_BLOCKS_PER_UNIT, key.id
 

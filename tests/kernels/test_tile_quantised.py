@@ -38,6 +38,9 @@ BLOCK_SCALED = [
         "gfx942", tile("compv3", 64, 64, 128, types=("fp8", "fp8", "bf16")).persistent().stream_k()
     ),
     case("gfx950", tile("compv4", 32, 192, 64, types=("fp8", "bf8", "fp32")).wave(1, 2, 1)),
+    case(
+        "gfx942", tile("compv4", 128, 128, 64, types=("fp8",)).scheduler("interwave").wave(2, 4, 1)
+    ),
     case("gfx1201", tile("mem", 32, 32, 64, types=("fp8",), layout="crr").split_k(2)),
     case("sm89", tile("compv4", 64, 64, 128, types=("fp8", "fp8", "fp8")).stages(3)),
 ]
@@ -133,7 +136,7 @@ def test_the_default_sets_largest_kernels_compile_without_spills(arch):
 
 
 @pytest.mark.parametrize(
-    ("shape", "reason"), [((64, 64, 256), "at most 128"), ((256, 256, 64), "too few registers")]
+    ("shape", "reason"), [((64, 64, 256), "64 or 128"), ((256, 256, 64), "too few registers")]
 )
 def test_a_kernel_that_cannot_take_block_scales_says_why(shape, reason):
     kernel = Kernel(tile("compv3", *shape, types=("fp8",)).build("gfx942"))

@@ -112,6 +112,8 @@ class Tile(MatrixFamily[TileAlgorithm, TileProblem]):
         if (geometry := Geometry(key)).is_cdna:
             return _cdna_cost_traits(geometry)
         outdated = key.arch in ("sm90", "sm100") and key.signature.dtype is not DataType.FP32
+        if key.algorithm.stages:  # Its operands take no registers on their way to shared memory.
+            return CostTraits(0.62 if outdated else 0.9, unaligned_cost=1.0)
         crowded = geometry.register_load() > COMFORTABLE_LOAD
         return CostTraits(
             (0.55 if outdated else 0.85) * (0.85 if crowded else 1), unaligned_cost=1.0

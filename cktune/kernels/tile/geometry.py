@@ -26,6 +26,7 @@ _FEWEST_STAGES, _MOST_STAGES = 3, 8
 _BYTES_IN_FLIGHT = 32 << 10  # What the mem pipeline aims to keep loading on each compute unit.
 _OTHER_REGISTERS = 24  # Addresses and counters.
 _DECODING_REGISTERS = 8
+_MOST_DEQUANTISING_LOAD = 0.87  # Of a thread's registers. With more, compilers spill.
 
 
 @cache
@@ -280,6 +281,8 @@ class Geometry:
     def _resource_violation(self) -> str | None:
         if self.shared_bytes > (room := self.arch.shared_bytes):
             return f"it needs {self.shared_bytes:,} bytes of shared memory, and has {room:,}"
+        if self.dequantises and self.register_load() > _MOST_DEQUANTISING_LOAD:
+            return "a thread would have too few registers left to dequantise in"
         if (needed := self.least_registers()) > self.register_budget:
             return (
                 f"a thread would need at least {needed} registers, and has {self.register_budget}"

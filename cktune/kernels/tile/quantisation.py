@@ -23,8 +23,9 @@ def b_types(op: str, fields: Fields) -> list[DataType]:
 
 
 def why_not_block_scales(geometry: Geometry, problem: Problem) -> str | None:
-    if geometry.tile.k > SCALE_BLOCK:
-        return f"with block scales, tile k must be at most {SCALE_BLOCK}"
+    # A step lies within one block. Scaling a shallower one would cost more than multiplying it.
+    if geometry.tile.k not in (SCALE_BLOCK // 2, SCALE_BLOCK):
+        return f"with block scales, tile k must be {SCALE_BLOCK // 2} or {SCALE_BLOCK}"
     if geometry.block_scaled_register_load() > _MOST_BLOCK_SCALED_LOAD:
         return "block scales need a second set of sums, for which it has too few registers"
     if any(4 * scale.rows * scale.columns >> 32 for scale in problem.scales):
