@@ -107,7 +107,7 @@ def test_gradients_agree_with_transformers(always):
 
 
 @pytest.mark.parametrize(("kernel_us", "is_served"), [(20.0, True), (90.0, False)])
-def test_on_a_gpu_a_faster_kernel_serves_eager_calls_however_short(
+def test_on_a_gpu_a_faster_kernel_serves_outside_graphs_however_short(
     monkeypatch, kernel_us, is_served
 ):
     from cktune.torch import loading, policy
@@ -118,7 +118,9 @@ def test_on_a_gpu_a_faster_kernel_serves_eager_calls_however_short(
     model = ck.patch(tiny("mixtral"), picked_ranking(SWIGLU))
     for tokens in (TOKENS, TOKENS[:, :4]):
         model(tokens)
-    assert served(model) == ({SWIGLU: 2, SWIGLU.changed(tokens=8): 2} if is_served else {})
+    block = torch.compile(model.model.layers[0].mlp, backend="aot_eager", fullgraph=True)
+    block(torch.ones(2, 5, 64, dtype=torch.bfloat16))
+    assert served(model) == ({SWIGLU: 3, SWIGLU.changed(tokens=8): 2} if is_served else {})
 
 
 def test_a_race_runs_both_sides_on_one_routing():
@@ -150,8 +152,11 @@ def test_it_is_an_implementation_for_the_experts_interface(monkeypatch):
 
     monkeypatch.setitem(ExpertsInterface._global_mapping, "cktune", ck.experts_forward)
     ck.prepare(picked_ranking(SWIGLU))
-    assert error(tiny("mixtral", "cktune")(TOKENS).logits, tiny("mixtral")(TOKENS).logits) < 0.02
-    assert served() == {SWIGLU: 2}
+    model = tiny("mixtral", "cktune")
+    assert error(model(TOKENS).logits, tiny("mixtral")(TOKENS).logits) < 0.02
+    compiled = torch.compile(model.model.layers[0].mlp, backend="aot_eager", fullgraph=True)
+    compiled(torch.ones(2, 5, 64, dtype=torch.bfloat16))
+    assert served() == {SWIGLU: 3}
 
 
 def test_a_layer_with_another_gate_is_named_and_left_alone():

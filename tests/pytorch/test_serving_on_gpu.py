@@ -41,7 +41,7 @@ def test_int4_weights_in_a_graph_and_compiled():
     ck.prepare(ranking_for(problem))
     found = replayed(lambda: ck.quantised_linear(x, weights), lambda: x.random_(-3, 4))
     assert torch.equal(found.cpu(), (x.cpu().float() @ exact.T).bfloat16())
-    compiled = torch.compile(ck.quantised_linear, backend="cudagraphs", fullgraph=True)
+    compiled = torch.compile(ck.quantised_linear, mode="reduce-overhead", fullgraph=True)
     assert all(torch.equal(compiled(x, weights), found) for _ in range(3))
     assert list(served()) == [problem]
 
@@ -82,7 +82,7 @@ def test_one_graph_of_an_expert_layer_serves_any_routing(is_quantised):
     assert len(served()) == 1
 
 
-def test_a_plain_patch_races_an_expert_layer_and_serves_it_in_eager_mode_and_in_a_graph():
+def test_a_plain_patch_races_an_expert_layer_and_serves_it_in_every_mode():
     transformers = pytest.importorskip("transformers", reason="builds its model")
     from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeSparseMoeBlock
 
@@ -95,5 +95,6 @@ def test_a_plain_patch_races_an_expert_layer_and_serves_it_in_eager_mode_and_in_
         parameter.normal_(std=0.05)
     ck.patch(block, ranking_for(LAYER))
     found = replayed(lambda: block(x), x.normal_)
-    assert served(block) == {LAYER: 2}
+    assert torch.equal(torch.compile(block, backend="aot_eager", fullgraph=True)(x), found)
+    assert served(block) == {LAYER: 3}
     assert error(found, ck.unpatch(block)(x)) < 0.02
