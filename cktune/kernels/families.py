@@ -12,6 +12,7 @@ from cktune.kernels.cpu_quantised import CpuQuantised
 from cktune.kernels.elementwise import Elementwise
 from cktune.kernels.family import Family, Fields, Knob
 from cktune.kernels.hopper.family import Hopper
+from cktune.kernels.hopper_grouped.family import HopperGrouped
 from cktune.kernels.key import KernelKey, Shape, default_fields, key_fields
 from cktune.kernels.multistage.family import Multistage
 from cktune.kernels.outer import Outer
@@ -22,6 +23,7 @@ from cktune.model.operation_registry import DEFAULT_OP
 
 _BUILT_IN: tuple[Family[Any, Any], ...] = (
     Hopper(),
+    HopperGrouped(),
     Tile(),
     Multistage(),
     Outer(),

@@ -211,9 +211,16 @@ def _read_toml(path: Path) -> KernelSet:
                 recipe = read_recipe(fields, path.parent)
                 kernel_set._declare(recipe, arch or recipe.default_arch)
             else:
-                pattern = {name: read_alternatives(name, _tidied(v)) for name, v in fields.items()}
-                kernel_set._declare(pattern, ANY if arch is None else arch)
+                for own in _for_each_op(fields):
+                    pattern = {name: read_alternatives(name, _tidied(v)) for name, v in own.items()}
+                    kernel_set._declare(pattern, ANY if arch is None else arch)
     return kernel_set
+
+
+def _for_each_op(fields: dict[str, Any]) -> list[dict[str, Any]]:
+    """A pattern has one operation, so a table that lists several is a pattern for each."""
+    ops = fields.get("op")
+    return [fields | {"op": op} for op in ops] if ops and isinstance(ops, list) else [fields]
 
 
 def _read_json(path: Path) -> KernelSet:

@@ -36,6 +36,19 @@ inline unsigned __shfl_sync(unsigned, unsigned value, int source) {
   return value;
 }
 
+inline float shuffle(float value, int source) {
+  struct Operands {
+    float offered, *taken;
+    int source;
+  };
+  emulator::warp_instruction("shuffle", Operands{value, &value, source},
+                             [](Operands* const* lanes) {
+                               for (int i = 0; i < emulator::kLanes; ++i)
+                                 *lanes[i]->taken = lanes[lanes[i]->source]->offered;
+                             });
+  return value;
+}
+
 inline bool __any_sync(unsigned, bool vote) {
   emulator::warp_instruction("__any_sync", &vote, [&](bool** const* lanes) {
     bool any = false;
@@ -112,6 +125,11 @@ void tma_multicast(unsigned to, const TensorMap& map, Coordinates at, Barrier la
 template <class Coordinates>
 void tma_load(unsigned to, const TensorMap& map, Coordinates at, Barrier landed) {
   tma_multicast(to, map, at, landed, 1 << emulator::own_rank());
+}
+
+inline void tma_load_5d(unsigned to, const TensorMap& map, const int (&at)[5], Barrier landed) {
+  const emulator::Request request{5, {at[0], at[1], at[2], at[3], at[4]}, false, {}};
+  emulator::load_box(to, {map, request}, landed.address, 1 << emulator::own_rank());
 }
 
 template <int kAxes, bool kMulticast, class Im2col>
@@ -202,7 +220,14 @@ inline void copy_word(unsigned to, const void* from) {
   emulator::defer([=] { memcpy(place, from, 4); });
 }
 
-inline void wait_for_copied_words() {}
+inline void copy_vector(unsigned to, const void* from, bool inside) {
+  unsigned char* place = own_shared(to, 16, 16);
+  memset(place, emulator::kPoison, 16);
+  if (inside) emulator::check_global(from, 16, 16);
+  emulator::defer([=] { inside ? memcpy(place, from, 16) : memset(place, 0, 16); });
+}
+
+inline void wait_for_copies() {}
 
 inline void store_to_l2(void* to, const void* four) {
   memcpy(emulator::check_global(to, 16, 16), four, 16);
@@ -241,6 +266,31 @@ unsigned round_pair(float low, float high) {
   return unsigned{pair[1].bits} << 16 | pair[0].bits;
 }
 
+// fp32 holds a product of two such values exactly, and any difference that a kernel takes.
+template <class Element, class Operation>
+unsigned on_pairs(unsigned a, unsigned b, Operation operation) {
+  const auto half = [](unsigned pair, int i) { return widen(Element{uint16_t(pair >> 16 * i)}); };
+  return round_pair<Element>(operation(half(a, 0), half(b, 0)), operation(half(a, 1), half(b, 1)));
+}
+
+template <class Element>
+unsigned multiply_pairs(unsigned a, unsigned b) {
+  return on_pairs<Element>(a, b, [](float x, float y) { return x * y; });
+}
+
+template <class Element>
+unsigned subtract_pairs(unsigned a, unsigned b) {
+  return on_pairs<Element>(a, b, [](float x, float y) { return x - y; });
+}
+
+inline unsigned repeat_half(unsigned pair, bool high) {
+  return (high ? pair >> 16 : pair & 0xffff) * 0x10001;
+}
+
+inline unsigned mask_and_set(unsigned word, unsigned mask, unsigned set) {
+  return (word & mask) | set;
+}
+
 // The rest order memory, warm caches or steer registers, none of which is modelled.
 template <int kRegisters>
 void release_registers() {}
@@ -248,6 +298,7 @@ template <int kRegisters>
 void claim_registers() {}
 template <class Coordinates>
 void tma_prefetch(const TensorMap&, Coordinates) {}
+inline void tma_prefetch_5d(const TensorMap&, const int (&)[5]) {}
 inline unsigned kept_in_register(unsigned value) { return value; }
 inline void prefetch_map(const TensorMap&) {}
 inline void prefetch_line(const void*) {}
@@ -256,6 +307,7 @@ inline void fence_for_tma() {}
 inline void wgmma_fence() {}
 inline void fence_operand(float&) {}
 inline void fence_operand(int&) {}
+inline void fence_operand(unsigned&) {}
 inline void fence_operand(unsigned long long&) {}
 
 }  // namespace hopper

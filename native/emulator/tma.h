@@ -91,7 +91,8 @@ class Box {
       bool inside = true;
       int64_t line = 0;
       for (int i = 1; i < map_.rank; ++i) {
-        const int64_t index = at[i] + (i < map_.rank - 1 ? request_.offsets[i - 1] : 0);
+        const int64_t index =
+            at[i] + (map_.im2col && i < map_.rank - 1 ? request_.offsets[i - 1] : 0);
         inside &= 0 <= index && index < map_.sizes[i];
         line += index * map_.strides[i];
       }

@@ -76,17 +76,27 @@ class Described {
   const unsigned char* memory_;
 };
 
+// The left operand in registers, of a 16-bit type. Like shared memory, they are read late.
+template <class Type>
+struct Fragments {
+  static constexpr int kDepth = 16;
+
+  const unsigned* lanes[kLanes];
+
+  auto operator()(unsigned row, unsigned k) const {
+    const unsigned pair = lanes[row % 8 * 4 + k % 8 / 2][k / 8 * 2 + row % 16 / 8];
+    return decoder<Type>(pair >> 16 * (k % 2));
+  }
+};
+
 template <class Sum>
 struct Product {
-  uint64_t a, b;
   bool accumulate;
   Sum* sums[kLanes];
 
   template <class A, class B>
-  void run(unsigned columns) const {
+  void run(const A& left, const B& right, unsigned columns) const {
     typedef Sum Column __attribute__((vector_size(16 * sizeof(Sum))));
-    const A left(a, 64);
-    const B right(b, columns);
     const unsigned first_row = machine.thread / kLanes % 4 * 16;
     Column rows[A::kDepth];
     for (int k = 0; k < A::kDepth; ++k) {
@@ -110,14 +120,35 @@ void wgmma(Sum (&sums)[kCount], uint64_t a, uint64_t b, bool accumulate) {
     uint64_t a, b;
   };
   warp_instruction("wgmma", Operands{sums, a, b}, [&](Operands* const* lanes) {
-    Product<Sum> product{a, b, accumulate, {}};
+    Product<Sum> product{accumulate, {}};
     for (int i = 0; i < kLanes; ++i) {
       if (lanes[i]->a != a || lanes[i]->b != b) fail("has other wgmma descriptors than lane %d", i);
       product.sums[i] = lanes[i]->sums;
     }
     own_warp().products.add([=] {
-      product.template run<Described<A, kTransposedA>, Described<B, kTransposedB>>(2 * kCount);
+      product.run(Described<A, kTransposedA>(a, 64), Described<B, kTransposedB>(b, 2 * kCount),
+                  2 * kCount);
     });
+  });
+}
+
+template <class A, class B, bool kTransposedB, class Sum, int kCount>
+void wgmma(Sum (&sums)[kCount], const unsigned (&a)[4], uint64_t b, bool accumulate) {
+  struct Operands {
+    Sum* sums;
+    const unsigned* a;
+    uint64_t b;
+  };
+  warp_instruction("wgmma", Operands{sums, a, b}, [&](Operands* const* lanes) {
+    Product<Sum> product{accumulate, {}};
+    Fragments<A> fragments;
+    for (int i = 0; i < kLanes; ++i) {
+      if (lanes[i]->b != b) fail("has another wgmma descriptor than lane %d", i);
+      product.sums[i] = lanes[i]->sums;
+      fragments.lanes[i] = lanes[i]->a;
+    }
+    own_warp().products.add(
+        [=] { product.run(fragments, Described<B, kTransposedB>(b, 2 * kCount), 2 * kCount); });
   });
 }
 

@@ -84,7 +84,7 @@ CKTUNE_INLINE void load_block_scales(const ScaleMatrix& a, const ScaleMatrix& b,
       ring.advance();
     }
   }
-  wait_for_copied_words();
+  wait_for_copies();
 }
 
 // What one thread's accumulators of a chunk, 64 rows by one slab, are multiplied by. With it,

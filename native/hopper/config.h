@@ -48,6 +48,13 @@ struct DefaultChoices {
   static constexpr int kScaleBytes = 0;  // For each stage.
   static constexpr int kScaleSegment = 128;
 
+  // Rows that are quantised weights, as in hopper/weight_blocks.h. RowElement is what they become,
+  // and the instruction then takes a Fragment in place of the rows' descriptor.
+  static constexpr int kWeightBits = 0;
+  static constexpr bool kMicroscaled = false;  // MXFP4.
+  static constexpr int kScaleGroups = 1;       // In 128 of K.
+  static constexpr bool kZeroPoints = false;
+
   // The schedule.
   static constexpr int kClusterM = 1;
   static constexpr int kClusterN = 1;
@@ -64,13 +71,20 @@ struct DefaultChoices {
   static constexpr int kStoreBuffers = 1;      // For each warp.
   static constexpr int kEpilogueBytes = 0;     // Shared memory between the stages and the barriers.
 
-  // These concern only the kernel in hopper/gemm.hip.
+  // The launch.
   static constexpr int kThreads = 160;
   static constexpr int kSharedBytes = 0;
-  static constexpr int kPrefetchSteps = 0;      // Of B, into L2.
   static constexpr bool kReleaseEarly = false;  // The next kernel may start as soon as this has.
-  static constexpr bool kPlaced = false;        // Only for the instance string.
-  static constexpr bool kAllStages = false;     // Likewise: kStages is the most that fit.
+
+  // These concern only the kernels in hopper/grouped.hip.
+  static constexpr int kWidthStep = 16;  // Between the wgmmas that a tile chooses from.
+  static constexpr int kResident = 1;    // Blocks on a multiprocessor.
+  static constexpr bool kBiased = false;
+
+  // And these only the kernel in hopper/gemm.hip.
+  static constexpr int kPrefetchSteps = 0;   // Of B, into L2.
+  static constexpr bool kPlaced = false;     // Only for the instance string.
+  static constexpr bool kAllStages = false;  // Likewise: kStages is the most that fit.
 };
 
 // The choices, and what follows from them.

@@ -5,9 +5,11 @@
 #include "common/reflection.h"
 #include "common/relayout.h"
 #include "hopper/block_scales.h"
+#include "hopper/dequantising_loop.h"
 #include "hopper/gemm_config.h"
 #include "hopper/packing.h"
 #include "hopper/partial_sums.h"
+#include "hopper/repack_weights.h"
 #include "hopper/scheduler.h"
 
 namespace hopper {
@@ -33,9 +35,10 @@ static_assert(StageRing<Config>::kBytes + Config::kEpilogueBytes +
 // 384 threads enter with 168 registers each. ptxas does not check the sum, and a claim beyond it
 // would wait for ever. The warp that loads block scales needs the producers' larger share.
 constexpr bool kReallocateRegisters = Config::kThreads == 384;
-constexpr bool kManyAccumulators =
-    !Config::kBlockScaled &&
-    4 * (Config::kGroups + Config::kPromotionBuffers * Config::kGroupsPerMma) > 176;
+constexpr int kHeldRegisters = 4 * Config::kGroups +
+                               4 * Config::kPromotionBuffers * Config::kGroupsPerMma +
+                               (Config::kWeightBits ? 32 + 8 * Config::kMmasM : 0);
+constexpr bool kManyAccumulators = !Config::kBlockScaled && kHeldRegisters > 176;
 constexpr int kProducerRegisters = kManyAccumulators ? 24 : 40;
 constexpr int kConsumerRegisters = kManyAccumulators ? 240 : 232;
 static_assert(kProducerRegisters + 2 * kConsumerRegisters <= 3 * 168);
@@ -180,6 +183,9 @@ CKTUNE_INLINE void consume(int warp, const Output<Config>& c, const TensorMap& o
     if constexpr (Config::kFloat8) {
       multiply_promoting<Config>(sums, scheduler, ring, consumer, item.steps);
       signal_other_consumer();
+    } else if constexpr (Config::kWeightBits) {
+      multiply_dequantising<Config>(sums, scheduler, ring, offset, item.steps,
+                                    signal_other_consumer);
     } else if constexpr (Config::kConvertsIntegers) {
       multiply_and_convert<Config>(sums, scheduler, ring, offset, item.steps,
                                    signal_other_consumer);
@@ -278,6 +284,12 @@ constexpr reflect::Shape oriented(int rows, int columns, int depth) {
   return {Config::kSwapped ? columns : rows, Config::kSwapped ? rows : columns, depth};
 }
 
+constexpr const char* b_type_name() {
+  if (Config::kWeightBits) return Config::kMicroscaled ? "mxfp4" : "int4";
+  return reflect::type_name<
+      Either<Config::kSwapped, Config::RowElement, Config::ColumnElement>::Type>();
+}
+
 CKTUNE_DATA reflect::Instance cktune_instance =
     reflect::Instance("hopper")
         .with("dtype",
@@ -285,9 +297,7 @@ CKTUNE_DATA reflect::Instance cktune_instance =
                   Either<Config::kSwapped, Config::ColumnElement, Config::RowElement>::Type>())
         .with_layout(kARowMajor, kBRowMajor)
         .with("pipeline", Config::kPingPong ? "pingpong" : "tma")
-        .with("b_dtype",
-              reflect::type_name<
-                  Either<Config::kSwapped, Config::RowElement, Config::ColumnElement>::Type>())
+        .with("b_dtype", b_type_name())
         .with("out_dtype", reflect::type_name<Config::Result>())
         .with("tile", oriented(Config::kTileM, Config::kTileN, Config::kTileK))
         .with("swap", Config::kSwapped)

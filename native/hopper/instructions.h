@@ -46,6 +46,8 @@ CKTUNE_INLINE bool elect_one() {
 // register, in the middle of a main loop. The whole warp must call this.
 CKTUNE_INLINE u32 kept_in_register(u32 value) { return __shfl_sync(~0u, value, threadIdx.x % 32); }
 
+CKTUNE_INLINE float shuffle(float value, int source) { return __shfl_sync(~0u, value, source); }
+
 CKTUNE_INLINE void named_barrier_sync(int id, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
@@ -89,7 +91,7 @@ struct Barrier {
                  : "memory");
   }
 
-  // Counts as this thread's arrival, once its copy_word()s so far have landed.
+  // Counts as this thread's arrival, once its copies so far have landed.
   CKTUNE_INLINE void arrive_after_copies() const {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address) : "memory");
   }
@@ -132,7 +134,14 @@ CKTUNE_INLINE void copy_word(u32 to, const void* from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
 }
 
-CKTUNE_INLINE void wait_for_copied_words() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+// 16 bytes. Unless `inside`, it writes zeros and reads nothing.
+CKTUNE_INLINE void copy_vector(u32 to, const void* from, bool inside) {
+  asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+               "r"(inside ? 16 : 0)
+               : "memory");
+}
+
+CKTUNE_INLINE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 CKTUNE_INLINE void prefetch_map(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
@@ -149,6 +158,20 @@ CKTUNE_INLINE void tma_load(u32 to, const TensorMap& map, Coordinates at, Barrie
       "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
       " [%0], [%1, {%2, %3, %4}], [%5];" ::"r"(to),
       "l"(&map), "r"(at.inner), "r"(at.outer), "r"(at.batch), "r"(landed.address)
+      : "memory");
+}
+
+CKTUNE_INLINE void tma_prefetch_5d(const TensorMap& map, const int (&at)[5]) {
+  asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(&map),
+               "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4])
+               : "memory");
+}
+
+CKTUNE_INLINE void tma_load_5d(u32 to, const TensorMap& map, const int (&at)[5], Barrier landed) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%2, %3, %4, %5, %6}], [%7];" ::"r"(to),
+      "l"(&map), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]), "r"(landed.address)
       : "memory");
 }
 
@@ -323,6 +346,7 @@ CKTUNE_INLINE void wgmma_wait() {
 CKTUNE_INLINE void fence_operand(float& accumulator) {
   asm volatile("" : "+f"(accumulator)::"memory");
 }
+CKTUNE_INLINE void fence_operand(u32& word) { asm volatile("" : "+r"(word)); }
 CKTUNE_INLINE void fence_operand(u64& descriptor) { asm volatile("" : "+l"(descriptor)); }
 CKTUNE_INLINE void fence_operand(int& accumulator) {
   asm volatile("" : "+r"(accumulator)::"memory");
@@ -337,6 +361,51 @@ CKTUNE_INLINE u32 round_pair(float low, float high) {
     asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   }
   return pair;
+}
+
+// Arithmetic on two 16-bit values in a word.
+template <class Element>
+CKTUNE_INLINE u32 multiply_pairs(u32 a, u32 b) {
+  u32 pair;
+  if constexpr (kSame<Element, bf16>) {
+    asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(pair) : "r"(a), "r"(b));
+  } else {
+    asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(pair) : "r"(a), "r"(b));
+  }
+  return pair;
+}
+
+template <class Element>
+CKTUNE_INLINE u32 subtract_pairs(u32 a, u32 b) {
+  u32 pair;
+  if constexpr (kSame<Element, bf16>) {
+    asm("sub.rn.bf16x2 %0, %1, %2;" : "=r"(pair) : "r"(a), "r"(b));
+  } else {
+    asm("sub.rn.f16x2 %0, %1, %2;" : "=r"(pair) : "r"(a), "r"(b));
+  }
+  return pair;
+}
+
+// ptxas folds this into the instruction that reads it.
+CKTUNE_INLINE u32 repeat_half(u32 pair, bool high) {
+  u32 repeated;
+  if (high) {
+    asm("{.reg .b16 low, high; mov.b32 {low, high}, %1; mov.b32 %0, {high, high};}"
+        : "=r"(repeated)
+        : "r"(pair));
+  } else {
+    asm("{.reg .b16 low, high; mov.b32 {low, high}, %1; mov.b32 %0, {low, low};}"
+        : "=r"(repeated)
+        : "r"(pair));
+  }
+  return repeated;
+}
+
+// word & mask | set. With two constants the compiler would take two instructions for it.
+CKTUNE_INLINE u32 mask_and_set(u32 word, u32 mask, u32 set) {
+  u32 result;
+  asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(result) : "r"(word), "r"(mask), "r"(set));
+  return result;
 }
 
 #endif

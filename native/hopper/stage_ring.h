@@ -2,6 +2,7 @@
 #pragma once
 #include "hopper/accumulators.h"
 #include "hopper/operand_tile.h"
+#include "hopper/weight_blocks.h"
 
 namespace hopper {
 
@@ -9,8 +10,10 @@ namespace hopper {
 // are followed by the epilogue's space, any block scales, and then the barriers.
 template <class Config>
 struct StageRing {
-  using RowTile = OperandTile<typename Config::RowElement, Config::kTileM, Config::kTileK,
-                              Config::kRowsKMajor, Config::kClusterN, !Config::kSwapped>;
+  using PlainRowTile = OperandTile<typename Config::RowElement, Config::kTileM, Config::kTileK,
+                                   Config::kRowsKMajor, Config::kClusterN, !Config::kSwapped>;
+  using RowTile =
+      typename Either<Config::kWeightBits == 0, PlainRowTile, WeightBlockTile<Config>>::Type;
   using ColumnTile = OperandTile<typename Config::ColumnElement, Config::kTileN, Config::kTileK,
                                  Config::kColumnsKMajor, Config::kClusterM, Config::kSwapped>;
   static constexpr int kStages = Config::kStages;

@@ -1,24 +1,33 @@
 """A key's choices as C++. native/hopper/config.h declares and explains each of them."""
 
+from collections.abc import Mapping, Sequence
+
 from cktune.kernels.hopper.geometry import Geometry
+from cktune.kernels.hopper.weight_blocks import weight_choices
+from cktune.kernels.hopper.wgmma import Wgmma
 from cktune.kernels.key import DependentLaunch
 from cktune.model.types import DataType
-
-PTX_TYPES = {
-    DataType.FP16: "f16",
-    DataType.BF16: "bf16",
-    DataType.FP8: "e4m3",
-    DataType.BF8: "e5m2",
-    DataType.INT8: "s8",
-    DataType.TF32: "tf32",
-}
+from cktune.model.weights import WeightFormat
 
 
-def choices_struct(geometry: Geometry) -> str:
+def choices_struct(geometry: Geometry, weights: WeightFormat | None = None) -> str:
+    instruction = Wgmma(
+        *_element_types(geometry),
+        geometry.columns,
+        geometry.rows_k_major,
+        geometry.columns_k_major,
+        rows_in_registers=geometry.quantised,
+    )
+    choices = {**_choices(geometry), **(weight_choices(weights) if weights else {})}
+    return struct_of(choices, [instruction])
+
+
+def struct_of(choices: Mapping[str, int | DataType], instructions: Sequence[Wgmma]) -> str:
     """It is a template on its base because it goes ahead of the header that defines that."""
-    members = [_member(name, value) for name, value in _choices(geometry).items()]
-    lines = ["template <class Defaults>", "struct KeyChoices : Defaults {", *members]
-    return "\n".join([*lines, _wgmma(geometry), "};"])
+    members = [_member(name, value) for name, value in choices.items()]
+    functions = [instruction.function() for instruction in instructions]
+    heading = "template <class Defaults>", "struct KeyChoices : Defaults {"
+    return "\n".join([*heading, *members, *functions, "};"])
 
 
 def _member(name: str, value: int | DataType) -> str:
@@ -75,32 +84,6 @@ def _choices(geometry: Geometry) -> dict[str, int | DataType]:
 def _element_types(geometry: Geometry) -> tuple[DataType, DataType]:
     """The rows' and the columns'."""
     a, b = geometry.key.signature.dtype, geometry.key.signature.b_dtype
+    if geometry.quantised:
+        return a, a
     return (b, a) if geometry.swap else (a, b)
-
-
-def _wgmma(geometry: Geometry) -> str:
-    """The one thing that C++ cannot spell: an asm statement with a variable count of operands."""
-    count, dtype = geometry.columns // 2, geometry.key.signature.dtype
-    sums = f"{dtype.accumulator} (&sums)[{count}]"
-    total, kind, options = ("s32", "r", "") if dtype is DataType.INT8 else ("f32", "f", ", 1, 1")
-    transposed = f"{int(not geometry.rows_k_major)}, {int(not geometry.columns_k_major)}"
-    if dtype.size == 2:
-        options += f", {transposed}"
-    row_type, column_type = (PTX_TYPES[element] for element in _element_types(geometry))
-    types = f"{total}.{row_type}.{column_type}"
-    registers = ", ".join(f"%{i}" for i in range(count))
-    bindings = ", ".join(f'"+{kind}"(sums[{i}])' for i in range(count))
-    return f"""
-CKTUNE_INLINE static void wgmma({sums}, u64 rows, u64 columns, bool accumulate) {{
-#if defined(CKTUNE_EMULATOR)
-  emulator::wgmma<emulator::ptx::{row_type}, emulator::ptx::{column_type}, {transposed}>(
-      sums, rows, columns, accumulate);
-#else
-  asm volatile(
-      "{{.reg .pred p; setp.ne.b32 p, %{count + 2}, 0;\\n"
-      "wgmma.mma_async.sync.aligned.m64n{geometry.columns}k{geometry.instruction_depth}.{types} "
-      "{{{registers}}}, %{count}, %{count + 1}, p{options};}}"
-      : {bindings}
-      : "l"(rows), "l"(columns), "r"(int(accumulate)));
-#endif
-}}"""

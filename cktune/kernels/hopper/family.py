@@ -1,7 +1,7 @@
 """The Hopper family's knobs and source."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cache, partial
 from itertools import product
 
@@ -15,11 +15,13 @@ from cktune.kernels.common import (
 )
 from cktune.kernels.family import CostTraits, Fields, Knob
 from cktune.kernels.hopper.algorithm import HopperAlgorithm, HopperKey, HopperPipeline
-from cktune.kernels.hopper.config import PTX_TYPES, choices_struct
+from cktune.kernels.hopper.config import choices_struct
 from cktune.kernels.hopper.convolution import why_not_convolution
 from cktune.kernels.hopper.geometry import LINE_BYTES, WGMMA_M, Geometry, oriented
 from cktune.kernels.hopper.plan import MOST_RESIDENT, plan_of, product_of, tiles_of
 from cktune.kernels.hopper.tma_operands import LARGEST_COORDINATE
+from cktune.kernels.hopper.weight_blocks import BLOCK_DEPTH
+from cktune.kernels.hopper.wgmma import PTX_TYPES
 from cktune.kernels.key import UNIT, DependentLaunch, Epilogue, Scheduler, Shape
 from cktune.kernels.matrix_family import MatrixFamily
 from cktune.kernels.specialising import assemble
@@ -27,11 +29,12 @@ from cktune.kernels.window import MatrixProblem
 from cktune.model.arch import Architecture, architecture
 from cktune.model.plan import Alignments, LaunchPlan, ceil_div
 from cktune.model.source import Source
-from cktune.model.types import DataType
+from cktune.model.types import DataType, Layout
+from cktune.model.weights import ACTIVATION_TYPES, WeightFormat
 from cktune.ops.conv import CONV
 from cktune.ops.conv.problem import ConvProblem
 from cktune.ops.gemm import GEMM
-from cktune.ops.gemm.problem import SCALE_NAMES
+from cktune.ops.gemm.problem import SCALE_NAMES, Problem, gemm_of
 from cktune.wording import counted
 
 
@@ -50,10 +53,10 @@ class Hopper(MatrixFamily[HopperAlgorithm, MatrixProblem]):
             "dtype": tuple(PTX_TYPES) if op == GEMM else (DataType.FP16, DataType.BF16),
             **layout_knobs(op),
             "pipeline": self.pipelines,
-            "b_dtype": b_types,
+            "b_dtype": _b_types,
             "out_dtype": partial(scaled_output_types, op),
-            "tile": lambda fields: _tiles(LINE_BYTES // fields["dtype"].size),
-            "swap": lambda fields: (True, False) if fields["tile"].m % WGMMA_M else (False, True),
+            "tile": _tile_choices,
+            "swap": _swaps,
             "wave": _waves,
             "warp": _warps,
             "scheduler": _schedulers,
@@ -102,6 +105,8 @@ class Hopper(MatrixFamily[HopperAlgorithm, MatrixProblem]):
         instruction = f"wgmma 64x{geometry.columns}x{geometry.instruction_depth}"
         if geometry.swap:
             instruction += ", operands swapped"
+        if geometry.quantised:
+            instruction += ", weights dequantised in registers"
         if key.signature.dtype.is_float8:
             instruction += ", summed in fp32 every 128 of K"
         grid = "persistent" if algorithm.persistent else "a block for each tile"
@@ -128,20 +133,47 @@ class Hopper(MatrixFamily[HopperAlgorithm, MatrixProblem]):
         passes = (  # Only the preprocessor can leave a whole kernel out.
             f"#define CKTUNE_SPLIT_IN_MEMORY {geometry.split_in_memory:d}\n"
             f"#define CKTUNE_TRANSPOSES {geometry.transposes:d}\n"
+            f"#define CKTUNE_QUANTISED_WEIGHTS {geometry.quantised:d}\n"
         )
         if geometry.block_scaled:
             passes += "#define CKTUNE_BLOCK_SCALED\n"
-        generated = passes + choices_struct(geometry)
+        generated = passes + choices_struct(geometry, _weight_format(key, problem))
         return assemble("hopper/gemm.hip", key, problem, constants, generated)
 
     def plan(self, key: HopperKey, problem: MatrixProblem, alignments: Alignments) -> LaunchPlan:
         return plan_of(Geometry(key, has_block_scales(problem)), problem, alignments)
 
 
+def _weight_format(key: HopperKey, problem: MatrixProblem | None) -> WeightFormat | None:
+    if not key.signature.b_dtype.is_four_bit:
+        return None
+    if not isinstance(problem, Problem):
+        problem = gemm_of(key.variant, *key.algorithm.tile)
+    return problem.weight_format
+
+
 def _why_not_block_scales(key: HopperKey, problem: MatrixProblem) -> str | None:
     if any(math.prod(problem.operand(x).tensor.shape) > LARGEST_COORDINATE for x in SCALE_NAMES):
         return "it has too many block scales for 32-bit indices"
     return Geometry(key, block_scaled=True).why_not_block_scales()
+
+
+def _b_types(fields: Fields) -> list[DataType]:
+    takes_weights = fields["dtype"] in ACTIVATION_TYPES and fields["layout"] is Layout.RCR
+    return [*b_types(fields), *([DataType.INT4, DataType.MXFP4] if takes_weights else [])]
+
+
+def _swaps(fields: Fields) -> tuple[bool, ...]:
+    if fields["b_dtype"].is_four_bit:
+        return (True,)
+    return (True, False) if fields["tile"].m % WGMMA_M else (False, True)
+
+
+def _tile_choices(fields: Fields) -> Sequence[Shape]:
+    tiles = _tiles(LINE_BYTES // fields["dtype"].size)
+    if fields["b_dtype"].is_four_bit:
+        return [tile for tile in tiles if tile.k == BLOCK_DEPTH and tile.n % WGMMA_M == 0]
+    return tiles
 
 
 @cache

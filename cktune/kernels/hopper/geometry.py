@@ -3,6 +3,7 @@
 import math
 
 from cktune.kernels.hopper.algorithm import HopperKey, HopperPipeline
+from cktune.kernels.hopper.weight_blocks import BLOCK_DEPTH, reserved_bytes
 from cktune.kernels.key import DependentLaunch, Epilogue, Scheduler, Shape
 from cktune.model.arch import architecture
 from cktune.model.plan import ceil_div, round_up
@@ -53,6 +54,7 @@ class Geometry:
         self.dependent = algorithm.dependent_launch is not DependentLaunch.OFF
         dtype = key.signature.dtype
         self.line, self.instruction_depth = LINE_BYTES // dtype.size, 32 // dtype.size
+        self.quantised = key.signature.b_dtype.is_four_bit
         self.converts_integers = (
             dtype is DataType.INT8 and key.signature.out_dtype is not DataType.INT32
         )
@@ -80,6 +82,8 @@ class Geometry:
         if dtype.is_float8:
             self.promotion_buffers = 2 if overlaps else 1
         self.held_sums = self.accumulators + self.promotion_buffers * self.columns // 2
+        if self.quantised:  # Two batches of dequantised weights, and a stage's codes.
+            self.held_sums += 32 + 8 * self.mmas_m
         # A whole producer warpgroup is there only to hand its registers to the consumers.
         reallocates_registers = self.consumers == 2 and self.held_sums > 96
         loading_warps = 4 if reallocates_registers else 2 if block_scaled else 1
@@ -96,6 +100,9 @@ class Geometry:
         widest = LINE_BYTES // key.signature.out_dtype.size
         self.store_columns = max(16, min(widest, 1 << self.columns.bit_length() - 1))
         self.stage_bytes = (self.rows + self.tile_columns) * self.depth * dtype.size
+        if self.quantised:
+            self.stage_bytes = self.tile_columns * self.depth * dtype.size
+            self.stage_bytes += reserved_bytes(key.signature.b_dtype, self.rows)
         warps, groups, slices = 4 * self.tile_consumers, self.accumulators // 4, self.cluster_slices
         # Whether a sum's order, and so its rounding, depends on the element's place in the grid.
         self.order_varies = algorithm.stream_k or (self.staged_store and slices > 2)
@@ -176,6 +183,7 @@ class Geometry:
     def violation(self) -> str | None:
         return (
             self._tile_violation()
+            or self._weights_violation()
             or self._cluster_violation()
             or self._schedule_violation()
             or self._memory_violation()
@@ -217,6 +225,19 @@ class Geometry:
         if self.staged_store and self.columns < 16:
             least = 16 * self.warpgroups_n
             return f"the cshuffle epilogue needs a tile {column_axis} of at least {least}"
+        return None
+
+    def _weights_violation(self) -> str | None:
+        if not self.quantised:
+            return None
+        if not self.swap:
+            return "4-bit weights need swap, since wgmma takes only its rows from registers"
+        if self.depth != BLOCK_DEPTH:
+            return f"tile k must be {BLOCK_DEPTH}, the depth of a block of 4-bit weights"
+        if self.mmas_m > 2:
+            return "a warpgroup dequantises at most 128 of tile n"
+        if self.cluster_columns > 1:
+            return "4-bit weights are not multicast, so cluster m must be 1"
         return None
 
     def _cluster_violation(self) -> str | None:

@@ -17,7 +17,13 @@ from cktune.kernels.hopper.convolution import (
     tma_operand_of,
 )
 from cktune.kernels.hopper.geometry import LINE_BYTES, Geometry, oriented
-from cktune.kernels.hopper.tma_operands import TMA_ALIGNMENT, TmaOperand, matrix_map, suits_tma
+from cktune.kernels.hopper.tma_operands import (
+    TMA_ALIGNMENT,
+    QuantisedOperand,
+    TmaOperand,
+    matrix_map,
+    suits_tma,
+)
 from cktune.kernels.key import Shape
 from cktune.kernels.specialising import fusion_members
 from cktune.kernels.window import MatrixProblem, is_phased
@@ -27,6 +33,7 @@ from cktune.model.plan import (
     Launch,
     LaunchPlan,
     Pointer,
+    Repack,
     Scalar,
     Slot,
     ceil_div,
@@ -84,6 +91,7 @@ def _product_plan(geometry: Geometry, problem: MatrixProblem, alignments: Alignm
     partials = Pointer(Slot.WORKSPACE, workspace_bytes)
     order = (Slot.B, Slot.A) if geometry.swap else (Slot.A, Slot.B)
     launches = []
+    repacks: tuple[Repack, ...] = ()
     if isinstance(problem, ConvProblem):
         operands = [tma_operand_of(geometry, problem, slot) for slot in order]
         c = implicit_operands(problem)[Slot.C]
@@ -92,6 +100,9 @@ def _product_plan(geometry: Geometry, problem: MatrixProblem, alignments: Alignm
     else:
         *inputs, c = problem.matrices
         operands = [TmaOperand(geometry, inputs[slot], slot) for slot in order]
+        if weights := problem.weight_format:
+            operands[0] = quantised = QuantisedOperand(geometry, problem, weights)
+            repacks = (quantised.blocks.repack(problem.dtype),)
         further = _block_scale_members(problem) if geometry.block_scaled else ()
         alignment = min(TMA_ALIGNMENT, *alignments)
         for operand in operands:
@@ -128,7 +139,7 @@ def _product_plan(geometry: Geometry, problem: MatrixProblem, alignments: Alignm
         columns.last_origin(problem.reads_result),
         rows.batch_mask(),
         columns.batch_mask(),
-        (rows.loaded() + columns.loaded()) * geometry.depth * problem.dtype.size,
+        rows.step_bytes() + columns.step_bytes(),
     )
     shared = partials, Group(output), Group((*map(int32, extent), *further))
     launches.append(
@@ -146,4 +157,4 @@ def _product_plan(geometry: Geometry, problem: MatrixProblem, alignments: Alignm
     if geometry.split_in_memory:
         groups = blocks // geometry.split_k * geometry.tile_consumers * geometry.accumulators // 4
         launches.append(Launch("add_slices", groups, 128, shared, dependent=geometry.dependent))
-    return LaunchPlan(tuple(launches), workspace_bytes, alignment)
+    return LaunchPlan(tuple(launches), workspace_bytes, alignment, repacks)

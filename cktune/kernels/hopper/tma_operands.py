@@ -3,9 +3,12 @@
 from dataclasses import replace
 
 from cktune.kernels.hopper.geometry import LINE_BYTES, WGMMA_M, Geometry, part_lines
+from cktune.kernels.hopper.weight_blocks import BLOCK_ROWS, WeightBlocks
 from cktune.model.matrix import Matrix
 from cktune.model.plan import Group, Launch, Pointer, Slot, TensorMap, ceil_div, int64, round_up
 from cktune.model.types import DataType
+from cktune.model.weights import WeightFormat
+from cktune.ops.gemm.problem import WEIGHT_SCALE_NAMES, Problem
 
 LARGEST_COORDINATE = 2**31 - 2**12  # A cluster's last tile may hang past the matrix.
 TMA_ALIGNMENT = 16
@@ -73,6 +76,10 @@ class TmaOperand:
             self._box_lines() * self._multicast * (1 if self._k_major else self._extent // WGMMA_M)
         )
 
+    def step_bytes(self) -> int:
+        """What lands in a stage."""
+        return self.loaded() * self._geometry.depth * self._geometry.key.signature.dtype.size
+
     def batch_mask(self) -> int:
         """For the batch index: all ones, or zero where one matrix serves every batch."""
         return -1 if self.matrix.batch > 1 else 0
@@ -90,6 +97,26 @@ class TmaOperand:
             return 1 if self._k_major else 8
         step = 16 if self._geometry.key.signature.out_dtype.size == 1 else 8
         return max(step, self._geometry.scale_segment) if self._geometry.block_scaled else step
+
+
+class QuantisedOperand(TmaOperand):
+    """B as 4-bit weights, which TMA reads from their repacked blocks."""
+
+    def __init__(self, geometry: Geometry, problem: Problem, weights: WeightFormat) -> None:
+        super().__init__(geometry, problem.matrices[Slot.B], Slot.B)
+        self.blocks = WeightBlocks.of(problem, weights, ("b", *WEIGHT_SCALE_NAMES), problem.k)
+
+    def needs_packing(self, alignment: int) -> bool:
+        return False
+
+    def map(self) -> TensorMap:
+        return self.blocks.map(self._extent)
+
+    def step_bytes(self) -> int:
+        return self._extent // BLOCK_ROWS * self.blocks.block_bytes
+
+    def last_origin(self, reads_result: bool) -> int:
+        return LARGEST_COORDINATE  # A tile starts on a block.
 
 
 def suits_tma(matrix: Matrix, alignment: int) -> bool:

@@ -1,0 +1,1 @@
+"""Grouped GEMMs and expert layers on Hopper. See native/hopper/grouped.h."""

@@ -1,0 +1,186 @@
+// A persistent grouped product. Weights are wgmma's rows and come by TMA. Tokens are its columns,
+// which the producer warps gather with cp.async, and each tile takes the narrowest wgmma that holds
+// its tokens. So a group costs only the work that it has.
+#pragma once
+#include "hopper/dequantising_loop.h"
+#include "hopper/grouped_epilogue.h"
+#include "hopper/main_loop.h"
+
+namespace hopper {
+
+template <class Element>
+struct GroupedInput {
+  const Element* data;     // [tokens, depth]
+  const int* source_rows;  // For each token of the sorted order. Null if they are in that order.
+  int depth;
+};
+
+// A config that multiplies only the first kWidth columns of a stage.
+template <class Config, int kWidth>
+struct Narrowed : Config {
+  static constexpr int kWgmmaN = kWidth;
+  static constexpr int kGroupsPerMma = kWidth / 8;
+};
+
+template <class Config>
+struct GroupedProduct {
+  using Element = typename Config::ColumnElement;
+  using Ring = StageRing<Config>;
+  using Scheduler = GroupScheduler<Config>;
+
+  static constexpr int kConsumerThreads = 128 * Config::kConsumers;
+  static constexpr int kProducerThreads = Config::kThreads - kConsumerThreads;
+  // As in hopper/gemm.hip. This producer needs a register for each token that it gathers.
+  static constexpr bool kReallocateRegisters = Config::kThreads == 384;
+  static constexpr int kProducerRegisters = Config::kTileN > 192 ? 56 : 40;
+  static constexpr int kConsumerRegisters = (3 * 168 - kProducerRegisters) / 2;
+  static constexpr int kWarpgroupStoreBytes = 2 * GroupedEpilogue<Config>::kBufferBytes;
+  static_assert(Config::kEpilogueBytes == Config::kConsumers * kWarpgroupStoreBytes);
+  static_assert(Ring::kBytes + Config::kEpilogueBytes + 16 * Config::kStages <=
+                Config::kSharedBytes);
+
+  const TensorMap& weights;
+  const GroupedInput<Element>& input;
+  const GroupedOutput<Element>& output;
+  const experts::RowTiles& token_tiles;
+
+  CKTUNE_INLINE int steps() const { return ceil_div<u32>(input.depth, Config::kTileK); }
+
+  CKTUNE_INLINE void load_weights(const Ring& ring, const GroupTile& tile, int k) const {
+    using RowTile = typename Ring::RowTile;
+    if constexpr (Config::kWeightBits) {
+      ring.full().arrive_and_expect(RowTile::kBlocks * RowTile::Block::kBytes);
+    } else {
+      ring.full().arrive_and_expect(RowTile::kBytes);
+    }
+    if constexpr (Config::kGated && Config::kRowsKMajor && !Config::kWeightBits) {
+      // The map's dimensions are K, the three steps of a RowOrder from the smallest, and the group.
+      CKTUNE_UNROLL
+      for (int slab = 0; slab < Config::kTileK / 64; ++slab) {
+        tma_load_5d(ring.row_tile() + slab * RowTile::kSlabBytes, weights,
+                    {k + 64 * slab, 0, 0, tile.first_row / 16, tile.group}, ring.full());
+      }
+    } else {
+      RowTile{weights, 0}.load(ring.row_tile(), tile.first_row, k, tile.group, Window{},
+                               ring.full());
+    }
+  }
+
+  // Eight threads copy each 128-byte line. Lines past the tile's tokens keep stale values, which
+  // reach only columns that are not stored.
+  CKTUNE_INLINE void produce(const Scheduler& scheduler, Ring ring, u32 thread) const {
+    using ColumnTile = typename Ring::ColumnTile;
+    constexpr int kPassTokens = kProducerThreads / 8;
+    constexpr int kPasses = ceil_div(Config::kTileN, kPassTokens);
+    const int own_token = thread / 8, own_vector = thread % 8;
+    const u32 row_bytes = u32(input.depth) * u32{sizeof(Element)};
+
+    for (u32 index = blockIdx.x; index < scheduler.count; index += gridDim.x) {
+      const GroupTile tile = scheduler.tile(index);
+      const int tokens_left = tile.tokens - own_token;
+      u32 sources[kPasses];
+      CKTUNE_UNROLL
+      for (int pass = 0; pass < kPasses; ++pass) {
+        sources[pass] = tile.first_token + own_token + pass * kPassTokens;
+        if (input.source_rows && pass * kPassTokens < tokens_left)
+          sources[pass] = load_global<u32>(input.source_rows + sources[pass]);
+      }
+      CKTUNE_NO_UNROLL
+      for (int k = 0; k < input.depth; k += Config::kTileK) {
+        ring.empty().wait(ring.phase ^ 1);  // Passes at once on the first lap.
+        if (thread == 0) load_weights(ring, tile, k);
+        CKTUNE_UNROLL
+        for (int slab = 0; slab < Config::kTileK / 64; ++slab) {
+          const int own_k = k + 64 * slab + 8 * own_vector;
+          const u8* column = reinterpret_cast<const u8*>(input.data + own_k);
+          CKTUNE_UNROLL
+          for (int pass = 0; pass < kPasses; ++pass) {
+            const u32 token = own_token + pass * kPassTokens;
+            const u32 swizzled = token * ColumnTile::kLineBytes + 16 * (own_vector ^ token % 8);
+            // Without this fence the compiler keeps a 64-bit offset for each token, and spills.
+            fence_operand(sources[pass]);
+            const u8* from = column + u64{sources[pass]} * row_bytes;
+            if (pass * kPassTokens < tokens_left)
+              copy_vector(ring.column_tile() + slab * ColumnTile::kSlabBytes + swizzled, from,
+                          own_k < input.depth);
+          }
+        }
+        ring.full().arrive_after_copies();
+        ring.advance();
+      }
+    }
+    if constexpr (Config::kDependentLaunch && !Config::kReleaseEarly) release_next_kernel();
+    wait_for_copies();
+  }
+
+  // Each width has its own main loop and epilogue, since ptxas serialises wgmmas of several widths
+  // that share accumulators. Widths below half a tile are coarser: there the weights set the time.
+  template <int kWidth = 2 * Config::kWidthStep, class Issued>
+  CKTUNE_INLINE void compute(const GroupTile& tile, const Scheduler& scheduler, const Ring& ring,
+                             StoreBuffers& buffers, int consumer, Issued issued) const {
+    if constexpr (kWidth < Config::kWgmmaN) {
+      constexpr int kNext = kWidth + (2 * kWidth < Config::kWgmmaN ? 2 : 1) * Config::kWidthStep;
+      if (tile.tokens > kWidth)
+        return compute<kNext>(tile, scheduler, ring, buffers, consumer, issued);
+    }
+    using Own = Narrowed<Config, smaller(kWidth, Config::kWgmmaN)>;
+    StageRing<Own> own_ring{ring.base, ring.stage, ring.phase};
+    const WarpgroupOffset<Own> offset(consumer);
+    Accumulators<Own> sums;
+    if constexpr (Config::kWeightBits) {
+      multiply_dequantising<Own>(sums, scheduler, own_ring, offset, steps(), issued);
+    } else {
+      multiply<Own>(sums, scheduler, own_ring, offset, steps(), issued);
+    }
+    GroupedEpilogue<Own>{output, buffers}.store(sums, tile, tile.first_row + 64 * offset.mma);
+  }
+
+  CKTUNE_INLINE void consume(const Scheduler& scheduler, Ring ring, int consumer) const {
+    constexpr int kTurns = Config::kPingPong ? 2 : 1;
+    constexpr int kFirstFreeBarrier = 3;  // After the block's own, and the OrderedBarrier's two.
+    const int turn = consumer % kTurns;
+    StoreBuffers buffers{ring.epilogue_space() + consumer * kWarpgroupStoreBytes,
+                         kFirstFreeBarrier + consumer};
+    ring.skip(turn * steps());
+    for (u32 index = blockIdx.x + turn * gridDim.x; index < scheduler.count;
+         index += kTurns * gridDim.x) {
+      GroupTile tile = scheduler.tile(index);
+      tile.tokens = __shfl_sync(~0u, tile.tokens, 0);  // The shuffle marks it as uniform.
+      const auto signal_other_consumer = [&] {
+        if (Config::kPingPong && index + gridDim.x < scheduler.count)
+          OrderedBarrier{consumer}.signal();
+      };
+      if (Config::kPingPong && index != blockIdx.x) OrderedBarrier{consumer}.wait();
+      compute(tile, scheduler, ring, buffers, consumer, signal_other_consumer);
+      ring.skip(kTurns * steps());
+    }
+  }
+
+  CKTUNE_INLINE void run() const {
+    // The swizzle acts on absolute addresses, and repeats every 1024 bytes.
+    extern __shared__ __align__(1024) u8 shared[];
+    const Ring ring{u32(__cvta_generic_to_shared(shared))};
+    const int warpgroup = __shfl_sync(~0u, threadIdx.x / 128, 0);
+
+    if constexpr (Config::kDependentLaunch && Config::kReleaseEarly) release_next_kernel();
+    if (threadIdx.x == kConsumerThreads) prefetch_map(weights);
+    if (threadIdx.x < Config::kStages) {
+      ring.barrier(threadIdx.x).initialise(1 + kProducerThreads);
+      ring.barrier(Config::kStages + threadIdx.x).initialise(Config::kTileWarps);
+      Barrier::publish_initialisation();
+    }
+    __syncthreads();
+    if constexpr (Config::kDependentLaunch) wait_for_previous_kernel();
+    const Scheduler scheduler(token_tiles, output.weight_rows);
+
+    if (warpgroup == Config::kConsumers) {
+      if constexpr (kReallocateRegisters) release_registers<kProducerRegisters>();
+      produce(scheduler, ring, threadIdx.x - kConsumerThreads);
+    } else {
+      if constexpr (kReallocateRegisters) claim_registers<kConsumerRegisters>();
+      consume(scheduler, ring, warpgroup);
+    }
+  }
+};
+
+}  // namespace hopper

@@ -1,0 +1,88 @@
+"""4-bit GEMMs, grouped GEMMs and expert layers on Hopper: on the emulator, and in NVRTC."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from cktune import CompileError, GroupedProblem, Kernel, KernelSet, MoeProblem, Problem
+from cktune.kernels.reflection import instance_of, read_instance
+from cktune.measure.compiler_pool import compile_all
+from tests import experts, quantised
+from tests.kernels.hopper_weight_cases import (
+    FOUR_BIT_GEMMS,
+    ROUTED,
+    seeded_gemms,
+    seeded_routed_problems,
+)
+from tests.kernels.test_hopper import nvrtc  # noqa: F401 (a fixture)
+
+INT32 = np.iinfo(np.int32)
+
+
+def assert_right(kernel, problem, given):
+    experts.run(kernel, problem, given, "emu:sm90")
+    experts.assert_close(problem, given)
+
+
+def routed_kernel(op, b_dtype):
+    kernels = (case.values[0] for case in ROUTED)
+    return next(k for k in kernels if (k.variant.op, k.variant.b_dtype) == (op, b_dtype))
+
+
+@pytest.mark.parametrize(("kernel", "fields"), FOUR_BIT_GEMMS)
+def test_four_bit_gemms_are_exact(kernel, fields):
+    for problem in seeded_gemms(kernel, fields):
+        quantised.assert_exact(kernel, problem, "emu:sm90")
+
+
+@pytest.mark.parametrize(("kernel", "fields"), ROUTED)
+def test_routed_problems_agree_with_numpy(kernel, fields):
+    for seed, problem in enumerate(seeded_routed_problems(kernel, fields)):
+        assert_right(kernel, problem, experts.operands(problem, seed, "sm90"))
+
+
+@pytest.mark.parametrize(
+    "offsets", [[300, 10, 20, 310], [-9, 5, INT32.max, 7], [INT32.min, 9, 9, 999]]
+)
+def test_bad_offsets_are_clamped_and_a_long_group_takes_several_strips(offsets):
+    problem = GroupedProblem(330, 136, 24, 4, layout="rrr")
+    given = experts.operands(problem, arch="sm90") | {"offsets": np.int32(offsets)}
+    assert_right(routed_kernel("grouped", "bf16"), problem, given)
+
+
+def test_a_nan_among_fp8_weights_reaches_the_result():
+    problem = MoeProblem(1, 1, 1, 16, 8, b_dtype="fp8")
+    given = experts.operands(problem, arch="sm90")
+    given["w2"].reshape(16, 8)[5, 3] = ml_dtypes.float8_e4m3fn("nan")
+    experts.run(routed_kernel("moe", "fp8"), problem, given, "emu:sm90")
+    assert np.flatnonzero(np.isnan(given["y"].astype(float))).tolist() == [5]
+
+
+def test_every_kernel_shares_one_copy_of_the_weights():
+    problem = Problem(64, 4096, 4096, "bf16", b_dtype="int4")
+    keys = KernelSet.load("default").narrowed("sm90", problem.variant)
+    plans = [Kernel(key).plan(problem) for key in keys if Kernel(key).supports(problem)]
+    repacks = [(repack.format, repack.size) for plan in plans for repack in plan.repacks]
+    assert len(repacks) > 10
+    ((_, size),) = set(repacks)
+    assert size == sum(problem.operand(name).touched_bytes for name in ("b", "scale_b"))
+
+
+@pytest.mark.usefixtures("nvrtc")
+@pytest.mark.parametrize(
+    "problem",
+    [
+        Problem(4096, 4096, 4096, "bf16", b_dtype="int4", group_size=32, zero_point=True),
+        MoeProblem(4096, 8, 2, 4096, 4096, bias=True),
+        MoeProblem(4096, 8, 2, 4096, 4096, b_dtype="mxfp4"),
+    ],
+    ids=str,
+)
+def test_the_fullest_default_kernel_does_not_spill(problem):
+    keys = KernelSet.load("default").narrowed("sm90", problem.variant)
+    own = (key for key in keys if key.algorithm.pipeline in ("tma", "tmagather"))
+    kernel = Kernel(max(own, key=lambda key: key.algorithm.tile.m * key.algorithm.tile.n))
+    (code,) = compile_all([kernel.source(problem)], lambda *_: None).values()
+    assert not isinstance(code, CompileError), f"{kernel.id}: {code}"
+    assert (code.resources.spills, code.resources.registers) == (0, 168), kernel.id
+    assert read_instance(code) == instance_of(kernel.key)
