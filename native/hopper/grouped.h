@@ -95,14 +95,16 @@ struct GroupedProduct {
           const u8* column = reinterpret_cast<const u8*>(input.data + own_k);
           CKTUNE_UNROLL
           for (int pass = 0; pass < kPasses; ++pass) {
-            const u32 token = own_token + pass * kPassTokens;
-            const u32 swizzled = token * ColumnTile::kLineBytes + 16 * (own_vector ^ token % 8);
+            // Written so that the passes' addresses differ by constants.
+            const u32 swizzle = (own_token + pass * kPassTokens % 8) % 8;
+            const u32 own_start = ring.column_tile() + own_token * ColumnTile::kLineBytes +
+                                  16 * (own_vector ^ swizzle);
+            const u32 to = own_start + slab * ColumnTile::kSlabBytes +
+                           pass * kPassTokens * ColumnTile::kLineBytes;
             // Without this fence the compiler keeps a 64-bit offset for each token, and spills.
             fence_operand(sources[pass]);
             const u8* from = column + u64{sources[pass]} * row_bytes;
-            if (pass * kPassTokens < tokens_left)
-              copy_vector(ring.column_tile() + slab * ColumnTile::kSlabBytes + swizzled, from,
-                          own_k < input.depth);
+            if (pass * kPassTokens < tokens_left) copy_vector(to, from, own_k < input.depth);
           }
         }
         ring.full().arrive_after_copies();

@@ -18,6 +18,7 @@ _UNIT_REGISTERS = 64 << 10
 _STORE_BYTES_PER_MMA = 4096
 _WIDTH_STEPS = 8
 _TOKENS_OF_ONE_PRODUCER_WARP = 32
+_MOST_TOKENS_IF_QUANTISED = 192  # More would take registers from the consumers to gather them.
 
 
 class GroupedPipeline(Choice):
@@ -103,6 +104,8 @@ class Geometry:
             return "quantised weights have layout rcr"
         if self.quantised and self.depth != BLOCK_DEPTH:
             return f"tile k must be {BLOCK_DEPTH}, the depth of a block of quantised weights"
+        if self.quantised and self.tokens > _MOST_TOKENS_IF_QUANTISED:
+            return f"with quantised weights, tile m is at most {_MOST_TOKENS_IF_QUANTISED}"
         if self.depth not in DEPTHS:
             return "tile k must be {}, {} or {}: whole 128-byte swizzled lines".format(*DEPTHS)
         if self._registers() > (216 if self.quantised else 240):
