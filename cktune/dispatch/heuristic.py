@@ -91,7 +91,10 @@ class Library:
             np.log(direct_us, out=times, where=direct_us > 0)
             if chosen.models_convolutions:
                 terms += [0] * EXTRA_TERMS
-        return times, np.array(np.broadcast_arrays(*terms)).T
+        table = np.empty((len(terms), len(self.ids)))
+        for row, term in zip(table, terms, strict=True):  # Far quicker than np.broadcast_arrays.
+            row[:] = term
+        return times, table.T
 
     def words(self, vocabulary: Sequence[str]) -> Array:
         places = {word: place for place, word in enumerate(vocabulary)}

@@ -1,7 +1,8 @@
 """From a ranking to a bundle: choose and trace its kernels, compile them, and write the folder."""
 
 import warnings
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ from cktune.compile import cache
 from cktune.compile.amd_dies import with_dies
 from cktune.dispatch.ranking import Ranking
 from cktune.errors import CompileError
-from cktune.export.bundle.choices import Choices, Chooser
+from cktune.export.bundle.choices import Build, Choices, Chooser
 from cktune.export.bundle.contents import as_contents, file_of
 from cktune.export.bundle.folder import Folder
 from cktune.export.bundle.shapes import listed, served_shapes
@@ -19,7 +20,7 @@ from cktune.files import NATIVE
 from cktune.kernels.kernel import Kernel
 from cktune.kernels.registry import Registry
 from cktune.measure.compiler_pool import compile_all
-from cktune.model.arch import Backend, architecture
+from cktune.model.arch import Architecture, Backend, architecture
 from cktune.model.source import CodeObject, Source
 from cktune.providers.registry import origin_of
 from cktune.report.progress import ProgressDisplay
@@ -50,10 +51,10 @@ def export_bundle(
     for done, (shape, tuned) in enumerate(served.items()):
         progress._show("plan", f"Planning {counted(len(served), 'shape')}", done, len(served), "")
         shapes.append(chooser.choices(shape, tuned))
-    codes = _compiled({kernel: None for each in shapes for kernel in each.plans}, progress)
+    codes = _compiled({build: None for each in shapes for build in each.builds}, progress)
     dies = arch.dies_with(ranking.device.compute_units)
-    codes = {kernel: with_dies(code, dies) for kernel, code in codes.items()}
-    _warn_of_gaps(ranking, registry, shapes, codes)
+    codes = {build: with_dies(code, dies) for build, code in codes.items()}
+    _warn_of_gaps(ranking, registry, shapes, {build.kernel for build in codes})
     is_cpu = arch.backend is Backend.CPU
     pool = cache.compiled(Source.assemble("host/pool.cpp", arch.name)) if is_cpu else None
 
@@ -63,10 +64,21 @@ def export_bundle(
         "cktune": __version__,
         "device": vars(ranking.device),
         "shapes": [str(each.shape) for each in shapes],
-        "kernels": {kernel.id: file_of(code, arch) for kernel, code in codes.items()},
+        "kernels": _files_by_id(codes, arch),
     }
     folder.write(wanted, facts)
     return Summary(len(shapes), len(codes), sum(map(len, wanted.values())))
+
+
+def _files_by_id(codes: Mapping[Build, CodeObject], arch: Architecture) -> dict[str, str]:
+    """A kernel that is compiled for several layers has a number after its id from the second on."""
+    counts: Counter[str] = Counter()
+    files = {}
+    for (kernel, _), code in codes.items():
+        counts[kernel.id] += 1
+        number = f" {counts[kernel.id]}" if counts[kernel.id] > 1 else ""
+        files[kernel.id + number] = file_of(code, arch)
+    return files
 
 
 def _library_sources() -> dict[str, bytes]:
@@ -79,34 +91,33 @@ def _library_sources() -> dict[str, bytes]:
     return sources | {"src/model.h": model_header().encode()}
 
 
-def _compiled(kernels: Iterable[Kernel], progress: ProgressDisplay) -> dict[Kernel, CodeObject]:
-    sources = {kernel: kernel.source() for kernel in kernels}
-    outcomes, codes = compile_all(sources.values(), progress.compiling), {}
-    for kernel, source in sources.items():
-        if isinstance(outcome := outcomes[source], CompileError):
+def _compiled(builds: Collection[Build], progress: ProgressDisplay) -> dict[Build, CodeObject]:
+    outcomes, codes = compile_all([build.source for build in builds], progress.compiling), {}
+    for build in builds:
+        if isinstance(outcome := outcomes[build.source], CompileError):
             warnings.warn(
-                f"Leaving out {kernel.id}, which did not compile: {outcome}", stacklevel=1
+                f"Leaving out {build.kernel.id}, which did not compile: {outcome}", stacklevel=1
             )
         else:
-            codes[kernel] = outcome
+            codes[build] = outcome
     if not codes:
         raise CompileError("No kernel both serves a problem of the ranking and compiles.")
     return codes
 
 
 def _warn_of_gaps(
-    ranking: Ranking, registry: Registry, shapes: Sequence[Choices], codes: dict[Kernel, CodeObject]
+    ranking: Ranking, registry: Registry, shapes: Sequence[Choices], compiled: Collection[Kernel]
 ) -> None:
     for variables, limit in _LIMITS.items():
         limited = (
             k for each in shapes for k, plans in each.plans.items() if plans.variables is variables
         )
-        if names := list(dict.fromkeys(kernel.id for kernel in limited if kernel in codes)):
+        if names := list(dict.fromkeys(kernel.id for kernel in limited if kernel in compiled)):
             warnings.warn(f"The bundle runs {listed(names)} {limit}.", stacklevel=1)
     absent: dict[str, None] = {}
     unserved = []
     for each in shapes:
-        ids = {kernel.id for kernel in each.plans if kernel in codes}
+        ids = {kernel.id for kernel in each.plans if kernel in compiled}
         winners = filter(None, map(ranking.incumbent, each.tuned))
         absent |= {name: None for name in winners if name not in ids}
         if not ids:

@@ -17,18 +17,30 @@ from cktune.dispatch.heuristic import LARGEST_CORRECTION, Correction
 from cktune.dispatch.preference import ListedTier, Tier
 from cktune.dispatch.terms import Sizes
 from cktune.errors import InputError
-from cktune.export.bundle.choices import Choices
+from cktune.export.bundle.choices import Build, Choices
+from cktune.export.bundle.layers import RepackedCopies, field_texts, slots_of, symbolic_operands
+from cktune.export.bundle.shapes import ServedShape, has_named_operands, scalars_of
 from cktune.export.bundle.symbols import Formula, Formulas, Operator, Symbol
 from cktune.export.bundle.tracing import Case
-from cktune.kernels.kernel import Kernel
 from cktune.model.arch import Architecture, Backend
-from cktune.model.plan import Argument, Group, Launch, LaunchPlan, Pointer, Scalar, Slot, TensorMap
+from cktune.model.operands import Role
+from cktune.model.plan import (
+    FULL_ALIGNMENT,
+    Argument,
+    Group,
+    Launch,
+    LaunchPlan,
+    Pointer,
+    Scalar,
+    TensorMap,
+)
 from cktune.model.source import CodeObject
 from cktune.ops.gemm.problem import Problem
 
 FORMAT, VERSION = "cktune-bundle", 1
-_CONTENTS_VERSION = 2
-"""Version 1 has only the terms "waves-1", and its tiers have no tuned sizes."""
+_PLAIN_VERSION, _LAYERS_VERSION = 2, 3
+"""Version 1 has only the terms "waves-1", and its tiers have no tuned sizes. Version 3 adds
+operands that go by name and pointers with offsets, and is written only where there are some."""
 
 _NOT_BUNDLED = -1
 
@@ -39,7 +51,7 @@ _KNOWN_FIELDS: Mapping[type, str] = {
     "blocks_yz threads_yz",
     Group: "members",
     Scalar: "format value",
-    Pointer: "slot size",
+    Pointer: "slot size offset",
     TensorMap: "slot element_bytes sizes stride_bytes box swizzle_bytes offset tf32",
 }
 
@@ -50,6 +62,7 @@ class _Kind(IntEnum):
     REAL = 2
     POINTER = 3
     TENSOR_MAP = 4
+    PLACE = 5
 
 
 def file_of(code: CodeObject, arch: Architecture) -> str:
@@ -61,13 +74,16 @@ def as_contents(
     arch: Architecture,
     formulas: Formulas,
     shapes: Sequence[Choices],
-    codes: Mapping[Kernel, CodeObject],
+    codes: Mapping[Build, CodeObject],
     pool: CodeObject | None,
 ) -> bytes:
     writer = _Writer(formulas, codes)
-    written = [writer.shape(choices) for choices in shapes]
+    written = [writer.shape(each) for each in shapes if not has_named_operands(each.shape)]
+    layers = [writer.layer(each) for each in shapes if has_named_operands(each.shape)]
+    additions = (writer.places.rows(), layers) if layers or writer.places.rows() else ()
     files = [
-        (kernel.id, file_of(code, arch), zlib.crc32(code.binary)) for kernel, code in codes.items()
+        (build.kernel.id, file_of(code, arch), zlib.crc32(code.binary))
+        for build, code in codes.items()
     ]
     pools = [("the thread pool", file_of(pool, arch), zlib.crc32(pool.binary))] if pool else []
     sections = (
@@ -78,9 +94,11 @@ def as_contents(
         list(map(_correction, writer.corrections)),
         *(table.rows() for table in writer.tables),
         written,
+        *additions,
     )
     body = b"\n".join(map(_encoded, sections)) + b"\n"
-    return f"{FORMAT} {_CONTENTS_VERSION} {zlib.crc32(body)}\n".encode() + body
+    version = _LAYERS_VERSION if additions else _PLAIN_VERSION
+    return f"{FORMAT} {version} {zlib.crc32(body)}\n".encode() + body
 
 
 class _Table:
@@ -97,28 +115,75 @@ class _Table:
 
 
 class _Writer:
-    def __init__(self, formulas: Formulas, codes: Mapping[Kernel, CodeObject]) -> None:
-        self._index, self._codes = formulas.index_of, codes
-        self._kernels = {kernel: index for index, kernel in enumerate(codes)}
+    def __init__(self, formulas: Formulas, codes: Mapping[Build, CodeObject]) -> None:
+        self._formulas, self._index = formulas, formulas.index_of
+        self._builds = {build: index for index, build in enumerate(codes)}
+        self._codes = list(codes.values())
         self.corrections: dict[Correction | None, int] = {}
         self.tables = _Table(), _Table(), _Table(), _Table(), _Table()
         self._maps, self._arguments, self._launches, self._guards, self._cases = self.tables
+        self.places = _Table()
+
+    def _cases_of(self, choices: Choices) -> dict[Build, list[list[Case]]]:
+        """For each build and each alignment. A kernel's other sources are other candidates."""
+        found = {}
+        for build in filter(self._builds.__contains__, choices.builds):
+            plans = choices.plans[build.kernel]
+            found[build] = [
+                [x for x in cases if plans.sources.get(x.guards, build.source) == build.source]
+                for cases in plans.cases.values()
+            ]
+        return found
+
+    def _candidates(self, cases: Mapping[Build, list[list[Case]]]) -> list[tuple[Any, ...]]:
+        candidates = []
+        for build, by_alignment in cases.items():
+            code = self._builds[build]
+            rows = ([self._case(case, code) for case in each] for each in by_alignment)
+            candidates.append((code, *rows))
+        return candidates
+
+    def layer(self, choices: Choices) -> tuple[Any, ...]:
+        shape, cases, copies = choices.shape, self._cases_of(choices), RepackedCopies(choices.shape)
+        read_slots: set[int] = set()
+        for build, by_alignment in cases.items():
+            for each in by_alignment:
+                for place, (guards, outcome) in enumerate(each):
+                    if isinstance(outcome, LaunchPlan):
+                        plan = copies.applied_to(outcome, self._builds[build])
+                        each[place] = Case(guards, plan)
+                        read_slots.update(*map(slots_of, plan.launches))
+
+        operands: list[tuple[Any, ...]] = []
+        for spec in symbolic_operands(shape, self._formulas):
+            matrix, is_needed = (
+                spec.tensor,
+                spec.role is not Role.CONSTANT or spec.slot in read_slots,
+            )
+            extent = matrix.bytes_of(matrix.inner), matrix.bytes_of(matrix.ld), matrix.span_bytes
+            described = spec.name, spec.slot, spec.vectorised, is_needed, matrix.bytes_of(1)
+            operands.append((*described, *map(self._index, extent), [], 0, 1))
+        for name, slot, repack, alignment, code in copies.all.values():
+            launches = [self._launch(launch, self._codes[code]) for launch in repack.launches]
+            extent = (self._index(repack.size),) * 3
+            operands.append(
+                (name, slot, False, True, FULL_ALIGNMENT, *extent, launches, code, alignment)
+            )
+        problem = shape.smallest
+        return (
+            problem.op,
+            field_texts(shape),
+            operands,
+            problem.operands.index(problem.result),
+            self._candidates(cases),
+            _measured(choices, list(cases)),
+            [(last, _places(names, list(cases))) for last, names in choices.ranges],
+        )
 
     def shape(self, choices: Choices) -> tuple[Any, ...]:
-        problem = choices.shape.smallest
-        plans = {kernel: each for kernel, each in choices.plans.items() if kernel in self._codes}
-        places = {kernel.id: place for place, kernel in enumerate(plans)}
-        candidates = [
-            (
-                self._kernels[kernel],
-                *([self._case(case, kernel) for case in cases] for cases in each.cases.values()),
-            )
-            for kernel, each in plans.items()
-        ]
-        measured = [
-            (p.m, p.alpha, p.beta, p in choices.tuned, [places[n] for n in order if n in places])
-            for p, order in choices.measured.items()
-        ]
+        assert isinstance(choices.shape, ServedShape)
+        problem, cases = choices.shape.smallest, self._cases_of(choices)
+        places = {build.kernel.id: place for place, build in enumerate(cases)}
         usual = Problem(1, 1, 1, problem.dtype)
         return (
             problem.n,
@@ -136,8 +201,8 @@ class _Writer:
             usual.out_dtype,
             [matrix.dtype.size for matrix in problem.matrices],
             list(Sizes.of(problem)),
-            candidates,
-            measured,
+            self._candidates(cases),
+            _measured(choices, list(cases)),
             [self._tier(tier, places) for tier in choices.tiers],
         )
 
@@ -161,12 +226,12 @@ class _Writer:
     def _correction_index(self, correction: Correction | None) -> int:
         return self.corrections.setdefault(correction, len(self.corrections))
 
-    def _case(self, case: Case, kernel: Kernel) -> int:
+    def _case(self, case: Case, code: int) -> int:
         guards = self._guards.add(list(case.guards))
         if isinstance(plan := case.outcome, str):
             return self._cases.add((guards, plan, [], self._index(0), self._index(1)))
         _check_known(plan)
-        launches = [self._launch(launch, self._codes[kernel]) for launch in plan.launches]
+        launches = [self._launch(launch, self._codes[code]) for launch in plan.launches]
         numbers = map(self._index, (plan.workspace_bytes, plan.alignment))
         return self._cases.add((guards, "", launches, *numbers))
 
@@ -193,15 +258,17 @@ class _Writer:
         return self._arguments.add(list(map(self._member, members)))
 
     def _member(self, member: Scalar | Pointer | TensorMap) -> tuple[_Kind, int, int]:
-        """Its kind and its bytes, and then a formula, a slot or a tensor map."""
+        """Its kind and its bytes, and then a formula, a slot, a place or a tensor map."""
         _check_known(member)
         if isinstance(member, Pointer):
-            return _Kind.POINTER, 8, _slot(member.slot)
+            if isinstance(member.offset, Symbol) or member.offset:
+                return _Kind.PLACE, 8, self.places.add((member.slot, self._index(member.offset)))
+            return _Kind.POINTER, 8, member.slot
         if isinstance(member, TensorMap):
             lists = member.sizes, member.stride_bytes, member.box
             numbers = member.element_bytes, member.swizzle_bytes, member.offset, member.tf32
             recipe = (
-                _slot(member.slot),
+                member.slot,
                 *map(self._index, numbers),
                 *(list(map(self._index, each)) for each in lists),
             )
@@ -225,10 +292,17 @@ def _check_known(part: Any) -> None:
                 raise _unsupported(f"the {field.name} of a {type(part).__name__}")
 
 
-def _slot(slot: int) -> int:
-    if slot > Slot.B_SCALE:
-        raise _unsupported("a buffer beyond A, B, C, the workspace and the scales")
-    return slot
+def _places(names: Sequence[str], candidates: Sequence[Build]) -> list[int]:
+    """Those of the candidates that have these ids, in the ids' order."""
+    ids = [build.kernel.id for build in candidates]
+    return [place for name in names for place, own in enumerate(ids) if own == name]
+
+
+def _measured(choices: Choices, candidates: Sequence[Build]) -> list[tuple[Any, ...]]:
+    return [
+        (problem.load, *scalars_of(problem), problem in choices.tuned, _places(order, candidates))
+        for problem, order in choices.measured.items()
+    ]
 
 
 def _unsupported(what: str) -> InputError:

@@ -3,12 +3,13 @@
 import statistics
 import warnings
 from dataclasses import dataclass, replace
-from typing import Any, TypeGuard
+from typing import Any
 
 from cktune.dispatch.ranking import Ranking
 from cktune.dispatch.ranking_entry import RankingEntry
 from cktune.errors import InputError
 from cktune.model.problems import AnyProblem
+from cktune.model.routed_problem import RoutedProblem
 from cktune.ops.gemm.problem import Problem
 from cktune.report.escaping import printable
 
@@ -38,23 +39,59 @@ class ServedShape:
         return "M" + str(self.smallest).removeprefix("1")
 
 
-def can_be_served(problem: AnyProblem) -> TypeGuard[Problem]:
-    return isinstance(problem, Problem) and not problem.epilogue
+@dataclass(frozen=True)
+class RoutedShape:
+    """The expert layers or grouped GEMMs that differ only in their load, which stands for M."""
+
+    smallest: RoutedProblem
+
+    def fields(self, m: Any, alpha: Any, beta: Any) -> dict[str, Any]:
+        return {self.smallest.load_name: m}
+
+    def at(self, m: int, alpha: float = 1.0, beta: float = 0.0) -> RoutedProblem:
+        return self.smallest.with_load(m)
+
+    def __str__(self) -> str:
+        return self.smallest.without_load
 
 
-def served_shapes(ranking: Ranking) -> dict[ServedShape, list[Problem]]:
+AnyShape = ServedShape | RoutedShape
+
+
+def shape_of(problem: AnyProblem) -> AnyShape | None:
+    """None for a problem that no bundle serves."""
+    if isinstance(problem, RoutedProblem):
+        return RoutedShape(problem.with_load(1))
+    return (
+        ServedShape.of(problem) if isinstance(problem, Problem) and not problem.epilogue else None
+    )
+
+
+def has_named_operands(shape: AnyShape) -> bool:
+    """Whether the C++ library takes its problems in `call`. It takes plain GEMMs in `run`."""
+    return shape.smallest.format_version > 1
+
+
+def scalars_of(problem: AnyProblem) -> tuple[float, float]:
+    """Alpha and beta."""
+    return (problem.alpha, problem.beta) if isinstance(problem, Problem) else (1.0, 0.0)
+
+
+def served_shapes(ranking: Ranking) -> dict[AnyShape, list[AnyProblem]]:
     """The tuned problems of each shape. It warns about the entries that are left out."""
     served: list[RankingEntry] = []
     left_out: list[RankingEntry] = []
-    shapes: dict[ServedShape, list[Problem]] = {}
+    shapes: dict[AnyShape, list[AnyProblem]] = {}
     for problem, entry in ranking.entries.items():
-        if can_be_served(problem):
+        if shape := shape_of(problem):
             served.append(entry)
-            shapes.setdefault(ServedShape.of(problem), []).append(problem)
+            shapes.setdefault(shape, []).append(problem)
         else:
             left_out.append(entry)
     if left_out:
-        reason = "a bundle serves only GEMMs, and no fused epilogue"
+        reason = (
+            "a bundle serves only GEMMs with no fused epilogue, grouped GEMMs and expert layers"
+        )
         warnings.warn(f"Leaving out {_named(left_out)}: {reason}.", stacklevel=1)
     if not served:
         raise InputError("The ranking has no entry that a bundle serves. Run `cktune tune` first.")

@@ -16,11 +16,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import numpy.typing as npt
 
-from cktune.export.bundle.shapes import ServedShape
+from cktune.export.bundle.shapes import AnyShape, has_named_operands, scalars_of
 from cktune.export.bundle.symbols import Evaluation, Formulas, Guard, Operator, Symbol, Trace
 from cktune.kernels.kernel import Kernel
-from cktune.model.plan import ALIGNED, Alignments, LaunchPlan
-from cktune.ops.gemm.problem import Problem
+from cktune.model.plan import ALIGNED, Alignments, LaunchPlan, slot_alignments
+from cktune.model.problems import AnyProblem
+from cktune.model.source import Source
 
 Mask = npt.NDArray[np.bool_]
 """A row for each probed pair of alpha and beta, and a column for each probed M."""
@@ -50,6 +51,8 @@ class Plans(NamedTuple):
     variables: PlanVariables
     cases: dict[Alignments, list[Case]]
     runs: dict[Alignments, Mask]
+    sources: dict[tuple[Guard, ...], Source]
+    """The source of each case that has a plan, by its guards."""
 
 
 class _UntraceableError(Exception):
@@ -67,12 +70,13 @@ class Tracer:
     """For one shape. `sizes` and `tuned` are among the probes, so `runs` can answer for them."""
 
     def __init__(
-        self, formulas: Formulas, shape: ServedShape, tuned: Sequence[Problem], sizes: Iterable[int]
+        self, formulas: Formulas, shape: AnyShape, tuned: Sequence[AnyProblem], sizes: Iterable[int]
     ) -> None:
         self._formulas, self._shape = formulas, shape
-        self.misaligned: Alignments = tuple(x.dtype.size for x in shape.smallest.matrices)
+        vectorised = (x for x in shape.smallest.operands if x.vectorised)
+        self.misaligned = slot_alignments({x.slot: x.tensor.dtype.size for x in vectorised})
         """The worst possible alignment, whose plan is valid for any operands."""
-        own_sizes, own_scalars = [p.m for p in tuned], [(p.alpha, p.beta) for p in tuned]
+        own_sizes, own_scalars = [p.load for p in tuned], list(map(scalars_of, tuned))
         self._sizes = sorted(
             {*range(1, 1025), *geometric_sizes(_LARGEST_M, 16), *sizes, *own_sizes}
         )
@@ -94,23 +98,26 @@ class Tracer:
                 return self._plans(kernel, variables)
         return self._plans(kernel, PlanVariables.NOTHING)
 
-    def runs(self, plans: Plans, problem: Problem, alignments: Alignments) -> bool:
-        row = self._scalars.index((problem.alpha, problem.beta))
-        return bool(plans.runs[alignments][row, self._columns[problem.m]])
+    def runs(self, plans: Plans, problem: AnyProblem, alignments: Alignments) -> bool:
+        row = self._scalars.index(scalars_of(problem))
+        return bool(plans.runs[alignments][row, self._columns[problem.load]])
 
     def _plans(self, kernel: Kernel, variables: PlanVariables) -> Plans:
-        plans = Plans(variables, {}, {})
+        plans = Plans(variables, {}, {}, {})
         for alignments in (ALIGNED, self.misaligned):
             found = list(self._cases(kernel, alignments, variables))
-            plans.cases[alignments] = [case for case, _ in found]
+            plans.cases[alignments] = [case for case, *_ in found]
             runs = plans.runs[alignments] = np.zeros_like(self._wanted[variables])
-            for case, covered in found:
-                runs |= covered & isinstance(case.outcome, LaunchPlan)
+            for case, covered, source in found:
+                if source:
+                    runs |= covered
+                    plans.sources[case.guards] = source
         return plans
 
     def _cases(
         self, kernel: Kernel, alignments: Alignments, variables: PlanVariables
-    ) -> Iterator[tuple[Case, Mask]]:
+    ) -> Iterator[tuple[Case, Mask, Source | None]]:
+        """Each with the probes that it covers, and its source if it has a plan."""
         pending, count = self._wanted[variables].copy(), 0
         while pending.any():
             if (count := count + 1) > _MOST_CASES and variables is not PlanVariables.NOTHING:
@@ -122,13 +129,24 @@ class Tracer:
                 pending.flat[first] = False
                 continue
             # Code that checks a value's type treats a symbol differently, so verify the trace.
-            for probe in {first, covered.size - 1 - int(covered.ravel()[::-1].argmax())}:
-                if not self._agrees(case, kernel, self._problem(probe), alignments):
-                    raise _UntraceableError
+            last = covered.size - 1 - int(covered.ravel()[::-1].argmax())
+            ends = [self._problem(probe) for probe in {first, last}]
+            if not all(self._agrees(case, kernel, problem, alignments) for problem in ends):
+                raise _UntraceableError
             pending &= ~covered
-            yield case, covered
+            has_plan = isinstance(case.outcome, LaunchPlan)
+            yield case, covered, self._source(kernel, ends) if has_plan else None
 
-    def _problem(self, probe: int) -> Problem:
+    def _source(self, kernel: Kernel, problems: Sequence[AnyProblem]) -> Source:
+        """That of all the problems of a case. A plain GEMM's is the kernel's usual one."""
+        if not has_named_operands(self._shape):
+            return kernel.source()
+        source, *others = {kernel.source(problem) for problem in problems}
+        if others:
+            raise _UntraceableError
+        return source
+
+    def _problem(self, probe: int) -> AnyProblem:
         row, column = divmod(probe, len(self._sizes))
         return self._shape.at(self._sizes[column], *self._scalars[row])
 
@@ -145,10 +163,10 @@ class Tracer:
         return passing
 
     def _trace(
-        self, kernel: Kernel, problem: Problem, alignments: Alignments, variables: PlanVariables
+        self, kernel: Kernel, problem: AnyProblem, alignments: Alignments, variables: PlanVariables
     ) -> Case:
         trace, numbers = Trace(self._formulas), []
-        values = problem.m, problem.alpha, problem.beta
+        values = problem.load, *scalars_of(problem)
         for kind, value in zip(PlanVariables.EVERYTHING.value, values, strict=True):
             symbol = trace.variable(kind, value)
             if kind not in variables.value:
@@ -158,21 +176,25 @@ class Tracer:
         vars(symbolic).update(self._shape.fields(*numbers))
         try:
             outcome = _outcome(kernel, symbolic, alignments)
+            if has_named_operands(self._shape) and isinstance(outcome, LaunchPlan):
+                kernel.source(symbolic)  # For its guards, since a source may depend on M.
         except (TypeError, AttributeError, ValueError) as error:
             if variables is PlanVariables.NOTHING:
                 raise
             raise _UntraceableError from error
         return Case(tuple(trace.guards), outcome)
 
-    def _agrees(self, case: Case, kernel: Kernel, problem: Problem, alignments: Alignments) -> bool:
+    def _agrees(
+        self, case: Case, kernel: Kernel, problem: AnyProblem, alignments: Alignments
+    ) -> bool:
         expected = _outcome(kernel, problem, alignments)
         if isinstance(case.outcome, str):
             return isinstance(expected, str)
-        values = Evaluation(self._formulas, problem.m, problem.alpha, problem.beta)
+        values = Evaluation(self._formulas, problem.load, *scalars_of(problem))
         return _same(case.outcome, expected, values)
 
 
-def _outcome(kernel: Kernel, problem: Problem, alignments: Alignments) -> LaunchPlan | str:
+def _outcome(kernel: Kernel, problem: AnyProblem, alignments: Alignments) -> LaunchPlan | str:
     if reason := kernel.why_not(problem):
         return reason
     if (plan := kernel.plan(problem, alignments)).alignment > min(alignments):

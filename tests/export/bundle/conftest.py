@@ -53,14 +53,29 @@ def example(folder, cpu_bundle):
 
 
 @pytest.fixture(scope="session")
-def ask(folder, cpu_bundle, example):
-    library = example.parent / "cktune/libcktune_dispatcher.a"
-    inputs = f"-I{ROOT}", f"-I{cpu_bundle}/include", HERE / "probe.cpp", library
-    build("c++", *FLAGS, *inputs, "-ldl", "-pthread", "-o", folder / "probe")
+def prober(folder, cpu_bundle, example):
+    """Builds a program that answers requests, and gives the function that asks it."""
 
-    def answers(bundle, requests=(), device=0, **environment):
-        done = run(folder / "probe", bundle, device, text="\n".join(requests), **environment)
-        assert done.returncode == 0, done.stderr
-        return done.stdout.splitlines()
+    def built(name):
+        library = example.parent / "cktune/libcktune_dispatcher.a"
+        inputs = f"-I{ROOT}", f"-I{cpu_bundle}/include", HERE / f"{name}.cpp", library
+        build("c++", *FLAGS, *inputs, "-ldl", "-pthread", "-o", folder / name)
 
-    return answers
+        def answers(bundle, requests=(), device=0, **environment):
+            done = run(folder / name, bundle, device, text="\n".join(requests), **environment)
+            assert done.returncode == 0, done.stderr
+            return done.stdout.splitlines()
+
+        return answers
+
+    return built
+
+
+@pytest.fixture(scope="session")
+def ask(prober):
+    return prober("probe")
+
+
+@pytest.fixture(scope="session")
+def ask_by_name(prober):
+    return prober("named_probe")

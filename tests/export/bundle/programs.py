@@ -39,10 +39,11 @@ def ranking_of(device, winners, kernels):
     return Ranking(device, entries, Model(libraries))
 
 
-def export(ranking, folder, every_m=300):
+def export(ranking, folder, every_m=300, registry=None):
+    registry = Registry() if registry is None else registry
     folder.with_suffix(".json").write_text(ranking.text())
     with warnings.catch_warnings(action="ignore"):
-        export_bundle(ranking, folder, Registry(), every_m, ProgressDisplay(Console(quiet=True)))
+        export_bundle(ranking, folder, registry, every_m, ProgressDisplay(Console(quiet=True)))
     return folder
 
 

@@ -145,7 +145,7 @@ def test_a_call_that_cannot_run_says_why(ask, cpu_bundle):
     [
         ("contents.txt", lambda data: data[:-9], "contents.txt is damaged"),
         ("contents.txt", lambda data: data.replace(b" 70 45 ", b" 71 45 "), "is damaged"),
-        ("contents.txt", lambda data: data.replace(b"bundle 2", b"bundle 3"), "is of version 3"),
+        ("contents.txt", lambda data: data.replace(b"bundle 2", b"bundle 4"), "is of version 4"),
         ("kernels/*", lambda data: data[:999], ".so is damaged"),
     ],
 )

@@ -26,9 +26,15 @@ struct Code {
 };
 
 struct Member {
-  enum class Kind { kSigned, kUnsigned, kReal, kPointer, kTensorMap } kind;
+  enum class Kind { kSigned, kUnsigned, kReal, kPointer, kTensorMap, kPlace } kind;
   Index bytes;
-  Index value;  // A formula, a pointer's slot, or a tensor map.
+  Index value;  // A formula, a pointer's slot, a tensor map, or a place.
+};
+
+// A pointer past the start of a slot.
+struct Place {
+  int slot;
+  Index offset;
 };
 
 // Dimensions are listed innermost first, and the innermost has no stride.
@@ -100,6 +106,34 @@ struct Shape {
   std::vector<Tier> tiers;
 };
 
+struct NamedOperand {
+  std::string name;
+  int slot;
+  bool is_vectorised, is_needed;
+  Integer element_bytes;
+  Index line, pitch, span;  // Its Extent.
+  // For a repacked copy: the launches that write it in the workspace's slot, the kernel whose code
+  // has them, and the alignment that they need.
+  Indices repack_launches;
+  Index repack_kernel;
+  Integer repack_alignment;
+};
+
+// As a Shape, for the problems whose operands go by name. Their M is the rows or the tokens.
+struct Layer {
+  struct Range {
+    Integer last;  // It begins after the one before it.
+    Indices candidates;
+  };
+  std::string operation;
+  std::vector<std::string> fields;
+  std::vector<NamedOperand> operands;
+  Index result;  // Its place among the operands.
+  std::vector<Candidate> candidates;
+  std::vector<Measured> measured;
+  std::vector<Range> ranges;
+};
+
 struct Contents {
   std::string arch, backend;
   std::vector<std::string> cpu_features;
@@ -112,6 +146,8 @@ struct Contents {
   std::vector<std::vector<Guard>> guards;
   std::vector<Case> cases;
   std::vector<Shape> shapes;
+  std::vector<Place> places;
+  std::vector<Layer> layers;
 };
 
 inline Error damaged(const std::string& path) {
@@ -158,6 +194,7 @@ class Reader {
     each(all.arch, all.backend, all.cpu_features, all.kernels, all.thread_pools, all.formulas,
          all.corrections, all.tensor_maps, all.arguments, all.launches, all.guards, all.cases,
          all.shapes);
+    if (version_ >= 3) each(all.places, all.layers);
     if (!rest_.empty()) throw damaged(path_);
     return all;
   }
@@ -218,6 +255,18 @@ class Reader {
   void read(Measured& x) { each(x.m, x.alpha, x.beta, x.tuned, x.candidates); }
   void read(Tier::Entry& x) { each(x.candidate, x.traits, x.words); }
   void read(Tier::TunedSize& x) { each(x.m, x.winner); }
+
+  void read(Place& x) { each(x.slot, x.offset); }
+  void read(Layer::Range& x) { each(x.last, x.candidates); }
+
+  void read(NamedOperand& x) {
+    each(x.name, x.slot, x.is_vectorised, x.is_needed, x.element_bytes, x.line, x.pitch, x.span,
+         x.repack_launches, x.repack_kernel, x.repack_alignment);
+  }
+
+  void read(Layer& x) {
+    each(x.operation, x.fields, x.operands, x.result, x.candidates, x.measured, x.ranges);
+  }
 
   void read(Tier& x) {
     each(x.machine, x.correction, x.entries);

@@ -8,7 +8,8 @@
 
 #include "devices.h"
 #include "fork_safety.h"
-#include "selection.h"
+#include "named_operands.h"
+#include "named_problems.h"
 
 namespace cktune {
 
@@ -23,7 +24,7 @@ constexpr std::size_t kMostChoices = 1 << 16;
 
 // A, B, C, the workspace, and A's and B's scales.
 using Slots = std::array<std::uintptr_t, 6>;
-using Key = std::array<Integer, 16>;
+using Key = std::array<Integer, 20>;
 
 // The launcher's errors are no part of the public interface.
 template <class Work>
@@ -35,18 +36,48 @@ void with_public_errors(Work work) {
   }
 }
 
-Key key_of(const Problem& p, Alignment alignment) {
-  const auto bits = [](double value) {
-    Integer same;
-    std::memcpy(&same, &value, sizeof same);
-    return same;
-  };
-  const auto type = [](std::optional<DataType> dtype) { return dtype ? Integer(*dtype) : -1; };
-  // clang-format off
-  return {p.m, p.n, p.k, p.batch, p.lda, p.ldb, p.ldc, bits(p.alpha), bits(p.beta),
-          Integer(p.dtype), type(p.b_dtype), type(p.out_dtype), Integer(p.layout), Integer(p.scale),
-          Integer(p.broadcast), Integer(alignment)};
-  // clang-format on
+template <class Field>
+Integer number_of(const Field& field) {
+  if constexpr (std::is_floating_point_v<Field>) {
+    Integer bits;
+    std::memcpy(&bits, &field, sizeof bits);
+    return bits;
+  } else if constexpr (std::is_scalar_v<Field>) {
+    return Integer(field);
+  } else {
+    return field ? Integer(*field) : -1;
+  }
+}
+
+template <class P>
+Key key_of(const P& problem, Alignment alignment) {
+  const auto [alpha, beta] = scalars_of(problem);
+  const Integer operation = kIs<P, Problem> ? 0 : kIs<P, MoeProblem> ? 1 : 2;
+  Key key{operation, Integer(alignment), number_of(alpha), number_of(beta)};
+  std::size_t place = 4;
+  visit_fields(problem,
+               [&](const char*, const auto& field) { key.at(place++) = number_of(field); });
+  return key;
+}
+
+template <class P>
+bool has_named_operands(const P& problem) {
+  if constexpr (kIs<P, Problem>) return is_quantised(problem);
+  return true;
+}
+
+template <class P>
+std::string description(const P& problem) {
+  if constexpr (kIs<P, Problem>) {
+    if (!is_quantised(problem)) return describe(problem);
+  }
+  return spelt(problem);
+}
+
+template <class P>
+void refuse_if(const std::string& fault, const P& problem) {
+  if (!fault.empty())
+    throw Error("The operands do not fit " + description(problem) + ": " + fault + ".");
 }
 
 struct KeyHash {
@@ -58,9 +89,7 @@ struct KeyHash {
 };
 
 void check_operands(const Slots& addresses, const Choice& choice, const Problem& problem) {
-  const auto refuse = [&](const std::string& fault) {
-    throw Error("The operands do not fit " + describe(problem) + ": " + fault + ".");
-  };
+  const auto refuse = [&](const std::string& fault) { refuse_if(fault, problem); };
   for (int slot = 0; slot < 3; ++slot) {
     if (!addresses[slot] || addresses[slot] & (choice.shape->element_bytes[slot] - 1)) {
       refuse(std::string(1, "ABC"[slot]) + " is null, or not aligned to an element");
@@ -80,13 +109,14 @@ void check_operands(const Slots& addresses, const Choice& choice, const Problem&
   }
 }
 
-void check_workspace(Workspace workspace, const Choice& choice, const Problem& problem,
+template <class P>
+void check_workspace(Workspace workspace, const Choice& choice, const P& problem,
                      Alignment alignment) {
   if (!choice.workspace_bytes) return;
   if (const std::size_t given = workspace.data ? workspace.bytes : 0;
       given < choice.workspace_bytes) {
     const bool misaligned = alignment == Alignment::kElement;
-    throw Error(describe(problem) + " needs a workspace of " +
+    throw Error(description(problem) + " needs a workspace of " +
                 std::to_string(choice.workspace_bytes) + " bytes, and has " +
                 std::to_string(given) + ". Ask workspace_size" +
                 (misaligned ? " with Alignment::kElement, since an operand is misaligned." : "."));
@@ -118,17 +148,15 @@ class Dispatcher::State {
   }
 
   // Shared, so that it outlives its place among the choices while a call is using it.
-  std::shared_ptr<const Choice> choice(const Problem& problem, Alignment alignment) {
+  template <class P>
+  std::shared_ptr<const Choice> choice(const P& problem, Alignment alignment) {
     const Key key = key_of(problem, alignment);
     {
       const std::shared_lock reading(choices_lock_);
       if (const auto known = choices_.find(key); known != choices_.end()) return known->second;
     }
-    auto made = std::make_shared<Choice>(Selector(contents, problem, alignment).choose());
-    with_public_errors([&] {
-      const std::lock_guard binding(binding_lock_);
-      for (ReadyLaunch& launch : made->launches) device->bind(modules_.at(made->kernel), launch);
-    });
+    auto made = std::make_shared<Choice>(choose(problem, alignment));
+    bind(made->kernel, made->launches);
     const std::lock_guard writing(choices_lock_);
     const auto [place, is_new] = choices_.emplace(key, std::move(made));
     if (is_new) oldest_first_.push_back(key);
@@ -139,18 +167,94 @@ class Dispatcher::State {
     return place->second;
   }
 
-  std::shared_ptr<const Choice> required(const Problem& problem, Alignment alignment) {
+  template <class P>
+  std::shared_ptr<const Choice> required(const P& problem, Alignment alignment) {
     auto found = choice(problem, alignment);
     if (found->reason.empty()) return found;
     const char* operands = alignment == Alignment::kElement ? " on misaligned operands" : "";
-    throw NoKernelError("No kernel can run " + describe(problem) + operands + ": " + found->reason +
-                        ".");
+    throw NoKernelError("No kernel can run " + description(problem) + operands + ": " +
+                        found->reason + ".");
+  }
+
+  template <class P>
+  std::shared_ptr<const Choice> required_by_name(const P& problem) {
+    if (has_named_operands(problem)) return required(problem, Alignment::kFull);
+    throw Error(description(problem) + " has no named operands. Give it to run.");
+  }
+
+  template <class P>
+  Selection selection(const P& problem, Alignment alignment) {
+    const auto found = choice(problem, alignment);
+    if (!found->reason.empty()) return {"", found->reason};
+    return {contents.kernels[found->kernel].id, ""};
+  }
+
+  // Operands that may be misaligned may also be aligned, and get another kernel.
+  template <class P>
+  std::size_t workspace_size(const P& problem, Alignment alignment) {
+    const std::size_t usual = required(problem, Alignment::kFull)->workspace_bytes;
+    return std::max(usual, required(problem, alignment)->workspace_bytes);
+  }
+
+  template <class P>
+  void call(const P& problem, const Operands& operands, Workspace workspace, void* stream) {
+    Alignment alignment = Alignment::kFull;
+    auto found = required_by_name(problem);
+    NamedSlots slots{};
+    refuse_if(place_operands(*found->layer, operands, slots), problem);
+    refuse_if(why_not_callable(*found, slots), problem);
+    if (vectorised_bits(*found->layer, slots) % found->alignment) {
+      found = required(problem, alignment = Alignment::kElement);
+    }
+    check_workspace(workspace, *found, problem, alignment);
+    slots[kWorkspaceSlot] = reinterpret_cast<std::uintptr_t>(workspace.data);
+    with_public_errors([&] { device->run(found->launches, slots.data(), stream); });
+  }
+
+  template <class P>
+  void repack(const P& problem, Operands given, std::string_view name, void* copy, void* stream) {
+    const auto found = required_by_name(problem);
+    const std::vector<NamedOperand>& operands = found->layer->operands;
+    const auto made = std::find_if(operands.begin(), operands.end(), [&](const NamedOperand& x) {
+      return x.name == name && !x.repack_launches.empty();
+    });
+    if (made == operands.end()) refuse_if(std::string(name) + " is no repacked operand", problem);
+    if (!copy) refuse_if(made->name + " is null", problem);
+    given.push_back({name, copy});
+    NamedSlots slots{};
+    refuse_if(place_operands(*found->layer, given, slots), problem);
+    refuse_if(why_overlapping(*found, slots, made - operands.begin()), problem);
+
+    const Evaluation values(contents.formulas, load_of(problem), 1, 0);
+    std::vector<ReadyLaunch> launches;
+    for (const Index launch : made->repack_launches) {
+      launches.push_back(LaunchBuilder(contents, values).build(contents.launches.at(launch)));
+    }
+    refuse_if(why_not_repackable(*found->layer, launches, slots, made->repack_alignment), problem);
+    bind(made->repack_kernel, launches);
+    slots[kWorkspaceSlot] = slots[made->slot];
+    with_public_errors([&] { device->run(launches, slots.data(), stream); });
   }
 
   const Contents contents;
   std::unique_ptr<launch::Device> device;
 
  private:
+  template <class P>
+  Choice choose(const P& problem, Alignment alignment) const {
+    if constexpr (kIs<P, Problem>) {
+      if (!is_quantised(problem)) return Selector(contents, problem, alignment).choose();
+    }
+    return choose_for_layer(contents, problem, alignment);
+  }
+
+  void bind(Index kernel, std::vector<ReadyLaunch>& launches) {
+    with_public_errors([&] {
+      const std::lock_guard binding(binding_lock_);
+      for (ReadyLaunch& launch : launches) device->bind(modules_.at(kernel), launch);
+    });
+  }
+
   // A loader trusts the sizes in an image, and would read past the end of a truncated one.
   static std::string image_of(const std::string& folder, const Code& code) {
     const std::string path = folder + "/" + code.file;
@@ -191,15 +295,11 @@ std::vector<Problem> Dispatcher::problems() const {
 }
 
 Selection Dispatcher::select_kernel(const Problem& problem, Alignment alignment) const {
-  const auto choice = state_->choice(problem, alignment);
-  if (!choice->reason.empty()) return {"", choice->reason};
-  return {state_->contents.kernels[choice->kernel].id, ""};
+  return state_->selection(problem, alignment);
 }
 
 std::size_t Dispatcher::workspace_size(const Problem& problem, Alignment alignment) const {
-  // Operands that may be misaligned may also be aligned, and get another kernel.
-  const std::size_t usual = state_->required(problem, Alignment::kFull)->workspace_bytes;
-  return std::max(usual, state_->required(problem, alignment)->workspace_bytes);
+  return state_->workspace_size(problem, alignment);
 }
 
 void Dispatcher::run(const void* a, const void* b, void* c, const Problem& problem,
@@ -207,6 +307,9 @@ void Dispatcher::run(const void* a, const void* b, void* c, const Problem& probl
   const auto address = [](const void* data) { return reinterpret_cast<std::uintptr_t>(data); };
   const Slots addresses{address(a),        address(b),       address(c), address(workspace.data),
                         address(scales.a), address(scales.b)};
+  if (is_quantised(problem)) {
+    throw Error(spelt(problem) + " is quantised, so give its operands by name, to call.");
+  }
   Alignment alignment = Alignment::kFull;
   auto choice = state_->required(problem, alignment);
   check_operands(addresses, *choice, problem);
@@ -215,6 +318,55 @@ void Dispatcher::run(const void* a, const void* b, void* c, const Problem& probl
   }
   check_workspace(workspace, *choice, problem, alignment);
   with_public_errors([&] { state_->device->run(choice->launches, addresses.data(), stream); });
+}
+
+std::vector<CallProblem> Dispatcher::call_problems() const {
+  std::vector<CallProblem> tuned;
+  for (const Layer& layer : state_->contents.layers) {
+    for (const Measured& point : layer.measured) {
+      if (!point.tuned) continue;
+      if (auto gemm = problem_of<Problem>(layer, point.m)) {
+        gemm->alpha = point.alpha;
+        gemm->beta = point.beta;
+        tuned.push_back(*gemm);
+      }
+      if (auto grouped = problem_of<GroupedProblem>(layer, point.m)) tuned.push_back(*grouped);
+      if (auto experts = problem_of<MoeProblem>(layer, point.m)) tuned.push_back(*experts);
+    }
+  }
+  return tuned;
+}
+
+Selection Dispatcher::select_kernel(const CallProblem& problem, Alignment alignment) const {
+  return std::visit([&](const auto& own) { return state_->selection(own, alignment); }, problem);
+}
+
+std::size_t Dispatcher::workspace_size(const CallProblem& problem, Alignment alignment) const {
+  return std::visit([&](const auto& own) { return state_->workspace_size(own, alignment); },
+                    problem);
+}
+
+std::vector<OperandInfo> Dispatcher::operands(const CallProblem& problem) const {
+  const auto choice =
+      std::visit([&](const auto& own) { return state_->required_by_name(own); }, problem);
+  std::vector<OperandInfo> needed;
+  for (std::size_t i = 0; i < choice->named_extents.size(); ++i) {
+    const NamedOperand& operand = choice->layer->operands[i];
+    if (!operand.is_needed) continue;
+    needed.push_back(
+        {operand.name, choice->named_extents[i].span, !operand.repack_launches.empty()});
+  }
+  return needed;
+}
+
+void Dispatcher::repack(const CallProblem& problem, const Operands& constants,
+                        std::string_view name, void* copy, void* stream) const {
+  std::visit([&](const auto& own) { state_->repack(own, constants, name, copy, stream); }, problem);
+}
+
+void Dispatcher::call(const CallProblem& problem, const Operands& operands, Workspace workspace,
+                      void* stream) const {
+  std::visit([&](const auto& own) { state_->call(own, operands, workspace, stream); }, problem);
 }
 
 }  // namespace cktune

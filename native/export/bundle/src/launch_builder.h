@@ -47,6 +47,9 @@ class LaunchBuilder {
       const std::size_t place = ready.add_member(member.bytes);
       if (member.kind == Member::Kind::kPointer) {
         ready.pointers.push_back({place, member.value, 0});
+      } else if (member.kind == Member::Kind::kPlace) {
+        const Place& target = contents_.places.at(member.value);
+        ready.pointers.push_back({place, target.slot, values_.integer(target.offset)});
       } else if (member.kind == Member::Kind::kTensorMap) {
         ready.maps.push_back(placed(contents_.tensor_maps.at(member.value), place));
       } else {

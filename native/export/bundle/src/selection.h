@@ -13,9 +13,10 @@ namespace cktune::bundle {
 
 // cktune's names for the members of the public enums, in order.
 using Names = std::initializer_list<const char*>;
-inline const Names kDataTypes{"fp16", "bf16", "fp32", "fp8", "bf8", "int8", "int32", "tf32"};
+inline const Names kDataTypes{"fp16", "bf16",  "fp32", "fp8",  "bf8",
+                              "int8", "int32", "tf32", "int4", "mxfp4"};
 inline const Names kLayouts{"rcr", "rrr", "crr", "ccr"};
-inline const Names kScales{"none", "tensor", "row"};
+inline const Names kScales{"none", "tensor", "row", "block"};
 inline const Names kBroadcasts{"none", "a", "b"};
 
 template <class Enum>
@@ -95,7 +96,57 @@ struct Choice {
   std::vector<ReadyLaunch> launches = {};
   std::size_t workspace_bytes = 0, alignment = 1;
   std::array<Extent, 3> extents = {};  // Of A, B and C.
+  // In place of the shape and those extents, where the operands go by name.
+  const Layer* layer = nullptr;
+  std::vector<Extent> named_extents = {};
 };
+
+inline Choice plan_of(const Contents& contents, const Evaluation& values,
+                      const Candidate& candidate, Alignment alignment) try {
+  const auto passes = [&](const Guard& guard) {
+    return bool(values.integer(guard.formula)) == guard.holds;
+  };
+  for (const Index row : candidate.cases[alignment == Alignment::kElement]) {
+    const Case& found = contents.cases.at(row);
+    const std::vector<Guard>& guards = contents.guards.at(found.guards);
+    if (!std::all_of(guards.begin(), guards.end(), passes)) continue;
+    Choice choice{found.refusal};
+    choice.kernel = candidate.kernel;
+    choice.workspace_bytes = values.integer(found.workspace_bytes);
+    choice.alignment = values.integer(found.alignment);
+    const LaunchBuilder builder(contents, values);
+    for (const Index launch : found.launches) {
+      choice.launches.push_back(builder.build(contents.launches.at(launch)));
+    }
+    return choice;
+  }
+  return {"the bundle has no plan of it for this M, alpha and beta"};
+} catch (const Overflow&) {
+  return {"the problem is too large for its arguments"};
+}
+
+// That of the first candidate in the `order` that has one.
+inline Choice first_plan(const Contents& contents, const Evaluation& values,
+                         const std::vector<Candidate>& candidates, const Indices& order,
+                         Alignment alignment) {
+  std::string reason;
+  for (const Index place : order) {
+    const Candidate& candidate = candidates.at(place);
+    Choice choice = plan_of(contents, values, candidate, alignment);
+    if (choice.reason.empty()) return choice;
+    if (reason.empty()) {
+      reason = "the first choice is " + contents.kernels.at(candidate.kernel).id + ", but " +
+               choice.reason;
+    }
+  }
+  return {reason.empty() ? "the bundle has no kernel for its shape" : reason};
+}
+
+inline const char* why_not_numbers(Integer m, double alpha, double beta) {
+  if (m < 1 || m > INT32_MAX) return "M must be between 1 and 2147483647";
+  const bool are_finite = std::abs(alpha) <= 3.4e38 && std::abs(beta) <= 3.4e38;
+  return are_finite ? nullptr : "alpha and beta must be finite in fp32";
+}
 
 class Selector {
  public:
@@ -106,25 +157,15 @@ class Selector {
         values_(contents.formulas, problem.m, problem.alpha, problem.beta) {}
 
   Choice choose() const {
-    if (problem_.m < 1 || problem_.m > INT32_MAX) return {"M must be between 1 and 2147483647"};
-    if (!(std::abs(problem_.alpha) <= 3.4e38 && std::abs(problem_.beta) <= 3.4e38)) {
-      return {"alpha and beta must be finite in fp32"};
+    if (const char* reason = why_not_numbers(problem_.m, problem_.alpha, problem_.beta)) {
+      return {reason};
     }
     const Shape* shape = find_shape();
     if (!shape) return {why_no_shape()};
-    std::string reason;
-    for (const Index place : order(*shape)) {
-      const Candidate& candidate = shape->candidates.at(place);
-      Choice choice = plan(candidate);
-      choice.shape = shape;
-      choice.extents = extents_of(*shape, problem_.m);
-      if (choice.reason.empty()) return choice;
-      if (reason.empty()) {
-        reason = "the first choice is " + contents_.kernels.at(candidate.kernel).id + ", but " +
-                 choice.reason;
-      }
-    }
-    return {reason.empty() ? "the bundle has no kernel for its shape" : reason};
+    Choice choice = first_plan(contents_, values_, shape->candidates, order(*shape), alignment_);
+    choice.shape = shape;
+    choice.extents = extents_of(*shape, problem_.m);
+    return choice;
   }
 
  private:
@@ -184,29 +225,6 @@ class Selector {
       return size.winner == Integer(entry.candidate) ? predicted - tier.head_start : predicted;
     }
     return predicted;
-  }
-
-  Choice plan(const Candidate& candidate) const try {
-    const auto passes = [&](const Guard& guard) {
-      return bool(values_.integer(guard.formula)) == guard.holds;
-    };
-    for (const Index row : candidate.cases[alignment_ == Alignment::kElement]) {
-      const Case& found = contents_.cases.at(row);
-      const std::vector<Guard>& guards = contents_.guards.at(found.guards);
-      if (!std::all_of(guards.begin(), guards.end(), passes)) continue;
-      Choice choice{found.refusal};
-      choice.kernel = candidate.kernel;
-      choice.workspace_bytes = values_.integer(found.workspace_bytes);
-      choice.alignment = values_.integer(found.alignment);
-      const LaunchBuilder builder(contents_, values_);
-      for (const Index launch : found.launches) {
-        choice.launches.push_back(builder.build(contents_.launches.at(launch)));
-      }
-      return choice;
-    }
-    return {"the bundle has no plan of it for this M, alpha and beta"};
-  } catch (const Overflow&) {
-    return {"the problem is too large for its arguments"};
   }
 
   const Contents& contents_;
