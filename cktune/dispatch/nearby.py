@@ -80,7 +80,7 @@ class NearbyEntries:
         for problem, entry in self._entries:
             if winner := next(filter(self._is_cktunes, entry.times_us), None):
                 found.append((problem, winner))
-        return sorted(found, key=lambda pair: (pair[0].product.m, str(pair[0])))
+        return sorted(found, key=lambda pair: (rows_of(pair[0]), str(pair[0])))
 
     @cached_property
     def _winners_by_variant(self) -> dict[Variant, tuple[str, ...]]:
@@ -93,7 +93,7 @@ class NearbyEntries:
     def _sizes_by_layer(self) -> dict[Hashable, list[TunedSize]]:
         sizes: dict[Hashable, list[TunedSize]] = {}
         for problem, winner in self._winners:
-            sizes.setdefault(layer_of(problem), []).append(TunedSize(problem.product.m, winner))
+            sizes.setdefault(layer_of(problem), []).append(TunedSize(rows_of(problem), winner))
         return sizes
 
     @cached_property
@@ -122,8 +122,12 @@ def layer_of(problem: AnyProblem) -> Hashable:
     """Equal for problems that differ only in M, scalars and strides, as one layer's calls do."""
     if (key := problem.interpolation_key) is None:
         return problem
-    _, n, k, batch = problem.product
-    return problem.variant, key, n, k, batch
+    return problem.variant, key, *problem.sizes_by_load[1:]
+
+
+def rows_of(problem: AnyProblem) -> int:
+    """The size in which one layer's calls differ: M, or a grouped weight gradient's K."""
+    return problem.sizes_by_load[0]
 
 
 def winner_above(sizes: Iterable[TunedSize], m: int) -> str | None:
@@ -155,5 +159,5 @@ def _kind_of(problem: AnyProblem) -> Hashable:
 
 
 def _position_of(problem: AnyProblem) -> list[float]:
-    m, *layer_sizes = problem.product
+    m, *layer_sizes = problem.sizes_by_load
     return [math.log2(m), *(2 * math.log2(size) for size in layer_sizes)]

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cktune.dispatch.heuristic import Library, Model
-from cktune.dispatch.nearby import ASSUMED_LIBRARY_RATIO, TunedSize, winner_above
+from cktune.dispatch.nearby import ASSUMED_LIBRARY_RATIO, TunedSize, rows_of, winner_above
 from cktune.dispatch.ranking import Ranking, shipped_ranking
 from cktune.dispatch.terms import Machine, Traits
 from cktune.kernels.kernel import Kernel
@@ -79,7 +79,7 @@ class PredictedTier:
 
     def offers(self, problem: AnyProblem) -> Iterator[Offer]:
         scores = np.rint(_SCORES_PER_UNIT * self.model.log_times(problem, self.library))
-        favourite = winner_above(self.tuned_sizes, problem.product.m)
+        favourite = winner_above(self.tuned_sizes, rows_of(problem))
         if favourite:
             scores[self.ids.index(favourite)] -= self.head_start
         order = np.argsort(scores, kind="stable")
@@ -222,7 +222,7 @@ def _is_just_below_an_untimed_entry(problem: AnyProblem, ranking: Ranking | None
     """There a mere assumption about the library must not displace the winner that was measured."""
     if ranking is None:
         return False
-    rows = problem.product.m
+    rows = rows_of(problem)
     is_just_below = any(rows <= size.m <= 2 * rows for size in ranking.nearby.tuned_sizes(problem))
     ratio = ranking.nearby.library_ratio(problem) or ASSUMED_LIBRARY_RATIO
     return is_just_below and math.isclose(ratio, ASSUMED_LIBRARY_RATIO)

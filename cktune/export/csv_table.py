@@ -31,5 +31,5 @@ def as_csv(ranking: Ranking) -> str:
 def _cells(problem: AnyProblem) -> dict[str, Any]:
     return {
         name: spreadsheet_text(value) if isinstance(value, str) else spelt(value)
-        for name, value in problem.cells.items()
+        for name, value in problem.row.items()
     }

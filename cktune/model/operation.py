@@ -1,7 +1,7 @@
 """What an operation must answer. Each one that cktune ships has a folder under ops/."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import fields
 from typing import Any, Generic, TypeVar
 
@@ -59,9 +59,9 @@ class Operation(ABC, Generic[P]):
         """Those that hold a number in every row, and none in a footer or a title."""
         return self.required_columns
 
-    def recognises(self, filled_columns: Collection[str]) -> bool:
-        """Whether a row that has no `op` is one of its problems."""
-        return all(name in filled_columns for name in self.required_columns)
+    def recognises(self, row: Mapping[str, str]) -> bool:
+        """Whether a row that has no `op` is one of its problems. It has only its filled cells."""
+        return all(name in row for name in self.required_columns)
 
     def parse(self, row: Fields, dtype: DataType) -> P:
         """The row's problem, in this type. By default every other column is a whole number."""

@@ -116,6 +116,13 @@ class AnyProblem(ABC):
         return {name: value for name, value in vars(self).items() if value != ""}
 
     @property
+    def row(self) -> dict[str, Any]:
+        """Its `cells`, after an `op` where those alone would be read as another operation's."""
+        cells = self.cells
+        is_plain = self.operation.recognises({name: spelt(x) for name, x in cells.items()})
+        return cells if is_plain else {"op": self.op, **cells}
+
+    @property
     def bytes_moved(self) -> int:
         """The least traffic: each input read once and the result written once."""
         return sum(
@@ -131,6 +138,11 @@ class AnyProblem(ABC):
     @property
     def tiled_product(self) -> Product:
         """Its `product` as kernels divide it into tiles, for the analytic model."""
+        return self.product
+
+    @property
+    def sizes_by_load(self) -> tuple[int, ...]:
+        """Those of its `product`, starting with the one that grows with its `load`."""
         return self.product
 
     @property

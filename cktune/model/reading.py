@@ -79,7 +79,7 @@ class ProblemReading:
         return replace(self, sizes=resized).checked() if resized else None
 
     def stated(self) -> dict[str, Any]:
-        fields = self.sizes.cells | {"dtype": self.dtype}
+        fields = self.sizes.row | {"dtype": self.dtype}
         return {name: value for name, value in fields.items() if value is not None}
 
     def described(self) -> str:

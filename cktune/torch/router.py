@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from cktune.bounded import BoundedCache
-from cktune.dispatch.nearby import layer_of, winner_above
+from cktune.dispatch.nearby import layer_of, rows_of, winner_above
 from cktune.dispatch.preference import NEARBY
 from cktune.model.problems import AnyProblem
 from cktune.ops.gemm.problem import Problem
@@ -277,7 +277,7 @@ def _between_sizes(
     timed = at_larger.loaded
     is_bounded = timed is not None and _has_strides_of(problem, larger)
     if timed and loaded.kernel.id != timed.kernel.id:
-        favourite = winner_above(others.ranking.nearby.tuned_sizes(problem), problem.product.m)
+        favourite = winner_above(others.ranking.nearby.tuned_sizes(problem), rows_of(problem))
         was_available = others.build_for(timed.kernel.id, built_for) is not None
         was_outranked = origin == "model" and favourite == timed.kernel.id and was_available
         is_bounded = is_bounded and was_outranked

@@ -17,7 +17,7 @@ def as_csv(calls: Iterable[WorkloadCall], quote: Callable[[str], str] = str) -> 
     rows = [{"name": call.name, **call.reading.stated(), "count": call.times} for call in calls]
     used = {name for row in rows for name, value in row.items() if value is not None}
     others = (name for operation in operations() for name in operation.columns)
-    names = dict.fromkeys(["name", *_GEMM_SIZES, *_CONVOLUTION_SIZES, *others, "count"])
+    names = dict.fromkeys(["name", "op", *_GEMM_SIZES, *_CONVOLUTION_SIZES, *others, "count"])
     columns = [name for name in names if name in (used or _GEMM_SIZES)]
     writer = csv.writer(text := io.StringIO(), lineterminator="\n")
     writer.writerow(columns)

@@ -3,10 +3,17 @@
 import numpy as np
 import pytest
 
-from cktune import Dispatcher, GroupedProblem, InputError, MoeProblem
+from cktune import Dispatcher, GroupedProblem, InputError, MoeProblem, Problem
 from cktune.dispatch.ranking import Ranking
+from cktune.dispatch.ranking_entry import RankingEntry
+from cktune.export.csv_table import as_csv
+from cktune.model.arch import DeviceModel
 from cktune.model.problems import read_problem
+from cktune.model.reading import ProblemReading
+from cktune.model.records import METHOD
+from cktune.workloads import saving
 from cktune.workloads.reader import read_workloads
+from cktune.workloads.readings import WorkloadCall
 from tests import experts
 from tests.support import cli
 
@@ -19,6 +26,7 @@ VARIED = [
     LAYER.changed(b_dtype="fp8", expert_parallel=4),
     LAYER.changed(layout="rrr", gate="geglu_tanh"),
     GRADIENT,
+    GRADIENT.changed(groups=1),
     GroupedProblem(7, 8, 256, 3, b_dtype="int4", group_size=-1),
 ]
 
@@ -31,6 +39,18 @@ def read(*arguments):
 def test_a_problem_survives_json_and_its_argument(problem):
     assert read_problem(problem.to_json()) == problem
     assert read(problem.as_argument()) == [problem]
+
+
+@pytest.mark.filterwarnings("ignore:.*unknown column")
+def test_an_exported_table_and_a_saved_workload_read_back(tmp_path):
+    problems = [*VARIED, Problem(4, 5, 6)]
+    entries = [RankingEntry(str(problem), problem, METHOD, {"k": 1.0}) for problem in problems]
+    (tmp_path / "ranked.csv").write_text(as_csv(Ranking(DeviceModel("", "sm90", 132), entries)))
+    assert read(tmp_path / "ranked.csv") == problems
+    (tmp_path / "saved.csv").write_text(
+        saving.as_csv(WorkloadCall(ProblemReading(x, x.dtype), 1, None) for x in VARIED)
+    )
+    assert read(tmp_path / "saved.csv") == VARIED
 
 
 def test_an_argument_has_the_defaults_of_the_class():
@@ -77,7 +97,7 @@ def test_one_expert_is_a_dense_gated_mlp():
     np.testing.assert_allclose(given["y"].astype(float), expected, atol=0.02 * abs(expected).max())
 
 
-def test_they_are_tuned_dispatched_at_other_loads_reported_and_gated(capsys, tmp_path):
+def test_they_are_tuned_dispatched_at_other_loads_and_gated(capsys, tmp_path):
     ranking, baseline = tmp_path / "ranking.json", tmp_path / "baseline.json"
     kernels = [experts.cpu_kernel_for(problem.variant) for problem in (LAYER, GRADIENT)]
     tables = (
@@ -99,8 +119,6 @@ def test_they_are_tuned_dispatched_at_other_loads_reported_and_gated(capsys, tmp
         dispatcher.call(fewer, **given)
         experts.assert_close(fewer, given)
 
-    assert cli(capsys, "export", ranking, "-o", tmp_path / "ranking.csv").code == 0
-    assert read(tmp_path / "ranking.csv") == [GRADIENT, LAYER]
     done = cli(capsys, "gate", "record", *workload, *options, "--ranking", ranking, "-o", baseline)
     assert done.code == 0, done.err
     done = cli(capsys, "gate", "check", baseline, "--json")
@@ -112,6 +130,7 @@ def test_they_are_tuned_dispatched_at_other_loads_reported_and_gated(capsys, tmp
 @pytest.mark.parametrize("problem", [LAYER, GRADIENT], ids=["moe", "grouped"])
 def test_a_kernel_is_verified_on_the_edge_cases(capsys, problem):
     kernel = experts.cpu_kernel_for(problem.variant)
-    done = cli(capsys, "verify", "--edges", "--device=cpu", "--kernel", kernel.id, "--json")
+    options = "--edges", "--device=cpu", "--kernel", kernel.id, "--json"
+    done = cli(capsys, "verify", problem.as_argument(), *options)
     assert (done.code, {row["status"] for row in done.json["results"]}) == (0, {"ok"}), done.err
     assert {"skewed", "misaligned"} < {row["name"] for row in done.json["results"]}

@@ -1,6 +1,6 @@
 """The convolution operation."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -52,8 +52,8 @@ class ConvOperation(Operation[ConvProblem]):
         }
         return ((name, replace(problem, **fields)) for name, fields in changes.items())
 
-    def recognises(self, filled_columns: Collection[str]) -> bool:
-        return "input" in filled_columns
+    def recognises(self, row: Mapping[str, str]) -> bool:
+        return "input" in row
 
     def read(self, row: Fields, layout: str) -> Mapping[str, Reading]:
         """A row that states no direction stands for all three, unless it has an epilogue."""

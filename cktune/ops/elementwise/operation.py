@@ -1,6 +1,6 @@
 """The elementwise operation."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from cktune.model.bounds import Bound
@@ -37,8 +37,8 @@ class ElementwiseOperation(Operation[ElementwiseProblem]):
     def edge_cases(self, problem: ElementwiseProblem) -> Iterable[tuple[str, ElementwiseProblem]]:
         yield "ragged", replace(problem, shape=tuple(size + 3 for size in problem.shape))
 
-    def recognises(self, filled_columns: Collection[str]) -> bool:
-        return "expression" in filled_columns
+    def recognises(self, row: Mapping[str, str]) -> bool:
+        return "expression" in row
 
     def parse(self, row: Fields, dtype: DataType) -> ElementwiseProblem:
         return ElementwiseProblem(row.text("expression") or "", row.sizes("shape"), dtype)

@@ -1,6 +1,6 @@
 """The grouped GEMM operation."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable, Mapping
 
 from cktune.model.problem_base import Variant
 from cktune.model.reference import ReferencePlan
@@ -26,9 +26,10 @@ class GroupedOperation(RoutedOperation[GroupedProblem]):
     def example(self, variant: Variant) -> GroupedProblem:
         return self.of_variant(variant, _SIDE, _SIDE, _SIDE, _GROUPS)
 
-    def recognises(self, filled_columns: Collection[str]) -> bool:
-        """A row must say `op`, since a GEMM's `groups` may count anything, or be 1."""
-        return False
+    def recognises(self, row: Mapping[str, str]) -> bool:
+        """A GEMM's row may have a `groups` of 1, so a grouped GEMM of one group needs its `op`."""
+        groups = row.get("groups", "")
+        return super().recognises(row) and groups.isdecimal() and groups not in ("0", "1")
 
     def edge_cases(self, problem: GroupedProblem) -> Iterable[tuple[str, GroupedProblem]]:
         """Every case is verified on an extreme routing too, with empty and overloaded groups."""

@@ -119,6 +119,10 @@ class GroupedProblem(RoutedProblem):
         return super().tiled_product
 
     @property
+    def sizes_by_load(self) -> tuple[int, ...]:
+        return self.load, *self.layer, 1
+
+    @property
     def flops(self) -> int:
         return 2 * self.m * self.n * self.k
 
