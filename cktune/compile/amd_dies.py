@@ -16,8 +16,10 @@ def with_dies(code: CodeObject, dies: int) -> CodeObject:
     from elftools.elf.elffile import ELFFile
 
     elf = ELFFile(io.BytesIO(code.binary))
+    if (exported := elf.get_section_by_name(".dynsym")) is None:
+        return code  # A cubin may name the constant that stands for the variable.
     binary = bytearray(code.binary)
-    for symbol in elf.get_section_by_name(".dynsym").get_symbol_by_name(_SYMBOL) or ():
+    for symbol in exported.get_symbol_by_name(_SYMBOL) or ():
         (offset,) = elf.address_offsets(symbol["st_value"])
         struct.pack_into("<I", binary, offset, dies)
     return dataclasses.replace(code, binary=bytes(binary))

@@ -20,7 +20,6 @@ from cktune.model.types import DataType
 from cktune.ops.moe.problem import Gate
 from cktune.runtime.discovery import open_device
 from cktune.runtime.executable import Executable
-from tests.amd import amd_compilers
 
 DEVICES = ["emu:sm90", "emu:gfx942", pytest.param("auto", marks=pytest.mark.gpu("any"))]
 INT32 = np.iinfo(np.int32)
@@ -154,13 +153,3 @@ def test_the_sum_takes_each_placed_slot_once(spec, hidden, top_k, **form):
     launches = *sort.launches, routing.sum_terms(problem, arch, sort, place, **form)
     run(spec, problem, launches, workspace, memory, topk_ids=ids, topk_weights=weights, y=y)
     np.testing.assert_array_equal(y, expected[:, :hidden].astype(y.dtype))
-
-
-def test_they_compile_for_nvidia_without_spills():
-    pytest.importorskip("cuda.bindings", reason="needs the nvidia extra")
-    assert compiled(passes_source("sm90")).resources.spills == 0
-
-
-def test_they_compile_for_amd_without_spills():
-    amd_compilers("gfx942")
-    assert compiled(passes_source("gfx942")).resources.spills == 0

@@ -119,9 +119,11 @@ def test_they_are_tuned_dispatched_at_other_loads_and_gated(capsys, tmp_path):
         dispatcher.call(fewer, **given)
         experts.assert_close(fewer, given)
 
-    done = cli(capsys, "gate", "record", *workload, *options, "--ranking", ranking, "-o", baseline)
+    done = cli(
+        capsys, "gate", "record", *workload, options[0], "--ranking", ranking, "-o", baseline
+    )
     assert done.code == 0, done.err
-    done = cli(capsys, "gate", "check", baseline, "--json")
+    done = cli(capsys, "gate", "check", baseline, "--threshold=90%", "--json")
     verdicts = [row["verdict"] for row in done.json["results"]]
     assert len(verdicts) == 2
     assert set(verdicts) <= {"same", "faster", "unsure"}

@@ -73,6 +73,7 @@ class Tracer:
         self, formulas: Formulas, shape: AnyShape, tuned: Sequence[AnyProblem], sizes: Iterable[int]
     ) -> None:
         self._formulas, self._shape = formulas, shape
+        self._usual_sources: dict[Kernel, Source] = {}
         vectorised = (x for x in shape.smallest.operands if x.vectorised)
         self.misaligned = slot_alignments({x.slot: x.tensor.dtype.size for x in vectorised})
         """The worst possible alignment, whose plan is valid for any operands."""
@@ -140,7 +141,9 @@ class Tracer:
     def _source(self, kernel: Kernel, problems: Sequence[AnyProblem]) -> Source:
         """That of all the problems of a case. A plain GEMM's is the kernel's usual one."""
         if not has_named_operands(self._shape):
-            return kernel.source()
+            if kernel not in self._usual_sources:
+                self._usual_sources[kernel] = kernel.source()
+            return self._usual_sources[kernel]
         source, *others = {kernel.source(problem) for problem in problems}
         if others:
             raise _UntraceableError

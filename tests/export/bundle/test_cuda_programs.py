@@ -3,14 +3,17 @@
 import dataclasses
 import importlib.metadata
 import json
+import re
 
 import pytest
 
-from cktune import Kernel
+from cktune import Kernel, MoeProblem
 from cktune.dispatch.ranking import Ranking, shipped_ranking
+from cktune.dispatch.selection import Selector
 from cktune.export.bundle.shapes import ServedShape
 from cktune.kernels.key import KernelKey
 from tests.amd import unavailable
+from tests.export.bundle import named_launches
 from tests.export.bundle.probe_requests import WORKSPACE, addresses_of, launch_requests, request
 from tests.export.bundle.programs import FLAGS, HERE, build, export, ranking_of, run, stand_in
 from tests.support import RELEASED, ROOT, python
@@ -70,6 +73,22 @@ def test_every_cuda_launch_is_the_one_that_python_makes(ask, cuda_bundle, driver
     assert answers == lines
     used = [number for number, _ in graphs_of(answers)]
     assert len(set(used)) < len(sizes) < len(used)  # Values of M share a graph.
+
+
+def test_an_expert_layers_launches_are_those_that_python_makes(ask_by_name, driver, tmp_path):
+    """With the untuned pick for 4-bit experts, its tensor maps and its repacking."""
+    pytest.importorskip("cuda.bindings", reason="needs the nvidia extra")
+    problem = MoeProblem(16, 32, 8, 512, 256, b_dtype="mxfp4", gate="clamped", bias=True)
+    kernel = Selector(None, "sm90").select(problem, None, libraries=False).kernel
+    ranking = ranking_of(Ranking.load(TUNED).device, {problem: [kernel.id]}, [kernel])
+    bundle = export(ranking, tmp_path / "bundle", every_m=1)
+    module = named_launches.__name__
+    expected = python("-m", module, bundle.with_suffix(".json"), **driver)
+    assert expected.code == 0, expected.err
+    assert '"count_slots"' in expected.out
+    (listed,) = ask_by_name(bundle, ["operands 0 1"], **driver)
+    requests = named_launches.requests(problem, re.findall(r"\w+_repacked", listed))
+    assert ask_by_name(bundle, requests, **driver) == expected.out.splitlines()
 
 
 def graphs_of(lines):

@@ -94,8 +94,10 @@ def test_each_kind_is_right_at_any_load(ask_by_name, bundle, tmp_path, tuned_pro
 
 
 def test_it_picks_what_python_picks(ask_by_name, bundle, tuned):
-    selector, loads = Selector(tuned[1], CPU, closed=False), [*range(1, 151), 1024, 2**20]
-    picks = [selector.select(LAYER.with_load(load), tuned[0]).kernel.id for load in loads]
+    ranking, registry = tuned
+    selector = Selector(registry, CPU, closed=False, model=ranking.device)
+    loads = [*range(1, 151), 1024, 2**20]
+    picks = [selector.select(LAYER.with_load(load), ranking).kernel.id for load in loads]
     assert picks[7] != picks[90] == picks[99]
     assert ask_by_name(bundle, [request("select", LAYER, load) for load in loads]) == picks
 
