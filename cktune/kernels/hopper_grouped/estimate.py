@@ -43,7 +43,10 @@ def _product_us(
     unit_flops_per_us: float,
     bytes_per_us: float,
 ) -> float:
-    groups, units = problem.router.touched_experts, architecture(geometry.key.arch).compute_units
+    groups, units = (
+        problem.router.touched_experts,
+        architecture(geometry.key.arch).typical.compute_units,
+    )
     tokens = max(1.0, problem.product.m / groups)
     # A group's size varies as a Poisson count does, so some groups need one more tile.
     spread = math.sqrt(tokens) if problem.router.experts > 1 else 0
