@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from itertools import pairwise
-from statistics import NormalDist
+from statistics import NormalDist, median_low
 from typing import NamedTuple
 
 import numpy as np
@@ -36,11 +36,11 @@ def noise_of(stretches: Sequence[Values], typical: float) -> float:
     differences = np.concatenate([np.diff(values) for values in stretches]) / math.sqrt(2)
     if not len(differences):
         return typical
-    deviations = np.abs(differences - np.median(differences))
-    rough = _with_typical(_MAD_TO_DEVIATION * np.median(deviations), len(deviations), typical)
+    # The mean of two middle values would let a step among three runs pass for noise.
+    deviations = np.abs(differences - median_low(differences))
+    rough = _with_typical(_MAD_TO_DEVIATION * median_low(deviations), len(deviations), typical)
     ordinary = deviations[deviations <= _OUTLIER_DEVIATIONS * rough]
-    spread = math.sqrt(np.mean(ordinary**2)) if len(ordinary) else rough
-    return _with_typical(spread, len(ordinary), typical)
+    return _with_typical(math.sqrt(np.mean(ordinary**2)), len(ordinary), typical)
 
 
 def _with_typical(deviation: float, count: int, typical: float) -> float:

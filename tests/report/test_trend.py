@@ -104,6 +104,14 @@ def test_two_runs_whose_own_samples_scatter_prove_no_change(capsys, tmp_path):
     assert verdicts == ["slower", "same"]
 
 
+@pytest.mark.parametrize(
+    "times", [[110.0], [100.0, 110.0], [100.0, 100.0, 110.0], [100.0] * 30 + [110.0]]
+)
+def test_a_clear_step_in_the_latest_check_is_found_at_once(capsys, tmp_path, times):
+    (found,) = results(capsys, gate_checks(tmp_path, {"a": times}, noise=0.005))
+    assert [step["commit"] for step in found["steps"]] == [commit(len(times) - 1)]
+
+
 CREEP = [100 * 1.01**run for run in range(1, 21)]
 
 
