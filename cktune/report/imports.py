@@ -78,10 +78,8 @@ def tally(scans: Sequence[Scan]) -> str:
     calls = sum(entry.count for entry in entries)
     units = {scan.unit for scan in scans}
     unit = units.pop() if len(units) == 1 else "line"
-    text = (
-        f"Read {counted(len(entries), 'problem')} in {counted(calls, 'call')}, "
-        f"and skipped {counted(skipped.total(), unit)}{kinds and f': {kinds}'}."
-    )
+    text = f"Read {counted(len(entries), 'problem')} in {counted(calls, 'call')}"
+    text += f", and skipped {counted(skipped.total(), unit)}: {kinds}." if kinds else "."
     if number := sum(entry.reading.why_not_runnable() is not None for entry in entries):
         text += f" Other commands skip {number:,} of the problems, which cannot run as stated."
     return text
