@@ -53,6 +53,13 @@ def test_an_exported_table_and_a_saved_workload_read_back(tmp_path):
     assert read(tmp_path / "saved.csv") == VARIED
 
 
+def test_a_row_with_several_groups_is_a_grouped_gemm(tmp_path):
+    rows = (f"4,5,6,{groups},bf16" for groups in ("8", "12.0", "1"))
+    (tmp_path / "w.csv").write_text("\n".join(["m,n,k,groups,dtype", *rows]))
+    grouped = [GroupedProblem(4, 5, 6, groups) for groups in (8, 12)]
+    assert read(tmp_path / "w.csv") == [*grouped, Problem(4, 5, 6, "bf16")]
+
+
 def test_an_argument_has_the_defaults_of_the_class():
     assert read("moe,tokens=8,experts=6,top_k=2,hidden=64,intermediate=32") == [LAYER]
     assert read("grouped,m=1,n=2,k=3,groups=4") == [GroupedProblem(1, 2, 3, 4)]

@@ -145,6 +145,10 @@ class _Writer:
 
     def layer(self, choices: Choices) -> tuple[Any, ...]:
         shape, cases, copies = choices.shape, self._cases_of(choices), RepackedCopies(choices.shape)
+        # A kernel that is there only for misaligned operands must not oblige every caller to keep
+        # the original of a repacked weight.
+        orders = *choices.measured.values(), *(names for _, names in choices.ranges)
+        usual = {names[0] for names in orders if names}
         read_slots: set[int] = set()
         for build, by_alignment in cases.items():
             for each in by_alignment:
@@ -152,7 +156,8 @@ class _Writer:
                     if isinstance(outcome, LaunchPlan):
                         plan = copies.applied_to(outcome, self._builds[build])
                         each[place] = Case(guards, plan)
-                        read_slots.update(*map(slots_of, plan.launches))
+                        if build.kernel.id in usual:
+                            read_slots.update(*map(slots_of, plan.launches))
 
         operands: list[tuple[Any, ...]] = []
         for spec in symbolic_operands(shape, self._formulas):
@@ -167,7 +172,17 @@ class _Writer:
             launches = [self._launch(launch, self._codes[code]) for launch in repack.launches]
             extent = (self._index(repack.size),) * 3
             operands.append(
-                (name, slot, False, True, FULL_ALIGNMENT, *extent, launches, code, alignment)
+                (
+                    name,
+                    slot,
+                    False,
+                    slot in read_slots,
+                    FULL_ALIGNMENT,
+                    *extent,
+                    launches,
+                    code,
+                    alignment,
+                )
             )
         problem = shape.smallest
         return (

@@ -1,5 +1,6 @@
 """The grouped GEMM operation."""
 
+import re
 from collections.abc import Iterable, Mapping
 
 from cktune.model.problem_base import Variant
@@ -12,6 +13,7 @@ from cktune.ops.grouped.problem import GROUPED_LAYOUTS, GroupedProblem
 from cktune.ops.grouped.reference import GroupedReference
 
 _SIDE, _GROUPS = 256, 4
+_SEVERAL = re.compile(r"([2-9]|[1-9]\d+)([.,]0*)?")
 
 
 class GroupedOperation(RoutedOperation[GroupedProblem]):
@@ -28,8 +30,7 @@ class GroupedOperation(RoutedOperation[GroupedProblem]):
 
     def recognises(self, row: Mapping[str, str]) -> bool:
         """A GEMM's row may have a `groups` of 1, so a grouped GEMM of one group needs its `op`."""
-        groups = row.get("groups", "")
-        return super().recognises(row) and groups.isdecimal() and groups not in ("0", "1")
+        return super().recognises(row) and bool(_SEVERAL.fullmatch(row["groups"]))
 
     def edge_cases(self, problem: GroupedProblem) -> Iterable[tuple[str, GroupedProblem]]:
         """Every case is verified on an extreme routing too, with empty and overloaded groups."""

@@ -90,6 +90,13 @@ def test_an_expert_layers_launches_are_those_that_python_makes(ask_by_name, driv
     requests = named_launches.requests(problem, re.findall(r"\w+_repacked", listed))
     assert ask_by_name(bundle, requests, **driver) == expected.out.splitlines()
 
+    assert re.findall(r"w[12]\w*", listed) == ["w1_repacked", "w2_repacked"]
+    only_copies = re.sub(r" w[12] \d+", "", requests[-1])
+    misaligned = re.sub(r" x \d+", " x 4098", only_copies)
+    *_, kept, refused = ask_by_name(bundle, [only_copies, misaligned], **driver)
+    assert kept == kernel.id
+    assert "w1 is missing. The usual kernels do without it" in refused
+
 
 def graphs_of(lines):
     return [tuple(json.loads(line).values()) for line in lines if line.startswith('{"graph"')]

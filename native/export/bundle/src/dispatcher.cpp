@@ -203,8 +203,9 @@ class Dispatcher::State {
     NamedSlots slots{};
     refuse_if(place_operands(*found->layer, operands, slots), problem);
     refuse_if(why_not_callable(*found, slots), problem);
-    if (vectorised_bits(*found->layer, slots) % found->alignment) {
+    if (vectorised_bits(*found, slots) % found->alignment) {
       found = required(problem, alignment = Alignment::kElement);
+      refuse_if(why_not_callable(*found, slots), problem);
     }
     check_workspace(workspace, *found, problem, alignment);
     slots[kWorkspaceSlot] = reinterpret_cast<std::uintptr_t>(workspace.data);

@@ -41,21 +41,40 @@ inline std::string why_overlapping(const Choice& choice, const NamedSlots& slots
   return "";
 }
 
+inline std::uint64_t slots_used_by(const std::vector<ReadyLaunch>& launches) {
+  std::uint64_t used = 0;
+  for (const ReadyLaunch& launch : launches) {
+    for (const auto& pointer : launch.pointers) used |= std::uint64_t{1} << pointer.slot;
+    for (const auto& map : launch.maps) used |= std::uint64_t{1} << map.slot;
+  }
+  return used;
+}
+
+inline bool is_used(const NamedOperand& operand, std::uint64_t slots_used) {
+  return slots_used >> operand.slot & 1;
+}
+
+// An operand that any load needs is asked for at every load, so that a lack shows at once.
 inline std::string why_not_callable(const Choice& choice, const NamedSlots& slots) {
-  const std::vector<NamedOperand>& operands = choice.layer->operands;
-  for (const NamedOperand& operand : operands) {
-    if (!operand.is_needed || slots[operand.slot]) continue;
-    const bool is_copy = !operand.repack_launches.empty();
-    return operand.name + " is missing" + (is_copy ? ". Make it once, with repack" : "");
+  for (const NamedOperand& operand : choice.layer->operands) {
+    if (slots[operand.slot]) continue;
+    if (operand.is_needed) {
+      const bool is_copy = !operand.repack_launches.empty();
+      return operand.name + " is missing" + (is_copy ? ". Make it once, with repack" : "");
+    }
+    if (is_used(operand, choice.slots_used)) {
+      return operand.name + " is missing. The usual kernels do without it, but cannot take a " +
+             "misaligned operand or this size";
+    }
   }
   return why_overlapping(choice, slots, choice.layer->result);
 }
 
-// The bits that are set in any address to which a kernel's alignment applies.
-inline std::uintptr_t vectorised_bits(const Layer& layer, const NamedSlots& slots) {
+// The bits that are set in any address to which the kernel's alignment applies.
+inline std::uintptr_t vectorised_bits(const Choice& choice, const NamedSlots& slots) {
   std::uintptr_t bits = 0;
-  for (const NamedOperand& operand : layer.operands) {
-    if (operand.is_vectorised && operand.is_needed) bits |= slots[operand.slot];
+  for (const NamedOperand& operand : choice.layer->operands) {
+    if (operand.is_vectorised && is_used(operand, choice.slots_used)) bits |= slots[operand.slot];
   }
   return bits;
 }
@@ -63,14 +82,11 @@ inline std::uintptr_t vectorised_bits(const Layer& layer, const NamedSlots& slot
 // Whether a repacking's launches read an operand that is missing, or is not aligned for them.
 inline std::string why_not_repackable(const Layer& layer, const std::vector<ReadyLaunch>& launches,
                                       const NamedSlots& slots, std::size_t alignment) {
+  const std::uint64_t slots_used = slots_used_by(launches);
   for (const NamedOperand& operand : layer.operands) {
-    const auto names_it = [&](const auto& argument) { return argument.slot == operand.slot; };
-    const bool is_read = std::any_of(launches.begin(), launches.end(), [&](const ReadyLaunch& x) {
-      return std::any_of(x.pointers.begin(), x.pointers.end(), names_it) ||
-             std::any_of(x.maps.begin(), x.maps.end(), names_it);
-    });
-    if (is_read && !slots[operand.slot]) return operand.name + " is missing";
-    if (is_read && operand.is_vectorised && slots[operand.slot] % alignment) {
+    if (!is_used(operand, slots_used)) continue;
+    if (!slots[operand.slot]) return operand.name + " is missing";
+    if (operand.is_vectorised && slots[operand.slot] % alignment) {
       return operand.name + " is not aligned to " + std::to_string(alignment) + " bytes";
     }
   }

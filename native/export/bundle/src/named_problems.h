@@ -7,7 +7,7 @@
 #include <string>
 #include <type_traits>
 
-#include "selection.h"
+#include "named_operands.h"
 
 namespace cktune::bundle {
 
@@ -210,6 +210,7 @@ Choice choose_for_layer(const Contents& contents, const P& problem, Alignment al
                              order_of(*layer, load, alpha, beta), alignment);
   choice.layer = layer;
   if (!choice.reason.empty()) return choice;
+  choice.slots_used = slots_used_by(choice.launches);
   try {
     for (const NamedOperand& operand : layer->operands) {
       const auto bytes = [&](Index formula) { return std::uintptr_t(values.integer(formula)); };

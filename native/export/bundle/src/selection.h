@@ -99,6 +99,7 @@ struct Choice {
   // In place of the shape and those extents, where the operands go by name.
   const Layer* layer = nullptr;
   std::vector<Extent> named_extents = {};
+  std::uint64_t slots_used = 0;  // A bit for each that the launches point into.
 };
 
 inline Choice plan_of(const Contents& contents, const Evaluation& values,
