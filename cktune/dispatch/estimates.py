@@ -18,8 +18,18 @@ Estimate = tuple[Numbers, list[Numbers]]
 _WAVES_1_TRAITS = 12
 
 
-def waves_1(size: Sizes, kernel: Traits, machine: Machine, reuse: float = 1.0) -> Estimate:
-    """A tiled kernel on aligned operands. The constants are from a fit to an H100's times."""
+def waves_1(
+    size: Sizes,
+    kernel: Traits,
+    machine: Machine,
+    reuse: float = 1.0,
+    b_share: Numbers = 1.0,
+    dequantise: Numbers = 0.0,
+) -> Estimate:
+    """A tiled kernel on aligned operands. The constants are from a fit to an H100's times.
+
+    `b_share` is the size of B's elements over A's, and `dequantise` the time that a step's take.
+    """
     tile_m, tile_n, tile_k, split_k, cluster_m, cluster_n, overlap, peak_fraction = kernel[:8]
     cluster, resident, stages, stream_k = kernel[8:_WAVES_1_TRAITS]
     rows = np.ceil(size.m / (tile_m * cluster_m)) * cluster_m
@@ -39,7 +49,7 @@ def waves_1(size: Sizes, kernel: Traits, machine: Machine, reuse: float = 1.0) -
     multiply = 2 * tile_m * tile_n * tile_k * reloads / (machine.unit_flops_per_us * peak_fraction)
     unit_bytes_per_us = 3.5 * machine.bytes_per_us / machine.units  # From the last-level cache.
     outside = (tile_m - used_m) * (cluster_n - 1) + (tile_n - used_n) * (cluster_m - 1)
-    lines = used_m / cluster_n**0.1 + used_n / cluster_m**0.1 + 0.65 * outside
+    lines = used_m / cluster_n**0.1 + b_share * used_n / cluster_m**0.1 + 0.65 * outside
     fetch = (
         lines
         * tile_k
@@ -48,8 +58,8 @@ def waves_1(size: Sizes, kernel: Traits, machine: Machine, reuse: float = 1.0) -
         / (unit_bytes_per_us * peak_fraction)
     )
     latency = 0.66 / stages + 0.05 + 0.0002 * tile_k
-    loop = waves * steps * (multiply**6 + fetch**6 + latency**6) ** (1 / 6)
-    inputs = (size.m + size.n) * size.k * size.input_bytes / reuse
+    loop = waves * steps * (multiply**6 + fetch**6 + latency**6 + dequantise**6) ** (1 / 6)
+    inputs = (size.m + b_share * size.n) * size.k * size.input_bytes / reuse
     moved = inputs + size.m * size.n * size.output_bytes
     memory = size.batch * moved / (0.9 * machine.bytes_per_us)
     is_split = _above(split_k, 1)
@@ -139,7 +149,7 @@ def _operands(size: Sizes) -> tuple[_Operand, _Operand, _Operand]:
 
 
 def waves_2(size: Sizes, kernel: Traits, machine: Machine, reuse: float = 1.0) -> Estimate:
-    """Adds alignment, layout, packing passes and the multistage family.
+    """Adds alignment, layout, packing passes, 4-bit weights and the multistage family.
 
     Its own constants are from a fit to an H100's times on random problems.
     """
@@ -148,7 +158,9 @@ def waves_2(size: Sizes, kernel: Traits, machine: Machine, reuse: float = 1.0) -
     slices = _either(kernel.multistage, _slices(size, kernel, machine, tiles), kernel.split_k)
     kernel = kernel._replace(split_k=slices)
 
-    log_aligned, terms = waves_1(size, kernel, machine, reuse)
+    b_share = _either(size.four_bit, 0.26, 1.0)
+    dequantise = size.four_bit * _dequantising(kernel, machine, tiles)
+    log_aligned, terms = waves_1(size, kernel, machine, reuse, b_share, dequantise)
     not_16_bit = np.minimum((size.input_bytes - 2) ** 2, 1)  # wgmma transposes only those.
     packing = 0.0
     for operand, k_major in ((a, size.a_k_major), (b, size.b_k_major)):
@@ -189,6 +201,13 @@ def waves_2(size: Sizes, kernel: Traits, machine: Machine, reuse: float = 1.0) -
         *(kernel.multistage * limit / multistage for limit in limits),
     )
     return np.log(time), [*terms, *map(np.log, ratios), *shares]
+
+
+def _dequantising(kernel: Traits, machine: Machine, tiles: Numbers) -> Numbers:
+    """For one step. A single warpgroup cannot hide its own instructions' latency."""
+    blocks = np.minimum(kernel.resident, np.ceil(tiles * kernel.split_k / machine.units))
+    weights_per_us = np.minimum(45e3 * blocks * kernel.waves_n, 75e3)
+    return kernel.tile_n * kernel.tile_k / weights_per_us
 
 
 def _filling(size: Sizes, kernel: Traits, machine: Machine, tiles: Numbers) -> Numbers:

@@ -161,8 +161,10 @@ class Model:
     """Which analytic model its correction was fitted to."""
 
     def corrects(self, problem: AnyProblem) -> bool:
-        """What was learned from GEMMs says too little about other kinds of problem."""
-        return bool(self.correction) and any(each.op == problem.op for each in self.libraries)
+        """What was learned from plain GEMMs says too little about other kinds of problem."""
+        kind = problem.op, problem.variant.b_dtype.is_four_bit
+        kinds = ((each.op, each.b_dtype.is_four_bit) for each in self.libraries)
+        return bool(self.correction) and kind in kinds
 
     def log_times(self, problem: AnyProblem, library: Library) -> Array:
         """Good for ordering one problem's kernels, and only rough as times."""

@@ -49,16 +49,18 @@ class Sizes(NamedTuple):
     """Zero for tight storage, where it follows from the sizes. So too for `ldb` and `ldc`."""
     ldb: Numbers = _ALIGNED_LD
     ldc: Numbers = _ALIGNED_LD
+    four_bit: Numbers = 0
+    """1 where B is 4-bit weights."""
 
     @classmethod
     def of(cls, problem: AnyProblem) -> Self:
-        dtype, _, out_dtype, *_ = problem.variant
+        dtype, b_dtype, out_dtype, *_ = problem.variant
         numbers = [*problem.tiled_product, dtype.size, out_dtype.size]
         if matrices := problem.product_matrices:
             a, b, _ = matrices
             numbers += [a.row_major, not b.row_major]
             numbers += [0 if matrix.ld == matrix.inner else matrix.ld for matrix in matrices]
-        return cls(*map(float, numbers))
+        return cls(*map(float, numbers))._replace(four_bit=float(b_dtype.is_four_bit))
 
 
 class Traits(NamedTuple):

@@ -96,6 +96,8 @@ class Family(Generator[A, P]):
     """The record of its kernels' choices."""
     pipelines: tuple[str, ...]
     """Its own names in the `pipeline` field, by which an id shows its family."""
+    chains_launches = False
+    """Whether every plan has several launches, each of which overlaps the one before."""
     is_tiled_product = False
     """Then the analytic model predicts its times, from `cost_traits`. Else `microseconds` does."""
     optional_knobs: tuple[str, ...] = ()

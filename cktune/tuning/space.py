@@ -9,6 +9,7 @@ from cktune.dispatch.heuristic import Library, Model
 from cktune.dispatch.ranking import Ranking, check_arch, shipped_ranking
 from cktune.dispatch.terms import Machine, Traits
 from cktune.errors import InputError
+from cktune.kernels.families import space_of
 from cktune.kernels.kernel import Kernel
 from cktune.kernels.key import DependentLaunch
 from cktune.kernels.patterns import neighbours
@@ -89,12 +90,14 @@ class SearchSpace:
     def _without_early_twins(self, kernels: list[Kernel]) -> list[Kernel]:
         """`dependent_launch` early and late time the same, since the spacer does not cooperate.
 
-        So only the late one is tried. A kernel set that has only the early one keeps it.
+        So only the late one is tried. A kernel set that has only the early one keeps it. So does a
+        family whose plans go on with launches of their own, which do cooperate.
         """
         listed = {kernel.id for kernel in kernels}
         kept = []
         for kernel in kernels:
-            if kernel.key.fields["dependent_launch"] is DependentLaunch.EARLY:
+            is_early = kernel.key.fields["dependent_launch"] is DependentLaunch.EARLY
+            if is_early and not space_of(kernel.key).family.chains_launches:
                 late = Kernel(kernel.key.replace(dependent_launch=DependentLaunch.LATE))
                 if late.id in listed or not self.choice.sets:
                     self._late_twins[kernel.id] = late.id

@@ -75,6 +75,8 @@ struct Heuristic {
       size.insert(size.end(), {family.input_bytes, family.output_bytes});
       size.insert(size.end(), {double(layout[0] == 'r'), double(layout[1] == 'c')});
       size.insert(size.end(), {0, 0, 0});  // The leading dimensions are tight.
+      size.push_back(family.b_dtype == std::string("int4") ||
+                     family.b_dtype == std::string("mxfp4"));
       std::vector<std::pair<double, const char*>> predicted;
       for (const detail::Kernel& kernel : family.kernels) {
         if (std::count(ids.begin(), ids.end(), kernel.id)) continue;

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import ROOT
+from tests.support import RELEASED, ROOT
 
-RANKING = str(ROOT / "results/xeon/fp32.json")
+RANKING = str(RELEASED / "cpu.json")
 PASSING_GATE = "compare", RANKING, RANKING, "--threshold=900%"
 FULL = Path("/dev/full")
 needs_full_device = pytest.mark.skipif(not FULL.exists(), reason="needs /dev/full")

@@ -74,7 +74,8 @@ class Hopper(MatrixFamily[HopperAlgorithm, MatrixProblem]):
     def cost_traits(self, key: HopperKey) -> CostTraits:
         geometry = Geometry(key)
         fitting = architecture(key.arch).shared_bytes // geometry.shared_bytes
-        alone = key.algorithm.persistent or geometry.consumers > 1
+        is_small = geometry.consumers == 1 or (geometry.quantised and geometry.threads < 384)
+        alone = key.algorithm.persistent or not is_small
         resident = 1 if alone else min(fitting, 2)
         return CostTraits(1.0, geometry.cluster_blocks, resident, geometry.stages, packs=1)
 

@@ -43,6 +43,7 @@ class HopperGrouped(Family[GroupedAlgorithm, EitherProblem]):
     operations = GROUPED, MOE
     algorithm = GroupedAlgorithm
     pipelines = tuple(GroupedPipeline)
+    chains_launches = True
 
     def runs_on(self, arch: Architecture) -> bool:
         return arch.name == "sm90"
