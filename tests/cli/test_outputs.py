@@ -15,7 +15,7 @@ from cktune.export.bundle.folder import Folder
 from tests.own_kernels import write_set
 from tests.support import RELEASED, ROOT, cli, cpu_kernel
 
-STORED = RELEASED / "cpu.json"
+RANKING = RELEASED / "cpu.json"
 ON_CPU = "--dtype=fp32 --device=cpu"
 
 # Each command, with {} for its output, the ending that it needs, and the kind that it may replace.
@@ -54,8 +54,8 @@ STORED = (
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    shutil.copy(STORED, "r.json")
-    first_line = next(STORED.with_suffix(".records").iterdir()).read_bytes().splitlines(True)[0]
+    shutil.copy(RANKING, "r.json")
+    first_line = next(RANKING.with_suffix(".records").iterdir()).read_bytes().splitlines(True)[0]
     Path("r.records").mkdir()
     Path("r.records/a.jsonl").write_bytes(first_line)
     Path("r.records/b.jsonl.gz").write_bytes(gzip.compress(first_line))
@@ -95,7 +95,7 @@ def test_no_output_replaces_a_stored_file_of_another_kind(capsys, command):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_stored_file_is_known_by_its_content(capsys, encoding):
-    reordered = json.dumps(json.loads(STORED.read_text()), sort_keys=True, indent=1)
+    reordered = json.dumps(json.loads(RANKING.read_text()), sort_keys=True, indent=1)
     Path("kept.md").write_text(reordered[:-1], encoding=encoding)
     assert "is a ranking" in assert_refused(capsys, "report r.json -o kept.md")
 
@@ -166,4 +166,4 @@ def test_a_ranking_may_be_merged_into_itself(capsys):
 def test_a_registry_does_not_replace_a_ranking_from_python():
     with pytest.raises(InputError, match="is a ranking"):
         Registry().export_json_to_file("r.json")
-    assert Path("r.json").read_bytes() == STORED.read_bytes()
+    assert Path("r.json").read_bytes() == RANKING.read_bytes()
