@@ -22,7 +22,7 @@ from cktune.model.records import BACK_TO_BACK, Measurement, Status
 from cktune.providers.registry import chosen
 from cktune.tuning.candidates import KernelChoice
 
-_TOP_PREDICTIONS = 10
+_TOP_PREDICTIONS, _SHIPPED_WINNERS = 10, 2
 _STARTING_SETS = "all", "default"
 
 
@@ -71,16 +71,23 @@ class SearchSpace:
         return self._starts[variant]
 
     def top_predictions(self, problem: AnyProblem) -> list[str]:
-        """The model's first picks among the kernels that it was fitted on, and so knows best."""
+        """Any shipped winners, so that tuning never does worse than not tuning. Then the model's
+        first picks among the kernels that it was fitted on, and so knows best."""
         offered = set(self.start(problem.variant).ids)
-        found: list[str] = []
+        found = [] if self._is_listed else self._shipped_winners(problem)
         for ranked, _ in self._model.ranked(problem):
             name = self._late_twins.get(ranked, ranked)
             if name in offered and name not in found and self._kernels[name].supports(problem):
                 found.append(name)
-            if len(found) == _TOP_PREDICTIONS:
+            if len(found) >= _TOP_PREDICTIONS:
                 break
         return found
+
+    def _shipped_winners(self, problem: AnyProblem) -> list[str]:
+        shipped = shipped_ranking(self._device.arch)
+        entry = shipped.entries.get(problem) if shipped else None
+        names = list(entry.without_libraries)[:_SHIPPED_WINNERS] if entry else []
+        return [name for name in names if (k := self.kernel(name)) and k.supports(problem)]
 
     def _around(self, variant: Variant, name: str) -> Library:
         kernel = None if self._is_listed else self.kernel(name)

@@ -27,6 +27,8 @@ def test_every_family_of_an_architecture_is_tried():
     tried = {(item.name, kernel.id) for item in workload for kernel in candidates_for(item.problem)}
     assert Counter(name for name, _ in tried) == {
         "hopper": 16,
+        "hopper grouped": 3,
+        "hopper moe": 3,
         "multistage": 16,
         "outer": 3,
         "tile": 16,

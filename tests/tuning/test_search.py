@@ -8,6 +8,7 @@ import pytest
 from benchmarks.search_replay import read_table, replay
 from cktune import KernelKeyBuilder, Problem, Ranking
 from cktune.dispatch.heuristic import Model
+from cktune.dispatch.ranking import shipped_ranking
 from cktune.kernels.patterns import neighbours
 from cktune.model.arch import DeviceModel
 from cktune.tuning.search import PATIENCE, Search
@@ -83,3 +84,10 @@ def test_on_real_amd_measurements():
         pytest.skip("needs a table of Tensile's kernels on gfx90a")
     efficiencies = list(replay(read_table(table, "fp16", "rrr"), "gfx90a", 50).values())
     assert (np.mean(efficiencies) >= 0.985, min(efficiencies) >= 0.90) == (True, True)
+
+
+def test_a_search_opens_with_what_the_untuned_dispatcher_would_run():
+    shipped = shipped_ranking("sm90")
+    space = SearchSpace((), shipped.device, shipped.model)
+    for problem, entry in list(shipped.entries.items())[:3]:
+        assert space.top_predictions(problem)[0] == next(iter(entry.without_libraries))

@@ -86,7 +86,7 @@ class HopperGrouped(Family[GroupedAlgorithm, EitherProblem]):
         return microseconds(Geometry(key), problem, unit_flops_per_us, bytes_per_us)
 
     def self_test(self, op: str) -> SelfTest:
-        return SelfTest(f"hopper {op}", 2)
+        return SelfTest(f"hopper {op}", 3)
 
     def traits(self, key: GroupedKey) -> Mapping[str, str]:
         geometry = Geometry(key)
