@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from cktune.errors import InputError
 from cktune.kernels.cpu import Cpu
+from cktune.kernels.cpu_depthwise import CpuDepthwise
 from cktune.kernels.cpu_experts import CpuExperts
 from cktune.kernels.cpu_quantised import CpuQuantised
 from cktune.kernels.elementwise import Elementwise
@@ -28,6 +29,7 @@ _BUILT_IN: tuple[Family[Any, Any], ...] = (
     Multistage(),
     Outer(),
     Cpu(),
+    CpuDepthwise(),
     CpuQuantised(),
     CpuExperts(),
     Patch(),

@@ -6,6 +6,7 @@
 #include "common/border_taps.h"
 #include "common/reflection.h"
 #include "common/relayout.h"
+#include "cpu/few_rows.h"
 #include "cpu/output.h"
 #include "cpu/panels.h"
 
@@ -45,11 +46,18 @@ CKTUNE_KERNEL gemm(const Element* a, const Element* b, float* partials, i64 m, i
 
   const i64 begin = whole * slice / kSplitK, end = whole * (slice + 1) / kSplitK;
   if (kPhased && begin == end) __builtin_memset(scratch.sums, 0, sizeof(scratch.sums));
-  for (i64 at = begin; at < end; at += kDepth) {
-    const int depth = smaller<i64>(kDepth, end - at);
-    pack_a(scratch, {a + batch * a_step, lda, m, first_row, at, rows, depth, window});
-    pack_b(scratch, {b + batch * b_step, ldb, n, first_column, at, columns, depth, window});
-    multiply_panels(scratch, rows, columns, depth, at > begin);
+  if (kARowMajor && !kGathersA && m <= kFewRows) {
+    const Part columns_of_b{b + batch * b_step, ldb, n, first_column, begin, columns, 0, window};
+    multiply_few_rows(
+        scratch, {a + batch * a_step + first_row * lda + begin, columns_of_b.corner(!kBRowMajor),
+                  lda, ldb, end - begin, rows, columns});
+  } else {
+    for (i64 at = begin; at < end; at += kDepth) {
+      const int depth = smaller<i64>(kDepth, end - at);
+      pack_a(scratch, {a + batch * a_step, lda, m, first_row, at, rows, depth, window});
+      pack_b(scratch, {b + batch * b_step, ldb, n, first_column, at, columns, depth, window});
+      multiply_panels(scratch, rows, columns, depth, at > begin);
+    }
   }
 #if defined(CKTUNE_CONVOLUTION)
   if (kBackwardData && has_taps_outside(all)) {

@@ -116,3 +116,7 @@ def cpu_cases():
     yield kernel(_builder("bwd_weight").split_k(2)), _dense("bwd_weight", 3, g=2)
     yield _ragged(kernel(KernelKeyBuilder().layout("crr").split_k(2)), batch=2, beta=2)
     yield _ragged(kernel(KernelKeyBuilder()), epilogue=EPILOGUE)
+    for direction, epilogue in (("fwd", EPILOGUE), ("bwd_data", None), ("bwd_weight", None)):
+        depthwise = _builder(direction, "depthwise").dtype("fp16").tile(32, 16, 1)
+        problem = _dense(direction, 1, g=19, stride=(1, 2), epilogue=epilogue)
+        yield Kernel(depthwise.build(support.CPU)), problem

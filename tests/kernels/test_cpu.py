@@ -1,6 +1,7 @@
 import ctypes
 import mmap
 import os
+import random
 import shutil
 import subprocess
 
@@ -9,11 +10,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cktune import Dispatcher, Problem, host
+from cktune import ConvProblem, Dispatcher, Kernel, KernelKeyBuilder, Problem, host
 from cktune.model.arch import architectures
 from cktune.model.types import GEMM_LAYOUTS
 from cktune.runtime.buffers import numpy_type
-from tests.support import assert_computes, cpu_kernel, operands, product
+from tests.support import CPU, assert_computes, cpu_kernel, operands, product
+from tests.tensors import assert_right, random_convolution
 
 ARCHS = [arch.name for arch in architectures().values() if host.runs(arch)]
 CASES = [
@@ -137,3 +139,27 @@ def test_the_arm_kernels_are_exact_under_emulation(dtype, tmp_path):
     )
     found = np.frombuffer(done.stdout, c.dtype).reshape(c.shape)
     np.testing.assert_array_equal(found, product(problem, a, b, c).astype(c.dtype))
+
+
+@pytest.mark.parametrize("layout", ["rcr", "rrr"])
+@pytest.mark.parametrize("sizes", [(1, 1, 3), (1, 131, 1031), (2, 64, 64), (3, 70, 37)])
+def test_few_rows_are_exact_with_no_packing(layout, sizes):
+    padded = {"lda": sizes[2] + 1, "ldb": max(sizes[1:]) + 3}
+    problem = Problem(*sizes, "bf16", layout, batch=2, beta=2, **padded)
+    assert_computes(cpu_kernel("bf16", layout, split_k=3).run, problem)
+
+
+@pytest.mark.parametrize(
+    ("direction", "layout", "dtype"),
+    [("fwd", "nhwgc", "fp32"), ("bwd_data", "ndhwgc", "bf16"), ("bwd_weight", "nwgc", "fp16")],
+)
+def test_seeded_depthwise_layers_are_right(direction, layout, dtype):
+    builder = KernelKeyBuilder().pipeline("depthwise").direction(direction).layout(layout)
+    kernel, generator = Kernel(builder.dtype(dtype).tile(32, 32, 1).build(CPU)), random.Random(0)
+    for _ in range(20):
+        assert_right(kernel.run, random_convolution(generator, kernel.key, (1,), (1, 5, 32, 70)))
+
+
+def test_an_untuned_depthwise_layer_takes_the_depthwise_pipeline():
+    problem = ConvProblem(8, 1, 1, (28, 28), 3, g=96, pad=1, dtype="fp32")
+    assert Dispatcher(device="cpu").select_kernel(problem).key.algorithm.pipeline == "depthwise"
