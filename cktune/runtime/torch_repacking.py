@@ -84,6 +84,12 @@ class TorchRepack:
                     "the names, shapes or types of the tensors that `prepare` returns depend on "
                     "the operands' values"
                 )
+            for name, value in self._others.items():
+                if isinstance(value, str | int | float) and prepared.get(name) != value:
+                    raise KernelRaisedError(
+                        f"the entry `{name}` that `prepare` returns is no tensor, and so must not "
+                        "depend on the operands' values"
+                    )
             targets = self.prepared_at(addresses[Slot.WORKSPACE])
             for name in self._places:
                 targets[name].copy_(prepared[name].detach())

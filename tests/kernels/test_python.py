@@ -334,6 +334,7 @@ def test_weights_are_prepared_once_and_outside_the_timing(tmp_path):
         ("", {}, "has no function unpacked"),
         ("def unpacked(b, scale_b): return b", {}, "must return a dictionary"),
         ("def unpacked(b, scale_b): return {'b': b[b > 0]}", {}, "depend on the operands' values"),
+        ("def unpacked(b, scale_b): return {'b': b, 'top': int(b.max())}", {}, "entry `top`"),
         ("", {"b_dtype": "bf16"}, "b_dtype must be int4 or mxfp4"),
         ("", {"prepare": "mine.py:unpacked"}, "Name a function in mine.py"),
     ],
