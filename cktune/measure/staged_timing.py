@@ -188,8 +188,8 @@ class StagedTiming:
     ) -> None:
         """Heats and a final among screened candidates, smaller if `seconds` is short.
 
-        The incumbent always runs in the final, whatever its times so far. `before_final` is called
-        once, as the final begins.
+        The incumbent and the best of the user's own kernels always run in the final, whatever their
+        times so far. `before_final` is called once, as the final begins.
         """
         everyone = (self._discovered | {c.id: c for c in candidates}).values()
         libraries = [c for c in everyone if c.origin.is_library]
@@ -208,7 +208,8 @@ class StagedTiming:
         # A finalist can still fail. The winner must have come through a final, so the next step up.
         while self._fastest(list(everyone)):
             ranked = self._fastest(candidates)
-            group = [c for place, c in enumerate(ranked) if place < finalists or c.id == incumbent]
+            invited = incumbent, next((c.id for c in ranked if c.origin.is_user_code), None)
+            group = [c for place, c in enumerate(ranked) if place < finalists or c.id in invited]
             rivals = self._best_of_each_library(libraries, 1 if group else finalists)
             self._run_stage(Stage.FINAL, [*rivals, *group])
             has_winner = not group or self._soak_finalists(group, incumbent)

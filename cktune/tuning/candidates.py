@@ -212,11 +212,14 @@ class KernelChoice:
         return self.with_providers(lambda problem: (), in_sets)
 
     def computing(self, variant: Variant) -> list[Kernel]:
-        """The sets' kernels for it, or else their variants for its types of B and C."""
+        """The sets' kernels for it. If those are only users', or none, the sets' other
+        declarations add their variants for its types of B and C."""
         listed = self.kernels(variant.dtype, variant.layout, variant.op)
-        return [kernel for kernel in listed if kernel.variant == variant] or [
-            Kernel(key) for each in self.loaded_sets for key in each.narrowed(self.arch, variant)
-        ]
+        exact = [kernel for kernel in listed if kernel.variant == variant]
+        if any(not kernel.origin.is_user_code for kernel in exact):
+            return exact
+        keys = (key for each in self.loaded_sets for key in each.narrowed(self.arch, variant))
+        return [*exact, *map(Kernel, keys)]
 
     @cached_property
     def loaded_ranking(self) -> Ranking:

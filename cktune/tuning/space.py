@@ -14,6 +14,7 @@ from cktune.kernels.kernel import Kernel
 from cktune.kernels.key import DependentLaunch
 from cktune.kernels.patterns import neighbours
 from cktune.kernels.sets import KernelSet
+from cktune.kernels.user.key import UserKey
 from cktune.model.arch import DeviceModel
 from cktune.model.origin import OWN_KERNELS
 from cktune.model.problem_base import Variant
@@ -22,7 +23,7 @@ from cktune.model.records import BACK_TO_BACK, Measurement, Status
 from cktune.providers.registry import chosen
 from cktune.tuning.candidates import KernelChoice
 
-_TOP_PREDICTIONS, _SHIPPED_WINNERS = 10, 2
+_TOP_PREDICTIONS, _SHIPPED_WINNERS, _USERS_RECIPES = 10, 2, 3
 _STARTING_SETS = "all", "default"
 
 
@@ -71,10 +72,11 @@ class SearchSpace:
         return self._starts[variant]
 
     def top_predictions(self, problem: AnyProblem) -> list[str]:
-        """Any shipped winners, so that tuning never does worse than not tuning. Then the model's
-        first picks among the kernels that it was fitted on, and so knows best."""
+        """Any shipped winners, so that tuning never does worse than not tuning; or with kernel
+        sets, a few of the user's kernels. Then the model's first picks among the kernels that it
+        was fitted on, and so knows best."""
         offered = set(self.start(problem.variant).ids)
-        found = [] if self._is_listed else self._shipped_winners(problem)
+        found = self._users_first(problem) if self._is_listed else self._shipped_winners(problem)
         for ranked, _ in self._model.ranked(problem):
             name = self._late_twins.get(ranked, ranked)
             if name in offered and name not in found and self._kernels[name].supports(problem):
@@ -88,6 +90,16 @@ class SearchSpace:
         entry = shipped.entries.get(problem) if shipped else None
         names = list(entry.without_libraries)[:_SHIPPED_WINNERS] if entry else []
         return [name for name in names if (k := self.kernel(name)) and k.supports(problem)]
+
+    def _users_first(self, problem: AnyProblem) -> list[str]:
+        """One from each of the first few recipes. No model knows them, so a search might end
+        without having proposed any."""
+        firsts: dict[str, str] = {}
+        for name in self.start(problem.variant).ids:
+            kernel = self._kernels[name]
+            if isinstance(kernel.key, UserKey) and kernel.supports(problem):
+                firsts.setdefault(kernel.key.recipe.name, name)
+        return list(firsts.values())[:_USERS_RECIPES]
 
     def _around(self, variant: Variant, name: str) -> Library:
         kernel = None if self._is_listed else self.kernel(name)

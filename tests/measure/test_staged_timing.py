@@ -95,6 +95,11 @@ def test_a_clock_that_starts_slow_does_not_favour_whoever_comes_last():
         assert race(script)[0].kernel == "k0"
 
 
+def test_the_users_best_kernel_shares_the_final_however_slow_it_is():
+    results = race(Script({f"k{i}": 100 + i for i in range(8)} | {"user_a": 300, "user_b": 400}))
+    assert [m.kernel for m in results if m.stage == "final"] == ["k0", "k1", "k2", "k3", "user_a"]
+
+
 def test_a_crash_in_shared_rounds_is_pinned_on_its_kernel():
     results = race(Script({"bad": 1, "b": 2, "c": 3}, crashes=lambda names: "bad" in names))
     assert [(m.kernel, m.status, m.stage) for m in results] == [

@@ -91,3 +91,13 @@ def test_a_search_opens_with_what_the_untuned_dispatcher_would_run():
     space = SearchSpace((), shipped.device, shipped.model)
     for problem, entry in list(shipped.entries.items())[:3]:
         assert space.top_predictions(problem)[0] == next(iter(entry.without_libraries))
+
+
+def test_a_users_kernel_opens_the_search_and_does_not_hide_the_other_sets():
+    """The default set states no type for C, and serves this one by its variants."""
+    problem = Problem(16, 2112, 7168, "fp8", out_dtype="bf16", scale="block")
+    sets = "default", str(ROOT / "benchmarks/peers/deepgemm.toml")
+    alone, joined = (SearchSpace(each, H100, Model()) for each in (sets[:1], sets))
+    (users,) = joined.top_predictions(problem)
+    assert users.startswith("user_deepgemm")
+    assert set(joined.start(problem.variant).ids) == {users, *alone.start(problem.variant).ids}
