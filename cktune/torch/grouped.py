@@ -25,6 +25,10 @@ def grouped_mm(a: Tensor, b: Tensor | QuantisedWeights, offsets: Tensor) -> Tens
     """
     if not isinstance(b, QuantisedWeights):
         return routed_grouped_mm(a, b, offsets, SHARED)
+    if b.weight.dim() != 3:
+        raise InputError(
+            f"b has shape {logical_shape(b.weight)}, but quantised weights must be [groups, N, K]."
+        )
     if needs_any_gradient(a):
         return routed_grouped_mm(a, b.dequantised(a.dtype).mT, offsets, SHARED)
     if b.k_order is not None:
@@ -81,7 +85,9 @@ def _on_pytorch(
 ) -> Tensor:
     if scales is not None:
         b = dequantised_weights(b, scales, zeros, a.dtype).mT
-    return grouped_product(a, b, offsets)
+    # As cktune's kernels read them. PyTorch's would leave its operands.
+    rising = offsets.clamp(0, a.shape[1 if b.dim() == 2 else 0]).cummax(0).values
+    return grouped_product(a, b, rising)
 
 
 def _fake(a: Tensor, b: Tensor, offsets: Tensor, scales: Tensor | None, _: Tensor | None) -> Tensor:
@@ -103,7 +109,7 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
 
     def for_rows(rows: Tensor, matrices: Tensor) -> Tensor:
         """Rows that are in no group have no effect, and the product leaves them unwritten."""
-        is_unassigned = torch.arange(rows.shape[0], device=rows.device) >= offsets[-1]
+        is_unassigned = torch.arange(rows.shape[0], device=rows.device) >= offsets.max()
         product = routed_grouped_mm(rows, matrices, offsets, ctx.router)
         return product.masked_fill(is_unassigned.unsqueeze(-1), 0)
 

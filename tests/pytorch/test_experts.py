@@ -140,3 +140,20 @@ def test_operands_that_do_not_fit_are_refused_with_the_cause(changes, reason):
     names = "x", "topk_ids", "topk_weights", "w1", "w2"
     with pytest.raises(InputError, match=reason):
         ck.experts(**dict(zip(names, (*routing(), *dense_weights()), strict=True)) | changes)
+
+
+@pytest.mark.parametrize("n", [15, 16])
+@pytest.mark.parametrize(
+    ("offsets", "clamped"), [([5, 2, 8], [5, 5, 8]), ([-2, 3, 99], [0, 3, 8])], ids=str
+)
+def test_bad_offsets_are_clamped_where_pytorch_runs_the_call(n, offsets, clamped):
+    a, b = whole(8, 16, **BF16), whole(3, 16, n, **BF16)
+    groups = zip(pairwise([0, *clamped]), b, strict=True)
+    expected = torch.cat([a[start:end] @ weights for (start, end), weights in groups])
+    assert torch.equal(ck.grouped_mm(a, b, torch.tensor(offsets, dtype=torch.int32)), expected)
+
+
+def test_quantised_weights_without_an_axis_of_groups_are_refused():
+    (weights, _), offsets = int4_weights(16, 64), torch.tensor([3], dtype=torch.int32)
+    with pytest.raises(InputError, match=r"\(16, 64\), but quantised weights must be"):
+        ck.grouped_mm(whole(3, 64, **BF16), weights, offsets)
