@@ -12,10 +12,8 @@
 namespace experts {
 
 struct SortedSlots {
-  // Each row's slot and token. Entries past the last expert's rows are never written.
-  int* slot_of_row;
-  int* token_of_row;
-  int* row_of_slot;  // -1 where the slot is skipped.
+  int* token_of_row;  // Entries past the last expert's rows are never written.
+  int* row_of_slot;   // -1 where the slot is skipped.
 };
 
 struct SortRuns {
@@ -151,7 +149,6 @@ sort_slots(SortRuns runs, const u32* block_counts, SortedSlots sorted, RowTiles 
       for (int word = 0; word < own_word; ++word) {
         row += count_bits(masks.get(word * experts + expert));
       }
-      store_global(sorted.slot_of_row + row, slot);
       store_global<int>(sorted.token_of_row + row, u32(slot) / u32(runs.top_k));
     }
     if (thread < round_length && slot < end) store_global(sorted.row_of_slot + slot, row);

@@ -97,7 +97,6 @@ def test_the_sort_is_stable_and_skips_ids_out_of_range(spec, tokens, experts, to
     slots = kept[np.argsort(ids[kept], kind="stable")]
     rows = np.full(len(ids), -1)
     rows[slots] = np.arange(len(slots))
-    np.testing.assert_array_equal(part(memory, sort.slot_of_row)[: len(slots)], slots)
     np.testing.assert_array_equal(part(memory, sort.token_of_row)[: len(slots)], slots // top_k)
     np.testing.assert_array_equal(part(memory, sort.row_of_slot), rows)
     starts = [0, *np.bincount(ids[kept], minlength=experts).cumsum().tolist()]
@@ -122,34 +121,24 @@ def test_offsets_that_fall_or_overrun_are_clamped(spec, offsets, rising, height)
 
 @pytest.mark.parametrize("spec", DEVICES)
 @settings(max_examples=12)
-@given(
-    hidden=st.sampled_from([1, 13, 64, 1030, 1040]),
-    top_k=st.sampled_from([1, 3, 8, 11]),
-    is_sorted=st.booleans(),
-    is_weighted=st.booleans(),
-    slices=st.sampled_from([1, 1, 3]),
-    term_type=st.sampled_from([DataType.BF16, DataType.FP32]),
-)
-def test_the_sum_takes_each_placed_slot_once(spec, hidden, top_k, **form):
+@given(hidden=st.sampled_from([1, 13, 64, 1030, 1040]), top_k=st.sampled_from([1, 3, 8, 11]))
+def test_the_sum_takes_each_placed_slot_once(spec, hidden, top_k):
     problem, workspace = MoeProblem(5, 12, top_k, hidden, 8), routing.WorkspaceLayout()
     arch, generator = device_and_code(spec)[1], np.random.default_rng(hidden)
     sort = routing.sort_slots(problem, arch, workspace, 16)
-    shape = form["slices"], problem.slots, routing.term_pitch(problem)
-    place = workspace.add(int(np.prod(shape)) * form["term_type"].size)
+    shape = problem.slots, routing.term_pitch(problem)
+    place = workspace.add(2 * int(np.prod(shape)))
     ids = hostile_ids(problem, 1).ravel()
     is_kept = (ids >= 0) & (ids < problem.experts)
     values = generator.integers(-9, 10, shape).astype(np.float32)
     weights = generator.choice(np.float32([0.5, -1, 2]), problem.slots)
-    factors = np.ones_like(weights) if form["is_weighted"] else weights
-    expected = (values.sum(0) * (factors * is_kept)[:, None]).reshape(5, top_k, -1).sum(1)
+    expected = (values * (weights * is_kept)[:, None]).reshape(5, top_k, -1).sum(1)
 
-    values[:, ~is_kept], weights[~is_kept] = np.nan, np.nan
-    if form["is_sorted"]:
-        values = values[:, np.argsort(np.where(is_kept, ids, problem.experts), kind="stable")]
+    values[~is_kept], weights[~is_kept] = np.nan, np.nan
+    values = values[np.argsort(np.where(is_kept, ids, problem.experts), kind="stable")]
     memory = np.full(workspace.size, 0xFF, np.uint8)
-    stored = np.float32 if form["term_type"] is DataType.FP32 else ml_dtypes.bfloat16
-    part(memory, place, stored)[:] = values.ravel()
+    part(memory, place, ml_dtypes.bfloat16)[:] = values.ravel()
     y = np.full((5, hidden), np.nan, ml_dtypes.bfloat16)
-    launches = *sort.launches, routing.sum_terms(problem, arch, sort, place, **form)
+    launches = *sort.launches, routing.sum_terms(problem, arch, sort, place)
     run(spec, problem, launches, workspace, memory, topk_ids=ids, topk_weights=weights, y=y)
     np.testing.assert_array_equal(y, expected[:, :hidden].astype(y.dtype))

@@ -27,7 +27,6 @@ from cktune.model.plan import (
     int64,
     round_up,
 )
-from cktune.model.types import DataType
 from cktune.ops.grouped.problem import GroupedProblem
 from cktune.ops.moe.problem import MoeProblem
 
@@ -94,14 +93,8 @@ class SlotSort(NamedTuple):
 
     launches: tuple[Launch, ...]
     tiles: RowTiles
-    slot_of_row: Pointer
     token_of_row: Pointer
     row_of_slot: Pointer
-
-    @property
-    def argument(self) -> Group:
-        """A SortedSlots of native/experts/sort.h."""
-        return Group((self.slot_of_row, self.token_of_row, self.row_of_slot))
 
 
 def list_group_tiles(
@@ -119,7 +112,7 @@ def sort_slots(
 ) -> SlotSort:
     slots, experts = problem.slots, problem.experts
     tiles = RowTiles.added_to(workspace, slots, experts, tile_height)
-    lists = [workspace.add(4 * slots) for _ in range(3)]
+    lists = [workspace.add(4 * slots) for _ in range(2)]
 
     other_words = _tile_words(experts) + 2 * experts
     mask_words = min(_SORT_THREADS // 32, (_SORT_WORDS - other_words) // experts)
@@ -153,33 +146,20 @@ def term_pitch(problem: MoeProblem) -> int:
     return round_up(problem.hidden, TERM_ALIGNMENT)
 
 
-def sum_terms(
-    problem: MoeProblem,
-    arch: Architecture,
-    sort: SlotSort,
-    terms: Pointer,
-    *,
-    is_sorted: bool = False,
-    is_weighted: bool = True,
-    term_type: DataType | None = None,
-    slices: int = 1,
-) -> Launch:
-    """Adds `terms`, which are [slices, slots, `term_pitch`], into y.
+def sum_terms(problem: MoeProblem, arch: Architecture, sort: SlotSort, terms: Pointer) -> Launch:
+    """Adds `terms`, times `topk_weights`, into y.
 
-    `is_sorted` says that they lie in the order of the sort's rows, and not of the slots. Unless
-    `is_weighted`, the sum multiplies them by `topk_weights`. They have y's type, or else fp32.
-    The source must define `Summed` as y's type.
+    They are [slots, `term_pitch`], in the order of the sort's rows, and have y's type. The source
+    must define `Summed` as that type.
     """
-    pitch = term_pitch(problem)
-    weights = int64(0) if is_weighted else problem.operand("topk_weights").pointer
+    weights = problem.operand("topk_weights").pointer
     pointers = terms, sort.row_of_slot, weights, problem.result.pointer
-    steps = int64(pitch), int64(problem.slots * pitch)
-    sizes = map(int32, (slices, problem.top_k, problem.hidden, int(is_sorted)))
+    sizes = int64(term_pitch(problem)), int32(problem.top_k), int32(problem.hidden)
     return Launch(
-        "sum_fp32_terms" if term_type is DataType.FP32 else "sum_terms",
+        "sum_terms",
         problem.tokens * ceil_div(problem.hidden, _SUM_THREADS * TERM_ALIGNMENT),
         _SUM_THREADS,
-        (Group((*pointers, *steps, *sizes)),),
+        (Group((*pointers, *sizes)),),
         dependent=arch.dependent_launch,
     )
 

@@ -127,7 +127,7 @@ def expert_layer_plan(geometry: Geometry, problem: MoeProblem) -> LaunchPlan:
     launches = (
         *sort.launches,
         *(product.launch(problem, geometry, sort.tiles) for product in products),
-        sum_terms(problem, arch, sort, terms, is_sorted=True, is_weighted=False),
+        sum_terms(problem, arch, sort, terms),
     )
     repacks = *first.repacks(problem), *second.repacks(problem)
     return LaunchPlan(launches, workspace.size, TMA_ALIGNMENT, repacks)

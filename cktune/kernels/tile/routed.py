@@ -157,7 +157,7 @@ def _expert_layer(
         *sort.launches,
         _launch(geometry, "gated_product", first_blocks, first, tiles.argument, sort.token_of_row),
         _launch(geometry, "grouped_product", second_blocks, second, tiles.argument),
-        sum_terms(problem, geometry.arch, sort, terms, is_sorted=True, is_weighted=False),
+        sum_terms(problem, geometry.arch, sort, terms),
     ]
 
 
