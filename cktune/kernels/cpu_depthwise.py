@@ -14,7 +14,17 @@ from cktune.kernels.relayout import Relayout
 from cktune.kernels.specialising import assemble, fusion_members
 from cktune.kernels.window import window_of
 from cktune.model.arch import Architecture, Backend, architecture
-from cktune.model.plan import Alignments, Group, Launch, LaunchPlan, Pointer, Slot, ceil_div, int64
+from cktune.model.plan import (
+    Alignments,
+    Argument,
+    Group,
+    Launch,
+    LaunchPlan,
+    Pointer,
+    Slot,
+    ceil_div,
+    int64,
+)
 from cktune.model.source import Source
 from cktune.model.types import DataType, Direction
 from cktune.ops.conv import CONV
@@ -103,12 +113,12 @@ def _plan(key: KernelKey, problem: ConvProblem, alignments: Alignments) -> Launc
     is_backward_weight = problem.direction is Direction.BACKWARD_WEIGHT
     positions = problem.product.k if is_backward_weight else problem.product.m
     sizes = map(int64, (positions, problem.g, math.prod(problem.filter)))
-    output = Pointer(Slot.C), int64(problem.g), int64(1), *alpha_and_beta(problem)
-    arguments = (
+    output = Pointer(Slot.C), int64(problem.g), int64(1)
+    arguments: tuple[Argument, ...] = (
         Pointer(Slot.A),
         Pointer(Slot.B),
         *sizes,
-        Group((*output, *fusion_members(problem))),
+        Group((*output, *alpha_and_beta(problem), *fusion_members(problem))),
         Group(window_of(problem)),
     )
     blocks = _blocks(key, problem)
