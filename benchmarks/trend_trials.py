@@ -26,18 +26,25 @@ Simulation = Callable[[Sequence[float], float, random.Random], list[Observation]
 
 
 def gate_checks(
-    times: Sequence[float], noise: float, chance: random.Random, record_every: int = RUNS
+    times: Sequence[float],
+    noise: float,
+    chance: random.Random,
+    record_every: int = RUNS,
+    change_every: int = 1,
+    drift: float = MACHINE_NOISE,
 ) -> list[Observation]:
-    """Every run has new code, and now and then the baseline becomes that of the run before."""
+    """The code is new every so many runs, and wherever the time changes. Now and then the baseline
+    becomes the code of the run before."""
     runs, baseline, baseline_us = [], "first", 100.0
+    code, code_us = baseline, baseline_us
     for index, time in enumerate(times):
-        machine = chance.lognormvariate(0, MACHINE_NOISE)
+        if time != code_us or (index + 1) % change_every == 0:
+            code, code_us = str(index), time
+        machine = chance.lognormvariate(0, drift)
         measured = time * machine * chance.lognormvariate(0, noise)
-        runs.append(
-            Observation(*_HEAD, measured, True, baseline, baseline_us * machine, str(index))
-        )
+        runs.append(Observation(*_HEAD, measured, True, baseline, baseline_us * machine, code))
         if (index + 1) % record_every == 0:
-            baseline, baseline_us = str(index), time
+            baseline, baseline_us = code, time
     return runs
 
 
@@ -54,6 +61,12 @@ def plain_times(times: Sequence[float], noise: float, chance: random.Random) -> 
 SIMULATIONS: dict[str, Simulation] = {
     "Gate checks, one baseline": gate_checks,
     "Gate checks, a new baseline after each": partial(gate_checks, record_every=1),
+    "A new baseline after each, and a drift of 1%": partial(
+        gate_checks, record_every=1, drift=0.01
+    ),
+    "A new baseline after each, and new code in one run in 20": partial(
+        gate_checks, record_every=1, change_every=20
+    ),
     "Plain times, with spikes": plain_times,
 }
 

@@ -1,7 +1,7 @@
 """Finding where a noisy series changes its level. It sees only numbers: logarithms of times."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import pairwise
 from statistics import NormalDist, median_low
 from typing import NamedTuple
@@ -26,6 +26,13 @@ class Fit(NamedTuple):
     """The series without its noise."""
     steps: list[int]
     """The first index of each new level. A gradual change has none."""
+
+
+class Jump(NamedTuple):
+    """A change that was measured directly, between one run's code and that of the run before."""
+
+    size: float
+    deviation: float
 
 
 def noise_of(stretches: Sequence[Values], typical: float) -> float:
@@ -82,9 +89,8 @@ def _steps(values: Values, allowed: NDArray[np.int_], least_score: float) -> lis
         places = allowed[(allowed > start) & (allowed < end)]
         if not len(places):
             return None
-        sums, before, after = np.cumsum(values[start:end]), places - start, end - places
-        change = (sums[-1] - sums[before - 1]) / after - sums[before - 1] / before
-        scores = np.abs(change) / np.sqrt(1 / before + 1 / after)
+        changes, weights = _splits(values[start:end])
+        scores = (np.abs(changes) * np.sqrt(weights))[places - start - 1]
         return int(places[scores.argmax()]) if scores.max() > least_score else None
 
     found, pending = [], [(0, len(values))]
@@ -98,3 +104,56 @@ def _steps(values: Values, allowed: NDArray[np.int_], least_score: float) -> lis
         if split := best_split(kept[-1], following):
             kept.append(split)
     return kept[1:]
+
+
+def _splits(values: Values) -> tuple[Values, Values]:
+    """For a split ahead of each value but the first: the mean after it less the mean before, and
+    one value's variance over that difference's."""
+    sums, before = np.cumsum(values), np.arange(1, len(values))
+    after = len(values) - before
+    return (sums[-1] - sums[:-1]) / after - sums[:-1] / before, before * after / len(values)
+
+
+def confirmed_jumps(
+    values: Values, noise: float, jumps: Mapping[int, Jump], breaks: Iterable[int], risk: float
+) -> dict[int, float]:
+    """The sizes of the jumps that are clear, alone or together with the plain times, `values`.
+
+    The machine moves plain times as well. So a jump that needs them must explain all the evidence
+    clearly better than a step or a drift of the machine does. `breaks` are the places where the
+    level is already known to change, and `risk` is the chance of a false step anywhere.
+    """
+    if not jumps:
+        return {}
+    # An explanation's gain is the fall in the sum of squared residuals, each over its variance.
+    least_gain = NormalDist().inv_cdf(1 - risk / len(jumps) / 2) ** 2
+    least_lead = NormalDist().inv_cdf(1 - risk) ** 2
+    found = {
+        place: size
+        for place, (size, deviation) in jumps.items()
+        if (size / deviation) ** 2 > least_gain
+    }
+    pending = list(pairwise(sorted({0, *breaks, *found, len(values)})))
+    while pending:
+        start, end = pending.pop()
+        if not (places := [place for place in jumps if start < place < end]):
+            continue
+        changes, weights = _splits(values[start:end])
+        weights = weights / noise**2
+        machine_gain = max(np.max(changes**2 * weights), _gain_of_line(values[start:end] / noise))
+        sizes, gains = {}, {}
+        for place in places:
+            jump, split = jumps[place], place - start - 1
+            weight = weights[split] + 1 / jump.deviation**2
+            total = changes[split] * weights[split] + jump.size / jump.deviation**2
+            sizes[place], gains[place] = float(total / weight), total**2 / weight
+        best = max(places, key=gains.__getitem__)
+        if gains[best] > max(least_gain, machine_gain + least_lead):
+            found[best] = sizes[best]
+            pending += [(start, best), (best, end)]
+    return found
+
+
+def _gain_of_line(values: Values) -> float:
+    runs = np.arange(len(values)) - (len(values) - 1) / 2
+    return float((runs @ values) ** 2 / (runs @ runs))

@@ -4,20 +4,21 @@ A machine drifts between runs by more than most regressions, so each time is div
 control: a kernel that was timed in the same rounds. Consecutive runs with one control are a
 *stretch*. When a gate's baseline is recorded again, its code has usually been timed against the old
 baseline, and that links the two stretches. So accepted slowdowns add up. Where nothing links two
-stretches, only the plain times can show a change between them.
+stretches, only the plain times can show a change between them. A link may rest on a single check,
+so the plain times before and after it are a second witness to a step there.
 """
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import groupby, pairwise
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from cktune.gate.change_points import Values, fit, noise_of, without_spikes
+from cktune.gate.change_points import Jump, Values, confirmed_jumps, fit, noise_of, without_spikes
 from cktune.gate.history import Observation
 from cktune.gate.verdicts import Verdict
 
@@ -88,6 +89,8 @@ class _Chain:
     def __init__(self, risk: float) -> None:
         self._risk = risk
         self._level_of_code: dict[str | None, float] = {}
+        self._variance_of_code: dict[str | None, float] = {}
+        self._last_code: str | None = None
         self._level = 0.0
         self.corrected: list[float] = []
         self.fitted: list[float] = []
@@ -102,8 +105,13 @@ class _Chain:
         start, baseline = len(self.fitted), stretch.runs[0].control
         if baseline not in self._level_of_code and start:
             self.unlinked.append(start)
-        values = stretch.values + self._level_of_code.setdefault(baseline, self._level)
-        codes = [run.code for run in stretch.runs]
+        linked = self._level_of_code.setdefault(baseline, self._level)
+        if not math.isclose(linked, self._level):  # Every later level rests on that code's checks.
+            self.variance += self._variance_of_code.get(baseline, 0)
+        if baseline == self._last_code:  # Any change came with that code, and not after it.
+            self._level = linked
+        values, codes = stretch.values + linked, [run.code for run in stretch.runs]
+        self._last_code = codes[-1]
         # A lone value is a disturbance, unless the code changed there.
         is_new = np.array(codes) != np.array([baseline, *codes[:-1]])
         cleaned = np.where(is_new, values, without_spikes(values, noise))
@@ -125,6 +133,7 @@ class _Chain:
             measured[code].append(value)
         for code, own in measured.items():
             self._level_of_code.setdefault(code, float(np.mean(own)))
+            self._variance_of_code.setdefault(code, noise**2 / len(own))
         self._level = self.fitted[-1]
 
     def add_runs(self, stretch: _Stretch, noise: float) -> None:
@@ -162,8 +171,11 @@ def trend_of(runs: Sequence[Observation], risk: float) -> Trend:
     changes = defaultdict(float, chain.steps)
     for step in steps:
         changes[step] += base[step] - base[step - 1]
+    changes |= _steps_at_links(stretches, noises, chain.steps, chain.unlinked, risk)
     variance = chain.variance + (_variance_of_change(base, noise) if base[0] != base[-1] else 0)
     verdict = _verdict(chain.fitted[-1] + base[-1] - base[0], math.sqrt(variance))
+    if verdict is Verdict.SAME and abs(sum(changes.values())) >= _LARGEST_SAME:
+        verdict = Verdict.UNSURE  # The noise of many links may hide the steps in the sum.
     return Trend(
         runs,
         corrected_us=np.exp(chain.corrected + base).tolist(),
@@ -177,6 +189,32 @@ def trend_of(runs: Sequence[Observation], risk: float) -> Trend:
         verdict=verdict if len(runs) > 1 or runs[0].is_gate else Verdict.NEW,
         is_controlled=not chain.unlinked and runs[0].control is not None,
     )
+
+
+def _steps_at_links(
+    stretches: Sequence[_Stretch],
+    noises: Mapping[tuple[bool, bool], float],
+    steps: Collection[int],
+    unlinked: Sequence[int],
+    risk: float,
+) -> dict[int, float]:
+    """Steps at code that became the next baseline, which too few checks timed to prove alone."""
+    jumps, start = {}, 0
+    for stretch, following in pairwise(stretches):
+        codes, baseline = [run.code for run in stretch.runs], following.runs[0].control
+        end = start + len(codes)
+        has_step = any(start <= known < end for known in steps)
+        if baseline and codes[-1] == baseline and not has_step:
+            first = codes.index(baseline)
+            # Each stretch starts from its baseline, whose ratio to itself is 1.
+            before, after = np.array([0, *stretch.values[:first]]), stretch.values[first:]
+            deviation = noises[stretch.kind] * math.sqrt(1 / len(before) + 1 / len(after))
+            jumps[start + first] = Jump(after.mean() - before.mean(), deviation)
+        start = end
+    times = np.log([run.time_us for stretch in stretches for run in stretch.runs])
+    noise = noise_of([times], _TYPICAL_MACHINE_NOISE)
+    cleaned, breaks = without_spikes(times, noise), [*steps, *unlinked]
+    return confirmed_jumps(cleaned, noise, jumps, breaks, risk * len(times))
 
 
 def _noise(stretches: Sequence[_Stretch], kind: tuple[bool, bool]) -> float:

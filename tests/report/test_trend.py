@@ -8,8 +8,10 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
+from benchmarks import trend_trials
 from cktune import Problem
 from cktune.dispatch.ranking import merge_into
+from cktune.gate.trend import RISK, trend_of
 from cktune.gate.verdicts import Finding, Outcome, Verdict
 from cktune.model.arch import DeviceModel
 from cktune.model.records import BACK_TO_BACK, METHOD
@@ -143,6 +145,36 @@ def test_an_accepted_slowdown_keeps_its_commit_after_the_baseline_is_recorded_ag
     (found,) = results(capsys, folder)
     assert [step["commit"] for step in found["steps"]] == [commit(31)]
     assert found["change"] == pytest.approx(0.04, abs=0.01)
+
+
+def simulated(times, seeds, **how):
+    """Histories at a noise of 1%, whose baseline is recorded again after each check."""
+    for seed in range(seeds):
+        yield trend_trials.gate_checks(times, 0.01, random.Random(seed), record_every=1, **how)
+
+
+def test_new_code_of_the_same_speed_is_no_change_though_one_check_links_its_baseline():
+    trends = [trend_of(runs, RISK / 50) for runs in simulated(FLAT, 30, change_every=20)]
+    assert sum(trend.verdict in (Verdict.SLOWER, Verdict.FASTER) for trend in trends) <= 1
+
+
+@pytest.mark.parametrize("how", [{"drift": 0.01}, {"change_every": 100}])
+def test_a_step_that_only_one_check_has_timed_is_usually_found_at_its_commit(how):
+    trends = [trend_of(runs, RISK / 50) for runs in simulated(STEPPED, 30, **how)]
+    found = [trend for trend in trends if [step.run for step in trend.steps] == [31]]
+    assert len(found) >= 24
+    assert all(trend.verdict is not Verdict.SAME for trend in found if trend.steps[0].change > 0.03)
+
+
+def test_a_step_of_the_machine_is_not_blamed_on_the_commit_of_that_day():
+    blamed = 0
+    for runs in simulated(FLAT, 30, drift=0.01):
+        runs[31:] = [
+            run._replace(time_us=run.time_us * 1.04, control_us=run.control_us * 1.04)
+            for run in runs[31:]
+        ]
+        blamed += bool(trend_of(runs, RISK / 50).steps)
+    assert blamed <= 2
 
 
 def test_devices_and_methods_are_never_mixed(capsys, tmp_path):
