@@ -34,12 +34,11 @@ class Tuned:
 
     def add(self, problem, times, build=BUILD, validators=VALIDATORS, device=MI300X):
         own, libraries = [], []
-        for kernel, time_us in times.items():
+        for kernel, time_us in times.items():  # A kernel with no time is wrong.
             origin = origin_of(kernel)
             provider = origin.provider if origin.is_library else None
-            timed = Measurement(
-                kernel, Status.OK, stage=Stage.FINAL, time_us=time_us, provider=provider
-            )
+            status, stage = (Status.OK, Stage.FINAL) if time_us else (Status.WRONG, None)
+            timed = Measurement(kernel, status, stage=stage, time_us=time_us, provider=provider)
             (libraries if provider else own).append(timed)
         versions = {"hipblaslt": build, "torch": {"torch": "2.9.1+rocm", **validators}}
         head = problem.title, 1, problem, Environment(device, "", "", None, ""), now()
@@ -185,6 +184,15 @@ def test_of_problems_that_share_a_key_the_one_that_fuses_most_is_written(tuned, 
     (loss,) = tuned.export(form, "--json").json["left_out"]
     assert (loss["kernel"], loss["exported_kernel"]) == ("hipblaslt:5", "hipblaslt:6")
     assert "cannot tell it from" in loss["reason"]
+
+
+@pytest.mark.parametrize("form", ["tunableop", "hipblaslt"])
+def test_a_kernel_that_is_wrong_on_any_problem_of_a_key_is_not_written(tuned, form):
+    tuned.add(Problem(8, 64, 32), {"hipblaslt:5": 7.0, "hipblaslt:6": 8.0})
+    tuned.add(Problem(8, 64, 32, beta=1), {"hipblaslt:5": None, "hipblaslt:6": 6.0})
+    (loss,) = tuned.export(form, "--json").json["left_out"]
+    assert (loss["kernel"], loss["exported_kernel"]) == ("hipblaslt:5", "hipblaslt:6")
+    assert "faulty on 8x64x32 fp16 rcr beta=1" in loss["reason"]
 
 
 @pytest.mark.parametrize(

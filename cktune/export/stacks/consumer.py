@@ -3,7 +3,8 @@
 import statistics
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -116,11 +117,13 @@ def tuning_file(consumer: Consumer) -> TuningFile:
     entries.sort(key=lambda entry: sort_key(entry.problem))
     by_key: dict[Hashable, list[_Choice]] = {}
     losses: dict[AnyProblem, Loss] = {}
+    faulty = _faulty_by_key(consumer)
     for entry in entries:
         try:
             if not isinstance(entry.problem, Problem):
                 raise LeftOutError(f"{consumer.name} tunes only GEMMs")
-            key, choice = consumer.key(entry.problem), _choose(consumer, entry.problem, entry)
+            key = consumer.key(entry.problem)
+            choice = _choose(consumer, entry.problem, entry, faulty.get(key, {}))
         except LeftOutError as reason:
             if next(iter(entry.times_us)) != VENDOR:  # Otherwise it needs no row.
                 losses[entry.problem] = Loss(entry, str(reason), None, entry.baseline_us or None)
@@ -147,10 +150,27 @@ def tuning_file(consumer: Consumer) -> TuningFile:
     )
 
 
-def _choose(consumer: Consumer, problem: Problem, entry: RankingEntry) -> _Choice:
+def _faulty_by_key(consumer: Consumer) -> dict[Hashable, dict[str, Problem]]:
+    """For each key, the kernels that were proven faulty, each with a problem that showed it.
+
+    The consumer runs a row's kernel on every problem that has the row's key.
+    """
+    found: dict[Hashable, dict[str, Problem]] = {}
+    for problem, kernels in consumer.ranking.faulty.items():
+        if isinstance(problem, Problem):
+            with suppress(LeftOutError):
+                found.setdefault(consumer.key(problem), {}).update(dict.fromkeys(kernels, problem))
+    return found
+
+
+def _choose(
+    consumer: Consumer, problem: Problem, entry: RankingEntry, faulty: Mapping[str, Problem]
+) -> _Choice:
     reasons: list[str] = []
     for kernel in entry.times_us:
         try:
+            if kernel in faulty:
+                raise LeftOutError(f"it is faulty on {faulty[kernel]}, which has the same key")
             return _Choice(entry, kernel, consumer.rows(problem, entry, kernel), "; ".join(reasons))
         except LeftOutError as refusal:
             if str(refusal) not in reasons:
