@@ -33,7 +33,12 @@ def library_path(name: str) -> Path | None:
 
 def system_folder() -> Path:
     """Where a ROCm that is not part of a Python package would be."""
-    return Path(os.environ.get("ROCM_PATH") or os.environ.get("ROCM_HOME") or SYSTEM_ROCM)
+    return named_folder() or SYSTEM_ROCM
+
+
+def named_folder() -> Path | None:
+    named = os.environ.get("ROCM_PATH") or os.environ.get("ROCM_HOME")
+    return Path(named) if named else None
 
 
 def is_packaged() -> bool:

@@ -3,6 +3,7 @@
 import hashlib
 import importlib.util
 import os
+import re
 import shutil
 import subprocess
 import tempfile
@@ -10,6 +11,7 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+from cktune import rocm
 from cktune.compile.amd_metadata import read_resources
 from cktune.compile.compilers import first_error
 from cktune.errors import CompileError, DeviceError
@@ -133,24 +135,25 @@ def find_toolchain() -> Toolchain:
     answer = _run(clang, "--version")
     if answer.returncode or not answer.stdout:
         raise DeviceError(f"{clang} does not run. Install it again, or set HIP_CLANG_PATH.")
-    version = answer.stdout.splitlines()[0].partition(" (")[0]
+    # ROCm 7.0 and 7.1 both have "20.0.0git". Only the brackets after it tell them apart.
+    version = re.sub(r"\w+://\S+ ", "", answer.stdout.splitlines()[0])
     wanted = _TUNING_FLAGS + (_AMD_CLANG_FLAGS if version.startswith("AMD") else ())
     known = tuple(word for flag in wanted if _knows(clang, flag) for word in flag)
-    rocm = next((each for each in installations if (each / "include/hip").is_dir()), None)
-    return Toolchain(clang, version, rocm, include, _digest(include / "ck_tile"), known)
+    with_hip = next((each for each in installations if (each / "include/hip").is_dir()), None)
+    return Toolchain(clang, version, with_hip, include, _digest(include / "ck_tile"), known)
 
 
 def _rocm_installations() -> list[Path]:
-    """ROCM_PATH if it is set. Otherwise ROCm's Python packages, hipcc's own, and /opt/rocm."""
-    if named := os.environ.get("ROCM_PATH"):
-        return [Path(named).absolute()]
+    """The one that is named. Otherwise ROCm's Python packages, hipcc's own, and /opt/rocm."""
+    if named := rocm.named_folder():
+        return [named.absolute()]
     found: list[Path] = []
     for name in ("_rocm_sdk_devel", "_rocm_sdk_core"):
         if package := importlib.util.find_spec(name):
             found += map(Path, package.submodule_search_locations or ())
     if hipcc := shutil.which("hipcc"):
         found.append(Path(hipcc).resolve().parent.parent)
-    found.append(Path("/opt/rocm"))
+    found.append(rocm.SYSTEM_ROCM)
     # A distribution's hipcc may be in /usr, beside a complete installation elsewhere.
     return sorted(found, key=lambda folder: not (folder / "include" / _MAIN_HEADER).is_file())
 

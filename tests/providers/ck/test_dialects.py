@@ -128,7 +128,7 @@ def _fake_rocm(folder):
     for name in ("include/ck_tile/ops/gemm.hpp", "include/hip/x", "bin/hipcc", "llvm/bin/clang++"):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(
-            '#!/bin/sh\necho "AMD clang version 20.0 (roc-7.0)"\n'
+            '#!/bin/sh\necho "AMD clang version 20.0 (https://host/llvm roc-7.0)"\n'
             'case "$*" in *coerce*) exit 1;; esac\n'
         )
         (folder / name).chmod(0o755)
@@ -142,7 +142,7 @@ def test_an_installation_is_found_by_its_hipcc_with_no_variable_set(tmp_path, mo
     toolchain = find_toolchain()
     assert (toolchain.rocm, toolchain.clang_version) == (
         tmp_path / "rocm-7.0",
-        "AMD clang version 20.0",
+        "AMD clang version 20.0 (roc-7.0)",
     )
     flags = " ".join(toolchain.tuning_flags)
     assert ("early-inline-all" in flags, "coerce" in flags) == (True, False)
