@@ -82,7 +82,7 @@ Dtype = Annotated[
     Option(
         "--dtype",
         metavar="TYPE",
-        help="The data type, where a workload has none.",
+        help="The data type, where a workload has none. It replaces a config.json's.",
         rich_help_panel=PROBLEMS,
     ),
 ]

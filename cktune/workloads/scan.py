@@ -136,7 +136,9 @@ class Scan:
             scan._add_numbered("event", trace.read(source))
         elif _is_model(source.head):
             document = _document(source.text())
-            scan._add_numbered("layer", models.read(document, defaults.dtype, defaults.parallelism))
+            folder = Path(source.name).parent if scan._file_name == "config.json" else None
+            layers = models.read(document, defaults.dtype, defaults.parallelism, folder)
+            scan._add_numbered("layer", layers)
             sizes = sizes or models.USUAL_TOKENS
         elif _JSON.match(source.head):
             for place, item in enumerate(_objects(source.text()), start=1):

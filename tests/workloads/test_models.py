@@ -115,6 +115,10 @@ def test_kv_heads_are_copied_and_a_vocabulary_is_padded_where_they_do_not_divide
     assert found["lm_head"][0] == linear(32064 // 16, 4096)
 
 
+def test_a_sharded_vocabulary_is_padded_even_where_it_divides(layers):
+    assert layers(LLAMA | {"vocab_size": 32002}, tp=2)["lm_head"][0] == linear(32064 // 2, 4096)
+
+
 def test_deepseek_v3_has_its_published_shapes(layers):
     assert layers(DEEPSEEK, tp=8) == {
         "qkv_a_proj": (fp8(2112, 7168, "block"), 61),
@@ -189,6 +193,26 @@ def test_layers_have_the_types_of_the_quantization_config(layers, quantisation, 
     assert (found["down_proj"], found["lm_head"][0]) == ((wanted, 32), linear(128256, 4096))
 
 
+def test_an_early_compressed_tensors_checkpoint_is_quantised_too(layers):
+    found = layers(LLAMA | {"compression_config": compressed(FP8_TENSOR, FP8_TENSOR)})
+    assert found["down_proj"][0] == fp8(*DOWN, "tensor")
+
+
+def test_gptq_quantises_only_the_modules_that_it_lists(layers):
+    listed = [["mlp.up_proj", "mlp.gate_proj"], ["self_attn.o_proj"]]
+    gptq = {"quant_method": "gptq", "modules_in_block_to_quantize": listed}
+    found = layers(LLAMA | {"quantization_config": gptq})
+    quantised = [name for name, (problem, _) in found.items() if problem.b_dtype == "int4"]
+    assert quantised == ["o_proj", "gate_up_proj"]
+
+
+def test_a_checkpoint_with_its_quantisation_in_another_file_is_not_read_as_plain(layers, tmp_path):
+    (tmp_path / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "FP8"}}')
+    with pytest.raises(InputError, match=r"in hf_quant_config\.json.*quantization_config"):
+        layers(LLAMA)
+    assert layers(LLAMA | {"quantization_config": BLOCK_FP8})["o_proj"][0].dtype == "fp8"
+
+
 def test_modules_that_a_checkpoint_leaves_out_keep_the_models_type(folder):
     left_out = ["model.layers.1.mlp.down_proj", "*.layers.2.mlp", "gate", r"re:.*\.3\.mlp\..*"]
     config = LLAMA | {"quantization_config": BLOCK_FP8 | {"modules_to_not_convert": left_out}}
@@ -211,6 +235,12 @@ def test_a_layer_that_cannot_run_is_skipped_by_name(layers):
 
 def test_dtype_replaces_the_models_own(layers):
     assert {problem.dtype for problem, _ in layers(LLAMA, dtype="fp16").values()} == {"fp16"}
+
+
+def test_an_fp32_checkpoint_is_served_in_bf16_unless_dtype_says_fp32(layers):
+    config = LLAMA | {"torch_dtype": "float32"}
+    assert layers(config) == layers(LLAMA)
+    assert layers(config, dtype="fp32")["o_proj"][0].dtype == "fp32"
 
 
 def test_a_classifier_has_no_lm_head(layers):

@@ -58,6 +58,9 @@ class Config:
             raise InputError(f"{name} must be a list of strings.")
         return self._list(name)
 
+    def string_lists(self, name: str) -> list[list[str]]:
+        return [Config({name: group}).strings(name) for group in self._list(name)]
+
     def integers(self, name: str) -> list[int]:
         return [_integer(f"an item of {name}", item) for item in self._list(name)]
 

@@ -68,7 +68,7 @@ class Decoder:
     def lm_head(self, is_tied: bool) -> Linear:
         """One that shares the embeddings' weights is the same product, but is never quantised."""
         vocabulary = self._config.size("vocab_size")
-        if vocabulary % self._parallelism.tp:
+        if self._parallelism.tp > 1:
             vocabulary = round_up(vocabulary, _VOCABULARY_PADDING)
         rows = self._divided("vocab_size, once padded,", vocabulary)
         return Linear("lm_head", {"lm_head": rows}, self._hidden, may_be_quantised=not is_tied)

@@ -64,8 +64,8 @@ class Quantisation:
         if method == "compressed-tensors":
             self._rules += _compressed_tensors(config)
         else:
-            targets = "experts" if method == "mxfp4" else "*"
-            self._rules.append((ModuleSet([targets]), _scheme_of_method(method, config)))
+            targets = ["experts"] if method == "mxfp4" else _listed_modules(config) or ["*"]
+            self._rules.append((ModuleSet(targets), _scheme_of_method(method, config)))
 
     def scheme(self, names: Collection[str]) -> Scheme:
         return next((scheme for modules, scheme in self._rules if modules.has(names)), Scheme())
@@ -107,6 +107,14 @@ def _block_fp8(block: Sequence[int]) -> Scheme:
     if list(block) == [SCALE_BLOCK, SCALE_BLOCK]:
         return Scheme("fp8", "block")
     return Scheme(unsupported=f"fp8 weights in blocks of {'x'.join(map(str, block[:3]))}")
+
+
+def _listed_modules(config: Config) -> list[str]:
+    """GPTQ may list the only modules that it quantised, in groups."""
+    modules = [
+        name for group in config.string_lists("modules_in_block_to_quantize") for name in group
+    ]
+    return [*modules, "lm_head"] if modules else []
 
 
 def _gptq_exclusions(config: Config) -> list[str]:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 from cktune.errors import InputError
@@ -31,6 +32,8 @@ _GATES = {
     "gelu_pytorch_tanh": Gate.GEGLU_TANH,
     "clamped": Gate.CLAMPED,
 }
+_QUANTISATION_FILES = "hf_quant_config.json", "quantize_config.json", "quant_config.json"
+"""ModelOpt's, and those of early GPTQ and AWQ, whose config.json does not mention them."""
 _BLOCKS = ("model.layers",)
 _NESTED_BLOCKS = *_BLOCKS, "language_model.model.layers", "model.language_model.layers"
 
@@ -40,13 +43,13 @@ def is_config(head: str) -> bool:
 
 
 def read(
-    document: Any, dtype: str | None, parallelism: Parallelism
+    document: Any, dtype: str | None, parallelism: Parallelism, folder: Path | None
 ) -> Iterator[tuple[int, str, Outcome]]:
     """Each layer's block, name and readings. The LM head counts as the block after the last.
 
-    `dtype` replaces the model's own, as a server's `--dtype` does.
+    `dtype` replaces the model's own, as a server's `--dtype` does. `folder` is the checkpoint's.
     """
-    model = _Model(Config(document), dtype, parallelism)
+    model = _Model(Config(document), dtype, parallelism, folder)
     for index in range(model.depth):
         for layer in model.decoder.block(index):
             prefixes = [f"{blocks}.{index}." for blocks in model.block_lists]
@@ -57,7 +60,9 @@ def read(
 
 
 class _Model:
-    def __init__(self, outer: Config, dtype: str | None, parallelism: Parallelism) -> None:
+    def __init__(
+        self, outer: Config, dtype: str | None, parallelism: Parallelism, folder: Path | None
+    ) -> None:
         family, config = language_model(outer)
         tp, ep = self._parallelism = parallelism
         if ep > 1 and family.experts is None:
@@ -72,15 +77,13 @@ class _Model:
         self.is_tied = outer.switch("tie_word_embeddings", config.switch("tie_word_embeddings"))
         classes = outer.strings("architectures")
         self.has_lm_head = not classes or classes[0].endswith(("LM", "ForConditionalGeneration"))
-        self._dtype = dtype or _stated_type(outer) or _stated_type(config) or "bf16"
+        self._dtype = dtype or _served_type(_stated_type(outer) or _stated_type(config))
         if self._dtype not in _MODEL_TYPES:
             raise InputError(
                 f"the model's type is {self._dtype}. Pass --dtype bf16, fp16 or fp32: "
                 "quantised types come from its quantization_config."
             )
-        self._quantisation = Quantisation(
-            outer.section("quantization_config") or config.section("quantization_config")
-        )
+        self._quantisation = Quantisation(_quantisation_config(outer, config, folder))
 
     def outcome(self, layer: Layer, prefixes: Iterable[str]) -> Outcome:
         """A module's full name starts with any of the `prefixes`."""
@@ -135,7 +138,7 @@ class _Model:
         if layer.activation not in _GATES:
             raise UnsupportedError(f"a gate with {layer.activation} is not supported.")
         if self._dtype == "fp32":
-            raise UnsupportedError("fp32 is not supported. Pass --dtype bf16, as a server would.")
+            raise UnsupportedError("fp32 is not supported.")
         intermediate = layer.intermediate
         if scheme.weights == "mxfp4":
             intermediate = round_up(intermediate, SMALLEST_GROUP)  # As vLLM pads each shard.
@@ -166,6 +169,25 @@ class _Model:
                 f"--tp {self._parallelism.tp} leaves each GPU a size of {size}, which is no "
                 f"multiple of the {block} weights that share a scale.{advice}"
             )
+
+
+def _quantisation_config(outer: Config, text: Config, folder: Path | None) -> Config | None:
+    """Early releases of compressed-tensors wrote theirs as `compression_config`."""
+    name = "quantization_config"
+    if found := outer.section(name) or text.section(name) or outer.section("compression_config"):
+        return found
+    for file in _QUANTISATION_FILES:
+        if folder and (folder / file).is_file():
+            raise InputError(
+                f"the model's quantisation is in {file}, which cktune does not read. Copy "
+                f"config.json to another folder, and state it there as a {name}."
+            )
+    return None
+
+
+def _served_type(stored: str | None) -> str:
+    """A server runs an fp32 checkpoint in 16 bits, unless it is told otherwise."""
+    return "bf16" if stored is None or stored == "fp32" else stored
 
 
 def _stated_type(config: Config) -> str | None:
