@@ -174,11 +174,14 @@ def trend_of(runs: Sequence[Observation], risk: float) -> Trend:
     changes |= _steps_at_links(stretches, noises, chain.steps, chain.unlinked, risk)
     variance = chain.variance + (_variance_of_change(base, noise) if base[0] != base[-1] else 0)
     verdict = _verdict(chain.fitted[-1] + base[-1] - base[0], math.sqrt(variance))
-    if verdict is Verdict.SAME and abs(sum(changes.values())) >= _LARGEST_SAME:
-        verdict = Verdict.UNSURE  # The noise of many links may hide the steps in the sum.
+    corrected = chain.corrected + base
+    # Among few or noisy runs the fit stays level, and many links' noise can cancel a step.
+    hints = _between_halves(corrected), sum(changes.values())
+    if verdict is Verdict.SAME and max(map(abs, hints)) >= _LARGEST_SAME:
+        verdict = Verdict.UNSURE
     return Trend(
         runs,
-        corrected_us=np.exp(chain.corrected + base).tolist(),
+        corrected_us=np.exp(corrected).tolist(),
         fitted_us=np.exp(chain.fitted + base).tolist(),
         first_us=math.exp(base[0]),
         steps=[
@@ -232,6 +235,11 @@ def _variance_of_change(levels: Values, noise: float) -> float:
     is_line = len(set(levels)) == len(levels)
     runs = [max(1, len(levels) / 6) if is_line else np.sum(levels == levels[at]) for at in (0, -1)]
     return float(noise**2 * (1 / runs[0] + 1 / runs[1]))
+
+
+def _between_halves(values: Values) -> float:
+    half = len(values) // 2
+    return float(np.median(values[half:]) - np.median(values[:half])) if half else 0.0
 
 
 def _verdict(change: float, deviation: float) -> Verdict:

@@ -94,7 +94,7 @@ def test_in_records_the_vendor_library_tells_the_machine_from_the_kernel(capsys,
     assert found["change"] == pytest.approx(0.04)
 
 
-def test_two_runs_whose_own_samples_scatter_prove_no_change(capsys, tmp_path):
+def test_two_runs_whose_own_samples_scatter_prove_nothing(capsys, tmp_path):
     verdicts = []
     for folder, spread in ((tmp_path / "steady", 0), (tmp_path / "busy", 0.1)):
         for run, time in enumerate((100, 115)):
@@ -103,7 +103,7 @@ def test_two_runs_whose_own_samples_scatter_prove_no_change(capsys, tmp_path):
             own = (replace(made.best, samples_us=samples),)
             RecordWriter(folder).append(replace(made, measurements=own, timestamp=moment(run)))
         verdicts += [found["verdict"] for found in results(capsys, folder)]
-    assert verdicts == ["slower", "same"]
+    assert verdicts == ["slower", "unsure"]
 
 
 @pytest.mark.parametrize(
