@@ -13,6 +13,7 @@ from cktune.cli.paths import kernel_files
 from cktune.cli.running import kernel_choice
 from cktune.errors import InputError
 from cktune.outputs import FileKind, check_outputs
+from cktune.wording import counted
 
 if TYPE_CHECKING:
     from cktune.kernels.candidate import Candidate
@@ -97,7 +98,7 @@ def list_kernels(
         for row in rows
     )
     print("".join(f"{line}\n" for line in lines), end="")
-    return note(f"{len(rows)} {kind} kernels for {target}.")
+    return note(f"{counted(len(rows), f'{kind} kernel')} for {target}.")
 
 
 def _of_providers(

@@ -74,7 +74,8 @@ def fit(
         facts = {"path": str(output), "device": vars(device), "problems": len(timings)}
         quality = model.quality and model.quality._asdict()
         return show_json(facts | {"kernels": sorted(library), "held_out": quality})
-    print(f"Fitted {len(library):,} kernels on {len(timings):,} problems for {device}: {output}")
+    kernels, problems = counted(len(library), "kernel"), counted(len(timings), "problem")
+    print(f"Fitted {kernels} on {problems} for {device}: {output}")
     if not (held := model.quality):
         return print("It takes several (N, K) to judge it on held-out shapes.")
     if held.unmeasured:

@@ -1,4 +1,4 @@
-"""Kernel sets: named lists of declarations, from Python, TOML or tile_engine's JSON."""
+"""Kernel sets: named lists of declarations, from Python, TOML or Composable Kernel's JSON."""
 
 import contextlib
 import json
@@ -15,7 +15,7 @@ from typing import Any, Self
 
 from cktune.errors import InputError, unknown_name
 from cktune.files import parsing, read_text, shipped
-from cktune.kernels import tile_engine
+from cktune.kernels import ck_registry, tile_engine
 from cktune.kernels.builders import Algorithm, Signature, pattern_of
 from cktune.kernels.key import KernelKey
 from cktune.kernels.patterns import ANY, Pattern, expand, legal_keys, op_of, read_alternatives
@@ -226,7 +226,11 @@ def _for_each_op(fields: dict[str, Any]) -> list[dict[str, Any]]:
 def _read_json(path: Path) -> KernelSet:
     text = read_text(path)
     with parsing(path, "tile_engine configuration"):
-        config = _normalised(json.loads(text))
+        document = json.loads(text)
+        config = _normalised(document)
+    if {"metadata", "kernels"} <= config.keys():
+        return _read_ck_registry(document, path)
+    with parsing(path, "tile_engine configuration"):
         kernel_set = KernelSet(str(config.get("kernel_set_name", path.stem)))
         config = _tidied(config)
         kernel_set._declare(
@@ -234,6 +238,17 @@ def _read_json(path: Path) -> KernelSet:
             tile_engine.read_targets(config, path),
             borrowed=True,
         )
+    return kernel_set
+
+
+def _read_ck_registry(document: dict[str, Any], path: Path) -> KernelSet:
+    kernel_set = KernelSet(path.stem)
+    with parsing(path, "registry export of CK"):
+        if not ck_registry.is_ck_export(document):
+            raise InputError("cktune wrote it. Name the kernel set that it came from.")
+        for kernel in ck_registry.read_kernels(document):
+            pattern = {name: (value,) for name, value in kernel.key.fields.items()}
+            kernel_set._declare(pattern, kernel.arch)
     return kernel_set
 
 

@@ -55,6 +55,11 @@ def test_cks_own_export_is_read():
     assert [each.key for each in Registry.from_json(registry.export_json())] == [kernel.key]
 
 
+def test_cks_own_export_is_a_kernel_set(capsys):
+    done = cli(capsys, "list", "--set", EXPORT, "--arch=gfx942")
+    assert (done.out.split(), done.err.strip()) == ([ID], "1 gemm kernel for gfx942.")
+
+
 def test_pads_come_from_the_identifier_or_the_name_and_types_from_the_signature():
     unpadded = ID.replace("True_True_True", "False_True_False")
     early = changed("128x256x64_1x4x1_16x16x32_nopers", f"gemm_{unpadded}")
