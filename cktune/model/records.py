@@ -70,7 +70,9 @@ class Environment:
 @lru_cache(64)
 def _environment(name: str, arch: str, units: int, *versions: Any) -> Environment:
     """Records share theirs, which saves time and memory."""
-    return Environment(DeviceModel(name, architecture(arch).name, units), *versions)
+    if not all(isinstance(text, str | None) for text in (name, *versions)):
+        raise InputError("its device's name and its versions must be strings.")
+    return Environment(DeviceModel(name, architecture(arch).name, int(units)), *versions)
 
 
 @dataclass(frozen=True)

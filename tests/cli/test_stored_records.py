@@ -62,8 +62,9 @@ def store(folder, *records):
         line(record(), count="many"),
         line(record()).replace(b"[10.0,", b'["10.0",'),
         line(record()).replace(b"[10.0,", b"[NaN,"),
+        line(record()).replace(b'"NumPy"', b"1"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_a_damaged_line_costs_only_itself_and_is_named(tmp_path, damage):
     (tmp_path / "a.jsonl").write_bytes(line(record(1)) + damage + line(record(2)))
