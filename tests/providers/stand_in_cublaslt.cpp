@@ -1,4 +1,4 @@
-// A stand-in for cuBLASLt that computes fp32, bf16 and block-scaled fp8 products in host memory,
+// A stand-in for cuBLASLt that computes fp32, bf16 and scaled fp8 products in host memory,
 // column-major as the library is. It refuses an attribute whose number or size is not that of CUDA
 // 13's cublasLt.h.
 //
@@ -17,14 +17,22 @@ constexpr int kSuccess = 0, kInvalid = 7, kNotSupported = 15;
 constexpr int kFp32 = 0, kBf16 = 14, kFp8 = 28, kAlgorithm = 66;
 using Sizes = std::map<int, size_t>;
 
-const Sizes kDescSizes = {{3, 4},  {4, 4},  {7, 4},  {8, 8}, {17, 8},
-                          {18, 8}, {26, 4}, {31, 4}, {32, 4}};
+const Sizes kDescSizes = {{3, 4},  {4, 4},  {7, 4},  {8, 8},  {17, 8},
+                          {18, 8}, {20, 8}, {26, 4}, {31, 4}, {32, 4}};
 const Sizes kLayoutSizes = {{5, 4}, {6, 8}};
 const Sizes kPreferenceSizes = {{1, 8}, {5, 4}, {6, 4}, {7, 4}, {8, 4}};
 const Sizes kConfigSizes = {{0, 4}, {1, 4}, {2, 4}, {3, 4}, {4, 4}, {5, 4}, {6, 4}, {7, 2}, {8, 2}};
 
 bool fits(const Sizes& sizes, int attribute, size_t size) {
   return sizes.count(attribute) && sizes.at(attribute) == size;
+}
+
+// To nearest even, and saturating.
+uint8_t nearest_fp8(float value) {
+  const float size = std::fmin(std::fabs(value), 448);
+  const int exponent = size < 0x1p-6f ? -6 : std::ilogb(size);
+  const int code = 8 * (exponent + 6) + std::lrint(std::ldexp(size, 3 - exponent));
+  return std::signbit(value) << 7 | code;
 }
 
 struct Object {
@@ -60,6 +68,8 @@ struct Object {
     std::memcpy(&bits, &value, 4);
     if (type == kFp32) {
       static_cast<float*>(data)[index] = value;
+    } else if (type == kFp8) {
+      static_cast<uint8_t*>(data)[index] = nearest_fp8(value);
     } else {
       static_cast<uint16_t*>(data)[index] = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
     }
@@ -88,12 +98,18 @@ struct Result {
 };
 static_assert(sizeof(Result) == 96);
 
+float tensor_scale(const Object* desc, int pointer) {
+  const auto* scale = reinterpret_cast<const float*>(desc->get(pointer));
+  return scale ? *scale : 1;
+}
+
 // VEC128_32F has the lines contiguous. BLK128x128_32F has K's blocks, padded to a multiple of 4.
 float block_scale(const Object* desc, int pointer, int mode, int64_t line, int64_t lines, int64_t p,
                   int64_t k) {
   const auto* scales = reinterpret_cast<const float*>(desc->get(pointer));
   if (desc->get(mode) == 4) return scales[p / 128 * lines + line];
-  return desc->get(mode) == 5 ? scales[line / 128 * ((k + 511) / 512 * 4) + p / 128] : 1;
+  if (desc->get(mode) == 5) return scales[line / 128 * ((k + 511) / 512 * 4) + p / 128];
+  return tensor_scale(desc, pointer);
 }
 
 int create(Object** object) {
@@ -177,8 +193,8 @@ int cublasLtMatmulAlgoCheck(Object*, Object* desc, Object* a, Object* b, Object*
   const bool a_transposed = desc->get(3), b_transposed = desc->get(4);
   if ((a_transposed ? a->columns : a->rows) != c->rows) return kInvalid;
   if ((b_transposed ? b->rows : b->columns) != c->columns) return kInvalid;
-  const bool is_block_scaled = a->type == kFp8 && desc->get(31) >= 4;
-  if ((a->type != c->type && !is_block_scaled) || (c->type != kFp32 && c->type != kBf16))
+  const bool is_scaled = a->type == kFp8 && desc->get(17) && desc->get(31) != 3;
+  if ((a->type != c->type && !is_scaled) || (c->type != kFp32 && c->type != kBf16))
     return kNotSupported;
   if (algo->tile() != 15 && algo->tile() != 20 && algo->tile() != 23) return kNotSupported;
   if ((algo->splits() > 1) != (algo->reduction() != 0)) return kNotSupported;
@@ -204,9 +220,12 @@ int cublasLtMatmulAlgoGetHeuristic(Object* handle, Object* desc, Object* a, Obje
 
 int cublasLtMatmul(Object*, Object* desc, const float* alpha, const void* a_data, Object* a,
                    const void* b_data, Object* b, const float* beta, const void* c_data, Object* c,
-                   void* d_data, Object*, const Algo* algo, void* workspace, size_t workspace_bytes,
-                   void*) {
+                   void* d_data, Object* d, const Algo* algo, void* workspace,
+                   size_t workspace_bytes, void*) {
   if (algo->splits() > 1 && (!workspace || workspace_bytes < 1024)) return kInvalid;
+  // In place, C and D must be described alike. C may be null only if it is not read.
+  if (c_data == d_data && c->type != d->type) return kInvalid;
+  if (!c_data && *beta != 0) return kInvalid;
   if (algo->tile() == 20 || algo->splits() > 1) usleep(2000);
   const bool a_transposed = desc->get(3), b_transposed = desc->get(4);
   const int64_t epilogue = desc->get(7), k = a_transposed ? a->rows : a->columns;
@@ -229,7 +248,7 @@ int cublasLtMatmul(Object*, Object* desc, const float* alpha, const void* a_data
         if (epilogue & 4) x += c->load(bias, i);
         if (epilogue & 2) x = std::fmax(x, 0);
         if (epilogue & 32) x *= (1 + std::tanh(0.79788456f * (x + 0.044715f * x * x * x))) / 2;
-        c->store(d_data, in_c, x);
+        d->store(d_data, in_c, x * tensor_scale(desc, 20));
       }
     }
   }

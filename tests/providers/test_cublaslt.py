@@ -50,6 +50,7 @@ def provider(library):
         Problem(5, 9, 40, "bf16", epilogue="relu(acc + bias)", beta=1, batch=2),
         Problem(5, 9, 40, "fp32", epilogue="fast_gelu(acc)"),
         Problem(4, 140, 500, "fp8", out_dtype="bf16", scale="block", epilogue="acc + bias"),
+        Problem(5, 16, 48, "fp8", out_dtype="fp8", scale="tensor"),
     ],
     ids=str,
 )
@@ -95,6 +96,7 @@ def test_what_it_cannot_run_is_declined_with_the_reason(provider):
     ("fields", "reason"),
     [
         ({"scale_order": "kk"}, "only in scale_order mk"),
+        ({"out_dtype": "fp8", "scale": "none", "beta": 1}, "beta must be 0"),
         ({"m": 6}, "multiples of 4"),
         ({"k": 640}, "multiples of 4"),
         ({"dtype": "int8", "scale": "row"}, "only for fp8"),

@@ -72,6 +72,8 @@ class Matmul:
         else:
             self._scalars = [c_float(problem.alpha), c_float(problem.beta)]
 
+        self._writes_in_place = old_c.dtype is c.dtype
+
         operation = self._operation = Descriptor(library, "MatmulDesc", *self._types[:2])
         operation.set(MatmulDesc.TRANSA, c_int(not b.row_major))
         operation.set(MatmulDesc.TRANSB, c_int(not a.row_major))
@@ -165,6 +167,8 @@ class Matmul:
         a, b, c, workspace = map(c_void_p, addresses[:4])
         alpha, beta = self._scalars
         b_layout, a_layout, old_c_layout, c_layout = self._layouts
+        # The library refuses one address for two types. Beta is then 0, so it reads no old C.
+        old_c = c if self._writes_in_place else None
         with self._device.activated():
             self._library.call(
                 "Matmul",
@@ -176,7 +180,7 @@ class Matmul:
                 a,
                 a_layout,
                 byref(beta),
-                c,
+                old_c,
                 old_c_layout,
                 c,
                 c_layout,

@@ -113,6 +113,8 @@ def _why_not_expressible(problem: AnyProblem) -> str | None:
         return "cuBLASLt fuses only a bias, and then relu or fast_gelu"
     if not all(matrix.dtype in bindings.DATA_TYPES for matrix in problem.matrices):
         return "cuBLASLt does not have these types"
+    if problem.reads_result and problem.out_dtype.is_float8:
+        return "cuBLASLt cannot add to an 8-bit C, so beta must be 0"
     return _why_not_scales(problem) or why_not_scalars(problem)
 
 
