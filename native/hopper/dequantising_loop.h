@@ -6,8 +6,9 @@ namespace hopper {
 
 // A stage's wgmmas go in batches of four. wgmma reads its registers asynchronously, so there are
 // two sets: one batch is dequantised while the one before it is in flight. `issued` is called when
-// the last has been.
-template <class Config, class Scheduler, class Issued>
+// the last has been. Without kOverlapSteps, a step's last batch finishes before the next step
+// starts, which lets ptxas share the batches' registers among a kernel's several loops.
+template <class Config, bool kOverlapSteps = true, class Scheduler, class Issued>
 CKTUNE_INLINE void multiply_dequantising(Accumulators<Config>& sums, const Scheduler& scheduler,
                                          StageRing<Config>& ring, WarpgroupOffset<Config> offset,
                                          int steps, Issued issued) {
@@ -49,6 +50,7 @@ CKTUNE_INLINE void multiply_dequantising(Accumulators<Config>& sums, const Sched
       wgmma_wait<1>();
       if (first == 0 && step > 0) release_stage<Config>(previous, scheduler);
     }
+    if constexpr (!kOverlapSteps) wgmma_wait<0>();
     previous = ring.empty();
     ring.advance();
   }

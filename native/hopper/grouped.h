@@ -130,7 +130,8 @@ struct GroupedProduct {
     const WarpgroupOffset<Own> offset(consumer);
     Accumulators<Own> sums;
     if constexpr (Config::kWeightBits) {
-      multiply_dequantising<Own>(sums, scheduler, own_ring, offset, steps(), issued);
+      constexpr bool kOverlapSteps = Own::kWgmmaN >= Config::kNarrowestOverlapping;
+      multiply_dequantising<Own, kOverlapSteps>(sums, scheduler, own_ring, offset, steps(), issued);
     } else {
       multiply<Own>(sums, scheduler, own_ring, offset, steps(), issued);
     }

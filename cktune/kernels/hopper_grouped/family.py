@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from itertools import product
 
 from cktune.kernels.common import spell_instance
+from cktune.kernels.experts import samples
 from cktune.kernels.experts.gate import gate_function
 from cktune.kernels.family import Family, Fields, Knob, SelfTest
 from cktune.kernels.hopper.config import struct_of
@@ -88,6 +89,9 @@ class HopperGrouped(Family[GroupedAlgorithm, EitherProblem]):
     def self_test(self, op: str) -> SelfTest:
         return SelfTest(f"hopper {op}", 3)
 
+    def self_test_problems(self, key: GroupedKey) -> Sequence[EitherProblem]:
+        return samples.self_test_problems(key)
+
     def traits(self, key: GroupedKey) -> Mapping[str, str]:
         geometry = Geometry(key)
         sharing = "taking tiles in turn" if geometry.pingpong else "sharing each tile"
@@ -147,6 +151,7 @@ def _choices_struct(geometry: Geometry, problem: EitherProblem) -> str:
         "kDependentLaunch": geometry.dependent,
         "kReleaseEarly": geometry.key.algorithm.dependent_launch is DependentLaunch.EARLY,
         "kWidthStep": geometry.width_step,
+        "kNarrowestOverlapping": geometry.overlapping_widths[0],
         "kResident": geometry.resident,
         "kBiased": isinstance(problem, MoeProblem) and problem.bias,
         **(weight_choices(weights) if weights else {}),

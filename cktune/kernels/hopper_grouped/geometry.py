@@ -17,6 +17,8 @@ _SYSTEM_SHARED_BYTES = 1024  # What CUDA keeps for each resident block.
 _UNIT_REGISTERS = 64 << 10
 _STORE_BYTES_PER_MMA = 4096
 _WIDTH_STEPS = 8
+_MOST_REGISTERS, _MOST_REGISTERS_IF_QUANTISED = 240, 216
+_BATCH_REGISTERS = 16  # For the dequantised weights of four wgmmas.
 _TOKENS_OF_ONE_PRODUCER_WARP = 32
 _MOST_TOKENS_IF_QUANTISED = 192  # More would take registers from the consumers to gather them.
 
@@ -77,8 +79,21 @@ class Geometry:
         """About what a consumer thread needs."""
         if not self.quantised:
             return self.accumulators + 48
+        return self._dequantising_registers() + _BATCH_REGISTERS * len(self.overlapping_widths)
+
+    def _dequantising_registers(self) -> int:
         codes = 8 if self.key.signature.b_dtype.is_four_bit else 16
-        return self.accumulators + 64 + self.mmas * codes
+        return self.accumulators + 48 + self.mmas * codes
+
+    @property
+    def overlapping_widths(self) -> list[int]:
+        """The widths whose dequantising loop has a batch in flight from one step to the next.
+
+        ptxas holds that batch's registers for the whole kernel, so two widths cannot share them.
+        The widest loops get those that there is room for.
+        """
+        spare = _MOST_REGISTERS_IF_QUANTISED - self._dequantising_registers()
+        return self.widths[-max(1, spare // _BATCH_REGISTERS) :]
 
     @property
     def widths(self) -> list[int]:
@@ -108,7 +123,9 @@ class Geometry:
             return f"with quantised weights, tile m is at most {_MOST_TOKENS_IF_QUANTISED}"
         if self.depth not in DEPTHS:
             return "tile k must be {}, {} or {}: whole 128-byte swizzled lines".format(*DEPTHS)
-        if self._registers() > (216 if self.quantised else 240):
+        if self._registers() > (
+            _MOST_REGISTERS_IF_QUANTISED if self.quantised else _MOST_REGISTERS
+        ):
             return f"a thread has no room for {self.accumulators} accumulators"
         if self.most_stages < 2:
             return f"two stages of {self.stage_bytes >> 10} KiB do not fit in shared memory"
