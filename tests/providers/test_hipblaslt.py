@@ -139,7 +139,7 @@ def test_the_fastest_right_solution_is_ranked_dispatched_gated_exported_and_goes
     # The new build has the same indices, each for another kernel.
     monkeypatch.setenv("STAND_IN_REVISION", "dabb6df2b9")
     selection = Dispatcher.from_ranking(ranking).explain(problem)
-    assert selection.kernel is None  # cktune has no fp8 kernel for a CPU.
+    assert "_dequantise_" in selection.kernel.id  # cktune's own fp8 kernel takes over.
     assert "another version of hipblaslt" in dict(selection.skipped)[FASTEST]
     assert cli(capsys, "gate", "check", baseline, *options).code == 4
     fastest_now = WRONG

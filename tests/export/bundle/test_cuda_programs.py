@@ -76,9 +76,9 @@ def test_every_cuda_launch_is_the_one_that_python_makes(ask, cuda_bundle, driver
 
 
 def test_an_expert_layers_launches_are_those_that_python_makes(ask_by_name, driver, tmp_path):
-    """With the untuned pick for 4-bit experts, its tensor maps and its repacking."""
+    """With the untuned pick for gpt-oss's 4-bit experts, its tensor maps and its repacking."""
     pytest.importorskip("cuda.bindings", reason="needs the nvidia extra")
-    problem = MoeProblem(16, 32, 8, 512, 256, b_dtype="mxfp4", gate="clamped", bias=True)
+    problem = MoeProblem(16, 32, 4, 2880, 2880, b_dtype="mxfp4", gate="clamped", bias=True)
     kernel = Selector(None, "sm90").select(problem, None, libraries=False).kernel
     ranking = ranking_of(Ranking.load(TUNED).device, {problem: [kernel.id]}, [kernel])
     bundle = export(ranking, tmp_path / "bundle", every_m=1)
