@@ -25,6 +25,7 @@ from cktune.kernels.key import UNIT, DependentLaunch, Shape
 from cktune.model.arch import Architecture, architecture
 from cktune.model.operation_registry import operation_named
 from cktune.model.plan import Alignments, LaunchPlan, ceil_div
+from cktune.model.routed_problem import RoutedProblem
 from cktune.model.source import Source
 from cktune.model.types import DataType, Layout
 from cktune.ops.grouped import GROUPED
@@ -89,7 +90,7 @@ class HopperGrouped(Family[GroupedAlgorithm, EitherProblem]):
     def self_test(self, op: str) -> SelfTest:
         return SelfTest(f"hopper {op}", 3)
 
-    def self_test_problems(self, key: GroupedKey) -> Sequence[EitherProblem]:
+    def self_test_problems(self, key: GroupedKey) -> Sequence[RoutedProblem]:
         return samples.self_test_problems(key)
 
     def traits(self, key: GroupedKey) -> Mapping[str, str]:
