@@ -169,16 +169,21 @@ class Log:
             self(f"{what}: FAILED\n{traceback.format_exc(limit=-4)}")
 
 
-def patched_twin(model: nn.Module, ranking: Path, always: bool) -> nn.Module:
-    """A copy on the same weights."""
+def twin_of(model: nn.Module) -> nn.Module:
+    """A copy on the same weights. Both sides are copies, since a copy is a little slower to run."""
     shared = {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())}
+    return copy.deepcopy(model, shared)
+
+
+def patched_twin(model: nn.Module, ranking: Path, always: bool) -> nn.Module:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "No layer of this model can use")  # The other models'.
-        return cktune.torch.patch(copy.deepcopy(model, shared), ranking, always=always)
+        return cktune.torch.patch(twin_of(model), ranking, always=always)
 
 
 def compare(case: Case, patched: nn.Module, graph: bool, device: torch.device, rounds: int) -> str:
-    runs: list[Callable[[], Tensor]] = [partial(case.run, model) for model in (case.model, patched)]
+    sides = twin_of(case.model), patched
+    runs: list[Callable[[], Tensor]] = [partial(case.run, model) for model in sides]
     served: list[int] = []
 
     def counted_run() -> Tensor:

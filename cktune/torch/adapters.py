@@ -1,7 +1,8 @@
 """The kinds of layer that can be patched: their problems, and how each call of one is decided."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self
 
@@ -30,6 +31,21 @@ from cktune.torch.products import LayerProblem, is_quantised
 from cktune.torch.router import Route, Router, router_by_number, tensor_key
 
 MOST_DECISIONS = 1024  # For each layer. A service keeps meeting new sequence lengths.
+ITEMISED_DECLINES = 16
+"""After so many declined calls a layer takes its shortcut, which does not say their problems."""
+
+_FURTHER_CALLS = "further eager calls, which no kernel would speed up"
+
+
+@dataclass(frozen=True, slots=True)
+class Shortcut:
+    """Which of a layer's calls go straight to PyTorch."""
+
+    tally: Tally
+    current_stream: Callable[[], int] | None
+    """Not those in a capture, if this is set. It reads the stream without running Python code."""
+    most_elements: int | None
+    """Not those with a larger input, if this is set."""
 
 
 class Adapter(ABC):
@@ -79,12 +95,15 @@ class ProductAdapter(Adapter):
         self._declined = BoundedCache[Hashable, Tally](MOST_DECISIONS)
         self._served = BoundedCache[Hashable, tuple[int, ...]](MOST_DECISIONS)
         """By the same key, the strides of inputs that are served where autograd is not needed."""
+        self.shortcut: Shortcut | None = None
+        """The layer itself reads this, before it calls `forward`."""
+        self._declines = 0
         self._has_plain_parameters = not any(
             hasattr(type(layer), name) for name in ("weight", "bias")
         )
 
     @abstractmethod
-    def _on_pytorch(
+    def on_pytorch(
         self, layer: nn.Module, x: Tensor, weight: Tensor, bias: Tensor | None
     ) -> Tensor:
         """What the layer does unpatched."""
@@ -102,14 +121,10 @@ class ProductAdapter(Adapter):
 
     def _compiled(self, layer: nn.Module, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """The call as `torch.compile` traces it."""
-        return self._on_pytorch(layer, x, weight, bias)
+        return self.on_pytorch(layer, x, weight, bias)
 
     def forward(self, layer: nn.Module, x: Tensor) -> Tensor:
-        """A call that goes to PyTorch must take no longer than an unpatched layer's.
-
-        So this reads the parameters without `nn.Module.__getattr__`, which saves about as much
-        time as counting the call takes.
-        """
+        """It reads the parameters without `nn.Module.__getattr__`, which takes a microsecond."""
         if is_dynamo_compiling():
             return self._compiled(layer, x, layer.weight, layer.bias)
         parameters = layer._parameters
@@ -122,7 +137,7 @@ class ProductAdapter(Adapter):
         try:
             key: Hashable = x.shape, x.dtype
         except (AttributeError, RuntimeError):  # It is a nested tensor, or no tensor at all.
-            return self._on_pytorch(layer, x, weight, bias)
+            return self.on_pytorch(layer, x, weight, bias)
         if self._modes.eager:
             key = key, torch.is_grad_enabled(), is_autocast_enabled()
         tally = self._declined.get(key)
@@ -135,21 +150,36 @@ class ProductAdapter(Adapter):
         if self._modes.captured and policies.is_capturing(x):
             return self._as_decided(key, layer, x, weight, bias)
         tally.count += 1
-        return self._on_pytorch(layer, x, weight, bias)
+        self._declines += 1
+        if self._declines == ITEMISED_DECLINES:
+            self.shortcut = self._shortcut(x)
+        return self.on_pytorch(layer, x, weight, bias)
+
+    def _shortcut(self, x: Tensor) -> Shortcut | None:
+        most_elements = self._most_declined_elements(x) if self._modes.eager else None
+        if most_elements == 0 or not self._has_plain_parameters:
+            return None
+        tally = router_by_number(self.policy.router).tally(None, None, _FURTHER_CALLS)
+        stream = policies.stream_reader(x) if self._modes.captured else None
+        return Shortcut(tally, stream, most_elements)
+
+    def _most_declined_elements(self, x: Tensor) -> int:
+        """Up to what size the shortcut is taken, where some size is served in eager mode."""
+        return 0
 
     def _as_decided(
         self, key: Hashable, layer: nn.Module, x: Tensor, weight: Tensor, bias: Tensor | None
     ) -> Tensor:
         if reason := why_needs_pytorch(x, weight, bias):
             router_by_number(self.policy.router).count_fallback(reason)
-            return self._on_pytorch(layer, x, weight, bias)
+            return self.on_pytorch(layer, x, weight, bias)
         has_kernels = x.device in self.policy.choices
         capturing = self._modes.captured and has_kernels and policies.is_capturing(x)
         decision = self._decision(layer, x, weight, bias, capturing)
 
         def on_pytorch() -> Tensor:
             decision.declined.count += 1
-            return self._on_pytorch(layer, x, weight, bias)
+            return self.on_pytorch(layer, x, weight, bias)
 
         if race := decision.race:
             if race.kernel_wins is None:
@@ -226,6 +256,10 @@ class LinearAdapter(ProductAdapter):
         for_weight = (problem.m, problem.n) == ((k, n) if k_by_n else (n, k))
         return for_input or (for_weight and problem.layout is not Layout.RCR)
 
+    def _most_declined_elements(self, x: Tensor) -> int:
+        """Times at four times the rows seldom show that a kernel wins."""
+        return int(self._modes.fewest_eager_rows // 4 * x.shape[-1])
+
     @classmethod
     def _is_stored_k_by_n(cls, layer: nn.Module) -> bool:
         weight = layer.weight
@@ -233,7 +267,7 @@ class LinearAdapter(ProductAdapter):
             return False
         return bool(cls._n_by_k(weight).stride(1) > 1)
 
-    def _on_pytorch(
+    def on_pytorch(
         self, layer: nn.Module, x: Tensor, weight: Tensor, bias: Tensor | None
     ) -> Tensor:
         return functional.linear(x, weight, bias)
@@ -254,7 +288,7 @@ class LinearAdapter(ProductAdapter):
             return self._on_kernel(layer, x, weight, bias)
         if is_one_of(x, self._modes.compiled_with_graphs):
             return linear_if_graphed(x, self._n_by_k(weight), bias, self.policy.router)
-        return self._on_pytorch(layer, x, weight, bias)
+        return self.on_pytorch(layer, x, weight, bias)
 
     @staticmethod
     def _n_by_k(weight: Tensor) -> Tensor:
@@ -282,7 +316,7 @@ class TransposedLinearAdapter(LinearAdapter):
     def sizes(cls, layer: nn.Module) -> tuple[int, int]:
         return layer.nf, layer.weight.shape[0]
 
-    def _on_pytorch(
+    def on_pytorch(
         self, layer: nn.Module, x: Tensor, weight: Tensor, bias: Tensor | None
     ) -> Tensor:
         return functional.linear(x, weight.t(), bias)
@@ -314,7 +348,7 @@ class ConvolutionAdapter(ProductAdapter):
             and bool(problem.epilogue) == (layer.bias is not None)
         )
 
-    def _on_pytorch(
+    def on_pytorch(
         self, layer: nn.Module, x: Tensor, weight: Tensor, bias: Tensor | None
     ) -> Tensor:
         return layer._conv_forward(x, weight, bias)

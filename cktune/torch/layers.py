@@ -10,11 +10,13 @@ from functools import cache, partial
 from typing import Any, Self
 
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.utils import parametrize
 
 from cktune.errors import InputError
 from cktune.model.cells import UnsupportedError
+from cktune.torch import policy
 from cktune.torch.adapters import (
     Adapter,
     ConvolutionAdapter,
@@ -70,16 +72,34 @@ class _Patched(nn.Module):  # type: ignore[misc]
 
 class _PatchedTorchLayer(_Patched):
     def forward(self, input: Tensor) -> Tensor:
+        """A call that goes to PyTorch must take no longer than an unpatched layer's.
+
+        Inside a model the processor's caches are cold. Each Python call, and each look at a tensor,
+        then costs half a microsecond. The shortcut wins that back by reading the parameters
+        without `nn.Module.__getattr__`.
+        """
         adapter = self._cktune_adapter
-        return super().forward(input) if adapter is None else adapter.forward(self, input)
+        if adapter is None:
+            return super().forward(input)
+        if is_dynamo_compiling() or (shortcut := adapter.shortcut) is None:
+            return adapter.forward(self, input)
+        stream, most, parameters = shortcut.current_stream, shortcut.most_elements, self._parameters
+        if (
+            (stream and stream() and policy.is_stream_capturing())
+            or (most and (type(input) is not Tensor or input.numel() > most))
+            or "weight" not in parameters  # It has been pruned or normalised since.
+            or "bias" not in parameters
+        ):
+            return adapter.forward(self, input)
+        shortcut.tally.count += 1
+        return adapter.on_pytorch(self, input, parameters["weight"], parameters["bias"])
 
 
-class _PatchedConv1D(_Patched):
+class _PatchedConv1D(_PatchedTorchLayer):
     """Its argument has another name."""
 
     def forward(self, x: Tensor) -> Tensor:
-        adapter = self._cktune_adapter
-        return super().forward(x) if adapter is None else adapter.forward(self, x)
+        return _PatchedTorchLayer.forward(self, x)
 
 
 class _PatchedExperts(_Patched):

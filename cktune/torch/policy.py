@@ -10,6 +10,7 @@ import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from enum import IntEnum
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -32,6 +33,7 @@ _CPU_RACES_PER_DOUBLING = 4
 
 _MAY_LOSE = "PyTorch's own may be faster at this size"
 _TOO_SHORT = "outside a graph, the kernel is too short to pay for its call"
+_NARROW_WIN = "a compute-bound kernel must win by 5%"
 
 CompiledInput = tuple[int, torch.dtype, str]
 """Its rows, its type and its kind of device."""
@@ -61,6 +63,8 @@ class ServableModes:
     """The modes in which any of one layer's calls could be served."""
 
     eager: bool
+    fewest_eager_rows: int
+    """Of the ranked problems that pay in eager mode. Zero where only a race will tell."""
     captured: bool
     compiled: tuple[CompiledInput, ...]
     """The inputs that pay in compiled code."""
@@ -75,7 +79,16 @@ def is_capturing(x: Tensor) -> bool:
     """The default stream cannot be captured, which spares most calls a question to the driver."""
     if not torch._C._cuda_getCurrentRawStream(x.get_device()):
         return False
+    return is_stream_capturing()
+
+
+def is_stream_capturing() -> bool:
     return bool(torch._C._cuda_isCurrentStreamCapturing())
+
+
+def stream_reader(x: Tensor) -> Callable[[], int]:
+    """It gives the current stream of the tensor's device, and runs no Python code."""
+    return partial(torch._C._cuda_getCurrentRawStream, x.get_device())
 
 
 class Policy:
@@ -128,7 +141,8 @@ class Policy:
 
     def servable_modes(self, is_layers: Callable[[LayerProblem], bool]) -> ServableModes:
         """`is_layers` says whether the layer's forward pass can produce a problem."""
-        eager = captured = False
+        captured = False
+        eager_rows: list[int] = []
         compiled: list[CompiledInput] = []
         graphed: list[CompiledInput] = []
         for torch_device, choices in self.choices.items():
@@ -136,14 +150,18 @@ class Policy:
                 if choice.loaded is None or not is_layers(problem):
                     continue
                 if (timing := choice.timing) is None:
-                    eager = eager or not is_gpu(torch_device)
+                    if not is_gpu(torch_device):
+                        eager_rows.append(0)
                 elif timing.kernel_us < timing.pytorch_us:
                     captured = True
-                    eager = eager or pays_outside_a_graph(timing, DIRECT_CALL_US)
+                    if pays_outside_a_graph(timing, DIRECT_CALL_US):
+                        eager_rows.append(problem.load)
                     graphed.append((problem.load, stored_type(problem), torch_device.type))
                     if pays_outside_a_graph(timing, OPERATOR_CALL_US):
                         compiled.append(graphed[-1])
-        return ServableModes(eager, captured, tuple(compiled), tuple(graphed))
+        return ServableModes(
+            bool(eager_rows), min(eager_rows, default=0), captured, tuple(compiled), tuple(graphed)
+        )
 
 
 def pays_outside_a_graph(timing: Timing, host_us: float) -> bool:
@@ -175,6 +193,17 @@ def scaled(timing: Timing, problem: LayerProblem, loaded: Loaded) -> Timing:
     return Timing(problem, timing.kernel_us, timing.pytorch_us * share)
 
 
+def _is_compute_bound(problem: LayerProblem, loaded: Loaded) -> bool:
+    """Such a kernel's lead depends on the GPU's power and on what its neighbours leave in L2.
+
+    Kernels that led by 1% in a ranking have made a model's prefill 4% slower.
+    """
+    roofline = loaded.device.roofline(problem.dtype)
+    if roofline is None:
+        return False
+    return roofline.floor_us(problem.flops, 0) > roofline.floor_us(0, problem.bytes_moved)
+
+
 def _race_key(problem: LayerProblem) -> Hashable:
     """Nearby values of M share a race, or a service with many lengths would race for ever."""
     return layer_of(problem), round(_CPU_RACES_PER_DOUBLING * math.log2(problem.product.m))
@@ -188,7 +217,12 @@ def worth_serving(
     """The choices, with PyTorch in place of each kernel that loses to it or cannot be raced."""
 
     def judged(problem: LayerProblem, choice: Choice, torch_device: torch.device) -> Choice:
-        if choice.loaded is None or choice.timing:
+        if choice.loaded is None:
+            return choice
+        if choice.timing:
+            is_narrow = choice.timing.pytorch_us < LEAST_SPEEDUP * choice.timing.kernel_us
+            if is_narrow and _is_compute_bound(problem, choice.loaded):
+                return replace(choice, loaded=None, with_bias=None, timing=None, reason=_NARROW_WIN)
             return choice
         if not is_gpu(torch_device):  # A layer's first calls are its race.
             return choice if is_forward(problem) else Choice(None, "only forward passes are raced")

@@ -34,7 +34,8 @@ struct GroupedProduct {
   static constexpr bool kReallocateRegisters = Config::kThreads == 384;
   static constexpr int kProducerRegisters = Config::kTileN > 192 ? 56 : 40;
   static constexpr int kConsumerRegisters = (3 * 168 - kProducerRegisters) / 2;
-  static constexpr int kWarpgroupStoreBytes = 2 * GroupedEpilogue<Config>::kBufferBytes;
+  static constexpr int kWarpgroupStoreBytes =
+      Config::kStoreBuffers * GroupedEpilogue<Config>::kBufferBytes;
   static_assert(Config::kEpilogueBytes == Config::kConsumers * kWarpgroupStoreBytes);
   static_assert(Ring::kBytes + Config::kEpilogueBytes + 16 * Config::kStages <=
                 Config::kSharedBytes);

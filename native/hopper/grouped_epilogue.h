@@ -16,7 +16,8 @@ struct GroupedOutput {
   RowOrder order;
 };
 
-// A warpgroup's two buffers. They take turns, so one barrier for each use is enough.
+// A warpgroup's buffers. Two take turns, so that one barrier for each use is enough. There is only
+// one where the second would cost a stage.
 struct StoreBuffers {
   u32 start;
   int barrier;
@@ -112,13 +113,15 @@ struct GroupedEpilogue {
     for (int first = 0; first < Config::kWgmmaN; first += kChunkTokens) {
       if (first >= tile.tokens) break;
       const u32 buffer = buffers.start + buffers.turn * kBufferBytes;
-      buffers.turn ^= 1;
+      if constexpr (Config::kStoreBuffers == 2) buffers.turn ^= 1;
+      u32 matrices[kMmasM][4] = {};
+      CKTUNE_UNROLL
+      for (int mma = 0; mma < kMmasM; ++mma) finish(matrices[mma], sums[mma], bias[mma], first / 8);
+      if constexpr (Config::kStoreBuffers == 1) named_barrier_sync(buffers.barrier, 128);
       CKTUNE_UNROLL
       for (int mma = 0; mma < kMmasM; ++mma) {
-        u32 matrices[4] = {};
-        finish(matrices, sums[mma], bias[mma], first / 8);
         const u32 vector = mma * (kLineVectors / kMmasM) + named_vector;
-        store_four_matrices<true>(buffer + place(named_token, vector), matrices);
+        store_four_matrices<true>(buffer + place(named_token, vector), matrices[mma]);
       }
       named_barrier_sync(buffers.barrier, 128);
       CKTUNE_UNROLL

@@ -43,7 +43,7 @@ FOUR_BIT_GEMMS = cases(
 
 GPT_OSS = {"gate": "clamped", "interleaved": True, "bias": True}
 ROUTED = cases(
-    (grouped("moe", (80, 256, 64)), {"bias": True}),
+    (grouped("moe", (176, 256, 64)), {"bias": True}),
     (grouped("moe", (8, 64, 256), dtype="fp16", stages=2), {"gate": "geglu", "interleaved": True}),
     (grouped("moe", (48, 128, 64), "pingponggather", layout="rrr"), GPT_OSS),
     (grouped("moe", (24, 128, 128), b_dtype="mxfp4"), GPT_OSS),

@@ -136,8 +136,11 @@ def gpu(monkeypatch):
         gpu.outputs.append([call() for call in calls])
         return gpu.race_us
 
+    monkeypatch.setattr(CpuDevice, "roofline", lambda *_: None)
     monkeypatch.setattr(policy, "is_gpu", lambda place: True)
     monkeypatch.setattr(policy, "is_capturing", lambda x: gpu.capturing)
+    monkeypatch.setattr(policy, "is_stream_capturing", lambda: gpu.capturing)
+    monkeypatch.setattr(policy, "stream_reader", lambda x: lambda: int(gpu.capturing))
     monkeypatch.setattr(loading, "_ranked_timing", ranked_timing)
     monkeypatch.setattr(racing, "gpu_microseconds", microseconds)
     torch.compiler.reset()
@@ -184,6 +187,39 @@ def test_a_new_size_that_cannot_pay_outside_a_graph_costs_no_prediction(gpu, mon
         assert not on_kernel(layer, whole(5, K))
     gpu.capturing = True
     assert on_kernel(layer, whole(5, K))
+
+
+def test_after_many_declines_a_layer_still_counts_and_still_serves_a_capture(gpu):
+    from torch.nn.utils import prune
+
+    layer, x = ck.patch(frozen_layer(), timed_ranking(5, 8)), whole(8, K)
+    for _ in range(30):
+        assert torch.equal(layer(x), x @ layer.weight.T)
+    assert taken(layer) == {(PROBLEM, None): 17, (None, None): 13}
+    gpu.capturing = True
+    assert on_kernel(layer, x)
+    gpu.capturing = False
+    prune.l1_unstructured(layer, "weight", 0.5)
+    assert torch.equal(layer(x), x @ layer.weight.T)
+
+
+def test_declining_many_small_calls_does_not_stop_a_large_one_being_served(gpu):
+    layer = ck.patch(frozen_layer(), timed_ranking(1000, 1100))
+    assert not any(on_kernel(layer, whole(1, K)) for _ in range(30))
+    assert (None, None) in taken(layer)
+    assert on_kernel(layer, whole(8, K))
+
+
+@pytest.mark.parametrize(
+    ("flops_per_second", "vendor_us", "served"),
+    [(1e15, 102, True), (1, 102, False), (1, 106, True)],
+)
+def test_a_compute_bound_kernel_needs_a_clear_lead(
+    gpu, monkeypatch, flops_per_second, vendor_us, served
+):
+    monkeypatch.setattr(CpuDevice, "roofline", lambda *_: Roofline(flops_per_second, 1e9))
+    layer, gpu.capturing = ck.patch(frozen_layer(), timed_ranking(100, vendor_us)), True
+    assert on_kernel(layer, whole(8, K)) == served
 
 
 def test_a_second_pass_for_the_bias_was_not_timed(gpu):

@@ -147,6 +147,7 @@ def _choices_struct(geometry: Geometry, problem: EitherProblem) -> str:
         "kPingPong": geometry.pingpong,
         "kStages": geometry.stages,
         "kThreads": geometry.threads,
+        "kStoreBuffers": geometry.store_buffers,
         "kEpilogueBytes": geometry.epilogue_bytes,
         "kSharedBytes": geometry.shared_bytes,
         "kDependentLaunch": geometry.dependent,

@@ -15,7 +15,8 @@ _BARRIER_BYTES = 512
 _MOST_STAGES, _MOST_RESIDENT = 24, 4
 _SYSTEM_SHARED_BYTES = 1024  # What CUDA keeps for each resident block.
 _UNIT_REGISTERS = 64 << 10
-_STORE_BYTES_PER_MMA = 4096
+_STORE_BYTES_PER_MMA = 2048
+_AMPLE_STAGES = 4
 _WIDTH_STEPS = 8
 _MOST_REGISTERS, _MOST_REGISTERS_IF_QUANTISED = 240, 216
 _BATCH_REGISTERS = 16  # For the dequantised weights of four wgmmas.
@@ -60,8 +61,14 @@ class Geometry:
         if self.quantised:
             weight_bytes = reserved_bytes(signature.b_dtype, self.rows)
         self.stage_bytes = weight_bytes + 2 * self.tokens * self.depth
-        self.epilogue_bytes = self.consumers * self.mmas * _STORE_BYTES_PER_MMA
         most_bytes = architecture(key.arch).shared_bytes
+        buffer_bytes = self.consumers * self.mmas * _STORE_BYTES_PER_MMA
+        with_one, with_two = (
+            (most_bytes - _BARRIER_BYTES - buffers * buffer_bytes) // max(self.stage_bytes, 1)
+            for buffers in (1, 2)
+        )
+        self.store_buffers = 1 if with_two < with_one <= _AMPLE_STAGES else 2
+        self.epilogue_bytes = self.store_buffers * buffer_bytes
         fixed_bytes = self.epilogue_bytes + _BARRIER_BYTES
         self.most_stages = min(_MOST_STAGES, (most_bytes - fixed_bytes) // max(self.stage_bytes, 1))
         self.stages = algorithm.stages or self.most_stages
