@@ -2,9 +2,10 @@
 //
 // A warp of their own copies each stage's scales into shared memory with cp.async, and the stage's
 // full barrier counts those copies too. TMA would need M to be a multiple of four, and contiguous.
+// Large tiles use hopper/scale_products.h instead.
 #pragma once
 #include "hopper/extent.h"
-#include "hopper/main_loop.h"
+#include "hopper/stage_ring.h"
 
 namespace hopper {
 
@@ -114,6 +115,7 @@ struct ChunkScales {
 template <class Config>
 struct ScaleReader {
   using Slab = SlabScales<Config>;
+  using Scales = ChunkScales<Config>;
 
   u32 a_offset, b_offset;  // In bytes, for the warpgroup's first wgmma.
 
@@ -150,56 +152,5 @@ struct ScaleReader {
     return scales;
   }
 };
-
-// As multiply_promoting(), with scales. A warpgroup has only the time of the other's wgmmas to
-// promote a chunk and issue the next, so all else is done while its own are running: reading the
-// scales, and making the next stage's descriptors and testing its barrier.
-template <class Config, class Scheduler>
-CKTUNE_INLINE void multiply_block_scaled(Accumulators<Config>& sums, const Scheduler& scheduler,
-                                         StageRing<Config>& ring, const ScaleReader<Config>& reader,
-                                         int consumer, int steps) {
-  using Sum = typename Config::Sum;
-  constexpr int kMmasM = Config::kMmasM;
-  constexpr int kChunks = Stage<Config>::kSlabs * kMmasM;
-  constexpr int kLag = Config::kPromotionBuffers == 2 ? 1 : 0;
-  const WarpgroupOffset<Config> offset(consumer);
-  for_each_group(sums, [](Sum* four, int, int) { four[0] = four[1] = four[2] = four[3] = 0; });
-  MmaAccumulators<Config> buffers[kLag + 1];
-  Stage<Config> stage(ring, offset, false);
-  bool has_landed = false;
-
-  const auto start = [&](int chunk) {
-    start_chunk<Config>(buffers[chunk % (kLag + 1)], stage, chunk, consumer);
-  };
-
-  CKTUNE_NO_UNROLL
-  for (int step = 0; step < steps; ++step) {
-    if (!has_landed) ring.full().wait(ring.phase);
-    const Barrier empty = ring.empty();
-    if constexpr (kLag) start(0);
-    CKTUNE_UNROLL
-    for (int chunk = 0; chunk < kChunks; ++chunk) {
-      const bool is_last = chunk + 1 == kChunks;
-      const ChunkScales<Config> scales = reader.read(ring, chunk % kMmasM, chunk / kMmasM);
-      if (chunk + kLag < kChunks) start(chunk + kLag);
-      if (is_last) {
-        ring.advance();
-        stage = Stage<Config>(ring, offset, false);
-        fence_operand(stage.rows);  // Or the compiler would make them at the top of the loop.
-        fence_operand(stage.columns);
-        has_landed = ring.full().has_passed(ring.phase);
-        wgmma_wait<0>();
-      } else {
-        wgmma_wait<kLag>();
-      }
-      MmaAccumulators<Config>& buffer = buffers[chunk % (kLag + 1)];
-      fence_operand(buffer);
-      if (is_last) release_stage<Config>(empty, scheduler);
-      scales.promote(sums[chunk % kMmasM], buffer);
-      // Without this fence the compiler would put all the FMAs last.
-      if constexpr (kLag) fence_operand(sums[chunk % kMmasM]);
-    }
-  }
-}
 
 }  // namespace hopper

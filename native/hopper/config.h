@@ -47,6 +47,8 @@ struct DefaultChoices {
   // Block scales, as in hopper/block_scales.h. There are none unless they take some bytes.
   static constexpr int kScaleBytes = 0;  // For each stage.
   static constexpr int kScaleSegment = 128;
+  // With hopper/scale_products.h, the most blocks of B that a tile meets. Otherwise zero.
+  static constexpr int kScaleProducts = 0;
 
   // Rows that are quantised weights, as in hopper/weight_blocks.h. RowElement is what they become,
   // and the instruction then takes a Fragment in place of the rows' descriptor.

@@ -114,6 +114,10 @@ struct StagedStore {
   static constexpr int kLine = Config::kSwapped ? 16 : Config::kStoreColumns;
   static constexpr int kLineBytes = kLine * sizeof(Result);
   static constexpr int kWarpBytes = Config::kStoreBuffers * kBufferBytes;
+  static constexpr int kBoxesPerMma = ceil_div(Config::kWgmmaN, Config::kStoreColumns);
+  // With an 8-bit C, storing at once would make the largest tiles spill.
+  static constexpr bool kAtOnce = Config::kScaleProducts && sizeof(Result) > 1 &&
+                                  Config::kStoreBuffers == Config::kMmasM* kBoxesPerMma;
 
   const Output<Config>& c;
   const Extent& extent;
@@ -122,6 +126,9 @@ struct StagedStore {
   Barrier old_landed;
   u32 next = 0, old_phase = 0;
   u32 first_matrix = Config::kBlockScaled ? kept_in_register(swizzled_matrix_offset(0)) : 0;
+
+  // True in the same lane every time, since a lane can wait only for its own stores.
+  CKTUNE_INLINE static bool issues_stores() { return kAtOnce ? elect_one() : lane() == 0; }
 
   CKTUNE_INLINE static u32 swizzled(u32 offset) {
     return offset ^ (offset / 128 % (kLineBytes / 16) * 16);
@@ -243,9 +250,61 @@ struct StagedStore {
     });
   }
 
+  CKTUNE_INLINE void write_box(const Sum* box, u32 buffer, Sum scale) const {
+    CKTUNE_UNROLL
+    for (int column = 0; column < Config::kStoreColumns; column += 16) {
+      const Sum* v = box + column / 2;
+      const Pair pairs[4] = {rounded<Result>(v[0], v[1], scale), rounded<Result>(v[2], v[3], scale),
+                             rounded<Result>(v[4], v[5], scale),
+                             rounded<Result>(v[6], v[7], scale)};
+      if constexpr (sizeof(Result) == 2) {
+        store_four_matrices<Config::kSwapped>(buffer + matrix_offset(column), pairs);
+      } else if constexpr (sizeof(Result) == 1 && !Config::kSwapped) {
+        CKTUNE_UNROLL
+        for (int i = 0; i < 4; ++i) store_element(buffer + sum_offset(column, 2 * i), pairs[i]);
+      } else {
+        CKTUNE_UNROLL
+        for (int i = 0; i < 8; ++i) {
+          store_element(buffer + sum_offset(column, i), pairs[i / 2].at[i % 2]);
+        }
+      }
+    }
+  }
+
+  // Every box has its own buffer, so one wait and one fence serve them all.
+  CKTUNE_INLINE void store_at_once(Accumulators<Config>& sums, WarpOrigin origin) const {
+    const FusedEpilogue<Config> fused(c, extent, origin);
+    const Sum scale = c.result_scale();
+    const auto buffer_of = [&](int mma, int first) {
+      return buffers + (mma * kBoxesPerMma + ceil_div(first, Config::kStoreColumns)) * kBufferBytes;
+    };
+    drain();
+    __syncwarp();
+    bool all_suit_tma = true;
+    for_each_box(sums, origin, [&](Sum* box, Coordinates at, int repeats, int mma, int first) {
+      fused.apply(box + repeats / 2, mma, first + repeats, (Config::kStoreColumns - repeats) / 8);
+      write_box(box, buffer_of(mma, first), scale);
+      all_suit_tma &= suits_tma(at);
+    });
+    fence_for_tma();
+    __syncwarp();
+    if (!all_suit_tma) {
+      for_each_box(sums, origin, [&](Sum*, Coordinates at, int, int mma, int first) {
+        const u32 buffer = buffer_of(mma, first);
+        for_each_element(at, [&](Result& to, u32 at) { to = load_element<Result>(buffer + at); });
+      });
+    } else if (issues_stores()) {
+      for_each_box(sums, origin, [&](Sum*, Coordinates at, int, int mma, int first) {
+        tma_store(map, at, buffer_of(mma, first));
+      });
+      tma_store_commit();
+    }
+  }
+
   CKTUNE_INLINE void store(Accumulators<Config>& sums, WarpOrigin origin) {
     // A convolution has no beta, and needs the registers that it would take.
     if (!kConvolution && c.beta != 0) add_old(sums, origin);
+    if constexpr (kAtOnce) return store_at_once(sums, origin);
     const FusedEpilogue<Config> fused(c, extent, origin);
     const Window window = extent.window(origin.batch);
     const Sum scale = c.result_scale();
@@ -255,24 +314,7 @@ struct StagedStore {
       next = next + 1 == Config::kStoreBuffers ? 0 : next + 1;
       if (lane() == 0) tma_store_wait<Config::kStoreBuffers - 1>();
       __syncwarp();
-      CKTUNE_UNROLL
-      for (int column = 0; column < Config::kStoreColumns; column += 16) {
-        const Sum* v = box + column / 2;
-        const Pair pairs[4] = {
-            rounded<Result>(v[0], v[1], scale), rounded<Result>(v[2], v[3], scale),
-            rounded<Result>(v[4], v[5], scale), rounded<Result>(v[6], v[7], scale)};
-        if constexpr (sizeof(Result) == 2) {
-          store_four_matrices<Config::kSwapped>(buffer + matrix_offset(column), pairs);
-        } else if constexpr (sizeof(Result) == 1 && !Config::kSwapped) {
-          CKTUNE_UNROLL
-          for (int i = 0; i < 4; ++i) store_element(buffer + sum_offset(column, 2 * i), pairs[i]);
-        } else {
-          CKTUNE_UNROLL
-          for (int i = 0; i < 8; ++i) {
-            store_element(buffer + sum_offset(column, i), pairs[i / 2].at[i % 2]);
-          }
-        }
-      }
+      write_box(box, buffer, scale);
       fence_for_tma();
       __syncwarp();
       if constexpr (kPhased) {
@@ -288,7 +330,7 @@ struct StagedStore {
 
   // Shared memory must outlive the stores that read it.
   CKTUNE_INLINE void drain() const {
-    if (lane() == 0) tma_store_wait<0>();
+    if (issues_stores()) tma_store_wait<0>();
   }
 };
 

@@ -4,7 +4,7 @@
 // It puts together the building blocks of this folder. A convolution differs only in its loads.
 #include "common/reflection.h"
 #include "common/relayout.h"
-#include "hopper/block_scales.h"
+#include "hopper/block_scaled_loop.h"
 #include "hopper/dequantising_loop.h"
 #include "hopper/gemm_config.h"
 #include "hopper/packing.h"
@@ -33,7 +33,7 @@ static_assert(StageRing<Config>::kBytes + Config::kEpilogueBytes +
               Config::kSharedBytes);
 
 // 384 threads enter with 168 registers each. ptxas does not check the sum, and a claim beyond it
-// would wait for ever. The warp that loads block scales needs the producers' larger share.
+// would wait for ever. The warps that load block scales need the producers' larger share.
 constexpr bool kReallocateRegisters = Config::kThreads == 384;
 constexpr int kHeldRegisters = 4 * Config::kGroups +
                                4 * Config::kPromotionBuffers * Config::kGroupsPerMma +
@@ -177,7 +177,8 @@ CKTUNE_INLINE void consume(int warp, const Output<Config>& c, const TensorMap& o
     if (Config::kPingPong && second) OrderedBarrier{consumer}.wait();
     Accumulators<Config> sums;
 #if defined(CKTUNE_BLOCK_SCALED)
-    multiply_block_scaled<Config>(sums, scheduler, ring, scale_reader, consumer, item.steps);
+    multiply_block_scaled<Config>(sums, scheduler, ring, scale_reader, consumer, tile.column,
+                                  item.steps);
     signal_other_consumer();
 #else
     if constexpr (Config::kFloat8) {
@@ -246,7 +247,7 @@ gemm(const __grid_constant__ TensorMap row_map, const __grid_constant__ TensorMa
   if (warp == 0) {
     static_assert(Config::kStages <= 32);
     if (threadIdx.x < Config::kStages) {
-      ring.barrier(threadIdx.x).initialise(Config::kBlockScaled ? 1 + 32 : 1);
+      ring.barrier(threadIdx.x).initialise(1 + kScaleArrivals<Config>);
       ring.barrier(Config::kStages + threadIdx.x)
           .initialise(Config::kTileWarps * Config::kMulticastBlocks);
     }
@@ -265,8 +266,9 @@ gemm(const __grid_constant__ TensorMap row_map, const __grid_constant__ TensorMa
     if constexpr (kReallocateRegisters) release_registers<kProducerRegisters>();
 #if defined(CKTUNE_BLOCK_SCALED)
     // It comes first, so that ptxas knows the warp to be converged and uses uniform registers.
-    if (warp == kProducerWarp + 1)
-      load_block_scales(extent.a_scales, extent.b_scales, scheduler, ring);
+    if (warp > kProducerWarp)
+      supply_block_scales(extent.a_scales, extent.b_scales, scheduler, ring,
+                          warp - kProducerWarp - 1);
 #endif
     if (warp == kProducerWarp && elect_one()) produce(row_map, column_map, scheduler, ring);
     if constexpr (kPartialsInRing) {

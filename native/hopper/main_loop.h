@@ -85,16 +85,19 @@ struct OrderedBarrier {
   CKTUNE_INLINE void signal() const { named_barrier_arrive(2 - consumer, 256); }
 };
 
-// Issues the wgmmas of 64 rows of one slab, which overwrite the buffer.
-template <class Config>
+// Issues the wgmmas of 64 rows of one slab, which overwrite the buffer. What `after_first` does
+// neither delays the first of them, nor has to finish before the last.
+template <class Config, class AfterFirst>
 CKTUNE_INLINE void start_chunk(MmaAccumulators<Config>& buffer, const Stage<Config>& stage,
-                               int chunk, int consumer) {
+                               int chunk, int consumer, AfterFirst after_first) {
   if constexpr (Config::kInterwave) OrderedBarrier{consumer}.wait();
   fence_operand(buffer);
   wgmma_fence();
   CKTUNE_UNROLL
-  for (int i = 0; i < 4; ++i)
+  for (int i = 0; i < 4; ++i) {
     stage.multiply(buffer, chunk % Config::kMmasM, chunk / Config::kMmasM * 4 + i, i > 0);
+    if (i == 0) after_first();
+  }
   wgmma_commit();
   if constexpr (Config::kInterwave) OrderedBarrier{consumer}.signal();
 }
@@ -119,7 +122,7 @@ CKTUNE_INLINE void multiply_promoting(Accumulators<Config>& sums, const Schedule
     CKTUNE_UNROLL
     for (int chunk = 0; chunk < kChunks + kLag; ++chunk) {
       if (chunk < kChunks) {
-        start_chunk<Config>(buffers[chunk % (kLag + 1)], stage, chunk, consumer);
+        start_chunk<Config>(buffers[chunk % (kLag + 1)], stage, chunk, consumer, [] {});
       }
       if (const int finished = chunk - kLag; finished >= 0) {
         if (chunk < kChunks) {

@@ -29,6 +29,13 @@ def test_a_block_takes_more_tiles_than_a_warp_has_lanes():
     quantised.assert_exact(kernel, problem, "emu:sm90")
 
 
+def test_a_tile_may_start_at_any_sixteenth_column_of_a_block():
+    kernel, scale, epilogue = CASES[1].values
+    assert kernel.key.algorithm.tile.n == 176  # It meets two or three blocks of B.
+    problem = Problem(9, 8 * 176, 256, **kernel.variant.fields, scale=scale, epilogue=epilogue)
+    quantised.assert_exact(kernel, problem, "emu:sm90")
+
+
 @pytest.mark.usefixtures("nvrtc")
 def test_the_fullest_default_kernels_take_block_scales_without_spilling():
     by_tile = {

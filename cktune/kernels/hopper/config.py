@@ -66,6 +66,7 @@ def _choices(geometry: Geometry) -> dict[str, int | DataType]:
         "kPromotionBuffers": geometry.promotion_buffers,
         "kScaleBytes": geometry.scale_bytes,
         "kScaleSegment": geometry.scale_segment,
+        "kScaleProducts": geometry.scale_products,
         "kStripUnits": geometry.strip_units,
         "kStages": geometry.stages,
         "kAllStages": not algorithm.stages,

@@ -19,6 +19,7 @@ WGMMA_M = 64
 _BARRIER_BYTES = 512
 _MOST_STAGES = 24
 _AMPLE_STAGES = 4
+_FEW_SUMS = 96  # What two consumers can each hold without the registers of the producers.
 _LARGEST_CLUSTER, _LARGEST_SPLIT = 8, 256
 _LARGEST_OWN_PARTIALS = 20 << 10
 _STRIP_ROWS = 2048  # About the square root of what one wave of large tiles covers.
@@ -85,7 +86,7 @@ class Geometry:
         if self.quantised:  # Two batches of dequantised weights, and a stage's codes.
             self.held_sums += 32 + 8 * self.mmas_m
         # A whole producer warpgroup is there only to hand its registers to the consumers.
-        reallocates_registers = self.consumers == 2 and self.held_sums > 96
+        reallocates_registers = self.consumers == 2 and self.held_sums > _FEW_SUMS
         loading_warps = 4 if reallocates_registers else 2 if block_scaled else 1
         self.threads = 128 * self.consumers + 32 * loading_warps
         self.strip_units = max(1, _STRIP_ROWS // (self.rows * self.cluster_rows))
@@ -119,6 +120,7 @@ class Geometry:
     def _lay_out_scales(self) -> None:
         """As native/hopper/block_scales.h does. Tiles must start on multiples of the segment."""
         self.scale_segment, self.scale_bytes, self._held_scales = SCALE_BLOCK, 0, 0
+        self.scale_products = 0
         if not self.block_scaled:
             return
         if self.swap:  # A warp's 16 rows share a scale, and every column has its own.
@@ -130,12 +132,25 @@ class Geometry:
             a_slots, b_lines = self.rows, self.tile_columns
             self._held_scales = 2 * self.columns // self.scale_segment
         slots = a_slots + round_up(b_lines // self.scale_segment, 4)
+        if self._takes_scale_products():
+            latest_start = SCALE_BLOCK - self.scale_segment
+            self.scale_products = ceil_div(latest_start + self.columns, SCALE_BLOCK)
+            slots, self._held_scales = self.scale_products * self.rows, 2 * self.scale_products
         self.scale_bytes = 4 * slots * self.depth // SCALE_BLOCK
+
+    def _takes_scale_products(self) -> bool:
+        """native/hopper/scale_products.h needs a whole producer warpgroup, and steps long enough to
+        hide its loads. It repeats the main loop for each segment of a block, so at most 8 times."""
+        has_idle_warps = self.consumers == 2 and self.accumulators + self.columns // 2 > _FEW_SUMS
+        is_tall = not self.swap and self.warpgroups_n == 1 and self.rows > WGMMA_M
+        return has_idle_warps and is_tall and self.scale_segment >= 16
 
     def _try_narrower_stores(self) -> None:
         """The scales have cost a stage. Store buffers of half the width may win it back."""
         stages, columns = self.stages, self.store_columns
-        if stages < _AMPLE_STAGES and columns > 32:
+        # With the large tiles that take products, three stages leave room to stage all of C.
+        ample = 3 if self.scale_products else _AMPLE_STAGES
+        if stages < ample and columns > 32:
             self.store_columns = columns // 2
             self._lay_out_shared_memory()
             if self.stages == stages:
