@@ -4,13 +4,14 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from cktune import CompileError, GroupedProblem, Kernel, KernelSet, MoeProblem, Problem
+from cktune import CompileError, GroupedProblem, InputError, Kernel, KernelSet, MoeProblem, Problem
 from cktune.kernels.reflection import instance_of, read_instance
 from cktune.measure.compiler_pool import compile_all
 from tests import experts, quantised
 from tests.kernels.hopper_weight_cases import (
     FOUR_BIT_GEMMS,
     ROUTED,
+    four_bit,
     seeded_gemms,
     seeded_routed_problems,
 )
@@ -56,6 +57,15 @@ def test_a_nan_among_fp8_weights_reaches_the_result():
     given["w2"].reshape(16, 8)[5, 3] = ml_dtypes.float8_e4m3fn("nan")
     experts.run(routed_kernel("moe", "fp8"), problem, given, "emu:sm90")
     assert np.flatnonzero(np.isnan(given["y"].astype(float))).tolist() == [5]
+
+
+@pytest.mark.parametrize(
+    ("n", "fields"), [(256, {"wave": "1x2x1"}), (128, {"pipeline": "pingpong"})]
+)
+def test_four_bit_tiles_whose_wgmmas_ptxas_would_serialise_are_refused(n, fields):
+    four_bit((144, n, 128), **fields)
+    with pytest.raises(InputError, match="200 accumulators, and has room for 192"):
+        four_bit((152, n, 128), **fields)
 
 
 def test_every_kernel_shares_one_copy_of_the_weights():

@@ -165,11 +165,13 @@ class Geometry:
         return self._partials_violation()
 
     def _room_for_sums(self) -> int:
-        """What a thread can hold, beside all else, before ptxas spills."""
+        """What a thread can hold, beside all else, before ptxas spills or serialises the wgmmas."""
         signature = self.key.signature
         if self.consumers == 3:
             return 88 if self.key.algorithm.stream_k or signature.dtype.is_float8 else 96
-        return 208 if signature.out_dtype.size <= 2 else 176
+        if signature.out_dtype.size > 2:
+            return 176
+        return 192 if self.quantised and self.consumers == 2 else 208
 
     def _lay_out_shared_memory(self) -> None:
         """Stages come first. Whatever they leave deepens the epilogue's ring of store buffers."""
