@@ -8,8 +8,18 @@ from pathlib import Path
 from cktune.compile import cache
 from cktune.compile.amd_metadata import kernel_metadata
 from cktune.measure.spacer import spacer_source
+from cktune.model.source import Source
 from cktune.verify.checks import checks_source
 from tests.amd import ROCM
+from tests.support import CPU
+
+
+_SPACER_TWIN = """
+#pragma GCC visibility push(default)
+extern "C" const char* cktune_spacer(void* const*, const void*) { return nullptr; }
+extern "C" const char* cktune_flush_cache(void* const*, const void*) { return nullptr; }
+"""
+"""Timing launches thousands of spacers, which would take the emulator most of a minute."""
 
 
 def build(folder, *flags):
@@ -48,5 +58,6 @@ def add_twin(folder, source, twin):
 
 def add_emulated_twins(folder, problem, arch, *sources):
     """For these sources, and for the kernels that verify and time the problem."""
-    for source in (*sources, checks_source(problem, arch), spacer_source(arch)):
+    for source in (*sources, checks_source(problem, arch)):
         add_twin(folder, source, cache.compiled(dataclasses.replace(source, arch=f"emu:{arch}")))
+    add_twin(folder, spacer_source(arch), cache.compiled(Source(_SPACER_TWIN, CPU)))
