@@ -7,6 +7,7 @@ import pytest
 
 from cktune import CompileError, DeviceError, Kernel, KernelKeyBuilder, KernelSet, Problem
 from cktune.compile.compilers import compiler_for, judge_ptxas_log
+from cktune.kernels.hopper_grouped.geometry import GroupedAlgorithm
 from cktune.kernels.reflection import instance_of, read_instance
 from cktune.measure.compiler_pool import compile_all
 from cktune.model.plan import ALIGNED, LaunchPlan, Slot
@@ -34,12 +35,14 @@ def hopper(*tile, **fields):
 
 def test_kernels_compile_with_no_spill_and_no_c75xx_message(nvrtc):
     """The sample reaches for the limits, where some spill. Of the shipped kernels, these have the
-    most sums to hold, and the static gate has all of one type and layout."""
+    most sums to hold, and the static gate has all of one type and layout. The grouped family's
+    are slow to compile, and test_hopper_weights.py has the fullest of them."""
     shipped = {
         (key.variant, key.algorithm.pipeline, key.algorithm.tile): key
         for key in KernelSet.load("default").expand("sm90")
         if key.id.startswith(("bf16", "fp8_rcr"))
         and key.algorithm.tile.m * key.algorithm.tile.n >= 128 * 192
+        and not isinstance(key.algorithm, GroupedAlgorithm)
     }.values()
     kernels = [Kernel(key) for key in {*shipped, *sample_keys(48)}]
     results = compile_all([kernel.source() for kernel in kernels], lambda *_: None)

@@ -5,11 +5,13 @@ import numpy as np
 import pytest
 
 from cktune import CompileError, GroupedProblem, InputError, Kernel, KernelSet, MoeProblem, Problem
+from cktune.kernels.hopper_grouped.geometry import GroupedPipeline
 from cktune.kernels.reflection import instance_of, read_instance
 from cktune.measure.compiler_pool import compile_all
 from tests import experts, quantised
 from tests.kernels.hopper_weight_cases import (
     FOUR_BIT_GEMMS,
+    GPT_OSS,
     ROUTED,
     four_bit,
     seeded_gemms,
@@ -78,21 +80,41 @@ def test_every_kernel_shares_one_copy_of_the_weights():
     assert size == sum(problem.operand(name).touched_bytes for name in ("b", "scale_b"))
 
 
+def fullest_default_kernels(problem):
+    """One for each tile that no other tile of its pipeline contains."""
+    keys = KernelSet.load("default").narrowed("sm90", problem.variant)
+    by_tile = {
+        (key.algorithm.pipeline, key.algorithm.tile.m, key.algorithm.tile.n): key
+        for key in keys
+        if key.algorithm.pipeline in ("tma", *GroupedPipeline)
+    }
+
+    def tiles_containing(pipeline, m, n):
+        return sum(x[0] == pipeline and x[1] >= m and x[2] >= n for x in by_tile)
+
+    return [Kernel(key) for tile, key in by_tile.items() if tiles_containing(*tile) == 1]
+
+
 @pytest.mark.usefixtures("nvrtc")
 @pytest.mark.parametrize(
     "problem",
     [
         Problem(4096, 4096, 4096, "bf16", b_dtype="int4", group_size=32, zero_point=True),
-        MoeProblem(4096, 8, 2, 4096, 4096, bias=True),
-        MoeProblem(4096, 8, 2, 4096, 4096, b_dtype="mxfp4"),
+        GroupedProblem(4096, 4096, 4096, 8, "bf16"),
+        GroupedProblem(4096, 4096, 4096, 8, "bf16", b_dtype="fp8"),
+        MoeProblem(4096, 8, 2, 4096, 4096, layout="rrr", **GPT_OSS),
+        MoeProblem(4096, 8, 2, 4096, 4096, b_dtype="mxfp4", **GPT_OSS),
+        MoeProblem(4096, 8, 2, 4096, 4096, b_dtype="int4", group_size=32, zero_point=True),
     ],
     ids=str,
 )
-def test_the_fullest_default_kernel_does_not_spill(problem):
-    keys = KernelSet.load("default").narrowed("sm90", problem.variant)
-    own = (key for key in keys if key.algorithm.pipeline in ("tma", "tmagather"))
-    kernel = Kernel(max(own, key=lambda key: key.algorithm.tile.m * key.algorithm.tile.n))
-    (code,) = compile_all([kernel.source(problem)], lambda *_: None).values()
-    assert not isinstance(code, CompileError), f"{kernel.id}: {code}"
-    assert (code.resources.spills, code.resources.registers) == (0, 168), kernel.id
-    assert read_instance(code) == instance_of(kernel.key)
+def test_the_fullest_default_kernels_do_not_spill(problem):
+    """With the weights and epilogues that take the most registers."""
+    kernels = fullest_default_kernels(problem)
+    assert len(kernels) >= 2
+    compiled = compile_all([kernel.source(problem) for kernel in kernels], lambda *_: None)
+    for kernel in kernels:
+        code = compiled[kernel.source(problem)]
+        assert not isinstance(code, CompileError), f"{kernel.id}: {code}"
+        assert (code.resources.spills, code.resources.registers) == (0, 168), kernel.id
+        assert read_instance(code) == instance_of(kernel.key)
