@@ -5,6 +5,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from cktune import Registry, host
+from cktune.measure.rounds import WARM_UP_SECONDS
+from cktune.model.records import Stage
 from cktune.runtime.discovery import open_device
 from tests.support import RELEASED, python
 from tests.tile_engine_results import HEADER, tile_engine_row
@@ -39,6 +41,8 @@ def pytest_cmdline_main(config):
         config.option.numprocesses = "auto"
         if config.option.dist == "no":
             config.option.dist = "loadfile"  # A file's tests share fixtures that are slow to make.
+            # By default the files with the fewest tests go last, and some of those are the slowest.
+            config.option.loadscopereorder = False
 
 
 @pytest.hookimpl(optionalhook=True)
@@ -54,6 +58,13 @@ def _private_cache(request, tmp_path_factory):
     if _is_xdist_worker(request.config):
         folder = folder.parent
     os.environ.setdefault("CKTUNE_CACHE_DIR", str(folder / "cache"))
+
+
+@pytest.fixture(autouse=True)
+def _short_warm_up(request, monkeypatch):
+    """A final's long warm-up is for a GPU to reach its power limit."""
+    if not request.node.get_closest_marker("gpu"):
+        monkeypatch.setitem(WARM_UP_SECONDS, Stage.FINAL, WARM_UP_SECONDS[Stage.HEAT])
 
 
 @pytest.fixture(autouse=True)

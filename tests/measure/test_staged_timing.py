@@ -20,6 +20,11 @@ from cktune.tuning.bench import record_of
 PROBLEM = Problem(64, 64, 64)
 
 
+@pytest.fixture(autouse=True)
+def _short_warm_up():
+    """Overrides conftest.py's, since the whole warm-up costs a scripted device no time."""
+
+
 def contender(name):
     return Contender(name, SimpleNamespace(digest=None), provider_of(name).origin)
 
