@@ -13,7 +13,6 @@ from cktune.verify.checks import checks_source
 from tests.amd import ROCM
 from tests.support import CPU
 
-
 _SPACER_TWIN = """
 #pragma GCC visibility push(default)
 extern "C" const char* cktune_spacer(void* const*, const void*) { return nullptr; }
