@@ -75,7 +75,8 @@ class EmulatorCompiler(HostCompiler):
             macros = [f"CKTUNE_SM={arch.name.removeprefix('sm')}"]
         macros.append(f"CKTUNE_WAVE_SIZE={arch.wave_size}")
         # Kernels are large and their runs short, so compiling is most of the cost.
-        self.flags += ("-O1", "-fno-strict-aliasing", "-fwrapv", *(f"-D{m}" for m in macros))
+        self.flags += ("-O1", "-fno-tree-vectorize")
+        self.flags += ("-fno-strict-aliasing", "-fwrapv", *(f"-D{m}" for m in macros))
         # Hopper's prelude holds the other.
         self.version += f", emulator {hashlib.sha256(self._hopper.encode()).hexdigest()[:8]}"
 
