@@ -115,8 +115,12 @@ class Tile(MatrixFamily[TileAlgorithm, TileProblem]):
         if key.algorithm.stages:  # Its operands take no registers on their way to shared memory.
             return CostTraits(0.59 if outdated else 0.9, unaligned_cost=1.0)
         crowded = geometry.register_load() > COMFORTABLE_LOAD
-        return CostTraits(
+        traits = CostTraits(
             (0.55 if outdated else 0.85) * (0.85 if crowded else 1), unaligned_cost=1.0
+        )
+        # On an H100, each step of an expert layer with few tokens takes a whole memory latency.
+        return (
+            traits._replace(stages=1) if (key.arch, key.signature.op) == ("sm90", MOE) else traits
         )
 
     def lds_read_conflicts(self, key: TileKey) -> int | None:
