@@ -30,7 +30,6 @@ gemm(const Element* a, Weights b, Output* c, Sum* partials, i64 lda, i64 ldb, i6
                                       OperandB::suits_vectors(b, ldb, n, all));
 
   const StreamK stream{count, steps, block_count(), block_index()};
-  TileChain chain;
 
   for (WorkItem item = kStreamK ? stream.first() : stream.whole(block_index()); item.steps;
        item = kStreamK ? stream.next(item) : stream.whole(item.unit + block_count())) {
@@ -49,21 +48,9 @@ gemm(const Element* a, Weights b, Output* c, Sum* partials, i64 lda, i64 ldb, i6
     wave.scales.locate(factors.a_blocks, factors.b_blocks, batch, work.row + wave.row,
                        work.column + wave.column, wave.lane, m, n);
 #endif
-    if constexpr (kChainsTiles) {
-      const u32 next_unit = item.unit + block_count();
-      const Work then = locate(smaller(next_unit, count - 1), count, tile_rows, tile_columns);
-      const Operands next{{a + then.batch * a_step, lda, m, then.row, all, k},
-                          {weights_of_batch(b, then.batch, b_step), ldb, n, then.column, all, k}};
-      chain.next = &next, chain.has_next = next_unit < count;
-      run_main_loop(wave, operands, begin, end, vectors, m, n, k, chain);
-    } else {
-      run_main_loop(wave, operands, begin, end, vectors, m, n, k);
-    }
+    run_main_loop(wave, operands, begin, end, vectors, m, n, k);
 
-    // Where the last row of waves is short, its spare sums are not this tile's to store.
-    const u32 rows =
-        kLastRowRepeats < kRowRepeats ? smaller<u32>(m - work.row, kRows) : m - work.row;
-    const u32 columns = n - work.column;
+    const u32 rows = m - work.row, columns = n - work.column;
     const u32 first_k = kSplitK > 1 ? begin * kDepth : 0;  // Stream-K stores only whole sums.
     const Origin origin{a, b, all, n, work.batch, work.row, work.column, first_k, end * kDepth};
     if constexpr (kSplitK > 1) {

@@ -18,9 +18,8 @@ CKTUNE_INLINE u32 vector_steps(u32 m, u32 n, u32 k) {
 
 // Adds the steps from `begin` up to `end` to the wave's sums. `vectors` says whether both operands
 // suit vector loads, and m, n and k are the product's sizes.
-template <class Chain = TileChain>
 CKTUNE_INLINE void run_main_loop(Wave& wave, const Operands& operands, u32 begin, u32 end,
-                                 bool vectors, u32 m, u32 n, u32 k, Chain&& chain = {}) {
+                                 bool vectors, u32 m, u32 n, u32 k) {
   const u32 vectors_end = vectors ? larger(begin, smaller(end, vector_steps(m, n, k))) : begin;
 #if defined(CKTUNE_CDNA)
   if constexpr (kCompV3 || kCompV4) {
@@ -34,8 +33,7 @@ CKTUNE_INLINE void run_main_loop(Wave& wave, const Operands& operands, u32 begin
   {
     if (begin < vectors_end) {
       if constexpr (kStages > 0) {
-        if (vectors_end < end) chain.has_next = false;  // run_checked() needs the ring's memory.
-        run_ring(wave, operands, begin, vectors_end - 1, smaller(k, vectors_end * kDepth), chain);
+        run_ring(wave, operands, begin, vectors_end - 1, smaller(k, vectors_end * kDepth));
       } else if constexpr (kCompV4) {
         run_compv4(wave, operands, begin, vectors_end - 1);
       } else if constexpr (kCompV3) {
@@ -46,8 +44,10 @@ CKTUNE_INLINE void run_main_loop(Wave& wave, const Operands& operands, u32 begin
     }
     if (kPadDepth && vectors_end < end) run_checked(wave, operands, vectors_end, end - 1, k);
   }
+#if defined(CKTUNE_CDNA)
   // Found again, so that the epilogue's addresses are not held in registers through the loop.
   static_cast<WavePlace&>(wave) = WavePlace();
+#endif
 }
 
 }  // namespace tile

@@ -66,26 +66,15 @@ struct MatrixInstruction {
   using AFragment = Words<16>;
   using BFragment = Words<16>;
 
-  // The 16 bytes that a lane names, when the warp reads a fragment.
-  template <class Tile>
-  CKTUNE_INLINE static u32 a_offset(Tile tile, u32 line, u32 byte, u32 lane) {
-    return tile.offset(line + lane % 16, byte + lane / 16 * 16);
-  }
-
-  template <class Tile>
-  CKTUNE_INLINE static u32 b_offset(Tile tile, u32 line, u32 byte, u32 lane) {
-    return tile.offset(line + lane / 16 * 8 + lane % 8, byte + lane / 8 % 2 * 16);
-  }
-
   template <class Tile>
   CKTUNE_INLINE static AFragment read_a(Tile tile, u32 line, u32 byte, u32 lane) {
     static_assert(kWarpSide == 16 && kWarpDepth * sizeof(E) == 32);
-    return load_matrices(a_offset(tile, line, byte, lane));
+    return load_matrices(tile.offset(line + lane % 16, byte + lane / 16 * 16));
   }
 
   template <class Tile>
   CKTUNE_INLINE static BFragment read_b(Tile tile, u32 line, u32 byte, u32 lane) {
-    return load_matrices(b_offset(tile, line, byte, lane));
+    return load_matrices(tile.offset(line + lane / 16 * 8 + lane % 8, byte + lane / 8 % 2 * 16));
   }
 
   // Each lane names eight lines at one K, rather than eight of K in one line.
@@ -113,32 +102,6 @@ struct MatrixInstruction {
     return sum / 4 * 8 + lane % 4 * 2 + sum % 2;
   }
 };
-
-// A value that is the same in all lanes. The shuffle tells the compiler so.
-CKTUNE_INLINE u32 uniform(u32 value) {
-#if defined(CKTUNE_EMULATOR)
-  return value;
-#else
-  return __shfl_sync(~0u, value, 0);
-#endif
-}
-
-// The same value. Short of registers, ptxas would otherwise work it out again at each use.
-CKTUNE_INLINE u32 kept_in_register(u32 value) {
-#if defined(CKTUNE_EMULATOR)
-  return value;
-#else
-  return __shfl_sync(~0u, value, threadIdx.x % 32);
-#endif
-}
-
-// The same pointer, but the compiler cannot tell. It then keeps no other form of it in registers.
-CKTUNE_INLINE const u8* opaque_pointer(const u8* pointer) {
-#if !defined(CKTUNE_EMULATOR)
-  asm("" : "+l"(pointer));
-#endif
-  return pointer;
-}
 
 CKTUNE_INLINE void keep_order() { asm volatile("" ::: "memory"); }
 

@@ -31,10 +31,7 @@ using OperandB = Operand<kColumns, !kBRowMajor, kPadColumns>;
 #endif
 
 constexpr int kBufferBytes = OperandA::kBytes + OperandB::kBytes;
-constexpr int kEpilogueBytes = kChainsTiles ? kBufferBytes : kSharedBytes;
-constexpr int kRowRepeats = ceil_div(kRows, kWaveRows* kWarpSide);
-// With a ring of stages, the last row of waves may have one row of instruction tiles fewer.
-constexpr int kLastRowRepeats = kRows / kWarpSide - (kWaveRows - 1) * kRowRepeats;
+constexpr int kRowRepeats = kRows / (kWaveRows * kWarpSide);
 constexpr int kColumnRepeats = kColumns / (kWaveColumns * kWarpSide);
 constexpr int kSlices = kDepth / kWarpDepth;
 constexpr int kSliceReads = kRowRepeats + kColumnRepeats;
@@ -51,8 +48,6 @@ struct WavePlace {
 // A wave's part of the tile.
 struct Wave : WavePlace {
   Instruction::Sums sums[kRowRepeats][kColumnRepeats] = {};
-  u32 free_buffer =
-      0;  // Where the kEpilogueBytes of shared memory that the epilogue may use begin.
 
   // A loop brackets each step's multiplications with begin_step() and end_step(), and has them add
   // to products().
@@ -121,10 +116,9 @@ struct Wave : WavePlace {
     }
   }
 
-  template <int kRepeats = kRowRepeats>
   CKTUNE_INLINE void multiply(const Fragments& fragments) {
     CKTUNE_UNROLL
-    for (int i = 0; i < kRepeats; ++i) {
+    for (int i = 0; i < kRowRepeats; ++i) {
       CKTUNE_UNROLL
       for (int j = 0; j < kColumnRepeats; ++j)
         Instruction::multiply(products(i, j), fragments.a[i], fragments.b[j]);

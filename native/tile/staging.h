@@ -14,8 +14,6 @@ CKTUNE_INLINE u32 fresh_thread_index() {
   const u32 index = opaque(thread_index());
   __builtin_assume(index < kThreads);
   return index;
-#elif defined(__CUDACC_RTC__)
-  return kStages ? opaque(thread_index()) : thread_index();
 #else
   return thread_index();
 #endif

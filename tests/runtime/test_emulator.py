@@ -71,7 +71,7 @@ def without_barrier(function, occurrence, call="block_sync()"):
             ("gfx942", "ping-pong", "run_ping_pong", 4),
             ("gfx950", "compv4", "start_direct", 2),
             ("gfx950", "compv4", "run_direct_compv4", 1),
-            ("sm80", "ring", "await_next_step", 2),
+            ("sm80", "ring", "run_ring", 2),
             ("sm80", "ring", "store_whole_tile", 2),
             ("gfx942", "mem", "run_checked", 2),
             ("gfx942", "mem", "store_shuffled", 2),

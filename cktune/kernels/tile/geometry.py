@@ -10,7 +10,6 @@ from cktune.model.arch import SIMDS, Backend, architecture
 from cktune.model.plan import ceil_div, round_up
 from cktune.model.types import DataType, Layout
 from cktune.ops.conv import CONV
-from cktune.ops.gemm import GEMM
 from cktune.ops.moe import MOE
 
 VECTOR_BYTES = 16
@@ -26,8 +25,6 @@ _LARGEST_SPLIT = 64
 _FEWEST_STAGES, _MOST_STAGES = 3, 8
 _BYTES_IN_FLIGHT = 32 << 10  # What the mem pipeline aims to keep loading on each compute unit.
 _OTHER_REGISTERS = 24  # Addresses and counters.
-_LEAN_RING_REGISTERS = 22  # The same, and all that its copies need.
-_ROWS_FOR_TWO_GROUPS = 64  # From here on, a wave of the ring reads only half a slice ahead.
 _DECODING_REGISTERS = 8
 _MOST_DEQUANTISING_LOAD = 0.87  # Of a thread's registers. With more, compilers spill.
 
@@ -73,20 +70,6 @@ class Geometry:
         self.ping_pong = (
             algorithm.pipeline is TilePipeline.COMPV4 and algorithm.scheduler is Scheduler.INTERWAVE
         )
-        self.lean_ring = (
-            algorithm.stages > 0 and key.signature.op == GEMM and key.signature.layout is Layout.RCR
-        )
-        """Whether a ring of stages needs only one address for each operand's copies."""
-        self.wave_rows = round_up(ceil_div(self.tile.m, self.wave.m), self.warp.m)
-        """Of the tile, for each wave. With a lean ring the last waves may have fewer."""
-        self.chains_tiles = (
-            self.lean_ring
-            and algorithm.persistent
-            and not algorithm.stream_k
-            and key.signature.split_k == 1
-            and self._shuffle_bytes(1) <= self.buffer_bytes
-        )
-        """Whether the ring runs on into a block's next tile, leaving the epilogue one buffer."""
         self.ring_steps = 1
         if algorithm.pipeline is TilePipeline.MEM:
             resident_blocks = max(1, 4 // self.waves)
@@ -102,9 +85,10 @@ class Geometry:
         buffers = algorithm.stages or (2 if algorithm.pipeline is TilePipeline.COMPV4 else 1)
         loop_bytes = buffers * self.buffer_bytes
         repeats = max(1, self.tile.n // (self.wave.n * self.warp.n))
-        room = self.buffer_bytes if self.chains_tiles else loop_bytes
         fitting = [
-            n for n in range(1, repeats + 1) if repeats % n == 0 and self._shuffle_bytes(n) <= room
+            n
+            for n in range(1, repeats + 1)
+            if repeats % n == 0 and self._shuffle_bytes(n) <= loop_bytes
         ]
         self.shuffle_repeats = max(fitting, default=1)
         self.shared_bytes = loop_bytes
@@ -176,11 +160,8 @@ class Geometry:
 
     def least_registers(self) -> int:
         """What a thread must hold at once. The compiler needs somewhat more."""
-        rows, columns = self.wave_rows, self.tile.n // self.wave.n
+        rows, columns = self.tile.m // self.wave.m, self.tile.n // self.wave.n
         sums = rows * columns // self.arch.wave_size
-        if self.lean_ring and rows >= _ROWS_FOR_TWO_GROUPS:
-            # It holds one slice's fragments, each of 16 lines in four registers.
-            return sums + (rows + columns) // 4 + _LEAN_RING_REGISTERS
         layout, staged = self.key.signature.product_layout, 0
         plain_operands = [(self.tile.m, layout.a_row_major)]
         if self.dequantises:  # Each vector has a scale, a zero point and two offsets.
@@ -244,25 +225,14 @@ class Geometry:
             return f"warp is the instruction tile, and for {dtype} must be {shapes}"
         if wave.k != 1 or self.threads > 1024:
             return "wave counts a block's waves: its k must be 1, and their threads at most 1024"
-        splits_rows = tile.m % (wave.m * warp.m) == 0 or self._has_short_last_waves()
-        if not splits_rows or tile.n % (wave.n * warp.n) or tile.k % warp.k:
+        if tile.m % (wave.m * warp.m) or tile.n % (wave.n * warp.n) or tile.k % warp.k:
             whole = Shape(wave.m * warp.m, wave.n * warp.n, warp.k)
-            rule = f"the tile must be a multiple of wave times warp, {whole}"
-            if self.lean_ring:
-                rule += f"; with pad_m and no stream_k, its m may be {warp.m} short of one"
-            return rule
+            return f"the tile must be a multiple of wave times warp, {whole}"
         if tile.k * self.element_bytes not in (16, 32, 64, 128, 256, 512):
             return "tile k must be a power of two, and from 16 to 512 bytes, for the swizzle"
         if max(tile) > 256:
             return "no side of the tile may exceed 256"
         return None
-
-    def _has_short_last_waves(self) -> bool:
-        """Whether the last row of waves has one warp tile fewer, in a kernel that allows it."""
-        algorithm = self.key.algorithm
-        allowed = self.lean_ring and algorithm.pad_m and not algorithm.stream_k
-        missing_rows = self.wave.m * self.wave_rows - self.tile.m
-        return allowed and missing_rows == self.warp.m < self.wave_rows
 
     def _schedule_violation(self) -> str | None:
         algorithm = self.key.algorithm
