@@ -24,7 +24,7 @@ from cktune.tuning.timings import Timings, timings_of
 
 _FOLDER = RESULTS / "h100"
 _SWEEPS = RESULTS / "h200" / "sweeps"
-_RANKINGS = "tuned", "conv"
+_RANKINGS = "tuned", "conv", "quantised", "moe"
 _EFFORT = Effort(widths=(96, 32), steps=20_000, batch=256, most_rows=100_000, most_words=320)
 _MOST_KERNELS = 200  # Of each type.
 

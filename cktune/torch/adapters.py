@@ -1,7 +1,7 @@
 """The kinds of layer that can be patched: their problems, and how each call of one is decided."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self
@@ -16,6 +16,7 @@ from cktune.bounded import BoundedCache
 from cktune.model.types import Layout
 from cktune.ops.conv.problem import ConvProblem
 from cktune.ops.gemm.problem import Problem
+from cktune.torch import graph_watch
 from cktune.torch import policy as policies
 from cktune.torch.convolutions import for_each_axis, padded_input, routed_convolution
 from cktune.torch.direct import Tally
@@ -39,11 +40,9 @@ _FURTHER_CALLS = "further eager calls, which no kernel would speed up"
 
 @dataclass(frozen=True, slots=True)
 class Shortcut:
-    """Which of a layer's calls go straight to PyTorch."""
+    """Which of a layer's calls go straight to PyTorch, while no graph is being captured."""
 
     tally: Tally
-    current_stream: Callable[[], int] | None
-    """Not those in a capture, if this is set. It reads the stream without running Python code."""
     most_elements: int | None
     """Not those with a larger input, if this is set."""
 
@@ -95,6 +94,8 @@ class ProductAdapter(Adapter):
         self._declined = BoundedCache[Hashable, Tally](MOST_DECISIONS)
         self._served = BoundedCache[Hashable, tuple[int, ...]](MOST_DECISIONS)
         """By the same key, the strides of inputs that are served where autograd is not needed."""
+        if self._modes.captured:
+            graph_watch.start()
         self.shortcut: Shortcut | None = None
         """The layer itself reads this, before it calls `forward`."""
         self._declines = 0
@@ -160,8 +161,7 @@ class ProductAdapter(Adapter):
         if most_elements == 0 or not self._has_plain_parameters:
             return None
         tally = router_by_number(self.policy.router).tally(None, None, _FURTHER_CALLS)
-        stream = policies.stream_reader(x) if self._modes.captured else None
-        return Shortcut(tally, stream, most_elements)
+        return Shortcut(tally, most_elements)
 
     def _most_declined_elements(self, x: Tensor) -> int:
         """Up to what size the shortcut is taken, where some size is served in eager mode."""

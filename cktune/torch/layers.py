@@ -16,7 +16,6 @@ from torch.nn.utils import parametrize
 
 from cktune.errors import InputError
 from cktune.model.cells import UnsupportedError
-from cktune.torch import policy
 from cktune.torch.adapters import (
     Adapter,
     ConvolutionAdapter,
@@ -24,6 +23,7 @@ from cktune.torch.adapters import (
     TransposedLinearAdapter,
 )
 from cktune.torch.expert_adapter import ExpertsAdapter
+from cktune.torch.graph_watch import open_captures
 from cktune.torch.products import LayerProblem
 from cktune.workloads import expert_layers
 
@@ -81,12 +81,11 @@ class _PatchedTorchLayer(_Patched):
         adapter = self._cktune_adapter
         if adapter is None:
             return super().forward(input)
-        if is_dynamo_compiling() or (shortcut := adapter.shortcut) is None:
+        if is_dynamo_compiling() or open_captures or (shortcut := adapter.shortcut) is None:
             return adapter.forward(self, input)
-        stream, most, parameters = shortcut.current_stream, shortcut.most_elements, self._parameters
+        most, parameters = shortcut.most_elements, self._parameters
         if (
-            (stream and stream() and policy.is_stream_capturing())
-            or (most and (type(input) is not Tensor or input.numel() > most))
+            (most and (type(input) is not Tensor or input.numel() > most))
             or "weight" not in parameters  # It has been pruned or normalised since.
             or "bias" not in parameters
         ):

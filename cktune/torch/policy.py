@@ -10,7 +10,6 @@ import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from enum import IntEnum
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -79,16 +78,7 @@ def is_capturing(x: Tensor) -> bool:
     """The default stream cannot be captured, which spares most calls a question to the driver."""
     if not torch._C._cuda_getCurrentRawStream(x.get_device()):
         return False
-    return is_stream_capturing()
-
-
-def is_stream_capturing() -> bool:
     return bool(torch._C._cuda_isCurrentStreamCapturing())
-
-
-def stream_reader(x: Tensor) -> Callable[[], int]:
-    """It gives the current stream of the tensor's device, and runs no Python code."""
-    return partial(torch._C._cuda_getCurrentRawStream, x.get_device())
 
 
 class Policy:

@@ -139,8 +139,6 @@ def gpu(monkeypatch):
     monkeypatch.setattr(CpuDevice, "roofline", lambda *_: None)
     monkeypatch.setattr(policy, "is_gpu", lambda place: True)
     monkeypatch.setattr(policy, "is_capturing", lambda x: gpu.capturing)
-    monkeypatch.setattr(policy, "is_stream_capturing", lambda: gpu.capturing)
-    monkeypatch.setattr(policy, "stream_reader", lambda x: lambda: int(gpu.capturing))
     monkeypatch.setattr(loading, "_ranked_timing", ranked_timing)
     monkeypatch.setattr(racing, "gpu_microseconds", microseconds)
     torch.compiler.reset()
@@ -189,16 +187,35 @@ def test_a_new_size_that_cannot_pay_outside_a_graph_costs_no_prediction(gpu, mon
     assert on_kernel(layer, whole(5, K))
 
 
-def test_after_many_declines_a_layer_still_counts_and_still_serves_a_capture(gpu):
+@pytest.fixture
+def graph(gpu, monkeypatch):
+    """A stand-in for torch.cuda.CUDAGraph, which the next `patch` wraps."""
+    from cktune.torch import graph_watch
+
+    class Graph:
+        def capture_begin(self):
+            gpu.capturing = True
+
+        def capture_end(self):
+            gpu.capturing = False
+
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
+    monkeypatch.setattr(graph_watch, "start", graph_watch.start.__wrapped__)
+    return Graph()
+
+
+def test_after_many_declines_a_layer_still_counts_and_still_serves_a_capture(graph):
     from torch.nn.utils import prune
 
     layer, x = ck.patch(frozen_layer(), timed_ranking(5, 8)), whole(8, K)
     for _ in range(30):
         assert torch.equal(layer(x), x @ layer.weight.T)
     assert taken(layer) == {(PROBLEM, None): 17, (None, None): 13}
-    gpu.capturing = True
+    graph.capture_begin()
     assert on_kernel(layer, x)
-    gpu.capturing = False
+    graph.capture_end()
+    assert not on_kernel(layer, x)
+    assert taken(layer)[None, None] == 14
     prune.l1_unstructured(layer, "weight", 0.5)
     assert torch.equal(layer(x), x @ layer.weight.T)
 

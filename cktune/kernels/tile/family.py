@@ -113,7 +113,7 @@ class Tile(MatrixFamily[TileAlgorithm, TileProblem]):
             return _cdna_cost_traits(geometry)
         outdated = key.arch in ("sm90", "sm100") and key.signature.dtype is not DataType.FP32
         if key.algorithm.stages:  # Its operands take no registers on their way to shared memory.
-            return CostTraits(0.62 if outdated else 0.9, unaligned_cost=1.0)
+            return CostTraits(0.59 if outdated else 0.9, unaligned_cost=1.0)
         crowded = geometry.register_load() > COMFORTABLE_LOAD
         traits = CostTraits(
             (0.55 if outdated else 0.85) * (0.85 if crowded else 1), unaligned_cost=1.0
