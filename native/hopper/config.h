@@ -80,6 +80,7 @@ struct DefaultChoices {
 
   // These concern only the kernels in hopper/grouped.hip.
   static constexpr int kWidthStep = 16;  // Between the wgmmas that a tile chooses from.
+  static constexpr int kTokenBox = 8;    // The tokens in one TMA load.
   static constexpr int kResident = 1;    // Blocks on a multiprocessor.
   static constexpr bool kBiased = false;
   // The epilogue's buffers are a tile's last stage, which multiply() therefore does not release.

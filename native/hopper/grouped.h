@@ -1,6 +1,6 @@
-// A persistent grouped product. Weights are wgmma's rows and come by TMA. Tokens are its columns,
-// which the producer warps gather with cp.async, and each tile takes the narrowest wgmma that holds
-// its tokens. So a group costs only the work that it has.
+// A persistent grouped product. Weights are wgmma's rows and come by TMA. Tokens are its columns:
+// they come by TMA too if they are sorted by group, and otherwise cp.async gathers them. Each tile
+// takes the narrowest wgmma that holds its tokens, so a group costs only the work that it has.
 #pragma once
 #include "hopper/dequantising_loop.h"
 #include "hopper/grouped_epilogue.h"
@@ -8,10 +8,15 @@
 
 namespace hopper {
 
+struct SortedTokens {
+  const TensorMap& map;  // Of [tokens, depth], with boxes of kTokenBox lines.
+  int depth;
+};
+
 template <class Element>
-struct GroupedInput {
+struct GatheredTokens {
   const Element* data;     // [tokens, depth]
-  const int* source_rows;  // For each token of the sorted order. Null if they are in that order.
+  const int* source_rows;  // For each token of the sorted order.
   int depth;
 };
 
@@ -22,21 +27,23 @@ struct Narrowed : Config {
   static constexpr int kGroupsPerMma = kWidth / 8;
 };
 
-template <class Config>
+template <class Config, class Tokens>
 struct GroupedProduct {
   using Element = typename Config::ColumnElement;
   using Ring = StageRing<Config>;
   using Scheduler = GroupScheduler<Config>;
 
+  static constexpr bool kSorted = kSame<Tokens, SortedTokens>;
   static constexpr int kBlocks = Scheduler::kBlocks;
   // A large tile's two warpgroups take turns at the epilogue, so that one of them can multiply
   // meanwhile. In a cluster that would hold up the other block's loads too.
   static constexpr bool kStaggered = Config::kKeepsLastStage && kBlocks == 1;
   static constexpr int kConsumerThreads = 128 * Config::kConsumers;
   static constexpr int kProducerThreads = Config::kThreads - kConsumerThreads;
-  // As in hopper/gemm.hip. This producer needs a register for each token that it gathers.
+  // As in hopper/gemm.hip. A producer that gathers needs a register for each token.
   static constexpr bool kReallocateRegisters = Config::kThreads == 384;
-  static constexpr int kProducerRegisters = Config::kTileN > 192 ? 56 : 40;
+  static constexpr int kGatheringRegisters = Config::kTileN > 192 ? 56 : 40;
+  static constexpr int kProducerRegisters = kSorted ? 24 : kGatheringRegisters;
   static constexpr int kConsumerRegisters = (3 * 168 - kProducerRegisters) / 2;
   static constexpr int kWarpgroupStoreBytes =
       Config::kStoreBuffers * GroupedEpilogue<Config>::kBufferBytes;
@@ -47,20 +54,22 @@ struct GroupedProduct {
                 Config::kSharedBytes);
 
   const TensorMap& weights;
-  const GroupedInput<Element>& input;
+  const Tokens& input;
   const GroupedOutput<Element>& output;
   const experts::RowTiles& token_tiles;
 
   CKTUNE_INLINE int steps() const { return ceil_div<u32>(input.depth, Config::kTileK); }
 
-  // The blocks of a cluster take turns to load a step's weights for all of them.
-  CKTUNE_INLINE void load_weights(const Ring& ring, const GroupTile& tile, int k) const {
+  // The blocks of a cluster take turns to load a step's weights for all of them. The stage
+  // expects `token_bytes` from TMA as well.
+  CKTUNE_INLINE void load_weights(const Ring& ring, const GroupTile& tile, int k,
+                                  u32 token_bytes = 0) const {
     using RowTile = typename Ring::RowTile;
     constexpr u16 kAllBlocks = (1 << kBlocks) - 1;
     if constexpr (Config::kWeightBits) {
-      ring.full().arrive_and_expect(RowTile::kBlocks * RowTile::Block::kBytes);
+      ring.full().arrive_and_expect(RowTile::kBlocks * RowTile::Block::kBytes + token_bytes);
     } else {
-      ring.full().arrive_and_expect(RowTile::kBytes);
+      ring.full().arrive_and_expect(RowTile::kBytes + token_bytes);
     }
     if (kBlocks > 1 && u32(k) / Config::kTileK % kBlocks != Scheduler::rank()) return;
     if constexpr (Config::kGated && Config::kRowsKMajor && !Config::kWeightBits) {
@@ -88,9 +97,36 @@ struct GroupedProduct {
     }
   }
 
-  // Eight threads copy each 128-byte line. Lines past the tile's tokens keep stale values, which
-  // reach only columns that are not stored.
-  CKTUNE_INLINE void produce(const Scheduler& scheduler, Ring ring, u32 thread) const {
+  // For one warp. It loads as many boxes as cover the tile's tokens. Here as below, the lines past
+  // those hold other values, which reach only columns that are not stored.
+  CKTUNE_INLINE void load_sorted(const Scheduler& scheduler, Ring& ring) const {
+    using ColumnTile = typename Ring::ColumnTile;
+    constexpr int kBoxBytes = Config::kTokenBox * Config::kTileK * sizeof(Element);
+    for (u32 unit = scheduler.cluster(); unit < scheduler.units; unit += scheduler.clusters()) {
+      const GroupTile tile = scheduler.tile(unit);
+      const int boxes = ceil_div<u32>(larger(tile.tokens, 0), Config::kTokenBox);
+      CKTUNE_NO_UNROLL
+      for (int k = 0; k < input.depth; k += Config::kTileK) {
+        ring.empty().wait(ring.phase ^ 1);  // Passes at once on the first lap.
+        if (elect_one()) {
+          load_weights(ring, tile, k, boxes * kBoxBytes);
+          CKTUNE_NO_UNROLL
+          for (int line = 0; line < tile.tokens; line += Config::kTokenBox) {
+            const u32 to = ring.column_tile() + line * ColumnTile::kLineBytes;
+            CKTUNE_UNROLL
+            for (int slab = 0; slab < Config::kTileK / 64; ++slab) {
+              const Coordinates at{k + 64 * slab, tile.first_token + line, 0};
+              tma_load(to + slab * ColumnTile::kSlabBytes, input.map, at, ring.full());
+            }
+          }
+        }
+        ring.advance();
+      }
+    }
+  }
+
+  // Eight threads copy each 128-byte line.
+  CKTUNE_INLINE void gather(const Scheduler& scheduler, Ring& ring, u32 thread) const {
     using ColumnTile = typename Ring::ColumnTile;
     constexpr int kPassTokens = kProducerThreads / 8;
     constexpr int kPasses = ceil_div(Config::kTileN, kPassTokens);
@@ -104,12 +140,12 @@ struct GroupedProduct {
       CKTUNE_UNROLL
       for (int pass = 0; pass < kPasses; ++pass) {
         sources[pass] = tile.first_token + own_token + pass * kPassTokens;
-        if (input.source_rows && pass * kPassTokens < tokens_left)
+        if (pass * kPassTokens < tokens_left)
           sources[pass] = load_global<u32>(input.source_rows + sources[pass]);
       }
       CKTUNE_NO_UNROLL
       for (int k = 0; k < input.depth; k += Config::kTileK) {
-        ring.empty().wait(ring.phase ^ 1);  // Passes at once on the first lap.
+        ring.empty().wait(ring.phase ^ 1);
         if (thread == 0) load_weights(ring, tile, k);
         CKTUNE_UNROLL
         for (int slab = 0; slab < Config::kTileK / 64; ++slab) {
@@ -133,8 +169,17 @@ struct GroupedProduct {
         ring.advance();
       }
     }
+  }
+
+  CKTUNE_INLINE void produce(const Scheduler& scheduler, Ring ring, u32 thread) const {
+    if constexpr (kSorted) {
+      if (__shfl_sync(~0u, thread / 32, 0) > 0) return;
+      load_sorted(scheduler, ring);
+    } else {
+      gather(scheduler, ring, thread);
+    }
     if constexpr (Config::kDependentLaunch && !Config::kReleaseEarly) release_next_kernel();
-    wait_for_copies();
+    if constexpr (!kSorted) wait_for_copies();
     if constexpr (kBlocks > 1) {
       // Other blocks still signal this one's barriers, so it must not exit before they have.
       CKTUNE_NO_UNROLL
@@ -215,9 +260,12 @@ struct GroupedProduct {
     const int warpgroup = __shfl_sync(~0u, threadIdx.x / 128, 0);
 
     if constexpr (Config::kDependentLaunch && Config::kReleaseEarly) release_next_kernel();
-    if (threadIdx.x == kConsumerThreads) prefetch_map(weights);
+    if (threadIdx.x == kConsumerThreads) {
+      prefetch_map(weights);
+      if constexpr (kSorted) prefetch_map(input.map);
+    }
     if (__shfl_sync(~0u, threadIdx.x / 32, 0) == 0 && elect_one()) {
-      ring.initialise_barriers(1 + kProducerThreads);
+      ring.initialise_barriers(kSorted ? 1 : 1 + kProducerThreads);
       Barrier::publish_initialisation();
     }
     __syncthreads();

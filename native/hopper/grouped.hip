@@ -14,11 +14,10 @@ struct PlainConfig : Config {
 };
 
 CKTUNE_KERNEL_RESIDENT(Config::kThreads, Config::kResident)
-product(const __grid_constant__ TensorMap weights,
-        const __grid_constant__ GroupedInput<Element> input,
-        const __grid_constant__ GroupedOutput<Element> output,
+product(const __grid_constant__ TensorMap weights, const __grid_constant__ TensorMap tokens,
+        int depth, const __grid_constant__ GroupedOutput<Element> output,
         const __grid_constant__ experts::RowTiles token_tiles) {
-  GroupedProduct<PlainConfig>{weights, input, output, token_tiles}.run();
+  GroupedProduct<PlainConfig, SortedTokens>{weights, {tokens, depth}, output, token_tiles}.run();
 }
 CKTUNE_EXPORT(product)
 
@@ -31,10 +30,10 @@ struct GatedConfig : Config {
 
 CKTUNE_KERNEL_RESIDENT(Config::kThreads, Config::kResident)
 gated_product(const __grid_constant__ TensorMap weights,
-              const __grid_constant__ GroupedInput<Element> input,
+              const __grid_constant__ GatheredTokens<Element> input,
               const __grid_constant__ GroupedOutput<Element> output,
               const __grid_constant__ experts::RowTiles token_tiles) {
-  GroupedProduct<GatedConfig>{weights, input, output, token_tiles}.run();
+  GroupedProduct<GatedConfig, GatheredTokens<Element>>{weights, input, output, token_tiles}.run();
 }
 CKTUNE_EXPORT(gated_product)
 #endif

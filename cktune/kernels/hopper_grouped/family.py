@@ -100,7 +100,7 @@ class HopperGrouped(Family[GroupedAlgorithm, EitherProblem]):
         widths = ", ".join(map(str, geometry.widths))
         source = "dequantised in registers" if geometry.quantised else "from shared memory"
         return {
-            "Pipeline": f"TMA loads weights and cp.async gathers tokens, {geometry.stages} stages",
+            "Pipeline": f"TMA, and cp.async for unsorted tokens, {geometry.stages} stages",
             "Waves": f"{counted(geometry.consumers, 'warpgroup')} {sharing}",
             "Instruction": f"wgmma on 64 rows of weights, {source}",
             "Tokens in a wgmma": f"the fewest of {widths} that hold a tile's",
@@ -157,6 +157,7 @@ def _choices_struct(geometry: Geometry, problem: EitherProblem) -> str:
         "kDependentLaunch": geometry.dependent,
         "kReleaseEarly": geometry.key.algorithm.dependent_launch is DependentLaunch.EARLY,
         "kWidthStep": geometry.width_step,
+        "kTokenBox": geometry.token_box,
         "kNarrowestOverlapping": geometry.overlapping_widths[0],
         "kResident": geometry.resident,
         "kBiased": isinstance(problem, MoeProblem) and problem.bias,

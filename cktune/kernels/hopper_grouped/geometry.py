@@ -62,6 +62,9 @@ class Geometry:
         self.threads = 128 * self.consumers + producers
         self.unit_tokens = self.cluster * self.tokens
         self.width_step = max(16, round_up(ceil_div(self.tokens, _WIDTH_STEPS), 8))
+        # TMA loads sorted tokens in boxes that divide the tile, so a small group loads only a part.
+        boxes = range(8, self.tokens // 2 + 1, 8)
+        self.token_box = max((box for box in boxes if self.tokens % box == 0), default=8)
 
         weight_bytes = 2 * self.rows * self.depth
         if self.quantised:

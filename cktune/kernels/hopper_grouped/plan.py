@@ -1,5 +1,6 @@
 """A grouped Hopper kernel's launches: the list of tiles, the products, and any final sum."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 from cktune.kernels.experts.routing import (
@@ -14,7 +15,9 @@ from cktune.kernels.hopper.tma_operands import TMA_ALIGNMENT, matrix_map
 from cktune.kernels.hopper.weight_blocks import STORED_ORDER, RowOrder, WeightBlocks
 from cktune.kernels.hopper_grouped.geometry import Geometry
 from cktune.model.arch import architecture
+from cktune.model.matrix import Matrix
 from cktune.model.plan import (
+    Argument,
     Group,
     Launch,
     LaunchPlan,
@@ -76,14 +79,24 @@ class _Product(NamedTuple):
     weights: _Weights
     input: Pointer
     output: Pointer
-    source_rows: Pointer | Scalar = _NULL
+    source_rows: Pointer | None = None
+    """None if the input's rows are sorted by group."""
     bias: Pointer | Scalar = _NULL
+
+    def tokens(self, problem: RoutedProblem, geometry: Geometry) -> tuple[Argument, ...]:
+        depth = self.weights.depth
+        if self.source_rows:
+            return (Group((self.input, self.source_rows, int32(depth))),)
+        rows = problem.router.tokens * problem.router.top_k
+        matrix = Matrix("tokens", problem.dtype, 1, rows, depth, True, depth)
+        sorted_rows = matrix_map(Slot(self.input.slot), matrix, _LINE, geometry.token_box)
+        return replace(sorted_rows, offset=self.input.offset), int32(depth)
 
     def launch(self, problem: RoutedProblem, geometry: Geometry, tiles: RowTiles) -> Launch:
         weights = self.weights
         arguments = (
             weights.map(problem, geometry),
-            Group((self.input, self.source_rows, int32(weights.depth))),
+            *self.tokens(problem, geometry),
             Group((self.output, self.bias, int32(weights.rows), *weights.order.members)),
             tiles.argument,
         )
