@@ -2,9 +2,9 @@
 
 Usage: python -m benchmarks.training_sweep WORKLOAD... --records DIR [--kernels SET] [--verify]
 
-The analytic model's top picks, and some others at random, each get one launch. Those near the
-best then get two samples of one length. No ranking comes of this, so nothing is verified unless
-you ask.
+The heuristic's top picks, and some other kernels, each get one launch. Those near the best then
+get two samples of one length. The next fit so learns most where the last one is wrong. No ranking
+comes of this, so nothing is verified unless you ask.
 """
 
 import random
@@ -21,6 +21,7 @@ import typer
 
 from cktune.cli.console import console
 from cktune.dispatch.heuristic import Library, Model
+from cktune.dispatch.ranking import shipped_ranking
 from cktune.dispatch.terms import Machine, Traits
 from cktune.gate.gated_set import with_keys
 from cktune.kernels.kernel import Kernel
@@ -45,8 +46,7 @@ from cktune.tuning.records import RecordWriter
 from cktune.workloads.reader import read_workloads
 
 _TRAINING_SET = Path(__file__).with_name("training.toml")
-_PLAUSIBLE = 1.5  # As a logarithm of the predicted time over the best's.
-_SHORT_K = 24
+_PLAUSIBLE = 0.9  # As a logarithm of the predicted time over the best's.
 _NEAR, _LONE_LAUNCH_US = 1.6, 6.0
 _SAMPLE_US, _MOST_LAUNCHES = 200.0, 16
 
@@ -103,28 +103,27 @@ def with_channels_first(problem: AnyProblem) -> AnyProblem:
 def promising(
     kernels: Sequence[Kernel], problem: AnyProblem, device: DeviceModel, count: int
 ) -> list[Kernel]:
-    """The analytic model's top picks, and a third at random, where it may be wrong.
-
-    It knows too little of the outer family, so all those join where K is short.
-    """
-    outer = [kernel for kernel in kernels if kernel.key.algorithm.pipeline == "outer"]
-    if outer and len(outer) < len(kernels):
-        others = [kernel for kernel in kernels if kernel not in outer]
-        joining = outer if problem.product.k <= _SHORT_K else []
-        return joining + promising(others, problem, device, count)
+    """Half are the shipped heuristic's top picks. The rest show where it may be wrong: its best of
+    each pipeline, the analytic model's top picks, and some at random."""
     machine = Machine.of(device.arch, problem.dtype, device.compute_units)
     traits = {kernel.id: _traits(kernel.key) for kernel in kernels}
-    times = Model().log_times(problem, Library.of(machine, traits, device.arch))
+    library = Library.of(machine, traits, device.arch)
+    shipped = shipped_ranking(device.arch)
+    model = shipped.model if shipped and shipped.model else Model()
+    times = model.log_times(problem, library)
     ordered = [kernels[i] for i in times.argsort() if times[i] <= times.min() + _PLAUSIBLE]
-    best, rest = ordered[: count * 2 // 3], ordered[count * 2 // 3 :]
-    return best + random.Random(str(problem)).sample(rest, min(len(rest), count - len(best)))
+    leaders = {kernel.key.algorithm.pipeline: kernel for kernel in reversed(ordered)}
+    analytic = [kernels[i] for i in Model().log_times(problem, library).argsort()[: count // 8]]
+    shuffled = random.Random(str(problem)).sample(ordered, len(ordered))
+    wanted = [*ordered[: count // 2], *leaders.values(), *analytic, *shuffled]
+    return list({kernel.id: kernel for kernel in wanted}.values())[:count]
 
 
 def main(
     workloads: list[str],
     records: Annotated[Path, typer.Option()],
     kernels: Path = _TRAINING_SET,
-    sample: Annotated[int, typer.Option(help="Kernels for each problem.")] = 60,
+    sample: Annotated[int, typer.Option(help="Kernels for each problem.")] = 24,
     seconds: Annotated[float, typer.Option(help="Start no problem after so long.")] = 3600,
     verify: bool = False,
     vendor: bool = False,
