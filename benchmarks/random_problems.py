@@ -10,7 +10,7 @@ import csv
 import math
 import random
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from enum import StrEnum
 from itertools import islice
 from typing import Any
@@ -110,11 +110,16 @@ def row_of(problem: AnyProblem) -> dict[str, Any]:
     return row
 
 
-def main(kind: Kind, count: int, seed: int = 0) -> None:
-    rows = [row_of(problem) for problem in islice(problems(kind, seed), count)]
+def write_workload(drawn: Iterable[AnyProblem]) -> None:
+    """To standard output. The problems are all of one kind."""
+    rows = [row_of(problem) for problem in drawn]
     writer = csv.DictWriter(sys.stdout, list(rows[0]), lineterminator="\n")
     writer.writeheader()
     writer.writerows(rows)
+
+
+def main(kind: Kind, count: int, seed: int = 0) -> None:
+    write_workload(islice(problems(kind, seed), count))
 
 
 if __name__ == "__main__":
