@@ -21,7 +21,7 @@ struct GroupScheduler {
   static constexpr int kUnitTokens = kBlocks * Config::kTileN;
   // A group's units run down strips of this many along the tokens, so that those in flight share
   // both weights and tokens in L2.
-  static constexpr u32 kStripUnits = 16 / kBlocks;
+  static constexpr u32 kStripUnits = 8 / kBlocks;
   // Tiles take whole runs of this many tokens, which where possible is a step between wgmmas.
   static constexpr int kRun = Config::kTileN % Config::kWidthStep ? 8 : Config::kWidthStep;
 
