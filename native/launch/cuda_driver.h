@@ -22,7 +22,7 @@ constexpr unsigned char kProgrammaticPort = 1, kLaunchOrderPort = 2, kProgrammat
 
 constexpr int kUint8 = 0, kUint16 = 1, kUint32 = 2, kUint64 = 4, kTfloat32 = 11;
 constexpr int kSwizzleNone = 0, kSwizzle32 = 1, kSwizzle64 = 2, kSwizzle128 = 3;
-constexpr int kInterleaveNone = 0, kL2Promotion256 = 3, kFillNone = 0;
+constexpr int kInterleaveNone = 0, kL2Promotion128 = 2, kL2Promotion256 = 3, kFillNone = 0;
 
 struct LaunchAttribute {
   int id;

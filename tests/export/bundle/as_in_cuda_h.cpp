@@ -94,6 +94,7 @@ static_assert(kSwizzle32 == CU_TENSOR_MAP_SWIZZLE_32B);
 static_assert(kSwizzle64 == CU_TENSOR_MAP_SWIZZLE_64B);
 static_assert(kSwizzle128 == CU_TENSOR_MAP_SWIZZLE_128B);
 static_assert(kInterleaveNone == CU_TENSOR_MAP_INTERLEAVE_NONE);
+static_assert(kL2Promotion128 == CU_TENSOR_MAP_L2_PROMOTION_L2_128B);
 static_assert(kL2Promotion256 == CU_TENSOR_MAP_L2_PROMOTION_L2_256B);
 static_assert(kFillNone == CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
 
