@@ -23,7 +23,7 @@ from cktune.model.problem_base import Product
 from cktune.ops.conv.problem import ConvProblem
 
 EXTRA_TERMS = 13
-"""How many terms follow those of a GEMM, where they are all zero."""
+"""How many terms follow those of a GEMM, where they are all zero. Families' own come last."""
 
 _NEVER_US = 1e12
 _MULTISTAGE_COST = 1.12
@@ -35,6 +35,8 @@ class _Work(NamedTuple):
     sizes: Sizes
     reuse: float = 1.0
     copy_us: float = 0.0
+    images: int = 1
+    """How many products of these sizes are added up."""
 
 
 def _implicit_work(relayout: Relayout, product: Product, machine: Machine) -> _Work:
@@ -50,23 +52,24 @@ def _multistage_work(problem: ConvProblem, machine: Machine) -> _Work:
         return _Work(Sizes.of(problem), copy_us=_NEVER_US)
     matrices, size = matrices_of(problem), problem.dtype.size
     product, layout = matrices.product, matrices.layout
-    product = product._replace(k=product.k * matrices.summed)
     majors = layout.a_row_major, not layout.b_row_major
     output_bytes = 4 if matrices.keeps_sums else size
     sizes = Sizes(*product, size, output_bytes, *majors, *(each.ld for each in matrices.strides))
-    if matrices.relayout is None:
-        return _Work(sizes)
-    return _Work(sizes, copy_us=hopper.copying_us(matrices.relayout, machine.bytes_per_us))
+    relayout = matrices.relayout
+    copy_us = hopper.copying_us(relayout, machine.bytes_per_us) if relayout else 0.0
+    return _Work(sizes, copy_us=copy_us, images=matrices.summed)
 
 
 def estimate_convolution(
     problem: ConvProblem,
     kernel: Traits,
     own_us: Numbers,
+    own_terms: Numbers,
     machine: Machine,
     estimate: Callable[..., Estimate],
 ) -> Estimate:
-    """`own_us` has the estimate of each patch or direct kernel, and zero for the others."""
+    """`own_us` has the estimate of each patch or direct kernel, and zero for the others.
+    `own_terms` likewise has their families' cost terms, a row for each term."""
     for_tile, for_hopper = tile.relayout_of(problem), hopper.relayout_of(problem)
     tile_product, hopper_product = for_tile.inner.product, hopper.padded_product(for_hopper.inner)
     works = (
@@ -77,7 +80,9 @@ def estimate_convolution(
     has_own = own_us > 0
     family = np.select([kernel.packs > 0, kernel.multistage > 0], [1, 2], 0)
     sizes = Sizes(*np.array([work.sizes for work in works], float)[family].T)
-    reuse, copy_us = np.array([work[1:] for work in works], float)[family].T
+    reuse, copy_us, images = np.array([work[1:] for work in works], float)[family].T
+    whole_steps = np.ceil(sizes.k / kernel.tile_k) * kernel.tile_k  # Each image starts a new one.
+    sizes = sizes._replace(k=np.where(images > 1, images * whole_steps, sizes.k))
     log_gemm_us, terms = estimate(sizes, kernel, machine, reuse)
 
     def implicit_us(relayout: Relayout, product: Product, costs: Costs) -> Numbers:
@@ -107,4 +112,4 @@ def estimate_convolution(
         math.log(problem.k),
         math.log(problem.output[-1]),
     ]
-    return np.log(time), [*terms, *extra]
+    return np.log(time), [*terms, *extra, *own_terms]

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cktune.dispatch.terms import Machine, Numbers, Sizes, Traits
+from cktune.kernels.family import MOST_COST_TERMS
 
 Estimate = tuple[Numbers, list[Numbers]]
 """The logarithm of the microseconds, and the terms from which a correction is learned."""
@@ -170,8 +171,10 @@ def waves_2(size: Sizes, kernel: Traits, machine: Machine, reuse: float = 1.0) -
     log_aligned, terms = waves_1(size, kernel, machine, reuse, b_share, dequantise)
     not_16_bit = np.minimum((size.input_bytes - 2) ** 2, 1)  # wgmma transposes only those.
     packing = 0.0
-    for operand, k_major in ((a, size.a_k_major), (b, size.b_k_major)):
-        is_packed = kernel.packs * np.maximum(operand.unaligned, not_16_bit * (1 - k_major))
+    sides = (a, size.a_k_major, kernel.transposes_a), (b, size.b_k_major, kernel.transposes_b)
+    for operand, k_major, in_registers in sides:
+        is_transposed = not_16_bit * (1 - k_major) * (1 - in_registers)
+        is_packed = kernel.packs * np.maximum(operand.unaligned, is_transposed)
         packing = packing + is_packed * (2.5 + 2.4 * operand.size_bytes / machine.bytes_per_us)
     unaligned_stores = 3.2 * kernel.packs * c.unaligned * c.size_bytes / machine.bytes_per_us
     slowdown = 1 + kernel.unaligned_cost * np.maximum(a.unaligned, b.unaligned)
@@ -301,11 +304,16 @@ class Terms(NamedTuple):
     """How many of a kernel's traits it reads. Only those are stored."""
     models_convolutions: bool = False
     """Whether the terms of convolution_terms.py follow. They are zero for other problems."""
+    family_terms: int = 0
+    """How many of the families' own cost terms follow those."""
 
 
 TERMS: Mapping[str, Terms] = {
     "waves-1": Terms(waves_1, _WAVES_1_TRAITS),
     "waves-2": Terms(waves_2, len(Traits._fields)),
     "waves-3": Terms(waves_2, len(Traits._fields), models_convolutions=True),
+    "waves-4": Terms(
+        waves_2, len(Traits._fields), models_convolutions=True, family_terms=MOST_COST_TERMS
+    ),
 }
-LATEST_TERMS = "waves-3"
+LATEST_TERMS = "waves-4"

@@ -15,6 +15,7 @@ from cktune.dispatch.estimates import LATEST_TERMS, TERMS
 from cktune.dispatch.terms import Machine, Sizes, Traits
 from cktune.errors import InputError
 from cktune.kernels.families import families, space_of
+from cktune.kernels.family import MOST_COST_TERMS
 from cktune.kernels.key import KernelKey
 from cktune.model.operation_registry import default_op_for, operation_named
 from cktune.model.problem_base import Variant
@@ -32,7 +33,7 @@ LARGEST_CORRECTION = 1.5
 """As a logarithm. It limits the networks' errors far from their training data."""
 
 _TYPE_NAMES = frozenset(DataType)
-_MAY_BE_ZERO = "overlap", "stream_k", "packs", "unaligned_cost", "multistage"
+_MAY_BE_ZERO = [name for name, default in Traits._field_defaults.items() if default == 0]
 _TWINS = {DataType.FP16: DataType.BF16, DataType.BF16: DataType.FP16}
 
 
@@ -89,16 +90,28 @@ class Library:
                     own_us[place] = family.original_microseconds(key, problem, *rates)
         estimate = chosen.estimate
         if chosen.models_convolutions and isinstance(problem, ConvProblem):
-            times, terms = estimate_convolution(problem, traits, own_us, machine, estimate)
+            own_terms = self._cost_terms(problem)[: chosen.family_terms]
+            times, terms = estimate_convolution(
+                problem, traits, own_us, own_terms, machine, estimate
+            )
         else:
             times, terms = estimate(Sizes.of(problem), traits, machine, problem.reuse)
             np.log(own_us, out=times, where=own_us > 0)
             if chosen.models_convolutions:
-                terms += [0] * EXTRA_TERMS
+                terms += [0] * (EXTRA_TERMS + chosen.family_terms)
         table = np.empty((len(terms), len(self.ids)))
         for row, term in zip(table, terms, strict=True):  # Far quicker than np.broadcast_arrays.
             row[:] = term
         return times, table.T
+
+    def _cost_terms(self, problem: AnyProblem) -> Array:
+        """Those of the families that estimate their own times, with a column for each kernel."""
+        table = np.zeros((MOST_COST_TERMS, len(self.ids)))
+        for place, key in self._self_estimating.items():
+            if key.signature.op == problem.op:
+                terms = space_of(key).family.cost_terms(key, problem)
+                table[: len(terms), place] = terms
+        return table
 
     def words(self, vocabulary: Sequence[str]) -> Array:
         places = {word: place for place, word in enumerate(vocabulary)}

@@ -90,6 +90,8 @@ class Traits(NamedTuple):
     multistage: Numbers = 0
     most_resident: Numbers = 1
     split_blocks: Numbers = 1
+    transposes_a: Numbers = 0
+    transposes_b: Numbers = 0
 
     @classmethod
     def of_key(cls, key: KernelKey) -> Self:

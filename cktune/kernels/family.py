@@ -21,6 +21,9 @@ Knob = Sequence[Any] | Callable[[Fields], Sequence[Any]]
 """The values that a wildcard stands for, the default first. They may depend on earlier fields."""
 
 
+MOST_COST_TERMS = 14
+
+
 class CostTraits(NamedTuple):
     """What the cost model needs to know of a kernel, and cannot read from its key."""
 
@@ -42,6 +45,9 @@ class CostTraits(NamedTuple):
     """How many blocks fit on a compute unit when K is a single step."""
     split_blocks: int = 1
     """How many blocks for each compute unit its split of K aims at."""
+    transposes_a: int = 0
+    """1 if it transposes A in registers, and so packs it only where it is misaligned."""
+    transposes_b: int = 0
 
 
 class SelfTest(NamedTuple):
@@ -126,6 +132,13 @@ class Family(Generator[A, P]):
     ) -> float:
         """A rough time, to order kernels that have not been measured."""
         return problem.bytes_moved / bytes_per_us
+
+    def cost_terms(self, key: KernelKey[A], problem: P) -> Sequence[float]:
+        """What lies behind `microseconds`, for a heuristic to learn its errors from.
+
+        There are at most MOST_COST_TERMS. Stored heuristics know them by position.
+        """
+        return ()
 
     def original_microseconds(
         self, key: KernelKey[A], problem: P, unit_flops_per_us: float, bytes_per_us: float

@@ -23,7 +23,6 @@ from cktune.tuning.timings import Timings
 
 FOLDS = 5
 _NETWORKS = 3
-_DECAY = 0.01
 _MOST_EPOCHS, _MOST_ROUNDS = 300, 60
 _FEWEST_SHAPES = 4  # With fewer, a network would only memorise them.
 
@@ -38,6 +37,8 @@ class Effort(NamedTuple):
     batch: int = 128
     most_rows: int = 30_000
     most_words: int = 256
+    decay: float = 0.01
+    """Of the weights. With thousands of problems, less is better."""
 
 
 _QUICK = Effort()
@@ -180,7 +181,7 @@ def _network(
     batch = min(effort.batch, len(targets))
     network: Any = MLPRegressor(
         hidden_layer_sizes=effort.widths,
-        alpha=_DECAY,
+        alpha=effort.decay,
         batch_size=batch,
         learning_rate_init=2e-3,
         random_state=np.random.RandomState(seed),

@@ -72,6 +72,9 @@ class Direct(MatrixFamily[DirectAlgorithm, ConvProblem]):
     ) -> float:
         return geometry_of(key, problem).microseconds(bytes_per_us)
 
+    def cost_terms(self, key: DirectKey, problem: ConvProblem) -> list[float]:
+        return geometry_of(key, problem).cost_terms()
+
     def nominal_problems(self, key: DirectKey) -> list[ConvProblem]:
         return [nominal_convolution(key)]
 

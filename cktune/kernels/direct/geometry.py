@@ -163,6 +163,31 @@ class Geometry:
         memory = self.problem.bytes_moved / (0.85 * bytes_per_us)
         return _START_US + math.cbrt(compute**3 + memory**3) + 0.5 * self.gradient
 
+    def cost_terms(self) -> list[float]:
+        problem, high, wide, typical = self.problem, self.high, self.wide, self.arch.typical
+        slices = self.slices if self.gradient else 1
+        memory_us = problem.touched_bytes / (1e3 * typical.gb_per_s)
+        groups_in_a_wave = min(self.arch.wave_size / self.outs, problem.g)
+        channels_in_a_wave = groups_in_a_wave * self.ins if self._pixel_step(self.ins) > 1 else 1
+        computed = high.patches * high.footprint * wide.patches * wide.footprint
+        ratios = (
+            self._compute_us(slices) / memory_us,
+            self.blocks * self.threads / (typical.compute_units * _RESIDENT_THREADS),
+            self._task_clocks,
+            self.in_vector,
+            self.out_vector,
+            high.footprint,
+            wide.footprint,
+            high.window * wide.window,
+            slices,
+            self.ins,
+            channels_in_a_wave,
+            self._accesses(self.ins, wide.step),
+            self._accesses(self.outs, wide.footprint),
+            computed / (high.outputs * wide.outputs),
+        )
+        return [math.log(ratio) for ratio in ratios]
+
 
 @lru_cache(4096)
 def geometry_of(key: DirectKey, problem: ConvProblem) -> Geometry:

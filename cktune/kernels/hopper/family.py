@@ -79,8 +79,9 @@ class Hopper(MatrixFamily[HopperAlgorithm, MatrixProblem]):
         alone = key.algorithm.persistent or not is_small
         resident = 1 if alone else min(fitting, 2)
         traits = CostTraits(1.0, geometry.cluster_blocks, resident, geometry.stages, packs=1)
-        # The estimate would count a transposing pass for the rows, which these do not need.
-        return traits._replace(packs=0, unaligned_cost=1.0) if geometry.transposes_rows else traits
+        if not geometry.transposes_rows:
+            return traits
+        return traits._replace(transposes_b=1) if geometry.swap else traits._replace(transposes_a=1)
 
     def violation(self, key: HopperKey) -> str | None:
         return Geometry(key).violation()

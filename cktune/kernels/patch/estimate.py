@@ -11,6 +11,7 @@ _FRAGMENT_COST = 0.57
 _VECTOR_IN_COST, _ELEMENT_IN_COST = 4.0, 13.0
 _VECTOR_OUT_COST, _RUN_OUT_COST, _ELEMENT_OUT_COST = 4.2, 15.5, 40.0
 _SHARED_BYTES_PER_CLOCK = 128
+_FMA_FLOPS = 256  # In a clock of a compute unit, where no matrix rate is known.
 
 _BATCH = 4  # How many loads a thread has in flight, where they are not asynchronous.
 _WAIT_US, _PREFETCHED_WAIT_US, _BATCH_US = 0.5, 0.15, 0.47
@@ -22,21 +23,49 @@ _LOADS_PER_US = 6000  # Of the block that adds the parts.
 
 def microseconds(geometry: Geometry, unit_flops_per_us: float, bytes_per_us: float) -> float:
     """Shared memory and the matrix units work beside global memory."""
-    units = geometry.arch.typical.compute_units
-    sharing = ceil_div(geometry.sets * geometry.workers, units)
+    sharing = _sharing(geometry)
     patch = _patch_us(geometry, unit_flops_per_us)
     busy = min(1, sharing * geometry.waves / _BUSY_WAVES) ** 0.5
     turns = ceil_div(geometry.patches, geometry.workers)
     # Memory latency is hidden by double buffering, or by other resident blocks.
     compute = turns * math.hypot(sharing * patch / busy, patch + _waiting_us(geometry))
     memory = 1.18 * geometry.problem.touched_bytes * _sector_waste(geometry) / bytes_per_us
-    waves = sharing * geometry.waves
-    ends = (
-        _adding_us(geometry, waves, bytes_per_us)
-        if geometry.gradient
-        else _spreading_us(geometry, waves)
+    return _START_US + math.cbrt(compute**3 + memory**3) + _ends_us(geometry, bytes_per_us)
+
+
+def cost_terms(geometry: Geometry) -> list[float]:
+    arch, problem = geometry.arch, geometry.problem
+    unit_flops_per_us = arch.flops_per_clock.get(problem.dtype, _FMA_FLOPS) * arch.typical.clock_mhz
+    bytes_per_us = 1e3 * arch.typical.gb_per_s
+    patch_us = _patch_us(geometry, unit_flops_per_us)
+    ratios = (
+        geometry.sets * geometry.workers / arch.typical.compute_units,
+        ceil_div(geometry.patches, geometry.workers),
+        patch_us,
+        _waiting_us(geometry) / patch_us,
+        _sector_waste(geometry),
+        _flops(geometry) * geometry.patches * geometry.sets / problem.flops,
+        _results(geometry) / _threads(geometry),
+        geometry.patch_bytes / (16 * _threads(geometry)),
+        geometry.merged,
+        geometry.bundles,
+        geometry.phases,
     )
-    return _START_US + math.cbrt(compute**3 + memory**3) + ends
+    whole_us = microseconds(geometry, unit_flops_per_us, bytes_per_us)
+    shares = _ends_us(geometry, bytes_per_us) / whole_us, geometry.vectors_in, geometry.vectors_out
+    return [*map(math.log, ratios), *map(float, shares)]
+
+
+def _sharing(geometry: Geometry) -> int:
+    """How many blocks a compute unit has."""
+    return ceil_div(geometry.sets * geometry.workers, geometry.arch.typical.compute_units)
+
+
+def _ends_us(geometry: Geometry, bytes_per_us: float) -> float:
+    waves = _sharing(geometry) * geometry.waves
+    if geometry.gradient:
+        return _adding_us(geometry, waves, bytes_per_us)
+    return _spreading_us(geometry, waves)
 
 
 def _stores_runs(geometry: Geometry) -> bool:

@@ -9,7 +9,7 @@ from cktune.kernels.family import Knob
 from cktune.kernels.key import UNIT, DependentLaunch, KernelKey, Shape
 from cktune.kernels.matrix_family import MatrixFamily
 from cktune.kernels.patch.algorithm import PatchAlgorithm, PatchKey
-from cktune.kernels.patch.estimate import microseconds, original_microseconds
+from cktune.kernels.patch.estimate import cost_terms, microseconds, original_microseconds
 from cktune.kernels.patch.geometry import Geometry, Span, geometry_of, relayout_of, warp_tile
 from cktune.kernels.specialising import assemble, fusion_members
 from cktune.kernels.tile.geometry import VECTOR_BYTES, warp_tiles
@@ -68,6 +68,9 @@ class Patch(MatrixFamily[PatchAlgorithm, ConvProblem]):
         self, key: PatchKey, problem: ConvProblem, unit_flops_per_us: float, bytes_per_us: float
     ) -> float:
         return microseconds(geometry_of(key, problem), unit_flops_per_us, bytes_per_us)
+
+    def cost_terms(self, key: PatchKey, problem: ConvProblem) -> list[float]:
+        return cost_terms(geometry_of(key, problem))
 
     def original_microseconds(
         self, key: PatchKey, problem: ConvProblem, unit_flops_per_us: float, bytes_per_us: float
