@@ -2,6 +2,8 @@
 
 import statistics
 
+from benchmarks.own_speedups import speedups
+from benchmarks.training_sweep import representative
 from cktune.dispatch.ranking import Ranking, merge_into, shipped_ranking
 from cktune.kernels.key import KernelKey
 from cktune.tuning.fitting import efficiency
@@ -37,6 +39,18 @@ def test_the_shipped_entries_are_published_ones_and_their_ids_parse():
         assert entry in published
         for name in entry.without_libraries:
             assert KernelKey.parse(name, "sm90").id == name
+
+
+def test_the_random_problems_were_not_fitted_on_and_count_by_their_latest_records():
+    untuned, tuned = (
+        list(read_records(RESULTS / f"h100/{name}.records")) for name in ("random", "random_worst")
+    )
+    before, after = speedups(untuned), speedups([*tuned, *untuned])
+    assert after == before | speedups(tuned) != before
+    assert not before.keys() & shipped_ranking("sm90").entries.keys()
+    swept = gather_records([RESULTS / "h200/sweeps", RESULTS / "h100/sweeps"])
+    fitted_on = {representative(record.problem) for record in swept}
+    assert not fitted_on & set(map(representative, before))
 
 
 def test_the_shipped_heuristic_agrees_with_the_published_records():
