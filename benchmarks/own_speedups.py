@@ -2,8 +2,8 @@
 
 Usage: python -m benchmarks.own_speedups RECORDS... [--worst 20] > worst.csv
 
-A problem counts by its latest record. The summary goes to standard error. With `--worst`, so many
-of the problems with the lowest ratios go to standard output, as a workload.
+A problem counts by its latest record. The summary goes to standard error. With `--worst N`, the N
+problems with the lowest ratios go to standard output, as a workload.
 """
 
 import statistics

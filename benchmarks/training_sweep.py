@@ -3,8 +3,8 @@
 Usage: python -m benchmarks.training_sweep WORKLOAD... --records DIR [--kernels SET] [--verify]
 
 The heuristic's top picks, and some other kernels, each get one launch. Those near the best then
-get two samples of one length. The next fit so learns most where the last one is wrong. No ranking
-comes of this, so nothing is verified unless you ask.
+get two samples of one length. This gives the next fit data where the present heuristic is wrong.
+No ranking comes of it, so nothing is verified unless you ask.
 """
 
 import random

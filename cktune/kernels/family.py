@@ -20,8 +20,8 @@ Fields = Mapping[str, Any]
 Knob = Sequence[Any] | Callable[[Fields], Sequence[Any]]
 """The values that a wildcard stands for, the default first. They may depend on earlier fields."""
 
-
 MOST_COST_TERMS = 14
+"""How many inputs a fitted heuristic has for `Family.cost_terms`. A shorter list gets zeros."""
 
 
 class CostTraits(NamedTuple):
@@ -134,7 +134,7 @@ class Family(Generator[A, P]):
         return problem.bytes_moved / bytes_per_us
 
     def cost_terms(self, key: KernelKey[A], problem: P) -> Sequence[float]:
-        """What lies behind `microseconds`, for a heuristic to learn its errors from.
+        """The quantities that `microseconds` depends on. A heuristic learns its error from them.
 
         There are at most MOST_COST_TERMS. Stored heuristics know them by position.
         """
