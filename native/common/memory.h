@@ -99,7 +99,7 @@ CKTUNE_INLINE void wait_for_copies() {
 // Orders the accesses of a wave's lanes among themselves. All of them must call it.
 CKTUNE_INLINE void wave_sync() {
 #if defined(CKTUNE_EMULATOR)
-  emulator::pause(emulator::Pause::kWaveInstruction);
+  emulator::wave_barrier();
 #elif defined(CKTUNE_AMD)
   __builtin_amdgcn_fence(__ATOMIC_RELEASE, "wavefront");
   __builtin_amdgcn_wave_barrier();

@@ -44,6 +44,12 @@ constexpr unsigned kSeveralThreads = ~0u;
 struct History {
   uint64_t written, read;  // The last interval in which the byte was.
   unsigned writer, reader;
+  unsigned reading_wave, wave_barriers;  // How many of its own that wave had passed at the time.
+
+  // A wave's own barrier puts its lanes' writes behind their reads.
+  bool was_read_before_wave_barrier(unsigned thread) const {
+    return reading_wave == thread / kLanes && wave_barriers < machine.wave_barriers[thread];
+  }
 };
 
 alignas(128) inline unsigned char shared_memory[kMostSharedBytes];
@@ -58,8 +64,9 @@ inline void* check_shared(unsigned offset, unsigned size, unsigned alignment, un
   const unsigned me = machine.thread;
   for (unsigned byte = offset; byte < offset + size; ++byte) {
     History& history = histories[byte];
+    const bool others_read = history.read == now && history.reader != me;
     if ((history.written == now && history.writer != me) ||
-        (writing && history.read == now && history.reader != me)) {
+        (writing && others_read && !history.was_read_before_wave_barrier(me))) {
       fail("races with another thread for shared byte %u: a barrier is missing", byte);
     }
     if (writing) {
@@ -67,7 +74,10 @@ inline void* check_shared(unsigned offset, unsigned size, unsigned alignment, un
     } else {
       if (history.written < machine.block_began)
         fail("reads shared byte %u before it is written", byte);
-      history.reader = history.read == now && history.reader != me ? kSeveralThreads : me;
+      const bool other_waves_read = others_read && history.reading_wave != me / kLanes;
+      history.reader = others_read ? kSeveralThreads : me;
+      history.reading_wave = other_waves_read ? kSeveralThreads : me / kLanes;
+      history.wave_barriers = machine.wave_barriers[me];
       history.read = now;
     }
   }

@@ -79,6 +79,7 @@ inline struct Machine {
   Context scheduler, threads[kMostThreads], *running;
   bool has_waited[kMostThreads];
   unsigned copies[kMostThreads];  // How many copies to shared memory each thread has in flight.
+  unsigned wave_barriers[kMostThreads];  // And how many barriers of its wave it has passed.
 } machine;
 
 inline unsigned lane() { return machine.thread % kLanes; }
@@ -86,6 +87,11 @@ inline unsigned lane() { return machine.thread % kLanes; }
 inline void pause(Pause reason) {
   machine.pause = reason;
   machine.running->switch_to(machine.scheduler);
+}
+
+inline void wave_barrier() {
+  pause(Pause::kWaveInstruction);
+  ++machine.wave_barriers[machine.thread];
 }
 
 inline void resume(Context& fiber) {
@@ -139,6 +145,7 @@ inline const char* run_block(unsigned block, char* stacks) {
     machine.threads[i].prepare(stacks + i * kStackBytes, run_thread);
     machine.has_waited[i] = false;
     machine.copies[i] = 0;
+    machine.wave_barriers[i] = 0;
   }
   machine.block_began = machine.interval + 1;
   do {

@@ -29,35 +29,6 @@ CKTUNE_INLINE Words<kUnit> load_elements(const u8* from, u32 inside) {
   return bit_cast<Words<kUnit>>(elements);
 }
 
-// 16 bytes that start on any even address, as the aligned words and half-words that hold them.
-struct SkewedVector {
-  u32 words[5] = {};
-  u32 skew = 0;
-
-  CKTUNE_INLINE void load(const u8* from) {
-    skew = reinterpret_cast<u64>(from) % 4;
-    const u8* aligned = from - skew;
-    if (skew) {
-      words[0] = load_global<u16>(from);
-      words[4] = load_global<u16>(aligned + 16);
-    } else {
-      words[0] = load_global<u32>(from);
-    }
-    CKTUNE_UNROLL
-    for (int i = 1; i < 4; ++i) words[i] = load_global<u32>(aligned + 4 * i);
-  }
-
-  CKTUNE_INLINE Words<16> joined() const {
-    Words<16> vector;
-    CKTUNE_UNROLL
-    for (int i = 0; i < 4; ++i) {
-      const u32 low = i == 0 ? words[0] << 8 * skew : words[i];
-      vector.at[i] = (u64{words[i + 1]} << 32 | low) >> (8 * skew & 16);
-    }
-    return vector;
-  }
-};
-
 // Copies kUnit aligned bytes, of which only the first `inside` are read and the rest are zero.
 // Only whole vectors can bypass L1.
 template <int kUnit, bool kThroughL1 = true>

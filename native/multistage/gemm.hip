@@ -27,11 +27,6 @@ constexpr int kStageBytes = OperandA::Tile::kBytes + OperandB::Tile::kBytes;
 static_assert(kStages * kStageBytes <= kSharedBytes);
 static_assert(kThreads == kWavesM * kWavesN * kWavesK * kWaveSize);
 
-struct Input {
-  const Element* data;
-  i64 ld, batch_step;
-};
-
 struct Sizes {
   u32 m, n, k;
   u32 slices, slice_depth;  // How K is split among blocks. The depth is a multiple of kDepth.
@@ -52,11 +47,15 @@ struct Chained {
   CKTUNE_INLINE u32 padded_k() const { return ceil_div<u32>(matrix_k, kDepth) * kDepth; }
 
   CKTUNE_INLINE Plain matrix_at(u32 k) const {
-    return Plain(input.data + k / padded_k() * input.batch_step, input.ld, size, first);
+    return Plain(input, k / padded_k(), size, first);
   }
 
   CKTUNE_INLINE void copy(typename Plain::Tile tile, u32 k, u32) const {
     matrix_at(k).copy(tile, k % padded_k(), matrix_k);
+  }
+
+  CKTUNE_INLINE bool realign(typename Plain::Tile tile, u32 k, u32) const {
+    return matrix_at(k).realign(tile, k % padded_k(), matrix_k);
   }
 
   CKTUNE_INLINE void prefetch(u32 k, u32) const { matrix_at(k).prefetch(k % padded_k(), matrix_k); }
@@ -75,6 +74,13 @@ CKTUNE_INLINE void multiply_stage(Wave& wave, u32 stage) {
       wave.multiply(a, b, first + turn * kTurn + wave.layer * kWarpDepth);
     }
   }
+}
+
+template <class A, class B>
+CKTUNE_INLINE void realign_stage(const A& a, const B& b, u32 stage, u32 k, u32 end) {
+  const bool changed_a = a.realign({stage * kStageBytes}, k, end);
+  const bool changed_b = b.realign({stage * kStageBytes + OperandA::Tile::kBytes}, k, end);
+  if (changed_a || changed_b) block_sync();
 }
 
 // The copies run kStages - 1 steps ahead of the multiplications.
@@ -97,6 +103,7 @@ CKTUNE_INLINE void run_main_loop(Wave& wave, const A& a, const B& b, u32 begin, 
     }
     commit_copies();
     if (multiplies) {
+      realign_stage(a, b, drained, begin + (ahead - (kStages - 1)) * kDepth, end);
       multiply_stage(wave, drained);
       drained = drained + 1 == kStages ? 0 : drained + 1;
     }
@@ -110,9 +117,8 @@ gemm(Input a_input, Input b_input, Destination c, float* partials, Sizes sizes) 
   const Chained<OperandA> a{a_input, sizes.m, work.row, sizes.matrix_k};
   const Chained<OperandB> b{b_input, sizes.n, work.column, sizes.matrix_k};
 #else
-  const OperandA a(a_input.data + work.batch * a_input.batch_step, a_input.ld, sizes.m, work.row);
-  const OperandB b(b_input.data + work.batch * b_input.batch_step, b_input.ld, sizes.n,
-                   work.column);
+  const OperandA a(a_input, work.batch, sizes.m, work.row);
+  const OperandB b(b_input, work.batch, sizes.n, work.column);
 #endif
   const u32 begin = work.slice * sizes.slice_depth;
   const u32 end = begin + smaller(sizes.slice_depth, sizes.k - begin);

@@ -1,9 +1,15 @@
 // One operand's way from global memory into a stage of shared memory, at any alignment.
 #pragma once
 #include "multistage/copies.h"
+#include "multistage/skewed.h"
 #include "multistage/spread.h"
 
 namespace multistage {
+
+struct Input {
+  const Element* data;
+  i64 ld, batch_step;
+};
 
 // A tile of kExtent rows of A, or columns of B, by kDepth. A line is contiguous in memory, and runs
 // along K if the tile is K-major. Each line is padded, which staggers the lines across the banks.
@@ -52,9 +58,11 @@ class Operand {
   using Tile = SharedTile<kExtent, kKMajor && !kTransposed>;
 
   // The tile's first row or column is `first`, of `size`.
-  CKTUNE_INLINE Operand(const Element* matrix, i64 ld, u32 size, u32 first)
-      : corner_(reinterpret_cast<const u8*>(matrix + (kKMajor ? first * ld : first))),
-        pitch_(ld * sizeof(Element)),
+  CKTUNE_INLINE Operand(Input input, u32 batch, u32 size, u32 first)
+      : tensor_(reinterpret_cast<const u8*>(input.data)),
+        corner_(reinterpret_cast<const u8*>(input.data + batch * input.batch_step +
+                                            (kKMajor ? first * input.ld : first))),
+        pitch_(input.ld * sizeof(Element)),
         extent_(smaller<u32>(size - first, kExtent)),
         low_bits_((reinterpret_cast<u64>(corner_) | (kKMajor && size == 1 ? 0 : pitch_)) % 16) {}
 
@@ -65,17 +73,20 @@ class Operand {
       copy_units<4, 8>(tile, region);  // Eight lanes to a line leave no bank conflict.
     } else if (low_bits_ == 0) {
       copy_units<16, kThreads>(tile, region);
-    } else if (!CKTUNE_FMA && low_bits_ % 4 == 0 && is_whole(region)) {
+    } else if (is_skewed()) {
+      if (kKMajor) mark_stale_words(tile, region);
+      skewed_lines(tile, region).copy(kKMajor ? region.lines : kLines, tensor_);
+    } else if (!CKTUNE_FMA && is_whole(region)) {
       copy_whole_words(tile, region.start);
     } else {
-      const bool skewed = sizeof(Element) < 4 && low_bits_ % 4;
-      if (skewed && region.line_bytes == kLineBytes) {
-        copy_skewed(tile, region);
-      } else {
-        copy_words(tile, region);
-      }
-      if (skewed && k + kDepth < depth) prefetch(k + kDepth, depth);
+      copy_words(tile, region);
     }
+  }
+
+  // For a step whose copies have landed. Returns whether it changed the tile, alike in all threads.
+  CKTUNE_INLINE bool realign(Tile tile, u32 k, u32 depth) const {
+    if (is_skewed()) skewed_lines(tile, region_at(k, depth)).shift();
+    return is_skewed();
   }
 
   CKTUNE_INLINE void prefetch(u32 k, u32 depth) const {
@@ -111,6 +122,13 @@ class Operand {
 
   CKTUNE_INLINE static bool is_whole(const Region& region) {
     return region.lines == kLines && region.line_bytes == kLineBytes;
+  }
+
+  CKTUNE_INLINE bool is_skewed() const { return sizeof(Element) < 4 && low_bits_ % 4; }
+
+  CKTUNE_INLINE auto skewed_lines(Tile tile, const Region& region) const {
+    using Lines = SkewedLines<kLines, kLineBytes, kThroughL1>;
+    return Lines{tile.start, region.start, pitch_, region.lines, region.line_bytes};
   }
 
   CKTUNE_INLINE Region region_at(u32 k, u32 depth) const {
@@ -177,29 +195,7 @@ class Operand {
     }
   }
 
-  // For whole lines that start inside a word. They pass through registers, a batch at a time.
-  CKTUNE_INLINE void copy_skewed(Tile tile, const Region& region) const {
-    constexpr int kAlong = kLineBytes / 16, kUnits = kLines * kAlong;
-    constexpr int kBatch = smaller(4, ceil_div(kUnits, kThreads));
-    CKTUNE_NO_UNROLL
-    for (u32 first = thread_index(); first < kUnits; first += kBatch * kThreads) {
-      SkewedVector vectors[kBatch];
-      CKTUNE_UNROLL
-      for (int i = 0; i < kBatch; ++i) {
-        const u32 line = (first + i * kThreads) / kAlong,
-                  byte = (first + i * kThreads) % kAlong * 16;
-        if (line < region.lines) vectors[i].load(region.start + line * pitch_ + byte);
-      }
-      CKTUNE_UNROLL
-      for (int i = 0; i < kBatch; ++i) {
-        const u32 line = (first + i * kThreads) / kAlong,
-                  byte = (first + i * kThreads) % kAlong * 16;
-        store_shared(place(tile, line, byte), vectors[i].joined());
-      }
-    }
-  }
-
-  // For other lines that are not aligned to 16 bytes. It is a loop over batches, so that it costs
+  // For other lines that start on words. It is a loop over batches, so that it costs
   // the main path few registers. As few threads lie along a line as its length needs.
   CKTUNE_INLINE void copy_words(Tile tile, const Region& region) const {
     constexpr int kMostAlong = smaller(kLineBytes / 4, kThreads);
@@ -214,27 +210,12 @@ class Operand {
       const u8* from = region.start + spread.line * pitch_ + byte;
       CKTUNE_NO_UNROLL
       for (u32 first = spread.line; first < lines; first += kBatch * spread.down) {
-        const auto line_of = [&](int i) { return first + i * spread.down; };
-        const auto inside = [&](int i) {
-          return line_of(i) < lines ? region.template bytes_inside<4>(line_of(i), byte) : 0;
-        };
-        // No asynchronous copy takes less than a word. These loads have no branch among them, so
-        // they are all in flight together.
-        const bool by_elements = sizeof(Element) < 4 && low_bits_ % 4;
-        if (by_elements) {
-          Words<4> words[kBatch];
-          CKTUNE_UNROLL
-          for (int i = 0; i < kBatch; ++i) words[i] = load_elements<4>(from + i * step, inside(i));
-          CKTUNE_UNROLL
-          for (int i = 0; i < kBatch; ++i) {
-            if (line_of(i) < lines) store_shared(place(tile, line_of(i), byte), words[i]);
-          }
-        } else {
-          CKTUNE_UNROLL
-          for (int i = 0; i < kBatch; ++i) {
-            if (line_of(i) >= lines) continue;
-            copy_async<4>(place(tile, line_of(i), byte), from + i * step, inside(i));
-          }
+        CKTUNE_UNROLL
+        for (int i = 0; i < kBatch; ++i) {
+          const u32 line = first + i * spread.down;
+          if (line >= lines) continue;
+          copy_async<4>(place(tile, line, byte), from + i * step,
+                        region.template bytes_inside<4>(line, byte));
         }
         from += kBatch * step;
       }
@@ -250,7 +231,7 @@ class Operand {
 #endif
   }
 
-  const u8* corner_;
+  const u8 *tensor_, *corner_;
   i64 pitch_;
   u32 extent_;    // How many of the tile's rows or columns are inside the matrix.
   u32 low_bits_;  // Zero if every line is aligned to 16 bytes.
