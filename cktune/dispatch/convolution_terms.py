@@ -15,11 +15,13 @@ from cktune.dispatch.estimates import Estimate
 from cktune.dispatch.implicit_gemm import HOPPER, TILE, Costs, ImplicitProduct, implicit_gemm
 from cktune.dispatch.terms import Machine, Numbers, Sizes, Traits
 from cktune.kernels.hopper import relayouts as hopper
+from cktune.kernels.hopper.convolution import why_not_halo
 from cktune.kernels.multistage.convolution import why_not_convolution
 from cktune.kernels.multistage.operands import matrices_of
 from cktune.kernels.relayout import Relayout
 from cktune.kernels.tile import products as tile
 from cktune.model.problem_base import Product
+from cktune.model.types import Direction
 from cktune.ops.conv.problem import ConvProblem
 
 EXTRA_TERMS = 13
@@ -60,6 +62,13 @@ def _multistage_work(problem: ConvProblem, machine: Machine) -> _Work:
     return _Work(sizes, copy_us=copy_us, images=matrices.summed)
 
 
+def _halo_for(problem: ConvProblem) -> int:
+    """Zero if no kernel with a halo can run it."""
+    halo = problem.filter[-1] - 1
+    is_gradient = problem.direction is Direction.BACKWARD_WEIGHT
+    return 0 if is_gradient or why_not_halo(problem, halo) else halo
+
+
 def estimate_convolution(
     problem: ConvProblem,
     kernel: Traits,
@@ -70,28 +79,33 @@ def estimate_convolution(
 ) -> Estimate:
     """`own_us` has the estimate of each patch or direct kernel, and zero for the others.
     `own_terms` likewise has their families' cost terms, a row for each term."""
+    halo = _halo_for(problem)
     for_tile, for_hopper = tile.relayout_of(problem), hopper.relayout_of(problem)
     tile_product, hopper_product = for_tile.inner.product, hopper.padded_product(for_hopper.inner)
+    for_halo = hopper.relayout_of(problem, halo)
+    halo_product = hopper.padded_product(for_halo.inner, halo)
     works = (
         _implicit_work(for_tile, tile_product, machine),
         _implicit_work(for_hopper, hopper_product, machine),
         _multistage_work(problem, machine),
+        _implicit_work(for_halo, halo_product, machine),
     )
     has_own = own_us > 0
-    family = np.select([kernel.packs > 0, kernel.multistage > 0], [1, 2], 0)
+    family = np.select([kernel.halo > 0, kernel.packs > 0, kernel.multistage > 0], [3, 1, 2], 0)
     sizes = Sizes(*np.array([work.sizes for work in works], float)[family].T)
     reuse, copy_us, images = np.array([work[1:] for work in works], float)[family].T
     whole_steps = np.ceil(sizes.k / kernel.tile_k) * kernel.tile_k  # Each image starts a new one.
     sizes = sizes._replace(k=np.where(images > 1, images * whole_steps, sizes.k))
     log_gemm_us, terms = estimate(sizes, kernel, machine, reuse)
 
-    def implicit_us(relayout: Relayout, product: Product, costs: Costs) -> Numbers:
-        return implicit_gemm(ImplicitProduct.of(relayout, product), kernel, machine, costs)
+    def implicit_us(relayout: Relayout, product: Product, costs: Costs, halo: int = 0) -> Numbers:
+        return implicit_gemm(ImplicitProduct.of(relayout, product, halo), kernel, machine, costs)
 
     products_us = (
         implicit_us(for_tile, tile_product, TILE),
         implicit_us(for_hopper, hopper_product, HOPPER),
         _MULTISTAGE_COST * np.exp(log_gemm_us),
+        np.where(kernel.halo == halo, implicit_us(for_halo, halo_product, HOPPER, halo), _NEVER_US),
     )
     copy_us = np.where(has_own, 0, copy_us)
     time = np.where(has_own, own_us, np.choose(family, products_us) + copy_us)

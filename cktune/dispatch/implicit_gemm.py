@@ -10,7 +10,7 @@ import numpy as np
 
 from cktune.dispatch.estimates import cluster_slots
 from cktune.dispatch.terms import Machine, Numbers, Traits
-from cktune.kernels.hopper.relayouts import LINE, line_cost, loaded_channels
+from cktune.kernels.hopper.relayouts import LINE, line_cost, loaded_channels, multiplied_share
 from cktune.kernels.relayout import Relayout
 from cktune.kernels.window import is_phased, mean_depth
 from cktune.model.problem_base import Product
@@ -38,9 +38,13 @@ class ImplicitProduct(NamedTuple):
     by_elements: Numbers
     """1 if pixels or taps do not start on 16-byte vectors."""
     touched_bytes: Numbers
+    taps: Numbers
+    """How many of them one step covers."""
+    multiplied_share: Numbers
+    """Of K. The rest is padding that the kernel skips."""
 
     @classmethod
-    def of(cls, relayout: Relayout, product: Product) -> Self:
+    def of(cls, relayout: Relayout, product: Product, halo: int = 0) -> Self:
         inner, size = relayout.inner, relayout.inner.dtype.size
         channels = loaded_channels(relayout)
         return cls(
@@ -54,6 +58,8 @@ class ImplicitProduct(NamedTuple):
             line_cost(channels[1]),
             any(count * size % 16 for count in channels),
             inner.touched_bytes,
+            halo + 1,
+            multiplied_share(relayout.problem) if halo else 1,
         )
 
 
@@ -137,12 +143,11 @@ def implicit_gemm(size: ImplicitProduct, kernel: Traits, machine: Machine, costs
     waves = np.where(kernel.stream_k, blocks / slots, np.ceil(blocks / slots))
     resident = np.maximum(kernel.resident, np.floor(costs.resident_sums / sums))
     together = np.clip(waves, 1, np.minimum(resident, _MOST_RESIDENT))
-    longest = np.ceil(np.ceil(size.k / tile_k) / split_k)
+    longest = np.ceil(np.ceil(size.k / (size.taps * tile_k)) / split_k)
     steps = np.maximum(waves * np.maximum(longest * size.mean_depth, 1), longest * size.is_phased)
 
-    multiply = (
-        2 * sums * tile_k * costs.multiply / (machine.unit_flops_per_us * kernel.peak_fraction)
-    )
+    step_flops = 2 * sums * tile_k * size.taps * size.multiplied_share
+    multiply = step_flops * costs.multiply / (machine.unit_flops_per_us * kernel.peak_fraction)
     busy = blocks / (waves * machine.units)
     line_us = costs.line * (costs.idle_line + (1 - costs.idle_line) * busy)
     fetch = line_us * _lines(size, kernel, costs)
@@ -162,12 +167,12 @@ def implicit_gemm(size: ImplicitProduct, kernel: Traits, machine: Machine, costs
 def _lines(size: ImplicitProduct, kernel: Traits, costs: Costs) -> Numbers:
     """What one step loads, in whole and aligned lines of 128 bytes."""
     lines = 0.0
-    for side, extent, cost, k_major, sharers in (
-        (kernel.tile_m, size.m, size.a_line_cost, 1 - size.is_gradient, kernel.cluster_n),
-        (kernel.tile_n, size.n, size.b_line_cost, size.b_k_major, kernel.cluster_m),
+    for side, extent, cost, k_major, sharers, loads in (
+        (kernel.tile_m, size.m, size.a_line_cost, 1 - size.is_gradient, kernel.cluster_n, 1),
+        (kernel.tile_n, size.n, size.b_line_cost, size.b_k_major, kernel.cluster_m, size.taps),
     ):
         inside = np.minimum(side, np.where(k_major, extent, np.ceil(extent / LINE) * LINE))
         each = 1 + costs.ragged_line * (cost - 1) + costs.by_elements * size.by_elements
         outside = costs.outside * (side - inside) * (1 - k_major)
-        lines = lines + (inside * each + outside) / sharers**_MULTICAST_GAIN
+        lines = lines + loads * (inside * each + outside) / sharers**_MULTICAST_GAIN
     return lines * kernel.tile_k * size.element_bytes / _LINE_BYTES

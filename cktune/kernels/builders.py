@@ -94,6 +94,9 @@ class Algorithm(_Builder):
     def stream_k(self, on: Any = True) -> Self:
         return self._with(stream_k=on)
 
+    def halo(self, pixels: Any) -> Self:
+        return self._with(halo=pixels)
+
     def placed(self, on: Any = True) -> Self:
         return self._with(placed=on)
 

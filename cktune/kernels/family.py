@@ -48,6 +48,8 @@ class CostTraits(NamedTuple):
     transposes_a: int = 0
     """1 if it transposes A in registers, and so packs it only where it is misaligned."""
     transposes_b: int = 0
+    halo: int = 0
+    """How many taps of a convolution, beyond the first, share each load of pixels."""
 
 
 class SelfTest(NamedTuple):

@@ -84,6 +84,8 @@ def _describe(kernel: Kernel, priority: str) -> dict[str, Any]:
     own = {name: fields[name] for name in _OWN_FIELDS} | {"cluster": fields["cluster"]._asdict()}
     if hasattr(algorithm, "footprint"):
         own["footprint"] = fields["footprint"]._asdict()
+    if fields["halo"]:
+        own["halo"] = fields["halo"]
     if isinstance(key, UserKey):
         constants = {name: [value] for name, value in key.constants}
         own["recipe"] = json.loads(json.dumps({**key.recipe.table, "constants": constants}))

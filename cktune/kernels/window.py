@@ -89,26 +89,40 @@ class Walk(NamedTuple):
         )
 
 
+def walks_of(problem: ConvProblem, halo: int = 0) -> list[Walk]:
+    """With a halo, as in native/hopper/halo.h, the innermost axis gets spare positions.
+
+    The zeros that begin one row also serve to end the row before, so fewer are needed.
+    """
+    *outer, row = (Walk.along(axis, problem.direction) for axis in problem.axes)
+    zeros_after = row.corner + row.positions + halo - row.size
+    shared_zeros = max(0, min(halo, -row.corner, zeros_after))
+    return [*outer, row._replace(positions=row.positions + halo - shared_zeros)]
+
+
 def gathered_channels(problem: ConvProblem) -> int:
     return problem.k if problem.direction is Direction.BACKWARD_DATA else problem.c
 
 
-def window_of(problem: MatrixProblem, channel_unit: int = 1) -> tuple[Scalar, ...]:
+def window_of(problem: MatrixProblem, channel_unit: int = 1, halo: int = 0) -> tuple[Scalar, ...]:
     """The members of a Window, in whose lines each tap's channels are rounded up to the unit."""
-    return _window(problem, channel_unit) if isinstance(problem, ConvProblem) else (uint32(0),)
+    if isinstance(problem, ConvProblem):
+        return _window(problem, channel_unit, halo)
+    return (uint32(0),)
 
 
 @lru_cache(64)
-def _window(problem: ConvProblem, channel_unit: int) -> tuple[Scalar, ...]:
+def _window(problem: ConvProblem, channel_unit: int, halo: int) -> tuple[Scalar, ...]:
     members: list[Scalar] = []
     length = channels = round_up(gathered_channels(problem), channel_unit)
-    for axis in problem.axes:
-        walk, period = Walk.along(axis, problem.direction), axis.tap_period
+    for axis, walk in zip(problem.axes, walks_of(problem, halo), strict=True):
+        period = axis.tap_period
+        written = axis.input if problem.direction is Direction.BACKWARD_DATA else axis.output
         common, length = axis.stride // period, length * walk.taps
         members += divisors(walk.positions, walk.taps, period)
         members += map(int32, (walk.size, walk.step, walk.origin, walk.reach, axis.filter, 0))
         members += [int32(walk.corner), *divisors(axis.stride, common, max(walk.taps - 1, 1))]
-        members += map(int32, (pow(axis.dilation // common, -1, period), axis.pad, axis.input, 0))
+        members += map(int32, (pow(axis.dilation // common, -1, period), axis.pad, written, 0))
     return *members, *divisors(channels, problem.g), uint32(length), uint32(problem.k)
 
 

@@ -37,8 +37,8 @@ struct Axis {
   int size, step, origin, reach, filter, first_tap;
   int corner;  // The least of origin + t * reach, over all phases.
 
-  // The rest is only for phases. `common` divides the stride and the dilation, and `inverse` is
-  // that of dilation / common, modulo the period.
+  // The rest is for phases, and `written` also for a halo. `common` divides the stride and the
+  // dilation, and `inverse` is that of dilation / common, modulo the period.
   Divisor stride, common, fewer_taps;
   int inverse, pad, written, phase;
 
@@ -124,9 +124,11 @@ struct Window {
     return all;
   }
 
-  // Where a row of the product lies in C. A phase's last positions may lie outside, which is -1.
+  // Where a row of the product lies in C. The last positions of a phase, and the spare ones of a
+  // kernel with a halo, may lie outside, which is -1.
+  template <bool kScattered = kPhased>
   CKTUNE_INLINE i64 line(u32 row) const {
-    if constexpr (!kPhased) return row;
+    if constexpr (!kScattered) return row;
     u32 pixel = 0, pitch = 1;
     bool all = true;
     CKTUNE_UNROLL
@@ -150,7 +152,10 @@ struct Window {
   CKTUNE_INLINE u32 group(u32 batch) const { return batch; }
   CKTUNE_INLINE u32 depth(u32 most) const { return most; }
   CKTUNE_INLINE Window of_batch(u32) const { return {}; }
-  CKTUNE_INLINE i64 line(u32 row) const { return row; }
+  template <bool = false>
+  CKTUNE_INLINE i64 line(u32 row) const {
+    return row;
+  }
 };
 
 #endif

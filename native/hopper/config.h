@@ -44,6 +44,9 @@ struct DefaultChoices {
   static constexpr int kPromotionBuffers = 0;
   static constexpr bool kInterwave = false;
 
+  // For a convolution, as in hopper/halo.h: its filter's width less one, or zero.
+  static constexpr int kHalo = 0;
+
   // Block scales, as in hopper/block_scales.h. There are none unless they take some bytes.
   static constexpr int kScaleBytes = 0;  // For each stage.
   static constexpr int kScaleSegment = 128;
@@ -108,6 +111,14 @@ struct KernelConfig : Choices {
   static constexpr int kTileWarps = 4 * kTileConsumers;
   static constexpr int kWarpgroupsM = kTileConsumers / Choices::kWarpgroupsN;
 
+  // What a stage holds of each operand: with a halo, more lines of pixels, and a slab for each tap.
+  static constexpr int kHaloLines = Choices::kHalo ? 8 : 0;
+  static constexpr int kFilterDepth = (Choices::kHalo + 1) * Choices::kTileK;
+  static constexpr int kRowExtent = Choices::kTileM + (Choices::kSwapped ? 0 : kHaloLines);
+  static constexpr int kColumnExtent = kTileN + (Choices::kSwapped ? kHaloLines : 0);
+  static constexpr int kRowDepth = Choices::kSwapped ? kFilterDepth : Choices::kTileK;
+  static constexpr int kColumnDepth = Choices::kSwapped ? Choices::kTileK : kFilterDepth;
+
   // How many wgmmas cover a warpgroup's rows. For groups, see hopper/accumulators.h.
   static constexpr int kMmasM = Choices::kTileM / (64 * kWarpgroupsM);
   static constexpr int kGroupsPerMma = Choices::kWgmmaN / 8;
@@ -117,6 +128,7 @@ struct KernelConfig : Choices {
   static constexpr bool kSplitInCluster = Choices::kSplitK > 1 && !Choices::kSplitInMemory;
   static constexpr int kClusterBlocks = kMulticastBlocks * (kSplitInCluster ? Choices::kSplitK : 1);
 
+  static_assert(Choices::kHalo <= kHaloLines);
   static_assert(kTileConsumers % Choices::kWarpgroupsN == 0);
   static_assert(Choices::kTileM % (64 * kWarpgroupsM) == 0 && Choices::kWgmmaN % 8 == 0);
 };

@@ -198,17 +198,19 @@ struct StagedStore {
     __syncwarp();
   }
 
-  // A phase's rows lie apart in C, so the warp copies them itself, 16 bytes to a lane.
+  // For pixels that lie apart in C. The warp copies them itself, 16 bytes to a lane.
   CKTUNE_INLINE void scatter(const Window& window, Coordinates at, u32 buffer) const {
     constexpr int kAcross = kLineBytes / 16;
-    const int column = at.inner + lane() % kAcross * (16 / sizeof(Result));
-    Result* first = c.data + window.group(at.batch) * c.batch_stride + column;
+    const int pixels = Config::kSwapped ? extent.columns : extent.rows;
+    const int channels = Config::kSwapped ? extent.rows : extent.columns;
+    const int channel = at.inner + lane() % kAcross * (16 / sizeof(Result));
+    Result* first = c.data + window.group(at.batch) * c.batch_stride + channel;
     CKTUNE_UNROLL
     for (int pass = 0; pass < kBufferBytes / kGroupBytesPerWarp; ++pass) {
-      const int row = at.outer + (32 * pass + lane()) / kAcross;
-      const i64 line = window.line(row);
+      const int pixel = at.outer + (32 * pass + lane()) / kAcross;
+      const i64 line = window.line<true>(pixel);
       const auto vector = load_element<Words<16>>(buffer + swizzled((32 * pass + lane()) * 16));
-      if (row < extent.rows && column < extent.columns && line >= 0)
+      if (pixel < pixels && channel < channels && line >= 0)
         store_global(first + line * c.ld, vector);
     }
     __syncwarp();
@@ -318,7 +320,7 @@ struct StagedStore {
       write_box(box, buffer, scale);
       fence_for_tma();
       __syncwarp();
-      if constexpr (kPhased) {
+      if constexpr (kScatters<Config>) {
         scatter(window, at, buffer);
       } else if (!suits_tma(at)) {
         for_each_element(at, [&](Result& to, u32 at) { to = load_element<Result>(buffer + at); });

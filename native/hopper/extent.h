@@ -21,8 +21,9 @@ struct Extent {
 #endif
 #if defined(CKTUNE_CONVOLUTION)
   Window all;
-  const Stored *a, *b;  // For hopper/recompute.h, which does without TMA.
-  u32 filter_channels;  // From one tap of w to the next.
+  const Stored *a, *b;    // For hopper/recompute.h, which does without TMA.
+  u32 filter_channels;    // From one tap of w to the next.
+  u32 gathered_channels;  // Of one tap, without the padding.
 
   CKTUNE_INLINE Window window(u32 batch) const { return all.of_batch(batch); }
 #else

@@ -7,6 +7,7 @@
 #include "hopper/block_scaled_loop.h"
 #include "hopper/dequantising_loop.h"
 #include "hopper/gemm_config.h"
+#include "hopper/halo.h"
 #include "hopper/packing.h"
 #include "hopper/partial_sums.h"
 #include "hopper/repack_weights.h"
@@ -124,9 +125,14 @@ CKTUNE_INLINE void produce(const TensorMap& row_map, const TensorMap& column_map
       ring.empty().wait(ring.phase ^ 1);  // Passes at once on the first lap.
       const Barrier full = ring.full();
       full.arrive_and_expect(extent.step_bytes);
-      rows.load(ring.row_tile(), tile.row, k, tile.batch & extent.row_batches, window, full);
-      columns.load(ring.column_tile(), tile.column, k, tile.batch & extent.column_batches, window,
-                   full);
+#if CKTUNE_HALO
+      const Depth depth = depth_with_halo<Config>(window, k);
+#else
+      const int depth = k;
+#endif
+      rows.load(ring.row_tile(), tile.row, depth, tile.batch & extent.row_batches, window, full);
+      columns.load(ring.column_tile(), tile.column, depth, tile.batch & extent.column_batches,
+                   window, full);
       k += Config::kTileK;
       ring.advance();
     }
@@ -189,6 +195,9 @@ CKTUNE_INLINE void consume(int warp, const Output<Config>& c, const TensorMap& o
 #if defined(CKTUNE_BLOCK_SCALED)
     multiply_block_scaled<Config>(sums, promoting, scale_reader, tile.column, item.steps);
     signal_other_consumer();
+#elif CKTUNE_HALO
+    multiply<Config>(sums, scheduler, ring, offset, item.steps, signal_other_consumer,
+                     HaloSteps<Config>(scheduler.extent, item.first_step));
 #else
     if constexpr (Config::kFloat8) {
       promoting.multiply(sums, NoScales{}, item.steps);
@@ -349,6 +358,7 @@ CKTUNE_DATA reflect::Instance cktune_instance =
         .with("dependent_launch", !Config::kDependentLaunch ? "off"
                                   : Config::kReleaseEarly   ? "early"
                                                             : "late")
-        .with("prefetch", Config::kPrefetchSteps);
+        .with("prefetch", Config::kPrefetchSteps)
+        .with_unless_zero("halo", Config::kHalo);
 
 }  // namespace hopper

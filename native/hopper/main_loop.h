@@ -42,18 +42,26 @@ struct Stage {
   }
 };
 
+struct WholeSteps {
+  template <class Sums, class Config>
+  CKTUNE_INLINE void operator()(Sums& sums, const Stage<Config>& stage, bool accumulate) const {
+    stage.multiply(sums, accumulate);
+  }
+};
+
 // One stage's wgmmas stay in flight while the next stage's are issued. `issued` is called when the
 // last are. The sums have the shape of Accumulators, and the instruction's type.
-template <class Config, class Sums, class Scheduler, class Issued>
+template <class Config, class Sums, class Scheduler, class Issued, class Steps = WholeSteps>
 CKTUNE_INLINE void multiply(Sums& sums, const Scheduler& scheduler, StageRing<Config>& ring,
-                            WarpgroupOffset<Config> offset, int steps, Issued issued) {
+                            WarpgroupOffset<Config> offset, int steps, Issued issued,
+                            Steps multiply_step = {}) {
   fence_operand(sums);
-  Stage<Config>(ring, offset).multiply(sums, false);
+  multiply_step(sums, Stage<Config>(ring, offset), false);
   CKTUNE_NO_UNROLL
   for (int step = 1; step < steps; ++step) {
     const Barrier previous = ring.empty();
     ring.advance();
-    Stage<Config>(ring, offset).multiply(sums, true);
+    multiply_step(sums, Stage<Config>(ring, offset), true);
     wgmma_wait<1>();
     release_stage<Config>(previous, scheduler);
   }

@@ -5,6 +5,11 @@
 
 namespace hopper {
 
+// Where a stage's slabs lie along K.
+struct Depth {
+  int first, slab_step;
+};
+
 // A stage is slabs, each 128 bytes deep in K and made of 128-byte lines:
 //   K-major:  one box, a line for each of the kExtent rows or columns;
 //   MN-major: a box for each 128 bytes of the extent, a line for each K. Not for 8-bit types.
@@ -30,14 +35,14 @@ struct OperandTile {
   u16 multicast_mask = 0;  // Their cluster ranks.
 
   template <class Visit>
-  CKTUNE_INLINE void for_each_part(int origin, int k, int batch, Visit visit) const {
+  CKTUNE_INLINE void for_each_part(int origin, Depth k, int batch, Visit visit) const {
     int line = kMulticast > 1 ? multicast_index * kPartLines : 0;
     if constexpr (kBoxLines % kPartLines) line = smaller(line, kBoxLines - kPartLines);
     CKTUNE_UNROLL
     for (int slab = 0; slab < kDepth / kLineElements; ++slab) {
       CKTUNE_UNROLL
       for (int box = 0; box < kBoxes; ++box) {
-        const int depth = k + slab * kLineElements;
+        const int depth = k.first + slab * k.slab_step;
         visit(slab * kSlabBytes + box * kBoxBytes + line * kLineBytes,
               kKMajor ? Coordinates{depth, origin + line, batch}
                       : Coordinates{origin + box * kLineElements, depth + line, batch});
@@ -46,6 +51,11 @@ struct OperandTile {
   }
 
   CKTUNE_INLINE void load(u32 tile, int origin, int k, int batch, const Window& window,
+                          Barrier landed) const {
+    load(tile, origin, Depth{k, kLineElements}, batch, window, landed);
+  }
+
+  CKTUNE_INLINE void load(u32 tile, int origin, Depth k, int batch, const Window& window,
                           Barrier landed) const {
     for_each_part(origin, k, batch, [&](int offset, Coordinates at) {
 #if defined(CKTUNE_CONVOLUTION)
@@ -65,7 +75,8 @@ struct OperandTile {
   }
 
   CKTUNE_INLINE void prefetch(int origin, int k, int batch) const {
-    for_each_part(origin, k, batch, [&](int, Coordinates at) { tma_prefetch(map, at); });
+    for_each_part(origin, {k, kLineElements}, batch,
+                  [&](int, Coordinates at) { tma_prefetch(map, at); });
   }
 
   // The wgmma descriptor of the tile at a shared address that is a multiple of 1024.

@@ -13,6 +13,10 @@ struct alignas(2 * sizeof(Result)) ResultPair {
   Result at[2];
 };
 
+// Whether the product's pixels lie otherwise than C's, so that no tensor map can store them.
+template <class Config>
+constexpr bool kScatters = kPhased || Config::kHalo > 0;
+
 // C as the kernel sees it: with swapped operands its rows are the problem's columns.
 template <class Config>
 struct Output {

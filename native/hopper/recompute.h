@@ -90,7 +90,7 @@ CKTUNE_INLINE void store_recomputing(const Accumulators<Config>& sums, const Out
     for (int i = 0; i < Config::kMmasM * kEach; ++i)
       sum = i == index ? sums[i / kEach][i % kEach] : sum;
     const AccumulatorPosition<Config> place(extent, origin, index / kEach, index % kEach);
-    const i64 line = window.line(place.pixel());
+    const i64 line = window.line<kScatters<Config>>(place.pixel());
     if (!place.inside() || line < 0) continue;
     Result value;
     narrow(value, is_nan(sum) ? place.recomputed() : sum);

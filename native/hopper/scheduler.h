@@ -16,8 +16,7 @@ template <class Config>
 struct TileScheduler {
   static_assert(Config::kSplitK == 1 || !Config::kPersistent);
   static_assert(Config::kPersistent || !(Config::kPingPong || Config::kStreamK));
-  static_assert(!kPhased || (Config::kSplitK == 1 && !Config::kStreamK && !Config::kSwapped &&
-                             Config::kStagedStore));
+  static_assert(!kPhased || (Config::kSplitK == 1 && !Config::kStreamK && Config::kStagedStore));
 
   const Extent& extent;
   u32 unit_rows, unit_columns, units, all_steps;

@@ -10,12 +10,14 @@ namespace hopper {
 // are followed by the epilogue's space, any block scales, and then the barriers.
 template <class Config>
 struct StageRing {
-  using PlainRowTile = OperandTile<typename Config::RowElement, Config::kTileM, Config::kTileK,
-                                   Config::kRowsKMajor, Config::kClusterN, !Config::kSwapped>;
+  using PlainRowTile =
+      OperandTile<typename Config::RowElement, Config::kRowExtent, Config::kRowDepth,
+                  Config::kRowsKMajor, Config::kClusterN, !Config::kSwapped>;
   using RowTile =
       typename Either<Config::kWeightBits == 0, PlainRowTile, WeightBlockTile<Config>>::Type;
-  using ColumnTile = OperandTile<typename Config::ColumnElement, Config::kTileN, Config::kTileK,
-                                 Config::kColumnsKMajor, Config::kClusterM, Config::kSwapped>;
+  using ColumnTile =
+      OperandTile<typename Config::ColumnElement, Config::kColumnExtent, Config::kColumnDepth,
+                  Config::kColumnsKMajor, Config::kClusterM, Config::kSwapped>;
   static constexpr int kStages = Config::kStages;
   static constexpr int kStageBytes = RowTile::kBytes + ColumnTile::kBytes;
   static constexpr int kBytes = kStages * kStageBytes;

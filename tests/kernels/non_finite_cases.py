@@ -100,6 +100,8 @@ def hopper_cases():
     yield kernel(backward.swap().split_k(2), (24, 64, 64)), _dense("bwd_data", 72, dilation=2)
     yield kernel(backward.swap().split_k(2).epilogue("cshuffle")), _dense("bwd_data", 24)
     yield kernel(backward.split_k(9)), _dense("bwd_data", 8)
+    yield kernel(backward.halo(2).swap()), _dense("bwd_data", 24)
+    yield kernel(_builder("fwd").halo(2)), _dense("fwd", 72)
     yield kernel(_builder("fwd")), _dense("fwd", 24, stride=2, epilogue=EPILOGUE)
     yield kernel(_builder("bwd_weight").stream_k()), _dense("bwd_weight", 64, g=2)
     yield _ragged(kernel(KernelKeyBuilder().layout("crr").split_k(2)), batch=2, beta=2)

@@ -23,7 +23,8 @@ def problems_of(kernel, epilogue):
     else:
         size = {1: (4100,), 2: (61, 67), 3: (13, 17, 19)}[signature.layout.rank]
         fields = {"direction": signature.direction, "dtype": signature.dtype, "epilogue": epilogue}
-        large = ConvProblem(5, 64, 64, size, (1, 2, 2)[-len(size) :], pad=1, **fields)
+        window = 1, 2, kernel.key.algorithm.halo + 1 if kernel.key.algorithm.halo else 2
+        large = ConvProblem(5, 64, 64, size, window[-len(size) :], pad=1, **fields)
     return [*seeded_problems(kernel, epilogue), (large, 0)]
 
 

@@ -51,6 +51,8 @@ FUSED = cases(
     (tile(16, 64, 64).swap().split_k(4), EVERY_SPREAD),
     (tile(128, 64, 128).dtype("fp8").split_k(3).epilogue("cshuffle"), EVERY_SPREAD),
     (tile(128, 40, 64).wave(1, 1, 1).split_k(11), EVERY_SPREAD),
+    (tile(128, 72, 64).layout("ccr").cluster(2, 4, 1), GELU),
+    (tile(64, 128, 64).layout("rrr").cluster(3, 1, 1).stream_k(), GELU),
 )
 
 CONVOLUTIONS = cases(
@@ -68,6 +70,12 @@ CONVOLUTIONS = cases(
     (along(tile(64, 64, 64), "bwd_weight").split_k(11), None),
     (along(tile(64, 128, 64), "bwd_data").wave(1, 2, 1), None),
     (along(tile(256, 64, 64), "fwd").swap().wave(2, 1, 1).split_k(3).epilogue("cshuffle"), None),
+    (along(tile(128, 64, 64), "bwd_data").swap().pipeline("pingpong"), None),
+    (along(tile(256, 48, 64), "fwd").halo(4).cluster(2, 1, 1), GELU),
+    (along(tile(248, 64, 64), "fwd", "nwgc").halo(2).swap().pipeline("pingpong"), None),
+    (along(tile(128, 64, 64), "fwd", "ndhwgc").halo(1).swap().wave(2, 1, 1).stream_k(), None),
+    (along(tile(128, 64, 64), "bwd_data").halo(2).cluster(1, 2, 1).stream_k().dtype("bf16"), None),
+    (along(tile(72, 64, 64), "bwd_data").halo(4).swap().split_k(2).epilogue("cshuffle"), None),
 )
 
 

@@ -32,6 +32,7 @@ class HopperAlgorithm(KernelAlgorithm):
     prefetch: int = 0
     stream_k: bool = False
     placed: bool = False
+    halo: int = 0
 
 
 HopperKey = KernelKey[HopperAlgorithm]

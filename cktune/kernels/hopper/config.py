@@ -51,6 +51,7 @@ def _choices(geometry: Geometry) -> dict[str, int | DataType]:
         "kWgmmaN": geometry.columns,
         "kWarpgroupsN": geometry.warpgroups_n,
         "kTileK": geometry.depth,
+        "kHalo": geometry.halo,
         "kRowsKMajor": geometry.rows_k_major,
         "kColumnsKMajor": geometry.columns_k_major,
         "kPingPong": geometry.pingpong,

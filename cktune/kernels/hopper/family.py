@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cache, partial
 from itertools import product
 
@@ -29,6 +30,7 @@ from cktune.kernels.specialising import assemble
 from cktune.kernels.window import MatrixProblem
 from cktune.model.arch import Architecture, architecture
 from cktune.model.plan import Alignments, LaunchPlan, ceil_div
+from cktune.model.problems import AnyProblem
 from cktune.model.source import Source
 from cktune.model.types import DataType, Layout
 from cktune.model.weights import ACTIVATION_TYPES, WeightFormat
@@ -38,12 +40,19 @@ from cktune.ops.gemm import GEMM
 from cktune.ops.gemm.problem import SCALE_NAMES, Problem, gemm_of
 from cktune.wording import counted
 
+# TMA loads misaligned lines so slowly that it can pay to share each among more than two blocks.
+_CLUSTERS = tuple(
+    Shape(m, n, 1)
+    for m, n in ((1, 1), (2, 1), (1, 2), (2, 2), (3, 1), (1, 3), (4, 1), (1, 4), (4, 2), (2, 4))
+)
+
 
 class Hopper(MatrixFamily[HopperAlgorithm, MatrixProblem]):
     name = "hopper"
     operations = GEMM, CONV
     algorithm = HopperAlgorithm
     pipelines = tuple(HopperPipeline)
+    optional_knobs = ("halo",)
     self_test_channels = 64
 
     def runs_on(self, arch: Architecture) -> bool:
@@ -65,11 +74,12 @@ class Hopper(MatrixFamily[HopperAlgorithm, MatrixProblem]):
             "epilogue": _epilogues,
             "persistent": lambda fields: (True, False) if fields["split_k"] == 1 else (False,),
             "stream_k": stream_k_choices,
-            "cluster": (UNIT, Shape(2, 1, 1), Shape(1, 2, 1), Shape(2, 2, 1)),
+            "cluster": _CLUSTERS,
             "placed": _placements,
             "stages": (0, 2, 3, 4, 5, 6, 8),
             "dependent_launch": _overlaps,
             "prefetch": partial(_prefetches, op),
+            **({"halo": (0, 2, 4, 6)} if op == CONV else {}),
         }
 
     def cost_traits(self, key: HopperKey) -> CostTraits:
@@ -79,6 +89,7 @@ class Hopper(MatrixFamily[HopperAlgorithm, MatrixProblem]):
         alone = key.algorithm.persistent or not is_small
         resident = 1 if alone else min(fitting, 2)
         traits = CostTraits(1.0, geometry.cluster_blocks, resident, geometry.stages, packs=1)
+        traits = traits._replace(halo=geometry.halo)
         if not geometry.transposes_rows:
             return traits
         return traits._replace(transposes_b=1) if geometry.swap else traits._replace(transposes_a=1)
@@ -92,13 +103,22 @@ class Hopper(MatrixFamily[HopperAlgorithm, MatrixProblem]):
             return reason
         if has_block_scales(problem) and (reason := _why_not_block_scales(key, problem)):
             return reason
-        m, n, k, _ = product = product_of(problem)
+        m, n, k, _ = product = product_of(problem, algorithm.halo)
         if (steps := ceil_div(k, algorithm.tile.k)) < slices:
             return f"K = {k} is too short for {slices} slices of {algorithm.tile.k}"
         streamed_steps = 2 * MOST_RESIDENT * steps if algorithm.stream_k else 0
         if max(m, n, k, streamed_steps, tiles_of(key, product) * slices) > LARGEST_COORDINATE:
             return "it is too large for TMA's 32-bit coordinates"
         return why_not_scalars(problem)
+
+    def nominal_problems(self, key: HopperKey) -> Sequence[AnyProblem]:
+        if key.algorithm.halo:
+            return [self.self_test_convolution(key)]
+        return super().nominal_problems(key)
+
+    def self_test_convolution(self, key: HopperKey) -> ConvProblem:
+        problem, halo = super().self_test_convolution(key), key.algorithm.halo
+        return replace(problem, filter=(*problem.filter[:-1], halo + 1)) if halo else problem
 
     def traits(self, key: HopperKey) -> Mapping[str, str]:
         geometry, algorithm = Geometry(key), key.algorithm
@@ -116,6 +136,8 @@ class Hopper(MatrixFamily[HopperAlgorithm, MatrixProblem]):
             instruction += ", rows transposed in registers"
         if key.signature.dtype.is_float8:
             instruction += ", summed in fp32 every 128 of K"
+        if geometry.halo:
+            instruction += f", {geometry.halo + 1} taps from each load of pixels"
         grid = "persistent" if algorithm.persistent else "a block for each tile"
         if algorithm.stream_k:
             grid += ", Stream-K"
@@ -140,12 +162,13 @@ class Hopper(MatrixFamily[HopperAlgorithm, MatrixProblem]):
         passes = (  # Only the preprocessor can leave a whole kernel out.
             f"#define CKTUNE_SPLIT_IN_MEMORY {geometry.split_in_memory:d}\n"
             f"#define CKTUNE_TRANSPOSES {geometry.transposes:d}\n"
+            f"#define CKTUNE_HALO {geometry.halo}\n"
             f"#define CKTUNE_QUANTISED_WEIGHTS {geometry.quantised:d}\n"
         )
         if geometry.block_scaled:
             passes += "#define CKTUNE_BLOCK_SCALED\n"
         generated = passes + choices_struct(geometry, _weight_format(key, problem))
-        relayout = relayout_of(problem) if isinstance(problem, ConvProblem) else None
+        relayout = relayout_of(problem, geometry.halo) if isinstance(problem, ConvProblem) else None
         return assemble("hopper/gemm.hip", key, problem, constants, generated, relayout=relayout)
 
     def plan(self, key: HopperKey, problem: MatrixProblem, alignments: Alignments) -> LaunchPlan:

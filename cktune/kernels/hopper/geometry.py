@@ -7,7 +7,7 @@ from cktune.kernels.hopper.weight_blocks import BLOCK_DEPTH, reserved_bytes
 from cktune.kernels.key import DependentLaunch, Epilogue, Scheduler, Shape
 from cktune.model.arch import architecture
 from cktune.model.plan import ceil_div, round_up
-from cktune.model.types import DataType, Layout
+from cktune.model.types import DataType, Direction, Layout
 from cktune.model.weights import SCALE_BLOCK
 from cktune.ops.conv import CONV
 
@@ -15,6 +15,8 @@ LINE_BYTES = 128
 """One swizzled line."""
 WGMMA_M = 64
 """The rows of one wgmma."""
+HALO_LINES = 8
+"""What a stage sets aside for a halo: one whole swizzle."""
 
 _BARRIER_BYTES = 512
 _MOST_STAGES = 24
@@ -46,6 +48,7 @@ class Geometry:
         algorithm, layout = key.algorithm, key.signature.product_layout
         self.swap, self.split_k = algorithm.swap, key.signature.split_k
         self.rows, self.tile_columns, self.depth = oriented(algorithm.tile, self.swap)
+        self.halo, self.halo_lines = algorithm.halo, HALO_LINES if algorithm.halo else 0
         self._warpgroups_m, self.warpgroups_n, _ = oriented(algorithm.wave, self.swap)
         self.columns = max(1, self.tile_columns // self.warpgroups_n)  # Of one warpgroup.
         self.cluster_rows, self.cluster_columns, _ = oriented(algorithm.cluster, self.swap)
@@ -104,7 +107,8 @@ class Geometry:
         self.staged_store = algorithm.epilogue is Epilogue.CSHUFFLE
         widest = LINE_BYTES // key.signature.out_dtype.size
         self.store_columns = max(16, min(widest, 1 << self.columns.bit_length() - 1))
-        self.stage_bytes = (self.rows + self.tile_columns) * self.depth * dtype.size
+        stage_lines = algorithm.tile.m + self.halo_lines + (self.halo + 1) * algorithm.tile.n
+        self.stage_bytes = stage_lines * self.depth * dtype.size
         if self.quantised:
             self.stage_bytes = self.tile_columns * self.depth * dtype.size
             self.stage_bytes += reserved_bytes(key.signature.b_dtype, self.rows)
@@ -198,7 +202,7 @@ class Geometry:
         buffer_set = (
             4 * self.consumers * 16 * self.store_columns * self.key.signature.out_dtype.size
         )
-        self.store_buffers = min(2, boxes)
+        self.store_buffers = 1 if self.halo else min(2, boxes)  # A halo's stores are not by TMA.
         self.epilogue_bytes = self.store_buffers * buffer_set if self.staged_store else 0
         small = self.partial_bytes <= _LARGEST_OWN_PARTIALS and not self.staged_store
         self._partials_in_ring = self.cluster_slices > 1 and not small
@@ -219,6 +223,7 @@ class Geometry:
         return (
             self._tile_violation()
             or self._weights_violation()
+            or self._halo_violation()
             or self._cluster_violation()
             or self._schedule_violation()
             or self._memory_violation()
@@ -273,6 +278,17 @@ class Geometry:
             return "a warpgroup dequantises at most 128 of tile n"
         if self.cluster_columns > 1:
             return "4-bit weights are not multicast, so cluster m must be 1"
+        return None
+
+    def _halo_violation(self) -> str | None:
+        if not self.halo:
+            return None
+        if self.key.signature.direction not in (Direction.FORWARD, Direction.BACKWARD_DATA):
+            return "a halo is for a convolution's fwd and bwd_data"
+        if not 0 < self.halo <= HALO_LINES:
+            return f"halo is the filter's width less one, and at most {HALO_LINES}"
+        if self.depth != self.line or not self.staged_store:
+            return f"a halo needs tile k {self.line}, and the cshuffle epilogue"
         return None
 
     def _cluster_violation(self) -> str | None:

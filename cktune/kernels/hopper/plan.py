@@ -49,10 +49,12 @@ MOST_RESIDENT = 144
 """The multiprocessors of a whole Hopper chip, and so the most blocks of a persistent grid."""
 
 
-def product_of(problem: MatrixProblem) -> Product:
-    if isinstance(problem, ConvProblem):
-        return padded_product(relayout_of(problem).inner)
-    return problem.product
+def product_of(problem: MatrixProblem, halo: int) -> Product:
+    """With the K that the steps divide. A step with a halo covers a row of the filter's taps."""
+    if not isinstance(problem, ConvProblem):
+        return problem.product
+    product = padded_product(relayout_of(problem, halo).inner, halo)
+    return product._replace(k=product.k // (halo + 1))
 
 
 def tiles_of(key: HopperKey, product: Product) -> int:
@@ -64,7 +66,7 @@ def tiles_of(key: HopperKey, product: Product) -> int:
 
 def plan_of(geometry: Geometry, problem: MatrixProblem, alignments: Alignments) -> LaunchPlan:
     if isinstance(problem, ConvProblem):
-        relayout = relayout_of(problem)
+        relayout = relayout_of(problem, geometry.halo)
         plan_for = partial(_product_plan, geometry, relayout=relayout)
         return relayout.plan(plan_for, alignments, dependent=geometry.dependent)
     return _product_plan(geometry, problem, alignments)
@@ -86,7 +88,7 @@ def _product_plan(
     relayout: Relayout | None = None,
 ) -> LaunchPlan:
     """A convolution is the inner problem of the `relayout`."""
-    product = padded_product(relayout.inner) if relayout else problem.product
+    product = product_of(relayout.problem if relayout else problem, geometry.halo)
     algorithm = geometry.key.algorithm
     blocks = tiles_of(geometry.key, product) * geometry.split_k
     if algorithm.stream_k:  # Each block must get at least one step.
@@ -103,8 +105,8 @@ def _product_plan(
     if isinstance(problem, ConvProblem):
         assert relayout
         operands = [tma_operand_of(geometry, relayout, slot) for slot in order]
-        c = implicit_operands(problem)[Slot.C]
-        further = extent_members(relayout)
+        c = implicit_operands(problem, geometry.halo)[Slot.C]
+        further = extent_members(relayout, geometry.halo)
         alignment = TMA_ALIGNMENT
     else:
         *inputs, c = problem.matrices
@@ -121,14 +123,15 @@ def _product_plan(
     rows, columns = operands
 
     output_map, tma_limit = rows.map(), 0  # An unused map must still be valid.
-    if geometry.staged_store and suits_tma(c, alignments[Slot.C]) and not is_phased(problem):
+    scatters = is_phased(problem) or geometry.halo > 0
+    if geometry.staged_store and suits_tma(c, alignments[Slot.C]) and not scatters:
         box = oriented(Shape(16, geometry.store_columns, 1), geometry.swap)
         output_map = matrix_map(Slot.C, c, box.n, box.m)
         # A TMA store writes whole 16-byte units, even past a line's end.
         tma_limit = c.inner if c.inner * c.dtype.size % TMA_ALIGNMENT else 2**31 - 1
     scales = scale_pointers(problem)
     output = (
-        Pointer(Slot.C, (problem.matrices[Slot.C] if is_phased(problem) else c).span_bytes),
+        Pointer(Slot.C, (problem.matrices[Slot.C] if scatters else c).span_bytes),
         int64(c.ld),
         int64(c.batch_step),
         scales[rows.slot],

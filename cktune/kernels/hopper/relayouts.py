@@ -7,13 +7,13 @@ more padding can pay, above all in a tensor that is copied anyway, or that every
 
 import math
 from collections.abc import Iterator
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import product
 
 from cktune.kernels.hopper.geometry import LINE_BYTES
 from cktune.kernels.relayout import Relayout, padded_problem
 from cktune.kernels.unfolding import UnfoldedRelayout, Unfolding
-from cktune.kernels.window import gathered_channels, is_phased, mean_depth
+from cktune.kernels.window import gathered_channels, is_phased, mean_depth, walks_of
 from cktune.model.plan import Slot, ceil_div, round_up
 from cktune.model.problem_base import Product
 from cktune.model.types import Direction
@@ -26,7 +26,7 @@ PASS_US, COPY_COST, UNFOLD_COST = 1.2, 1.4, 1.0
 """A pass's launch, and its time over that of its bytes at the memory's peak rate. The bytes of an
 unfolded tensor cost so much more."""
 
-_VECTOR, _SECTOR = 8, 16
+_VECTOR, _SECTOR, _WGMMA_DEPTH = 8, 16, 16
 _UNITS = _VECTOR, _SECTOR, LINE
 _MARGIN = 1.08  # By which another way must beat the one with the fewest copies.
 
@@ -36,11 +36,20 @@ _LINE_US, _SUM_US = 1.34e-3, 1.75e-5  # In one step of one tile.
 _PHASED_STEP_US, _START_US = 0.3, 3.0
 
 
-def padded_product(problem: ConvProblem) -> Product:
+def padded_product(problem: ConvProblem, halo: int = 0) -> Product:
     whole, channels = problem.product, gathered_channels(problem)
+    if halo:
+        positions = math.prod(walk.positions for walk in walks_of(problem, halo))
+        whole = whole._replace(m=problem.n * positions)
     if problem.direction is Direction.BACKWARD_WEIGHT:
         return whole._replace(n=whole.n // channels * round_up(channels, LINE))
     return whole._replace(k=whole.k // channels * round_up(channels, LINE))
+
+
+def multiplied_share(problem: ConvProblem) -> float:
+    """How much of the padded K a kernel with a halo multiplies."""
+    channels = gathered_channels(problem)
+    return round_up(channels, _WGMMA_DEPTH) / round_up(channels, LINE)
 
 
 def loaded_channels(relayout: Relayout) -> tuple[int, int]:
@@ -66,15 +75,18 @@ def copying_us(relayout: Relayout, bytes_per_us: float) -> float:
 
 
 @lru_cache(64)
-def relayout_of(problem: ConvProblem) -> Relayout:
-    plain, *others = relayouts_of(problem)
-    best = min(others, key=microseconds, default=plain)
-    return best if _MARGIN * microseconds(best) < microseconds(plain) else plain
+def relayout_of(problem: ConvProblem, halo: int = 0) -> Relayout:
+    plain, *others = relayouts_of(problem, halo)
+    time_of = partial(microseconds, halo=halo)
+    best = min(others, key=time_of, default=plain)
+    return best if _MARGIN * time_of(best) < time_of(plain) else plain
 
 
-def relayouts_of(problem: ConvProblem) -> list[Relayout]:
-    """The first has the fewest copies."""
+def relayouts_of(problem: ConvProblem, halo: int = 0) -> list[Relayout]:
+    """The first has the fewest copies. A halo needs the filter's rows, which unfolding takes."""
     found = [Relayout(problem, *each) for each in _paddings(problem)]
+    if halo:
+        return found
     most_bytes = microseconds(found[0]) * _BYTES_PER_US / (COPY_COST + UNFOLD_COST)
     for unfolding in _unfoldings(problem):
         if unfolding.unfolded_bytes < most_bytes:
@@ -112,16 +124,18 @@ def _paddings(problem: ConvProblem) -> Iterator[tuple[ConvProblem, int]]:
         yield inner, round_up(inner.c, LINE)
 
 
-def microseconds(relayout: Relayout) -> float:
+def microseconds(relayout: Relayout, halo: int = 0) -> float:
     """With the tile that suits it best, and the work spread evenly."""
     inner = relayout.inner
-    m, n, k, batch = padded_product(inner)
+    m, n, k, batch = padded_product(inner, halo)
     a_cost, b_cost = map(line_cost, loaded_channels(relayout))
+    a_cost /= halo + 1
+    sum_us = _SUM_US * (multiplied_share(relayout.problem) if halo else 1)
     b_lines = n if inner.direction is Direction.FORWARD else round_up(n, LINE)
 
     def step_us(tile_m: int, tile_n: int) -> float:
         lines = min(tile_m, round_up(m, LINE)) * a_cost + min(tile_n, b_lines) * b_cost
-        each = math.pow((_LINE_US * lines) ** 4 + (_SUM_US * tile_m * tile_n) ** 4, 1 / 4)
+        each = math.pow((_LINE_US * lines) ** 4 + (sum_us * tile_m * tile_n) ** 4, 1 / 4)
         return each * ceil_div(m, tile_m) * ceil_div(n, tile_n) * batch / _COMPUTE_UNITS
 
     loop = min(step_us(*tile) for tile in _TILES) * k / LINE

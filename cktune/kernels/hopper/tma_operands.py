@@ -68,7 +68,9 @@ class TmaOperand:
     def _box_lines(self) -> int:
         """A matrix shorter than a box leaves stale lines, which reach only outputs outside C."""
         if self._k_major:
-            return min(part_lines(self._extent, self._multicast), self.size)
+            halo_lines = self._geometry.halo_lines if self.slot is Slot.A else 0
+            part = part_lines(self._extent + halo_lines, self._multicast)
+            return min(part, self.size + halo_lines)
         return part_lines(self._geometry.line, self._multicast)
 
     def loaded(self) -> int:
@@ -77,7 +79,9 @@ class TmaOperand:
 
     def step_bytes(self) -> int:
         """What lands in a stage."""
-        return self.loaded() * self._geometry.depth * self._geometry.key.signature.dtype.size
+        geometry = self._geometry
+        taps = geometry.halo + 1 if self.slot is Slot.B else 1
+        return taps * self.loaded() * geometry.depth * geometry.key.signature.dtype.size
 
     def batch_mask(self) -> int:
         """For the batch index: all ones, or zero where one matrix serves every batch."""
