@@ -196,8 +196,7 @@ CKTUNE_INLINE void consume(int warp, const Output<Config>& c, const TensorMap& o
     multiply_block_scaled<Config>(sums, promoting, scale_reader, tile.column, item.steps);
     signal_other_consumer();
 #elif CKTUNE_HALO
-    multiply<Config>(sums, scheduler, ring, offset, item.steps, signal_other_consumer,
-                     HaloSteps<Config>(scheduler.extent, item.first_step));
+    multiply_with_halo<Config>(sums, scheduler, ring, offset, item, signal_other_consumer);
 #else
     if constexpr (Config::kFloat8) {
       promoting.multiply(sums, NoScales{}, item.steps);

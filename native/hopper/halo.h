@@ -5,6 +5,8 @@
 // A row of positions then needs room for its halo. The spare positions that make it are multiplied
 // like the others, and left out when C is stored.
 #pragma once
+#include "common/stream_k.h"
+#include "hopper/extent.h"
 #include "hopper/main_loop.h"
 
 namespace hopper {
@@ -36,31 +38,41 @@ CKTUNE_INLINE void multiply_taps(Accumulators<Config>& sums, Stage<Config> stage
     stage.rows += Config::kSwapped ? RowTile::advance(0, 4) : kLine;
     stage.columns += Config::kSwapped ? kLine : ColumnTile::advance(0, 4);
   }
+  wgmma_commit();
 }
 
-// A tap's channels are padded to whole lines. The wgmmas that would see only that are left out.
-template <class Config>
-struct HaloSteps {
-  const Extent& extent;
-  u32 channel;
-
-  CKTUNE_INLINE HaloSteps(const Extent& extent, u32 first_step)
-      : extent(extent), channel(extent.all.channels.remainder(first_step * Config::kTileK)) {}
-
-  CKTUNE_INLINE void operator()(Accumulators<Config>& sums, Stage<Config> stage, bool accumulate) {
-    const u32 end = smaller(channel + Config::kTileK, extent.gathered_channels);
+// As hopper/main_loop.h does, but a wgmma's depth at a time. A tap's channels are padded to whole
+// lines, and so the wgmmas that would see only padding can be left out.
+template <class Config, class Scheduler, class Issued>
+CKTUNE_INLINE void multiply_with_halo(Accumulators<Config>& sums, const Scheduler& scheduler,
+                                      StageRing<Config>& ring, WarpgroupOffset<Config> offset,
+                                      WorkItem item, Issued issued) {
+  const u32 channels = scheduler.extent.gathered_channels;
+  u32 channel = scheduler.extent.all.channels.remainder(item.first_step * Config::kTileK);
+  Barrier previous = ring.empty();
+  fence_operand(sums);
+  CKTUNE_NO_UNROLL
+  for (u32 step = 0; step < item.steps; ++step) {
+    Stage<Config> stage(ring, offset);
+    const u32 begin = channel, end = smaller(begin + Config::kTileK, channels);
     CKTUNE_NO_UNROLL
     do {
-      multiply_taps<Config>(sums, stage, accumulate);
+      multiply_taps<Config>(sums, stage, step > 0 || channel > begin);
+      wgmma_wait<1>();
+      if (step > 0 && channel == begin) release_stage<Config>(previous, scheduler);
       stage.rows += Stage<Config>::RowTile::advance(0, 1);
       stage.columns += Stage<Config>::ColumnTile::advance(0, 1);
-      accumulate = true;
       channel += 16;
     } while (channel < end);
-    wgmma_commit();
-    if (end == extent.gathered_channels) channel = 0;
+    if (end == channels) channel = 0;
+    previous = ring.empty();
+    ring.advance();
   }
-};
+  issued();
+  wgmma_wait<0>();
+  fence_operand(sums);
+  release_stage<Config>(previous, scheduler);
+}
 
 #endif
 

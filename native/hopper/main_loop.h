@@ -42,26 +42,18 @@ struct Stage {
   }
 };
 
-struct WholeSteps {
-  template <class Sums, class Config>
-  CKTUNE_INLINE void operator()(Sums& sums, const Stage<Config>& stage, bool accumulate) const {
-    stage.multiply(sums, accumulate);
-  }
-};
-
 // One stage's wgmmas stay in flight while the next stage's are issued. `issued` is called when the
 // last are. The sums have the shape of Accumulators, and the instruction's type.
-template <class Config, class Sums, class Scheduler, class Issued, class Steps = WholeSteps>
+template <class Config, class Sums, class Scheduler, class Issued>
 CKTUNE_INLINE void multiply(Sums& sums, const Scheduler& scheduler, StageRing<Config>& ring,
-                            WarpgroupOffset<Config> offset, int steps, Issued issued,
-                            Steps multiply_step = {}) {
+                            WarpgroupOffset<Config> offset, int steps, Issued issued) {
   fence_operand(sums);
-  multiply_step(sums, Stage<Config>(ring, offset), false);
+  Stage<Config>(ring, offset).multiply(sums, false);
   CKTUNE_NO_UNROLL
   for (int step = 1; step < steps; ++step) {
     const Barrier previous = ring.empty();
     ring.advance();
-    multiply_step(sums, Stage<Config>(ring, offset), true);
+    Stage<Config>(ring, offset).multiply(sums, true);
     wgmma_wait<1>();
     release_stage<Config>(previous, scheduler);
   }
