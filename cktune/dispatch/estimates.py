@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from cktune.dispatch.quantities import above, cluster_slots, either, operands_of
 from cktune.dispatch.terms import Machine, Numbers, Sizes, Traits
 from cktune.kernels.family import MOST_COST_TERMS
 
@@ -61,7 +62,7 @@ def waves_1(
     inputs = (size.m + b_share * size.n) * size.k * size.input_bytes / reuse
     moved = inputs + size.m * size.n * size.output_bytes
     memory = size.batch * moved / (0.9 * machine.bytes_per_us)
-    is_split = _above(split_k, 1)
+    is_split = above(split_k, 1)
     stored = 2.2 * used_m * used_n * size.output_bytes + 12 * tile_m * tile_n * is_split
     # With Stream-K a block writes one tile's partial sums, and reads those of other blocks.
     partial_sums = stream_k * 4 * tile_m * tile_n * (1 + np.maximum(1 / waves, 1))
@@ -71,7 +72,7 @@ def waves_1(
         + 2 * fetch
     )
     start = (
-        2.4 - overlap + 0.35 * _above(cluster_m * cluster_n, 1) + 2 * _above(split_k, 8) + stream_k
+        2.4 - overlap + 0.35 * above(cluster_m * cluster_n, 1) + 2 * above(split_k, 8) + stream_k
     )
     time = (loop**3 + memory**3) ** (1 / 3) + ends + start  # Limits near each other both count.
 
@@ -117,56 +118,17 @@ def waves_1(
     return np.log(time), [*map(np.log, ratios), *shares]
 
 
-def cluster_slots(cluster: Numbers, machine: Machine) -> Numbers:
-    """How many blocks run at once, with one on each compute unit.
-
-    A cluster cannot span two groups of about 16 compute units, so large ones leave some idle.
-    """
-    idle = 0.085 * _above(cluster, 2) + 0.025 * (16 - np.floor(16 / cluster) * cluster)
-    return np.maximum(np.floor(machine.units * (1 - idle) / cluster), 1) * cluster
-
-
-class _Operand(NamedTuple):
-    size_bytes: Numbers
-    unaligned: Numbers
-    """1 if its lines do not start on multiples of 16 bytes."""
-    odd: Numbers
-    """1 if they do not even start on multiples of 4."""
-    off_sectors: Numbers
-    off_cache_lines: Numbers
-    """The same for multiples of 32 and of 128."""
-
-    @classmethod
-    def of(cls, lines: Numbers, length: Numbers, ld: Numbers, element_bytes: Numbers) -> "_Operand":
-        pitch = (ld + length * (1 - np.minimum(ld, 1))) * element_bytes
-        misses = (np.ceil(pitch / unit) - np.floor(pitch / unit) for unit in (16, 4, 32, 128))
-        return cls(lines * length * element_bytes, *misses)
-
-
-def _operands(size: Sizes) -> tuple[_Operand, _Operand, _Operand]:
-    def of_input(extent: Numbers, k_major: Numbers, ld: Numbers) -> _Operand:
-        lines = _either(k_major, extent, size.k)
-        length = _either(k_major, size.k, extent)
-        return _Operand.of(size.batch * lines, length, ld, size.input_bytes)
-
-    return (
-        of_input(size.m, size.a_k_major, size.lda),
-        of_input(size.n, size.b_k_major, size.ldb),
-        _Operand.of(size.batch * size.m, size.n, size.ldc, size.output_bytes),
-    )
-
-
 def waves_2(size: Sizes, kernel: Traits, machine: Machine, reuse: float = 1.0) -> Estimate:
     """Adds alignment, layout, packing passes, 4-bit weights and the multistage family.
 
     Its own constants are from a fit to an H100's times on random problems.
     """
-    a, b, c = _operands(size)
+    a, b, c = operands_of(size)
     tiles = np.ceil(size.m / kernel.tile_m) * np.ceil(size.n / kernel.tile_n) * size.batch
-    slices = _either(kernel.multistage, _slices(size, kernel, machine, tiles), kernel.split_k)
+    slices = either(kernel.multistage, _slices(size, kernel, machine, tiles), kernel.split_k)
     kernel = kernel._replace(split_k=slices)
 
-    b_share = _either(size.four_bit, 0.26, 1.0)
+    b_share = either(size.four_bit, 0.26, 1.0)
     dequantise = size.four_bit * _dequantising(kernel, machine, tiles)
     log_aligned, terms = waves_1(size, kernel, machine, reuse, b_share, dequantise)
     not_16_bit = np.minimum((size.input_bytes - 2) ** 2, 1)  # wgmma transposes only those.
@@ -184,7 +146,7 @@ def waves_2(size: Sizes, kernel: Traits, machine: Machine, reuse: float = 1.0) -
     )
 
     multistage, limits = _multistage(size, kernel, machine, tiles)
-    time = _either(kernel.multistage, multistage, tiled)
+    time = either(kernel.multistage, multistage, tiled)
     ratios = (
         size.m,
         size.n,
@@ -229,7 +191,7 @@ def _filling(size: Sizes, kernel: Traits, machine: Machine, tiles: Numbers) -> N
     sides = (size.a_k_major, kernel.tile_m, size.m), (size.b_k_major, kernel.tile_n, size.n)
     for k_major, side, extent in sides:
         narrow = np.ceil(np.maximum(side - extent, 0) / line) * kernel.tile_k
-        lines = lines + _either(k_major, short_k * np.minimum(side, extent), narrow)
+        lines = lines + either(k_major, short_k * np.minimum(side, extent), narrow)
     return 0.0011 * lines * steps * np.ceil(tiles * kernel.split_k / machine.units)
 
 
@@ -245,7 +207,7 @@ def _multistage(
     size: Sizes, kernel: Traits, machine: Machine, tiles: Numbers
 ) -> tuple[Numbers, list[Numbers]]:
     """The microseconds, and those of each thing that limits them."""
-    a, b, c = _operands(size)
+    a, b, c = operands_of(size)
     tile_m, tile_n, tile_k, slices = kernel[:4]
     steps = np.ceil(np.ceil(size.k / tile_k) / slices)
     waves = kernel.waves_m * kernel.waves_n * kernel.waves_k
@@ -255,12 +217,12 @@ def _multistage(
     # How long one block keeps a compute unit busy.
     multiply = 1.5 * tile_m * tile_n * tile_k / (machine.unit_flops_per_us * kernel.peak_fraction)
     fragment_bytes = (tile_m * kernel.waves_n + tile_n * kernel.waves_m) * line_bytes
-    by_fma = _above(size.input_bytes, 3) * _above(10 * kernel.peak_fraction, 7)
-    reads = cycle * fragment_bytes * _either(by_fma, 0.019, 0.0049)
+    by_fma = above(size.input_bytes, 3) * above(10 * kernel.peak_fraction, 7)
+    reads = cycle * fragment_bytes * either(by_fma, 0.019, 0.0049)
     copies, stalls = 0.0, 0.0
     sides = (a, size.a_k_major, tile_m, used_m), (b, size.b_k_major, tile_n, used_n)
     for operand, k_major, side, used in sides:
-        copied = _either(k_major, used, side) * line_bytes
+        copied = either(k_major, used, side) * line_bytes
         copies = copies + cycle * copied * (
             0.0025 + 0.023 * operand.unaligned + 0.004 * operand.odd
         )
@@ -283,19 +245,10 @@ def _multistage(
     memory = 0.7 * (a.size_bytes + b.size_bytes + c.size_bytes) / machine.bytes_per_us
     cache = 0.43 * tiles * size.k * (used_m + used_n) * size.input_bytes / machine.bytes_per_us
     partial_bytes = 4 * size.batch * size.m * size.n * slices
-    second_pass = _above(slices, 1) * (0.73 + 2.9 * partial_bytes / machine.bytes_per_us)
+    second_pass = above(slices, 1) * (0.73 + 2.9 * partial_bytes / machine.bytes_per_us)
     body = (issue**1.6 + latency**1.6 + memory**1.6 + cache**1.6) ** (1 / 1.6)
     time = 2.5 - kernel.overlap + body + second_pass
     return time, [issue, latency, memory, cache, second_pass]
-
-
-def _either(flag: Numbers, if_set: Numbers, if_clear: Numbers) -> Numbers:
-    return flag * if_set + (1 - flag) * if_clear
-
-
-def _above(count: Numbers, limit: int) -> Numbers:
-    """1 or 0."""
-    return np.minimum(np.maximum(count - limit, 0), 1)
 
 
 class Terms(NamedTuple):

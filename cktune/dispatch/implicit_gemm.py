@@ -8,7 +8,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from cktune.dispatch.estimates import cluster_slots
+from cktune.dispatch.quantities import cluster_slots
 from cktune.dispatch.terms import Machine, Numbers, Traits
 from cktune.kernels.hopper.relayouts import LINE, line_cost, loaded_channels, multiplied_share
 from cktune.kernels.relayout import Relayout

@@ -92,6 +92,8 @@ class Traits(NamedTuple):
     split_blocks: Numbers = 1
     transposes_a: Numbers = 0
     transposes_b: Numbers = 0
+    instruction_width: Numbers = 0
+    hides_epilogue: Numbers = 0
     halo: Numbers = 0
 
     @classmethod

@@ -48,6 +48,10 @@ class CostTraits(NamedTuple):
     transposes_a: int = 0
     """1 if it transposes A in registers, and so packs it only where it is misaligned."""
     transposes_b: int = 0
+    instruction_width: int = 0
+    """The columns of a wgmma. A narrow one reads more shared memory for each product."""
+    hides_epilogue: int = 0
+    """1 if one tile's epilogue overlaps the next tile's multiplications."""
     halo: int = 0
     """How many taps of a convolution, beyond the first, share each load of pixels."""
 

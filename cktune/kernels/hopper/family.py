@@ -89,7 +89,11 @@ class Hopper(MatrixFamily[HopperAlgorithm, MatrixProblem]):
         alone = key.algorithm.persistent or not is_small
         resident = 1 if alone else min(fitting, 2)
         traits = CostTraits(1.0, geometry.cluster_blocks, resident, geometry.stages, packs=1)
-        traits = traits._replace(halo=geometry.halo)
+        traits = traits._replace(
+            instruction_width=geometry.columns,
+            hides_epilogue=int(geometry.pingpong),
+            halo=geometry.halo,
+        )
         if not geometry.transposes_rows:
             return traits
         return traits._replace(transposes_b=1) if geometry.swap else traits._replace(transposes_a=1)
