@@ -2,8 +2,8 @@
 // pixels, one apart, so a stage holds them once, with a halo after the tile's own, and each tap's
 // wgmmas start a line further on. The swizzle acts on addresses, so any line can be the first.
 //
-// A row of positions then needs room for its halo. The spare positions that make it are multiplied
-// like the others, and left out when C is stored.
+// The last pixels that one row of the image reads must come before the next row's first. So each
+// row has a few spare positions, which are multiplied like the others but never stored.
 #pragma once
 #include "common/stream_k.h"
 #include "hopper/extent.h"
@@ -41,8 +41,8 @@ CKTUNE_INLINE void multiply_taps(Accumulators<Config>& sums, Stage<Config> stage
   wgmma_commit();
 }
 
-// As hopper/main_loop.h does, but a wgmma's depth at a time. A tap's channels are padded to whole
-// lines, and so the wgmmas that would see only padding can be left out.
+// The main loop. It goes through a stage 16 channels at a time, and so can leave out the wgmmas
+// that would multiply only the zeros that pad a tap's channels to a whole line.
 template <class Config, class Scheduler, class Issued>
 CKTUNE_INLINE void multiply_with_halo(Accumulators<Config>& sums, const Scheduler& scheduler,
                                       StageRing<Config>& ring, WarpgroupOffset<Config> offset,

@@ -13,7 +13,7 @@ struct alignas(2 * sizeof(Result)) ResultPair {
   Result at[2];
 };
 
-// Whether the product's pixels lie otherwise than C's, so that no tensor map can store them.
+// Whether consecutive pixels of the product may lie apart in C, so that TMA cannot store them.
 template <class Config>
 constexpr bool kScatters = kPhased || Config::kHalo > 0;
 
