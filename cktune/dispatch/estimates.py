@@ -12,12 +12,13 @@ import numpy as np
 
 from cktune.dispatch.quantities import above, cluster_slots, either, operands_of
 from cktune.dispatch.terms import Machine, Numbers, Sizes, Traits
+from cktune.dispatch.tma_gemm import Costs, tma_gemm
 from cktune.kernels.family import MOST_COST_TERMS
 
 Estimate = tuple[Numbers, list[Numbers]]
 """The logarithm of the microseconds, and the terms from which a correction is learned."""
 
-_WAVES_1_TRAITS = 12
+_WAVES_1_TRAITS, _WAVES_2_TRAITS = 12, 22
 
 
 def waves_1(
@@ -118,7 +119,25 @@ def waves_1(
     return np.log(time), [*map(np.log, ratios), *shares]
 
 
-def waves_2(size: Sizes, kernel: Traits, machine: Machine, reuse: float = 1.0) -> Estimate:
+class _OddLines(NamedTuple):
+    """What the multistage family pays for lines that start inside a word."""
+
+    cycles_per_byte: float
+    stall_us: float
+    """For each batch of loads that goes through registers."""
+
+
+_THROUGH_REGISTERS = _OddLines(0.004, 0.47)
+_SHIFTED = _OddLines(0.02, 0.0)
+
+
+def waves_2(
+    size: Sizes,
+    kernel: Traits,
+    machine: Machine,
+    reuse: float = 1.0,
+    odd: _OddLines = _THROUGH_REGISTERS,
+) -> Estimate:
     """Adds alignment, layout, packing passes, 4-bit weights and the multistage family.
 
     Its own constants are from a fit to an H100's times on random problems.
@@ -145,7 +164,7 @@ def waves_2(size: Sizes, kernel: Traits, machine: Machine, reuse: float = 1.0) -
         np.exp(log_aligned) * slowdown + packing + unaligned_stores + filling + 0.6 * kernel.packs
     )
 
-    multistage, limits = _multistage(size, kernel, machine, tiles)
+    multistage, limits = _multistage(size, kernel, machine, tiles, odd)
     time = either(kernel.multistage, multistage, tiled)
     ratios = (
         size.m,
@@ -173,6 +192,20 @@ def waves_2(size: Sizes, kernel: Traits, machine: Machine, reuse: float = 1.0) -
         *(kernel.multistage * limit / multistage for limit in limits),
     )
     return np.log(time), [*terms, *map(np.log, ratios), *shares]
+
+
+def waves_5(size: Sizes, kernel: Traits, machine: Machine, reuse: float = 1.0) -> Estimate:
+    """Adds the Hopper family's own estimate, for 16-bit and tf32 operands."""
+    log_time, terms = waves_2(size, kernel, machine, reuse, _SHIFTED)
+    applies = above(kernel.instruction_width, 0) * above(size.input_bytes, 1) * (1 - size.four_bit)
+    tma_time, limits = tma_gemm(size, kernel, machine, Costs())
+    log_tma_time = np.log(tma_time)
+    shares = (
+        log_tma_time - log_time,
+        np.log(np.maximum(kernel.instruction_width, 1)),
+        *(limit / tma_time for limit in limits),
+    )
+    return either(applies, log_tma_time, log_time), [*terms, *(applies * x for x in shares)]
 
 
 def _dequantising(kernel: Traits, machine: Machine, tiles: Numbers) -> Numbers:
@@ -204,7 +237,7 @@ def _slices(size: Sizes, kernel: Traits, machine: Machine, tiles: Numbers) -> Nu
 
 
 def _multistage(
-    size: Sizes, kernel: Traits, machine: Machine, tiles: Numbers
+    size: Sizes, kernel: Traits, machine: Machine, tiles: Numbers, odd: _OddLines
 ) -> tuple[Numbers, list[Numbers]]:
     """The microseconds, and those of each thing that limits them."""
     a, b, c = operands_of(size)
@@ -224,10 +257,9 @@ def _multistage(
     for operand, k_major, side, used in sides:
         copied = either(k_major, used, side) * line_bytes
         copies = copies + cycle * copied * (
-            0.0025 + 0.023 * operand.unaligned + 0.004 * operand.odd
+            0.0025 + 0.023 * operand.unaligned + odd.cycles_per_byte * operand.odd
         )
-        # Lines that start inside a word go through registers, and each batch waits for memory.
-        stalls = stalls + 0.47 * operand.odd * np.ceil(copied / (1024 * waves))
+        stalls = stalls + odd.stall_us * operand.odd * np.ceil(copied / (1024 * waves))
     step = (multiply**2 + reads**2) ** 0.5 + copies + 21 * cycle * waves
     stores = tile_m * tile_n * kernel.waves_k / 32 + used_m * used_n * (0.015 + 0.08 * c.unaligned)
     block = steps * step + cycle * (stores + 45 * waves)
@@ -263,10 +295,13 @@ class Terms(NamedTuple):
 
 TERMS: Mapping[str, Terms] = {
     "waves-1": Terms(waves_1, _WAVES_1_TRAITS),
-    "waves-2": Terms(waves_2, len(Traits._fields)),
-    "waves-3": Terms(waves_2, len(Traits._fields), models_convolutions=True),
+    "waves-2": Terms(waves_2, _WAVES_2_TRAITS),
+    "waves-3": Terms(waves_2, _WAVES_2_TRAITS, models_convolutions=True),
     "waves-4": Terms(
-        waves_2, len(Traits._fields), models_convolutions=True, family_terms=MOST_COST_TERMS
+        waves_2, _WAVES_2_TRAITS, models_convolutions=True, family_terms=MOST_COST_TERMS
+    ),
+    "waves-5": Terms(
+        waves_5, len(Traits._fields), models_convolutions=True, family_terms=MOST_COST_TERMS
     ),
 }
-LATEST_TERMS = "waves-4"
+LATEST_TERMS = "waves-5"

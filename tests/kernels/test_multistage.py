@@ -37,6 +37,15 @@ def test_a_fused_epilogue_is_right_with_and_without_split_k(key):
         assert_right(run, problem, arch=key.arch)
 
 
+@pytest.mark.parametrize("layout", ["rcr", "crr"])
+@pytest.mark.parametrize("offset", [0, 1, 4, 7])
+def test_odd_lines_shorter_than_a_vector_read_nothing_outside_their_operand(layout, offset):
+    kernel = Kernel(key_of("sm90", "fp16", layout, "16x32x32", "1x2x1"))
+    for m, n, k in ((1, 1, 9), (9, 3, 1), (3, 35, 5), (19, 7, 67)):
+        problem = Problem(m, n, k, layout=layout, batch=2)
+        assert_computes(partial(kernel.run, device="emu:sm90"), problem, offset=offset)
+
+
 @pytest.mark.parametrize("batch", [2**24 - 1, 2**24, 2**25 - 1])
 def test_no_grid_passes_hips_limit_on_threads(batch):
     kernel = Kernel(key_of("gfx942", "fp16", "rcr", "16x16x16", "1x1x1", split_k=2))

@@ -28,6 +28,8 @@ class Edited(Kernel):
             builder = (
                 builder.pipeline("compv4").scheduler("interwave").tile(256, 256, 32).wave(2, 4, 1)
             )
+        elif pipeline == "multistage":
+            builder = KernelKeyBuilder().tile(64, 64, 32).pipeline(pipeline)
         elif pipeline == "ring":
             builder = builder.pipeline("compv4").stages(3)
         else:
@@ -101,6 +103,15 @@ def test_a_kernel_fails_without_any_one_wait_for_its_direct_loads(pipeline, func
         (DeviceError, AssertionError), match=r"barrier is missing|in flight|(?i:nan)"
     ):
         Edited(pipeline, edit, "gfx950").emulate(Problem(192, 128, 160))
+
+
+@pytest.mark.parametrize(
+    ("function", "call"), [("shift_run", "wave_sync()"), ("realign_stage", "block_sync()")]
+)
+def test_shifting_odd_lines_fails_without_either_barrier(function, call):
+    kernel = Edited("multistage", without_barrier(function, 0, call), "sm80")
+    with pytest.raises(DeviceError, match="a barrier is missing"):
+        kernel.emulate(Problem(64, 64, 67))
 
 
 def test_a_kernel_fails_if_it_waits_for_too_few_groups_of_copies():
