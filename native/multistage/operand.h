@@ -126,9 +126,9 @@ class Operand {
 
   CKTUNE_INLINE bool is_skewed() const { return sizeof(Element) < 4 && low_bits_ % 4; }
 
-  CKTUNE_INLINE auto skewed_lines(Tile tile, const Region& region) const {
-    using Lines = SkewedLines<kLines, kLineBytes, kThroughL1>;
-    return Lines{tile.start, region.start, pitch_, region.lines, region.line_bytes};
+  CKTUNE_INLINE SkewedLines<kLines, kLineBytes> skewed_lines(Tile tile,
+                                                             const Region& region) const {
+    return {tile.start, region.start, pitch_, region.lines, region.line_bytes};
   }
 
   CKTUNE_INLINE Region region_at(u32 k, u32 depth) const {

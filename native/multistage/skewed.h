@@ -1,12 +1,12 @@
-// Lines of 16-bit elements that start inside a word, which no asynchronous copy can move into place.
-// The aligned vectors that cover a line are copied instead, with the line's padding as room for the
-// one more that takes. Once they have landed, the line is shifted down in shared memory.
+// Lines of 16-bit elements that start inside a word, which no asynchronous copy can move into
+// place. The aligned vectors that cover a line are copied instead, with the line's padding as room
+// for the one more that takes. Once they have landed, the line is shifted down in shared memory.
 #pragma once
 #include "multistage/copies.h"
 
 namespace multistage {
 
-template <int kLines, int kLineBytes, bool kThroughL1>
+template <int kLines, int kLineBytes>
 struct SkewedLines {
   static constexpr int kVectors = kLineBytes / 16, kPitch = kLineBytes + 16;
 
@@ -18,21 +18,12 @@ struct SkewedLines {
   // Past a line's end it writes zeros, and so it does in the lines from `lines` to `filled_lines`.
   // Nothing ahead of `tensor` is read.
   CKTUNE_INLINE void copy(u32 filled_lines, const u8* tensor) const {
-    const u32 units = filled_lines * (kVectors + 1);
+    // Lines that lie eight apart have the same skew, so a thread takes only such lines.
+    constexpr int kAlong = smaller(kVectors, kThreads / 8), kDown = kThreads / kAlong;
     CKTUNE_NO_UNROLL
-    for (u32 first = thread_index(); first < units; first += kCopyBatch * kThreads) {
-      CKTUNE_UNROLL
-      for (int i = 0; i < kCopyBatch; ++i) {
-        const u32 unit = first + i * kThreads;
-        const u32 line = unit / (kVectors + 1), byte = unit % (kVectors + 1) * 16;
-        const u8* from = start + line * pitch - skew_of(line) + byte;
-        const int left = line < lines ? int(skew_of(line) + line_bytes) - int(byte) : 0;
-        if (unit < units && from >= tensor) {
-          copy_async<16, kThroughL1>(tile + line * kPitch + byte, from,
-                                     smaller(larger(left, 0), 16));
-        }
-      }
-    }
+    for (u32 vector = thread_index() % kAlong; vector < kVectors; vector += kAlong)
+      copy_down<kDown>(thread_index() / kAlong, 16 * vector, filled_lines, tensor);
+    copy_down<kThreads>(thread_index(), kLineBytes, filled_lines, tensor);
     if (start - tensor < 16) copy_first_elements(filled_lines, tensor);
   }
 
@@ -53,10 +44,22 @@ struct SkewedLines {
   }
 
  private:
-  static constexpr int kCopyBatch = smaller(3, ceil_div(kLines * (kVectors + 1), kThreads));
-
   CKTUNE_INLINE u32 skew_of(u32 line) const {
     return (u32(reinterpret_cast<u64>(start)) + line * u32(pitch)) % 16;
+  }
+
+  // One vector of every kDown-th line. It goes through L1, since lines and steps share sectors.
+  template <int kDown>
+  CKTUNE_INLINE void copy_down(u32 first_line, u32 byte, u32 filled_lines, const u8* tensor) const {
+    const u32 skew = skew_of(first_line), to = tile + first_line * kPitch + byte;
+    const u32 inside = smaller(larger(int(skew + line_bytes) - int(byte), 0), 16);
+    const u8* from = start + first_line * pitch - skew + byte;
+    CKTUNE_UNROLL
+    for (int down = 0; down < kLines; down += kDown, from += kDown * pitch) {
+      const u32 line = first_line + down;
+      if (line < filled_lines && (down > 0 || from >= tensor))
+        copy_async<16>(to + down * kPitch, from, line < lines ? inside : 0);
+    }
   }
 
   // The vectors that begin ahead of a tensor whose own address is misaligned. Only its first eight
