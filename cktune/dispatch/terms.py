@@ -94,6 +94,7 @@ class Traits(NamedTuple):
     transposes_b: Numbers = 0
     instruction_width: Numbers = 0
     hides_epilogue: Numbers = 0
+    swapped: Numbers = 0
     halo: Numbers = 0
 
     @classmethod

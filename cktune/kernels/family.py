@@ -52,6 +52,8 @@ class CostTraits(NamedTuple):
     """The columns of a wgmma. A narrow one reads more shared memory for each product."""
     hides_epilogue: int = 0
     """1 if one tile's epilogue overlaps the next tile's multiplications."""
+    swapped: int = 0
+    """1 if the instruction's rows are N, so that a warp stores short pieces of C's rows."""
     halo: int = 0
     """How many taps of a convolution, beyond the first, share each load of pixels."""
 

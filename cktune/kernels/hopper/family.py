@@ -92,6 +92,7 @@ class Hopper(MatrixFamily[HopperAlgorithm, MatrixProblem]):
         traits = traits._replace(
             instruction_width=geometry.columns,
             hides_epilogue=int(geometry.pingpong),
+            swapped=int(geometry.swap),
             halo=geometry.halo,
         )
         if not geometry.transposes_rows:
