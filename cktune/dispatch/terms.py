@@ -93,7 +93,6 @@ class Traits(NamedTuple):
     transposes_a: Numbers = 0
     transposes_b: Numbers = 0
     instruction_width: Numbers = 0
-    hides_epilogue: Numbers = 0
     swapped: Numbers = 0
     halo: Numbers = 0
 

@@ -34,9 +34,8 @@ class Costs(NamedTuple):
     latency: float = 1.1
     """Of a step's loads, which its stages share."""
     memory: float = 1.25
-    """Relative to the time at the memory's peak rate. So are the next five."""
-    streamed_reloads: float = 0.392
-    wave_reloads: float = 0.0945
+    """Relative to the time at the memory's peak rate. So are the next four."""
+    reloads: float = 0.392
     realigning: float = 2.22
     transposing: float = 6.56
     misaligned_writes: float = 0.381
@@ -48,8 +47,6 @@ class Costs(NamedTuple):
     store_off_sectors: float = 0.916
     swapped_store_off_sectors: float = 3.61
     unaligned_store: float = 3.24
-    lone_warpgroup: float = 0.107
-    """What it adds to all of that if a single warpgroup stores every tile."""
     partial_sum: float = 0.000235
     """For each element of a tile. So is the next."""
     streamed_sum: float = 3.74e-05
@@ -110,8 +107,7 @@ def _loads(
     other_clusters = each.readers / each.sharers - 1
     # With Stream-K, tiles that share an operand reach each step of K at different times.
     streamed = kernel.stream_k * np.minimum(1.5 / waves, 1) * other_clusters
-    in_later_waves = np.minimum(np.maximum(waves / size.batch - 1, 0) ** 0.5, other_clusters)
-    reloads = costs.streamed_reloads * streamed + costs.wave_reloads * in_later_waves
+    reloads = costs.reloads * streamed
     return _Loads(packing_us, lines, requests, operand.size_bytes * evicted * reloads)
 
 
@@ -122,8 +118,6 @@ def _ends(size: Sizes, kernel: Traits, c: Operand, waves: Numbers, costs: Costs)
     slowness = slowness + costs.unaligned_store * c.unaligned
     stored = np.minimum(kernel.tile_m, size.m) * np.minimum(kernel.tile_n, size.n)
     store = costs.store * slowness * stored * size.output_bytes / kernel.split_k
-    warpgroups = kernel.waves_m * kernel.waves_n * (1 + kernel.hides_epilogue)
-    store = store * (1 + costs.lone_warpgroup * (1 - above(warpgroups, 1)))
 
     sums = kernel.tile_m * kernel.tile_n
     splitting = waves * above(kernel.split_k, 1) * costs.partial_sum * sums

@@ -50,8 +50,6 @@ class CostTraits(NamedTuple):
     transposes_b: int = 0
     instruction_width: int = 0
     """The columns of a wgmma. A narrow one reads more shared memory for each product."""
-    hides_epilogue: int = 0
-    """1 if one tile's epilogue overlaps the next tile's multiplications."""
     swapped: int = 0
     """1 if the instruction's rows are N, so that a warp stores short pieces of C's rows."""
     halo: int = 0

@@ -91,7 +91,6 @@ class Hopper(MatrixFamily[HopperAlgorithm, MatrixProblem]):
         traits = CostTraits(1.0, geometry.cluster_blocks, resident, geometry.stages, packs=1)
         traits = traits._replace(
             instruction_width=geometry.columns,
-            hides_epilogue=int(geometry.pingpong),
             swapped=int(geometry.swap),
             halo=geometry.halo,
         )
