@@ -27,8 +27,8 @@ from cktune.tuning.timings import Timings, timings_of
 _FOLDER = RESULTS / "h100"
 _SWEEPS = RESULTS / "h200" / "sweeps", _FOLDER / "sweeps"
 _RANKINGS = "tuned", "conv", "quantised", "moe"
-_EFFORT = Effort((96, 32), steps=24_000, batch=256, most_rows=150_000, most_words=400, decay=0.001)
-_MOST_KERNELS = 240  # Of each type.
+_EFFORT = Effort((96, 32), steps=50_000, batch=256, most_rows=250_000, most_words=400, decay=0.001)
+_MOST_KERNELS = 440  # Of each type.
 _MOST_FMA_KERNELS = 60
 
 

@@ -19,6 +19,7 @@ Estimate = tuple[Numbers, list[Numbers]]
 """The logarithm of the microseconds, and the terms from which a correction is learned."""
 
 _WAVES_1_TRAITS, _WAVES_2_TRAITS = 12, 22
+_CYCLE_US = 1 / 1700
 
 
 def waves_1(
@@ -195,8 +196,11 @@ def waves_2(
 
 
 def waves_5(size: Sizes, kernel: Traits, machine: Machine, reuse: float = 1.0) -> Estimate:
-    """Adds the Hopper family's own estimate, for 16-bit and tf32 operands."""
+    """Adds the Hopper family's own estimate, for 16-bit and tf32 operands, and scattered loads."""
     log_time, terms = waves_2(size, kernel, machine, reuse, _SHIFTED)
+    time, scattered = np.exp(log_time), kernel.unstaged * _scattered_loads(size, kernel, machine)
+    log_time = np.log(time**2 + scattered**2) / 2
+    terms.append(scattered / (time + scattered))
     applies = above(kernel.instruction_width, 0) * above(size.input_bytes, 1) * (1 - size.four_bit)
     tma_time, limits = tma_gemm(size, kernel, machine, Costs())
     log_tma_time = np.log(tma_time)
@@ -206,6 +210,15 @@ def waves_5(size: Sizes, kernel: Traits, machine: Machine, reuse: float = 1.0) -
         *(limit / tma_time for limit in limits),
     )
     return either(applies, log_tma_time, log_time), [*terms, *(applies * x for x in shares)]
+
+
+def _scattered_loads(size: Sizes, kernel: Traits, machine: Machine) -> Numbers:
+    """Where K is contiguous, neighbouring threads read other lines. L1 serves one line a cycle."""
+    tiles = np.ceil(size.m / kernel.tile_m) * np.ceil(size.n / kernel.tile_n) * size.batch
+    rows = size.a_k_major * np.minimum(kernel.tile_m, size.m)
+    columns = size.b_k_major * np.minimum(kernel.tile_n, size.n)
+    lines = (rows + columns) * np.minimum(size.k * size.input_bytes / 128, 1)
+    return tiles * size.k * lines * _CYCLE_US / machine.units
 
 
 def _dequantising(kernel: Traits, machine: Machine, tiles: Numbers) -> Numbers:
@@ -245,7 +258,7 @@ def _multistage(
     steps = np.ceil(np.ceil(size.k / tile_k) / slices)
     waves = kernel.waves_m * kernel.waves_n * kernel.waves_k
     used_m, used_n = np.minimum(tile_m, size.m), np.minimum(tile_n, size.n)
-    line_bytes, cycle = tile_k * size.input_bytes, 1 / 1700
+    line_bytes, cycle = tile_k * size.input_bytes, _CYCLE_US
 
     # How long one block keeps a compute unit busy.
     multiply = 1.5 * tile_m * tile_n * tile_k / (machine.unit_flops_per_us * kernel.peak_fraction)

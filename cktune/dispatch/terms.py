@@ -92,6 +92,7 @@ class Traits(NamedTuple):
     split_blocks: Numbers = 1
     transposes_a: Numbers = 0
     transposes_b: Numbers = 0
+    unstaged: Numbers = 0
     instruction_width: Numbers = 0
     swapped: Numbers = 0
     halo: Numbers = 0

@@ -48,6 +48,8 @@ class CostTraits(NamedTuple):
     transposes_a: int = 0
     """1 if it transposes A in registers, and so packs it only where it is misaligned."""
     transposes_b: int = 0
+    unstaged: int = 0
+    """1 if each thread reads its own rows of A and columns of B from global memory."""
     instruction_width: int = 0
     """The columns of a wgmma. A narrow one reads more shared memory for each product."""
     swapped: int = 0

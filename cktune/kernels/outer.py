@@ -78,7 +78,9 @@ class Outer(MatrixFamily[OuterAlgorithm, Problem]):
     def cost_traits(self, key: OuterKey) -> CostTraits:
         """It is estimated as a multistage kernel: both are bound by latency and by their stores."""
         resident = 32 // key.algorithm.wave.m
-        return CostTraits(0.8, resident=resident, stages=2, multistage=1, most_resident=resident)
+        return CostTraits(
+            0.8, resident=resident, stages=2, multistage=1, most_resident=resident, unstaged=1
+        )
 
     def violation(self, key: OuterKey) -> str | None:
         algorithm, arch = key.algorithm, architecture(key.arch)
