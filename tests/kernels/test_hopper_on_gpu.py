@@ -128,7 +128,7 @@ def sized_for(key):
         return problems_for(key.replace(split_k=min(key.signature.split_k, 16)))
     problems = problems_for(key)
     if isinstance(first := problems[0], ConvProblem) and not Kernel(key).supports(first):
-        more = {"n": 48} if first.direction == "bwd_weight" else {"c": 384, "k": 384}
+        more = {"n": 48} if first.direction == "bwd_weight" else {"c": 704, "k": 384}
         return [ConvProblem(**vars(first) | more)]
     return problems
 
