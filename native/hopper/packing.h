@@ -52,28 +52,37 @@ CKTUNE_KERNEL_OF(kPackingThreads) realign(const __grid_constant__ Packing p) {
 CKTUNE_EXPORT(realign)
 
 #if CKTUNE_TRANSPOSES
-// wgmma transposes only 16-bit types. A warp reads along the lines, and each thread gathers a whole
-// 32-byte sector down them.
+// wgmma transposes only 16-bit types. Four neighbouring threads gather 128 bytes down the lines, in
+// two turns of 16 each. So a warp's store writes whole sectors, and it completes whole cache lines.
 CKTUNE_KERNEL_OF(kPackingThreads) transpose(const __grid_constant__ Packing p) {
   using Element = Config::RowElement;
-  constexpr int kCount = 32 / sizeof(Element);
-  struct alignas(16) Sector {
+  constexpr int kCount = 16 / sizeof(Element), kSharers = 4, kTurns = 2;
+  constexpr int kRun = kTurns * kSharers * kCount;
+  struct alignas(16) Vector {
     Element at[kCount];
   };
   const u64 index = begin_packing(), width = p.length / sizeof(Element);
-  const u64 runs = ceil_div<u64>(p.matrix_lines, kCount);
-  const i64 place = index % width, first = index / width % runs * kCount;
-  const i64 batch = index / width / runs;
+  const u64 piece = index / kSharers, runs = ceil_div<u64>(p.matrix_lines, kRun);
+  const i64 place = piece % width, batch = piece / width / runs;
+  const i64 first = piece / width % runs * kRun + index % kSharers * kCount;
   if (batch * p.matrix_lines >= p.lines) return;
-  const u8* from = p.source + (batch * p.matrix_lines + first) * p.source_pitch;
-  Sector sector{};
+  const u8* from = p.source + batch * p.matrix_lines * p.source_pitch + place * sizeof(Element);
+  Vector vectors[kTurns] = {};
   CKTUNE_UNROLL
-  for (int i = 0; i < kCount; ++i, from += p.source_pitch) {
-    if (first + i < p.matrix_lines)
-      sector.at[i] = *global_place<Element>(reinterpret_cast<const Element*>(from) + place);
+  for (int turn = 0; turn < kTurns; ++turn) {
+    CKTUNE_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      const i64 line = first + turn * kSharers * kCount + i;
+      if (line < p.matrix_lines)
+        vectors[turn].at[i] = *global_place<Element>(from + line * p.source_pitch);
+    }
   }
   u8* to = p.workspace + p.offset + (batch * width + place) * p.packed_pitch;
-  *global_place<Sector>(reinterpret_cast<Sector*>(to) + first / kCount) = sector;
+  CKTUNE_UNROLL
+  for (int turn = 0; turn < kTurns; ++turn) {
+    const i64 line = first + turn * kSharers * kCount;
+    if (line < p.matrix_lines) *global_place<Vector>(to + line * sizeof(Element)) = vectors[turn];
+  }
 }
 CKTUNE_EXPORT(transpose)
 #endif

@@ -46,9 +46,7 @@ struct Chained {
 
   CKTUNE_INLINE u32 padded_k() const { return ceil_div<u32>(matrix_k, kDepth) * kDepth; }
 
-  CKTUNE_INLINE Plain matrix_at(u32 k) const {
-    return Plain(input, k / padded_k(), size, first);
-  }
+  CKTUNE_INLINE Plain matrix_at(u32 k) const { return Plain(input, k / padded_k(), size, first); }
 
   CKTUNE_INLINE void copy(typename Plain::Tile tile, u32 k, u32) const {
     matrix_at(k).copy(tile, k % padded_k(), matrix_k);

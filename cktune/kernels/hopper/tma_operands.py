@@ -53,8 +53,8 @@ class TmaOperand:
         end = offset + packed.batch * packed.outer * packed.ld * size
         ends = Pointer(self.slot, source.span_bytes), Pointer(Slot.WORKSPACE, end)
         arguments = Group((*ends, *map(int64, numbers)))
-        entry, run = ("transpose", 32) if self._transposed else ("realign", 16)
-        threads = packed.batch * packed.outer * ceil_div(packed.inner * size, run)
+        entry, run, sharers = ("transpose", 128, 4) if self._transposed else ("realign", 16, 1)
+        threads = packed.batch * packed.outer * ceil_div(packed.inner * size, run) * sharers
         blocks = ceil_div(threads, _PACKING_THREADS)
         dependent = self._geometry.dependent
         return Launch(entry, blocks, _PACKING_THREADS, (arguments,), dependent=dependent)
