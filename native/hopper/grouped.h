@@ -87,10 +87,11 @@ struct GroupedProduct {
     } else if constexpr (kBlocks > 1) {
       using WholeTile =
           OperandTile<Element, Config::kTileM, Config::kTileK, Config::kRowsKMajor, 1, false>;
-      WholeTile{weights, 0}.for_each_part(
-          tile.first_row, k, tile.group, [&](int offset, Coordinates at) {
-            tma_multicast(ring.row_tile() + offset, weights, at, ring.full(), kAllBlocks);
-          });
+      WholeTile{weights, 0}.for_each_part(tile.first_row, {k, WholeTile::kLineElements}, tile.group,
+                                          [&](int offset, Coordinates at) {
+                                            tma_multicast(ring.row_tile() + offset, weights, at,
+                                                          ring.full(), kAllBlocks);
+                                          });
     } else {
       RowTile{weights, 0}.load(ring.row_tile(), tile.first_row, k, tile.group, Window{},
                                ring.full());
