@@ -8,7 +8,7 @@ namespace multistage {
 
 struct Input {
   const Element* data;
-  i64 ld, batch_step;
+  i64 ld, batch_step, bytes;
 };
 
 // A tile of kExtent rows of A, or columns of B, by kDepth. A line is contiguous in memory, and runs
@@ -59,7 +59,7 @@ class Operand {
 
   // The tile's first row or column is `first`, of `size`.
   CKTUNE_INLINE Operand(Input input, u32 batch, u32 size, u32 first)
-      : tensor_(reinterpret_cast<const u8*>(input.data)),
+      : whole_(input.data, input.bytes),
         corner_(reinterpret_cast<const u8*>(input.data + batch * input.batch_step +
                                             (kKMajor ? first * input.ld : first))),
         pitch_(input.ld * sizeof(Element)),
@@ -75,7 +75,7 @@ class Operand {
       copy_units<16, kThreads>(tile, region);
     } else if (is_skewed()) {
       if (kKMajor) mark_stale_words(tile, region);
-      skewed_lines(tile, region).copy(kKMajor ? region.lines : kLines, tensor_);
+      skewed_lines(tile, region).copy(kKMajor ? region.lines : kLines);
     } else if (!CKTUNE_FMA && is_whole(region)) {
       copy_whole_words(tile, region.start);
     } else {
@@ -85,7 +85,7 @@ class Operand {
 
   // For a step whose copies have landed. Returns whether it changed the tile, alike in all threads.
   CKTUNE_INLINE bool realign(Tile tile, u32 k, u32 depth) const {
-    if (is_skewed()) skewed_lines(tile, region_at(k, depth)).shift();
+    if (is_skewed()) skewed_lines(tile, region_at(k, depth)).realign();
     return is_skewed();
   }
 
@@ -128,7 +128,7 @@ class Operand {
 
   CKTUNE_INLINE SkewedLines<kLines, kLineBytes> skewed_lines(Tile tile,
                                                              const Region& region) const {
-    return {tile.start, region.start, pitch_, region.lines, region.line_bytes};
+    return {tile.start, region.start, pitch_, region.lines, region.line_bytes, whole_};
   }
 
   CKTUNE_INLINE Region region_at(u32 k, u32 depth) const {
@@ -231,7 +231,8 @@ class Operand {
 #endif
   }
 
-  const u8 *tensor_, *corner_;
+  WholeVectors whole_;
+  const u8* corner_;
   i64 pitch_;
   u32 extent_;    // How many of the tile's rows or columns are inside the matrix.
   u32 low_bits_;  // Zero if every line is aligned to 16 bytes.

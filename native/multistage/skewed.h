@@ -6,6 +6,20 @@
 
 namespace multistage {
 
+// The aligned vectors that lie wholly inside a tensor. A memory checker counts a copy as a read of
+// its whole vector, even where it is told to read only the first bytes.
+struct WholeVectors {
+  const u8 *begin, *end;
+
+  CKTUNE_INLINE WholeVectors(const void* tensor, i64 bytes)
+      : begin(rounded_down(reinterpret_cast<u64>(tensor) + 15)),
+        end(rounded_down(reinterpret_cast<u64>(tensor) + bytes)) {}
+
+  CKTUNE_INLINE static const u8* rounded_down(u64 address) {
+    return reinterpret_cast<const u8*>(address / 16 * 16);
+  }
+};
+
 template <int kLines, int kLineBytes>
 struct SkewedLines {
   static constexpr int kVectors = kLineBytes / 16, kPitch = kLineBytes + 16;
@@ -14,19 +28,28 @@ struct SkewedLines {
   const u8* start;
   i64 pitch;
   u32 lines, line_bytes;  // The part that is inside the matrix.
+  WholeVectors whole;
 
   // Past a line's end it writes zeros, and so it does in the lines from `lines` to `filled_lines`.
-  // Nothing ahead of `tensor` is read.
-  CKTUNE_INLINE void copy(u32 filled_lines, const u8* tensor) const {
+  CKTUNE_INLINE void copy(u32 filled_lines) const {
     // Lines that lie eight apart have the same skew, so a thread takes only such lines.
     constexpr int kAlong = smaller(kVectors, kThreads / 8), kDown = kThreads / kAlong;
     CKTUNE_NO_UNROLL
     for (u32 vector = thread_index() % kAlong; vector < kVectors; vector += kAlong)
-      copy_down<kDown>(thread_index() / kAlong, 16 * vector, filled_lines, tensor);
-    copy_down<kThreads>(thread_index(), kLineBytes, filled_lines, tensor);
-    if (start - tensor < 16) copy_first_elements(filled_lines, tensor);
+      copy_down<kDown>(thread_index() / kAlong, 16 * vector, filled_lines);
+    copy_down<kThreads>(thread_index(), kLineBytes, filled_lines);
   }
 
+  // For a step whose copies have landed. The whole block must call it.
+  CKTUNE_INLINE void realign() const {
+    if (start < whole.begin || start + (lines - 1) * pitch + line_bytes > whole.end) {
+      copy_outer_elements();
+      block_sync();
+    }
+    shift();
+  }
+
+ private:
   // A line stays within one wave, whose neighbouring lanes take neighbouring lines. So the lanes
   // meet in no bank, and the wave's own barrier keeps their writes behind their reads.
   CKTUNE_INLINE void shift() const {
@@ -43,35 +66,43 @@ struct SkewedLines {
     }
   }
 
- private:
   CKTUNE_INLINE u32 skew_of(u32 line) const {
     return (u32(reinterpret_cast<u64>(start)) + line * u32(pitch)) % 16;
   }
 
   // One vector of every kDown-th line. It goes through L1, since lines and steps share sectors.
   template <int kDown>
-  CKTUNE_INLINE void copy_down(u32 first_line, u32 byte, u32 filled_lines, const u8* tensor) const {
+  CKTUNE_INLINE void copy_down(u32 first_line, u32 byte, u32 filled_lines) const {
     const u32 skew = skew_of(first_line), to = tile + first_line * kPitch + byte;
     const u32 inside = smaller(larger(int(skew + line_bytes) - int(byte), 0), 16);
     const u8* from = start + first_line * pitch - skew + byte;
     CKTUNE_UNROLL
     for (int down = 0; down < kLines; down += kDown, from += kDown * pitch) {
       const u32 line = first_line + down;
-      if (line < filled_lines && (down > 0 || from >= tensor))
-        copy_async<16>(to + down * kPitch, from, line < lines ? inside : 0);
+      if (line >= filled_lines) continue;
+      const bool reads = line < lines && from < whole.end && (down > 0 || from >= whole.begin);
+#if defined(CKTUNE_EMULATOR)
+      if (reads && inside) emulator::check_global(from, 16, 16);
+#endif
+      copy_async<16>(to + down * kPitch, from, reads ? inside : 0);
     }
   }
 
-  // The vectors that begin ahead of a tensor whose own address is misaligned. Only its first eight
-  // lines can have one.
-  CKTUNE_INLINE void copy_first_elements(u32 filled_lines, const u8* tensor) const {
-    const u32 line = thread_index(), skew = skew_of(line);
-    const u8* from = start + line * pitch - skew;
-    if (line >= filled_lines || from >= tensor) return;
+  // Those that no whole vector of the tensor holds.
+  CKTUNE_INLINE void copy_outer_elements() const {
     CKTUNE_NO_UNROLL
-    for (u32 byte = 0; byte < 16; byte += 2) {
-      const bool inside = line < lines && byte >= skew && byte - skew < line_bytes;
-      store_shared<u16>(tile + line * kPitch + byte, inside ? load_global<u16>(from + byte) : 0);
+    for (u32 line = thread_index(); line < lines; line += kThreads) {
+      const u8* from = start + line * pitch;
+      const auto bytes_before = [&](const u8* place) {
+        return u32(smaller<i64>(larger<i64>(place - from, 0), line_bytes));
+      };
+      const auto copy_bytes = [&](u32 begin, u32 end) {
+        CKTUNE_NO_UNROLL
+        for (u32 byte = begin; byte < end; byte += 2)
+          store_shared(tile + line * kPitch + skew_of(line) + byte, load_global<u16>(from + byte));
+      };
+      copy_bytes(0, bytes_before(whole.begin));
+      copy_bytes(bytes_before(whole.end), line_bytes);
     }
   }
 

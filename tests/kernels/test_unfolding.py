@@ -64,7 +64,7 @@ def case(request, monkeypatch):
     """Hopper would not unfold a problem so small, so its estimate is made to favour that."""
     kernel, problem, *wanted = request.param
 
-    def estimate(relayout):
+    def estimate(relayout, halo=0):
         return 1 if list(unfolding_of(relayout)) == wanted else 2
 
     monkeypatch.setattr(hopper, "microseconds", estimate)

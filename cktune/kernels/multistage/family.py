@@ -190,6 +190,7 @@ class Multistage(MatrixFamily[MultistageAlgorithm, MatrixProblem]):
             (matrices.pointer(problem, slot), int64(ld), int64(step))
             for slot, (ld, step) in zip(matrices.slots, matrices.strides, strict=True)
         )
+        inputs = (Group((*each, int64(each[0].size))) for each in (a, b))
         fusion = fusion_members(problem, channels_first=matrices.swapped)
         destination = Group((*c, *alpha_and_beta(problem), *fusion))
         numbers = [whole.m, whole.n, whole.k, split.slices, split.steps_each * geometry.tile.k]
@@ -201,7 +202,7 @@ class Multistage(MatrixFamily[MultistageAlgorithm, MatrixProblem]):
             "gemm",
             split.blocks,
             geometry.threads,
-            (Group(a), Group(b), destination, split.partials, sizes),
+            (*inputs, destination, split.partials, sizes),
             shared_bytes=geometry.shared_bytes_for(split.steps_each) if is_dynamic else 0,
             dependent=geometry.dependent,
         )
