@@ -15,6 +15,15 @@ CKTUNE_INLINE T load_shared_at(u32 base, int constant) {
 #endif
 }
 
+// The same value. What is worked out from it stays inside the loop, and so holds no register there
+// while another path runs.
+CKTUNE_INLINE i64 unhoisted(i64 value) {
+#if defined(__CUDACC_RTC__)
+  asm volatile("" : "+l"(value));
+#endif
+  return value;
+}
+
 // Reads kUnit bytes in pieces of one element. Only the first `inside` are read; the rest are zero.
 template <int kUnit>
 CKTUNE_INLINE Words<kUnit> load_elements(const u8* from, u32 inside) {

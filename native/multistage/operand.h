@@ -128,7 +128,7 @@ class Operand {
 
   CKTUNE_INLINE SkewedLines<kLines, kLineBytes> skewed_lines(Tile tile,
                                                              const Region& region) const {
-    return {tile.start, region.start, pitch_, region.lines, region.line_bytes, whole_};
+    return {tile.start, region.start, unhoisted(pitch_), region.lines, region.line_bytes, whole_};
   }
 
   CKTUNE_INLINE Region region_at(u32 k, u32 depth) const {
