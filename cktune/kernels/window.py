@@ -117,7 +117,7 @@ def _window(problem: ConvProblem, channel_unit: int, halo: int) -> tuple[Scalar,
     length = channels = round_up(gathered_channels(problem), channel_unit)
     for axis, walk in zip(problem.axes, walks_of(problem, halo), strict=True):
         period = axis.tap_period
-        written = axis.input if problem.direction is Direction.BACKWARD_DATA else axis.output
+        written = axis.output if halo and problem.direction is Direction.FORWARD else axis.input
         common, length = axis.stride // period, length * walk.taps
         members += divisors(walk.positions, walk.taps, period)
         members += map(int32, (walk.size, walk.step, walk.origin, walk.reach, axis.filter, 0))

@@ -56,7 +56,7 @@ def test_wildcards_expand_to_the_legal_keys_only():
         ),
         (Algorithm().scheduler("interwave"), "the scheduler is auto", "scheduler auto"),
         (Algorithm().pad(m=False), "only pad_m True", "pad_m True"),
-        (Algorithm().cluster(4, 4), "a cluster holds 8", "cluster 2x2x1"),
+        (Algorithm().cluster(4, 4), "a cluster holds 8", "cluster (4x2|2x4)x1"),
     ],
 )
 def test_an_illegal_kernel_is_refused_with_its_rule_and_the_nearest_legal_one(

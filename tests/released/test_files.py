@@ -149,7 +149,10 @@ def test_an_id_parses_back_and_its_kernel_still_takes_its_problem():
 def _has_changed(kernel, problem):
     """Convolutions with channels first or odd channels have new passes, or need none. The others
     here take more arguments, to compute again the outputs that a NaN has reached.
-    Hopper's tf32 kernels transpose one operand in registers, and not by a pass."""
+    Hopper's tf32 kernels transpose one operand in registers, and not by a pass. The pass itself
+    has other threads."""
+    if any(launch.entry == "transpose" for launch in kernel.plan(problem).launches):
+        return True
     if problem.op == "conv" and (not problem.channels_last or problem.c % 8 or problem.k % 8):
         return True
     family, signature = kernel._family.name, kernel.key.signature
