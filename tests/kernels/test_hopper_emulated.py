@@ -108,7 +108,10 @@ def seeded_problems(kernel, epilogue, how_many=12):
         if kernel.key.signature.op == GEMM:
             return random_product(generator, kernel, epilogue), generator.choice([0, 0, 1])
         channels, groups = (8, 24, 64, 64, 72, 128), (1, 1, 2)
-        return random_convolution(generator, kernel.key, channels, groups, epilogue=epilogue), 0
+        fields = {"epilogue": epilogue}
+        if kernel.key.signature.split_k > 8:  # Few draws would have enough pixels otherwise.
+            fields["n"] = 12
+        return random_convolution(generator, kernel.key, channels, groups, **fields), 0
 
     return list(islice((x for x in map(draw, count()) if kernel.supports(x[0])), how_many))
 
