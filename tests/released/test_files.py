@@ -149,16 +149,19 @@ def test_an_id_parses_back_and_its_kernel_still_takes_its_problem():
 def _has_changed(kernel, problem):
     """Convolutions with channels first or odd channels have new passes, or need none. The others
     here take more arguments, to compute again the outputs that a NaN has reached.
-    Hopper's tf32 kernels transpose one operand in registers, and not by a pass. The pass itself
-    has other threads."""
-    if any(launch.entry == "transpose" for launch in kernel.plan(problem).launches):
-        return True
+    Hopper's tf32 kernels transpose one operand in registers, and not by a pass."""
     if problem.op == "conv" and (not problem.channels_last or problem.c % 8 or problem.k % 8):
         return True
     family, signature = kernel._family.name, kernel.key.signature
     if family == "hopper":
         return signature.op == "conv" or (signature.dtype == "tf32" and signature.layout != "rcr")
     return family == "patch" and signature.direction == "bwd_weight"
+
+
+def _without_transposing_grids(plan):
+    """That pass now shares its work among its threads in another way."""
+    launches = [x | {"blocks": 0} if x.get("entry") == "transpose" else x for x in plan["launches"]]
+    return plan | {"launches": launches}
 
 
 def test_a_kernel_is_launched_as_it_was():
@@ -170,7 +173,9 @@ def test_a_kernel_is_launched_as_it_was():
         kernel = Kernel(KernelKey.parse(stored["id"], stored["arch"]))
         problem = read_problem(stored["problem"])
         if not _has_changed(kernel, problem):
-            assert kernel.plan(problem).to_json() == stored["plan"], stored["id"]
+            plans = kernel.plan(problem).to_json(), stored["plan"]
+            today, released = map(_without_transposing_grids, plans)
+            assert today == released, stored["id"]
 
 
 def test_every_command_keeps_its_options():
